@@ -1,0 +1,68 @@
+# Builds the CPU kernels. Without a C++ compiler it builds nothing, and workers use the reference ops.
+cmake_minimum_required(VERSION 3.22)
+project(tokenloom LANGUAGES NONE)
+
+option(TOKENLOOM_EMULATE "Also build the AVX-512 paths on SIMDe, so that any x86 CPU with AVX2 can test them" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler: tokenloom installs without its CPU kernels and will run slowly.")
+  return()
+endif()
+enable_language(CXX)
+
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "No Python headers: tokenloom installs without its CPU kernels and will run slowly.")
+  return()
+endif()
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(native worker/tokenloom_worker/ops/cpu/native)
+
+nanobind_add_module(_native NOMINSIZE
+  ${native}/module.cpp ${native}/program.cpp ${native}/thread_pool.cpp ${native}/dispatch.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, compiled once per instruction set. Contraction is off because a product that the
+# compiler fuses in one tile shape and not in another would make answers depend on the batch.
+function(add_kernels name)
+  add_library(${name} OBJECT ${native}/kernels/table.cpp)
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  target_compile_definitions(${name} PRIVATE TL_PATH=${name})
+  target_compile_definitions(_native PRIVATE TL_HAS_${name})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 -DTL_AVX2 ${avx2})
+  add_kernels(avx512 -DTL_AVX512 ${avx512})
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 compiler_has_bf16)
+  if(compiler_has_bf16)
+    add_kernels(avx512_bf16 -DTL_AVX512 -DTL_BF16_DOT ${avx512} -mavx512bf16)
+  endif()
+
+  if(TOKENLOOM_EMULATE)
+    find_path(simde_dir simde/x86/avx512.h)
+    if(simde_dir)
+      include_directories(SYSTEM ${simde_dir})
+      add_kernels(avx512_emulated -DTL_AVX512 -DTL_EMULATED ${avx2} -O1)
+      add_kernels(avx512_bf16_emulated -DTL_AVX512 -DTL_BF16_DOT -DTL_EMULATED ${avx2} -O1)
+    else()
+      message(WARNING "SIMDe was not found (Debian: libsimde-dev), so the emulated paths are left out.")
+    endif()
+  endif()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION tokenloom_worker/ops/cpu)

@@ -1,0 +1,5 @@
+"""Lets `python -m tokenloom` stand for the `tokenloom` command."""
+
+from tokenloom.cli.main import main
+
+main()

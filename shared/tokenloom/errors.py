@@ -1,0 +1,50 @@
+"""The errors that people see. Each request error names the gRPC status that carries it."""
+
+from typing import ClassVar
+
+
+class TokenloomError(Exception):
+    """An error whose message is meant for a person, and is shown without a traceback."""
+
+    status: ClassVar[str] = "UNKNOWN"
+
+
+class StartupError(TokenloomError):
+    """A process cannot start with these options, files or resources."""
+
+
+class InvalidArgumentError(TokenloomError):
+    status = "INVALID_ARGUMENT"
+
+
+class NotFoundError(TokenloomError):
+    status = "NOT_FOUND"
+
+
+class ResourceExhaustedError(TokenloomError):
+    status = "RESOURCE_EXHAUSTED"
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # seconds; None if trying again will not help
+
+
+class UnavailableError(TokenloomError):
+    status = "UNAVAILABLE"
+
+
+class DeadlineExceededError(TokenloomError):
+    status = "DEADLINE_EXCEEDED"
+
+
+class CancelledError(TokenloomError):
+    status = "CANCELLED"
+
+
+class InternalError(TokenloomError):
+    status = "INTERNAL"
+
+
+def quote(text: str, limit: int = 60) -> str:
+    """Quotes what a client sent, cut so that the message still fits in a gRPC trailer."""
+    return repr(text) if len(text) <= limit else f"{text[:limit]!r}... ({len(text)} characters)"

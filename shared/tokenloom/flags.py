@@ -1,0 +1,139 @@
+"""Declares an option once, as a dataclass field. Its flag, variable, help and docs row follow from that."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from tokenloom.errors import StartupError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    help: str
+    parse: Callable[[str], Any]
+    metavar: str
+    positional: bool
+
+    @property
+    def flag(self) -> str:
+        return self.metavar if self.positional else "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"TOKENLOOM_{self.name.upper()}"
+
+    @property
+    def shown_default(self) -> str:
+        if isinstance(self.default, bool):
+            return "on" if self.default else "off"
+        return "" if self.default in (None, (), "") else str(self.default)
+
+
+def option(default: T, help: str, parse: Callable[[str], Any] = str, metavar: str = "", positional: bool = False) -> T:
+    """A bool default makes a switch, and a tuple a flag that takes several values."""
+    declared = {"help": help, "parse": parse, "metavar": metavar, "positional": positional}
+    return field(default=default, metadata=declared)
+
+
+def options_of(group: type) -> Iterator[Option]:
+    return (Option(member.name, member.default, **member.metadata) for member in fields(group))
+
+
+def integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.removeprefix("-").isdecimal() or int(text) < low or (high is not None and int(text) > high):
+            raise ValueError(f"expected a whole number from {low} " + ("up" if high is None else f"to {high}"))
+        return int(text)
+
+    return parse
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("expected a number") from None
+
+
+def seconds(text: str) -> float:
+    if not 0 <= number(text) < math.inf:
+        raise ValueError("expected a number of seconds from 0 up")
+    return float(text)
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return one_of(*on, *off)(text.lower()) in on
+
+
+def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
+    for opt in options_of(group):
+        default = f" Default: {opt.shown_default}." if opt.shown_default else ""
+        text = f"{opt.help}{default} [{opt.variable}]".replace("%", "%%")
+        if opt.positional:
+            parser.add_argument(opt.name, nargs="?", metavar=opt.metavar, help=text)
+        elif isinstance(opt.default, bool):
+            parser.add_argument(opt.flag, action=argparse.BooleanOptionalAction, help=text)
+        elif isinstance(opt.default, tuple):
+            parser.add_argument(opt.flag, action="extend", nargs="+", metavar=opt.metavar, help=text)
+        else:
+            parser.add_argument(opt.flag, metavar=opt.metavar, help=text)
+
+
+def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> T:
+    """A flag wins over its variable, and a variable over the default."""
+    values = {}
+    for opt in options_of(group):
+        source, raw = opt.flag, getattr(given, opt.name)
+        if raw is None:
+            source, raw = opt.variable, environment.get(opt.variable, "")
+            # Kubernetes sets TOKENLOOM_PORT=tcp://... in every pod beside a Service named tokenloom.
+            if not raw or raw.startswith("tcp://"):
+                continue
+            if isinstance(opt.default, tuple):
+                raw = [part.strip() for part in raw.split(",")]
+        parse = _switch if isinstance(opt.default, bool) else opt.parse
+        try:
+            values[opt.name] = tuple(map(parse, raw)) if isinstance(raw, list) else parse(str(raw))
+        except ValueError as error:
+            raise StartupError(f"{source} is {raw!r}: {error}") from None
+    return group(**values)
+
+
+def to_arguments(options: Any) -> list[str]:
+    """The command line that gives a child process these options."""
+    arguments = []
+    for opt in options_of(type(options)):
+        value = getattr(options, opt.name)
+        if opt.positional:
+            arguments.append(value)
+        elif isinstance(value, bool):
+            arguments.append(opt.flag if value else f"--no-{opt.flag[2:]}")
+        elif value is not None:
+            arguments += [f"{opt.flag}={item}" for item in (value if isinstance(value, tuple) else (value,))]
+    return arguments
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand. `run` takes one instance of each group, and keeps its heavy imports to itself."""
+
+    help: str
+    groups: tuple[type, ...]
+    run: Callable[..., None]

@@ -1,0 +1,89 @@
+"""The servers' options. They live here because `serve` takes both the router's and the worker's."""
+
+import re
+from dataclasses import dataclass
+
+from tokenloom.flags import integer, one_of, option, seconds
+from tokenloom.sizes import parse_size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_port = integer(0, 65535)
+
+
+def address(text: str) -> str:
+    match = re.fullmatch(r"(dns:///)?(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", text)
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError("expected host:port or dns:///name:port")
+    return text
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"[a-z]+(:\d+)?", text):
+        raise ValueError("expected auto, cpu, cuda, cuda:N or another torch device")
+    return text
+
+
+def _dtype(text: str) -> str:
+    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    return one_of("auto", *short.values())(short.get(text, text))
+
+
+@dataclass(frozen=True)
+class ProcessOptions:
+    host: str = option("127.0.0.1", "Address to listen on; 0.0.0.0 for every interface.", metavar="HOST")
+    drain_timeout: float = option(25.0, "How long running requests may go on after SIGTERM.", seconds, "SECONDS")
+    log_level: str = option(
+        "info", "One of debug, info, warning, error.", one_of("debug", "info", "warning", "error"), "LEVEL"
+    )
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    port: int = option(50051, "gRPC port; 0 takes a free one.", _port, "PORT")
+    http_port: int = option(8000, "Port for /metrics; 0 takes a free one.", _port, "PORT")
+    max_queue: int = option(
+        1024, "Choices that may wait, beyond those the workers can run. The excess is refused.", integer(0), "N"
+    )
+    worker_wait: float = option(30.0, "How long a request waits when no worker is ready.", seconds, "SECONDS")
+    max_stream_backlog: int = option(
+        65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
+    )
+
+
+@dataclass(frozen=True)
+class FleetOptions:
+    worker: tuple[str, ...] = option((), "Workers, each host:port or dns:///name:port.", address, "ADDR")
+    worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
+
+
+@dataclass(frozen=True)
+class WorkerPorts:
+    port: int = option(50061, "gRPC port; 0 takes a free one.", _port, "PORT")
+    http_port: int = option(8001, "Port for /metrics; 0 takes a free one.", _port, "PORT")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str = option(DEFAULT_MODEL, "A hub name or a folder.", metavar="MODEL", positional=True)
+    served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", _device, "DEVICE")
+    dtype: str = option(
+        "auto", "Type of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's.", _dtype, "TYPE"
+    )
+    threads: int | None = option(
+        None, "Compute threads. Unset: the cores that affinity and the container allow.", integer(1, 1024), "N"
+    )
+    max_model_len: int | None = option(
+        None, "Most tokens of prompt plus answer. Unset: the model's, or less if the cache is small.", integer(2), "N"
+    )
+    kv_cache_memory: int | None = option(
+        None, "Size of the KV cache, such as 4GiB. Unset: chosen from the free memory.", parse_size, "SIZE"
+    )
+    max_batch_tokens: int | None = option(
+        None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1), "N"
+    )
+    max_batch_size: int | None = option(
+        None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1), "N"
+    )
+    prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
+    step_timeout: float = option(300.0, "Liveness fails while one step takes longer than this.", seconds, "SECONDS")

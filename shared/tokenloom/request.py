@@ -1,0 +1,90 @@
+"""A request as a client words it, and the answer's pieces. Frontends translate to and from these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tokenloom.tokens import FinishReason, TokenScore
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    images: Sequence[bytes] = ()
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """Unchecked input, with the fields of `GenerateRequest`. None means that the client left a field out."""
+
+    model: str = ""
+    adapter: str = ""
+    prompt: str | None = None
+    prompt_token_ids: Sequence[int] = ()
+    messages: Sequence[Message] = ()
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: str | None = None
+    priority: int = 0
+    cache_salt: str = ""
+    request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceDelta:
+    index: int
+    text: str
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenScore]
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What an answer has gained since the last delta. The last one has the usage."""
+
+    choices: Sequence[ChoiceDelta]
+    prompt_logprobs: Sequence[TokenScore]
+    usage: Usage | None

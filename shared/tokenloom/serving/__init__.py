@@ -1,0 +1,1 @@
+"""What every server process needs: ports, health, logs and an orderly stop."""

@@ -1,0 +1,97 @@
+"""A request and its results as token ids: all that passes between a router and a worker."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+class FinishReason(enum.IntEnum):
+    """Numbered as on the wire."""
+
+    STOP = 1
+    LENGTH = 2
+    TOOL_CALLS = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """Checked settings, with every default applied."""
+
+    max_tokens: int
+    seed: int = 0
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRequest:
+    """A request's whole state. Any worker with the same fingerprint can carry it on from here."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    # The unfinished choices by index, each with the tokens that it already has.
+    choices: Mapping[int, Sequence[int]] = field(default_factory=lambda: {0: ()})
+    priority: int = 0
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    token_id: int
+    logprob: float | None  # None for a prompt's first token
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEvent:
+    """What one step did for one choice."""
+
+    key: int
+    choice: int
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenScore] = ()
+    finish_reason: FinishReason | None = None
+    cached_tokens: int | None = None  # this and the prompt's scores come with a request's first event
+    prompt_logprobs: Sequence[TokenScore] = ()
+    error: str | None = None  # ends the whole request
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0  # choices
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelCard:
+    """All that a router knows of a model, so that it needs none of the model's files."""
+
+    name: str
+    fingerprint: str
+    dtype: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: Sequence[int]
+    sampling_defaults: Mapping[str, float]
+    tokenizer: str  # the text of tokenizer.json, or empty
+    chat_template: str
+    special_tokens: Mapping[str, str]
+    device: str
+    kernels: str
+    reproducible: bool
+    max_batch_size: int

@@ -1,0 +1,1 @@
+"""Generated from protos/tokenloom/v1: the public API."""

@@ -1,0 +1,116 @@
+"""Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, cast
+
+from tokenloom.tokens import FinishReason, Load, ModelCard, Sampling, TokenEvent, TokenRequest, TokenScore
+from tokenloom.v1 import inference_pb2
+from tokenloom.worker.v1 import worker_pb2
+
+
+def _fields_of(record: type, source: object) -> dict[str, Any]:
+    """Reads a dataclass's fields from one of its instances, or from the message with the same names."""
+    return {field.name: getattr(source, field.name) for field in fields(record)}
+
+
+def encode_finish_reason(reason: FinishReason | None) -> inference_pb2.FinishReason.ValueType:
+    return cast("inference_pb2.FinishReason.ValueType", reason or 0)
+
+
+def encode_scores(scores: Iterable[TokenScore]) -> list[inference_pb2.TokenLogprob]:
+    return [
+        inference_pb2.TokenLogprob(
+            token_id=score.token_id,
+            logprob=score.logprob,
+            top=[inference_pb2.Alternative(token_id=token, logprob=logprob) for token, logprob in score.top],
+        )
+        for score in scores
+    ]
+
+
+def decode_scores(messages: Iterable[inference_pb2.TokenLogprob]) -> list[TokenScore]:
+    return [
+        TokenScore(
+            message.token_id,
+            message.logprob if message.HasField("logprob") else None,
+            [(other.token_id, other.logprob) for other in message.top],
+        )
+        for message in messages
+    ]
+
+
+def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
+    return worker_pb2.Submit(
+        key=key,
+        prompt=request.prompt,
+        sampling=worker_pb2.Sampling(**_fields_of(Sampling, request.sampling)),
+        choices=[worker_pb2.Progress(index=index, generated=tokens) for index, tokens in request.choices.items()],
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+    )
+
+
+def decode_request(message: worker_pb2.Submit) -> TokenRequest:
+    sampling = message.sampling
+    settings = _fields_of(Sampling, sampling) | {
+        "logit_bias": dict(sampling.logit_bias),
+        "stop_token_ids": frozenset(sampling.stop_token_ids),
+        "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
+        "prompt_logprobs": sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
+    }
+    return TokenRequest(
+        message.prompt[:],
+        Sampling(**settings),
+        {choice.index: choice.generated[:] for choice in message.choices},
+        message.priority,
+        message.cache_salt,
+    )
+
+
+def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
+    """`key` is the router's name for the request, which differs from the engine's."""
+    return worker_pb2.Event(
+        key=key,
+        choice=event.choice,
+        token_ids=event.token_ids,
+        logprobs=encode_scores(event.logprobs),
+        finish_reason=encode_finish_reason(event.finish_reason),
+        cached_tokens=event.cached_tokens,
+        prompt_logprobs=encode_scores(event.prompt_logprobs),
+        error=event.error,
+    )
+
+
+def decode_event(message: worker_pb2.Event) -> TokenEvent:
+    return TokenEvent(
+        message.key,
+        message.choice,
+        message.token_ids[:],
+        decode_scores(message.logprobs) if message.logprobs else (),
+        FinishReason(message.finish_reason) if message.finish_reason else None,
+        message.cached_tokens if message.HasField("cached_tokens") else None,
+        decode_scores(message.prompt_logprobs) if message.prompt_logprobs else (),
+        message.error if message.HasField("error") else None,
+    )
+
+
+def encode_load(load: Load) -> worker_pb2.Load:
+    return worker_pb2.Load(running=load.running, waiting=load.waiting, kv_cache_usage=load.kv_cache_usage)
+
+
+def decode_load(message: worker_pb2.Load) -> Load:
+    return Load(message.running, message.waiting, message.kv_cache_usage)
+
+
+def encode_card(card: ModelCard) -> worker_pb2.ModelCard:
+    return worker_pb2.ModelCard(**_fields_of(ModelCard, card))
+
+
+def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
+    containers: dict[str, Any] = {
+        "eos_token_ids": tuple(message.eos_token_ids),
+        "sampling_defaults": dict(message.sampling_defaults),
+        "special_tokens": dict(message.special_tokens),
+    }
+    return ModelCard(**_fields_of(ModelCard, message) | containers)

@@ -1,0 +1,49 @@
+"""Takes requests as token ids and advances them one step at a time. It has no thread and no network."""
+
+import logging
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.tokens import ModelCard, TokenEvent, TokenRequest
+from tokenloom_worker.runner.runner import Runner
+from tokenloom_worker.scheduling.plan import SliceResult
+from tokenloom_worker.scheduling.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, card: ModelCard, scheduler: Scheduler, runner: Runner, fallbacks: tuple[str, ...]) -> None:
+        self.card = card
+        self.scheduler = scheduler
+        self.runner = runner
+        self.fallbacks = fallbacks
+
+    def add(self, key: int, request: TokenRequest) -> None:
+        """A router has checked the request. This repeats only the checks that protect other requests."""
+        sampling = request.sampling
+        answers = request.choices.values()
+        if not request.prompt or not answers or any(len(tokens) >= sampling.max_tokens for tokens in answers):
+            raise InvalidArgumentError("a request needs a prompt, and choices that have tokens left to generate")
+        if (length := len(request.prompt) + sampling.max_tokens) > self.card.max_model_len:
+            raise InvalidArgumentError(f"{length} tokens exceed this worker's context of {self.card.max_model_len}")
+        for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *answers):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self.card.vocab_size:
+                raise InvalidArgumentError(f"a token id is outside 0 to {self.card.vocab_size - 1}")
+        if min(sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
+            raise InvalidArgumentError("a number of alternatives is negative")
+        self.scheduler.add(key, request)
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        self.scheduler.abort(key, choice)
+
+    def step(self) -> list[TokenEvent] | None:
+        """The events of one step, or None if there was nothing to do."""
+        plan = self.scheduler.plan()
+        if plan is None:
+            return None
+        try:
+            results = self.runner.run(plan)
+        except Exception as error:
+            log.exception("a step failed, and with it the %d choices in it", len(plan.slices))
+            results = [SliceResult(error=f"a step failed with {type(error).__name__}")] * len(plan.slices)
+        return self.scheduler.commit(plan, results)

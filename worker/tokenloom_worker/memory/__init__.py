@@ -1,0 +1,1 @@
+"""Decides what fits in memory."""

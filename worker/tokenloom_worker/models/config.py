@@ -1,0 +1,63 @@
+"""Typed access to config.json, so that a bad value is reported by its key."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.ops.interface import Activation
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class Config:
+    """A null counts as absent. A key without a default is required."""
+
+    def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self._file = file
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or value < 1:
+            raise self.error(key, "a positive whole number")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.error(key, "a number from 0 up")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.values.get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "true or false")
+        return value
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.values.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return value
+
+    def activation(self, key: str, default: str) -> Activation:
+        name = str(self.values.get(key, default))
+        if name not in _ACTIVATIONS:
+            raise self.error(key, f"one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def error(self, key: str, expected: str) -> StartupError:
+        found = repr(self.values[key]) if key in self.values else "missing"
+        return StartupError(f"{key} in {self._file} is {found}; it must be {expected}")

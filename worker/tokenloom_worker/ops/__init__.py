@@ -1,0 +1,1 @@
+"""The arithmetic behind one small interface, and the only code that knows the device."""

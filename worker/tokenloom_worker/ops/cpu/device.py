@@ -1,0 +1,66 @@
+"""Opens the CPU: picks the kernels, checks them, and says so when it must do without."""
+
+import logging
+import os
+
+import torch
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.ops.check import Probe, failing_ops
+from tokenloom_worker.ops.cpu.limits import free_memory, usable_threads
+from tokenloom_worker.ops.interface import Device, Ops
+from tokenloom_worker.ops.reference.ops import ReferenceOps
+
+log = logging.getLogger(__name__)
+
+KERNELS_VARIABLE = "TOKENLOOM_CPU_KERNELS"
+_REFERENCE = "reference"
+_MODEST_CACHE = 1 << 30
+
+
+def open_cpu(threads: int | None, probe: Probe) -> Device:
+    threads = threads or usable_threads()
+    torch.set_num_threads(threads)
+    place = torch.device("cpu")
+    ops: Ops = ReferenceOps(place, torch.float32)
+    fallbacks: list[str] = []
+    kernels = _choose_kernels()
+    if kernels != _REFERENCE:
+        from tokenloom_worker.ops.cpu import _native
+        from tokenloom_worker.ops.cpu.ops import CpuOps
+
+        machine = _native.Machine(kernels, threads)
+        rounded = machine.rounds_bf16_inputs and probe.dtype == torch.bfloat16
+        fallbacks = failing_ops(CpuOps(machine), ops, probe, 2e-2 if rounded else 1e-4)
+        ops = CpuOps(machine, fallbacks)
+    log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
+    return Device(
+        ops=ops,
+        place=place,
+        activation_dtype=torch.float32,
+        kernels=kernels,
+        reproducible=kernels != _REFERENCE and not fallbacks,
+        fallbacks=fallbacks,
+        batch_tokens=384,
+        batch_size=64,
+        free_memory=free_memory,
+        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory() // 2),
+    )
+
+
+def _choose_kernels() -> str:
+    wanted = os.environ.get(KERNELS_VARIABLE)
+    try:
+        from tokenloom_worker.ops.cpu._native import instruction_sets
+
+        choices = [*instruction_sets(), _REFERENCE]
+    except ImportError as error:
+        choices = [_REFERENCE]
+        log.warning(
+            "this installation has no compiled CPU kernels (%s), so it runs on the slow reference ops; "
+            "install a C++ compiler and the Python headers, then reinstall tokenloom with --no-cache-dir",
+            error,
+        )
+    if wanted and wanted not in choices:
+        raise StartupError(f"{KERNELS_VARIABLE} is {wanted!r}, but this CPU and build offer {', '.join(choices)}")
+    return wanted or choices[0]

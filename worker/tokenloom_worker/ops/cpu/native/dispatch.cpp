@@ -1,0 +1,37 @@
+// Chooses among the compiled instruction sets by asking the CPU.
+#include "dispatch.h"
+
+namespace tokenloom {
+
+namespace portable { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace avx512_bf16 { extern const Kernels kernels; }
+namespace avx512_emulated { extern const Kernels kernels; }
+namespace avx512_bf16_emulated { extern const Kernels kernels; }
+
+std::vector<Path> runnable_paths() {
+  std::vector<Path> paths = {{"portable", &portable::kernels}};
+#ifdef TL_HAS_avx2
+  auto prefer = [&](Path path) { paths.insert(paths.begin(), path); };
+  // Every CPU with AVX2 and FMA has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return paths;
+  prefer({"avx2", &avx2::kernels});
+#ifdef TL_HAS_avx512_emulated
+  paths.push_back({"avx512_emulated", &avx512_emulated::kernels});
+  paths.push_back({"avx512_bf16_emulated", &avx512_bf16_emulated::kernels});
+#endif
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return paths;
+  prefer({"avx512", &avx512::kernels});
+#ifdef TL_HAS_avx512_bf16
+  // The dot product costs precision, and only AMD's cores issue it as often as a float32 multiply-add.
+  if (__builtin_cpu_supports("avx512bf16"))
+    paths.insert(paths.begin() + (__builtin_cpu_is("amd") ? 0 : 1), {"avx512_bf16", &avx512_bf16::kernels});
+#endif
+#endif
+  return paths;
+}
+
+}  // namespace tokenloom

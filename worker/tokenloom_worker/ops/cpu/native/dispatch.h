@@ -1,0 +1,19 @@
+// Which instruction sets this build has and this CPU can run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel_table.h"
+
+namespace tokenloom {
+
+struct Path {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// The default comes first.
+std::vector<Path> runnable_paths();
+
+}  // namespace tokenloom

@@ -1,0 +1,117 @@
+// What a kernel is given, and the table of kernels that each instruction set fills in.
+//
+// Activations are float32 and row-major. Only weights and the KV cache have 16-bit forms.
+// The kernels trust these records: program.cpp checks every shape and index first.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenloom {
+
+enum class DType { f32, f16, bf16 };
+enum class Activation { none, silu, gelu, gelu_tanh, relu };
+
+constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
+constexpr long kMaxHeadSize = 512;
+constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
+constexpr long kScratchFloats = 1 << 18;
+
+struct Rows {
+  float* data;
+  long stride;
+};
+
+// A [width, depth] weight cut into panels of `Kernels::panel_width` outputs; see linear.h.
+struct PackedMatrix {
+  const void* data;
+  DType dtype;
+  long panels, depth, panel_bytes;
+};
+
+struct LinearArgs {
+  Rows x, residual, out;  // residual.data may be null
+  PackedMatrix weight;
+  const float* bias;  // in panel order; may be null
+  long width;
+  Activation activation;
+  bool gated;
+  // Chosen by `plan_linear` for each run. They decide who computes a value, never the value.
+  long rows, block_rows, tile_panels;
+};
+
+struct EmbedArgs {
+  PackedMatrix table;
+  const int32_t* ids;
+  Rows residual, out;
+};
+
+struct NormArgs {
+  Rows x, out;
+  const float *weight, *bias;  // bias may be null
+  long width;
+  float eps;
+  bool center;
+};
+
+// keys: [blocks, heads, head_size, block_size]; values: [blocks, heads, block_size, head_size].
+struct Cache {
+  void *keys, *values;
+  DType dtype;
+  long heads, head_size, block_size;
+};
+
+struct RotaryArgs {
+  Rows qkv, queries;
+  Cache cache;
+  const int32_t *positions, *slots;
+  const float* table;  // [positions, rotary_size]: cosines, then sines
+  long rotary_size, query_heads;
+};
+
+struct AttentionArgs {
+  Rows queries, out;
+  Cache cache;
+  long group;  // query heads per KV head
+  float scale;
+};
+
+// Consecutive tokens of one sequence, against one KV head, for some of that head's query heads.
+struct AttentionTile {
+  const int32_t* blocks;
+  long first_row, tokens, first_key_count, kv_head, first_head, heads;
+};
+
+struct SampleArgs {
+  float* logits;  // edited in place, then restored
+  long vocabulary;
+  float temperature, top_p, min_p, repetition_penalty;
+  long top_k;
+  double uniform;
+  long edits;
+  const int32_t* edit_ids;
+  const float* edit_offsets;
+  const bool* edit_repeated;
+};
+
+struct ScoreArgs {
+  const float* logits;
+  long vocabulary, token, alternatives;
+  float* logprob;
+  int32_t* top_ids;
+  float* top_logprobs;
+};
+
+struct Kernels {
+  long panel_width;
+  bool rounds_bf16_inputs;  // activations are rounded to bfloat16 before they meet bfloat16 weights
+  long (*plan_linear)(LinearArgs&, long rows, long threads);  // returns the number of tiles
+  void (*linear)(const LinearArgs&, long tile, float* scratch);
+  void (*embed)(const EmbedArgs&, long row);
+  void (*norm)(const NormArgs&, long row);
+  void (*rotary)(const RotaryArgs&, long row);
+  void (*attention)(const AttentionArgs&, const AttentionTile&, float* scratch);
+  int32_t (*sample)(const SampleArgs&, float* scratch);  // needs 3 * vocabulary + kScratchFloats
+  void (*score)(const ScoreArgs&);
+};
+
+}  // namespace tokenloom

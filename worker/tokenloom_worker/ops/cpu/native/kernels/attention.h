@@ -1,0 +1,201 @@
+// Causal attention over the paged cache, for prefill and decode alike.
+//
+// Layout. Keys are stored transposed, so a vector holds one element of consecutive tokens and a
+// score needs no sum across lanes. The query heads of a group are rows of one tile, and share each
+// load of keys and values.
+//
+// Order. Keys are taken in spans of kSpan at absolute positions. A score is one chain over the
+// head's elements. After each span a row rescales its running sums to the largest score so far, and
+// adds the span's values, first to last. A key that a row may not see has weight exactly 0, so the
+// result does not depend on the later tokens that share the tile. Slots past the tile's last token
+// may hold anything, NaN too: their scores are replaced, and their values are never read.
+#pragma once
+
+#include "functions.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr long kSpan = 64;
+constexpr long kSpanVectors = kSpan / kLanes, kSpanGroups = kSpan / kKeyGroup;
+constexpr long kFewRows = kTileRows / 2;  // so few rows take four vectors at a time, straight from the cache
+
+// Where one span's keys and values are, in groups of kKeyGroup tokens.
+template <class T>
+struct Span {
+  const T *keys[kSpanGroups], *values[kSpanGroups];
+  long key_stride, value_stride, count;
+
+  const T* key_vector(long vector) const { return keys[vector * kLanes / kKeyGroup] + vector * kLanes % kKeyGroup; }
+};
+
+template <class T>
+Span<T> locate_span(const Cache& cache, const AttentionTile& tile, long first_key, long count) {
+  Span<T> span = {{}, {}, cache.block_size, cache.head_size, count};
+  for (long group = 0; group < kSpanGroups; group++) {
+    // Groups past the end repeat the last one, so that a register tile always has something to read.
+    const long key = first_key + lesser(group, (count - 1) / kKeyGroup) * kKeyGroup, offset = key % cache.block_size;
+    const long page = (tile.blocks[key / cache.block_size] * cache.heads + tile.kv_head) * cache.head_size * cache.block_size;
+    span.keys[group] = (const T*)cache.keys + page + offset;
+    span.values[group] = (const T*)cache.values + page + offset * cache.head_size;
+  }
+  return span;
+}
+
+// A float32 copy of the span, made once for all the rows of a tall tile. Value rows are padded.
+template <class T>
+Span<float> widen_span(const Span<T>& from, long size, long padded, float* keys, float* values) {
+  Span<float> span = {{}, {}, kKeyGroup, padded, from.count};
+  for (long group = 0; group < kSpanGroups; group++, keys += size * kKeyGroup, values += kKeyGroup * padded) {
+    span.keys[group] = keys;
+    span.values[group] = values;
+    for (long i = 0; i < size; i++)
+      TL_UNROLL for (long j = 0; j < kKeyGroup; j += kLanes)
+        store(keys + i * kKeyGroup + j, load(from.keys[group] + i * from.key_stride + j));
+    for (long j = 0; j < lesser(kKeyGroup, from.count - group * kKeyGroup); j++)
+      for (long i = 0; i < size; i += kLanes)
+        store(values + j * padded + i, load_up_to(from.values[group] + j * from.value_stride + i, size - i));
+  }
+  return span;
+}
+
+// scores[R, kSpan] = queries[R, size] x keys, V vectors of keys at a time. `next` is the span to fetch meanwhile.
+template <long R, long V, class T>
+__attribute__((noinline)) void score_keys(const float* queries, long stride, long size, const Span<T>& span,
+                                          const Span<T>* next, float* scores) {
+  for (long first = 0; first * kLanes < span.count; first += V) {
+    const T* keys[V];
+    TL_UNROLL for (long v = 0; v < V; v++) keys[v] = span.key_vector(first + v);
+    Vec sum[R][V] = {};
+    for (long i = 0, at = 0; i < size; i++, at += span.key_stride) {
+      Vec key[V];
+      TL_UNROLL for (long v = 0; v < V; v++) {
+        if (R <= kFewRows && V > 2 && v * kLanes % kKeyGroup == 0) {
+          const long group = (first + v) * kLanes / kKeyGroup;
+          __builtin_prefetch(span.values[group] + i * kKeyGroup, 0, 2);
+          __builtin_prefetch(next->keys[group] + at, 0, 2);
+        }
+        key[v] = load(keys[v] + at);
+      }
+      TL_UNROLL for (long r = 0; r < R; r++) {
+        const Vec query = splat(queries[r * stride + i]);
+        TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = madd(query, key[v], sum[r][v]);
+      }
+    }
+    TL_UNROLL for (long r = 0; r < R; r++)
+      TL_UNROLL for (long v = 0; v < V; v++) store(scores + r * kSpan + (first + v) * kLanes, sum[r][v]);
+  }
+}
+
+// sums[R, V vectors from `column`] = sums * rescale + weights[R, count] x values.
+template <long R, long V, class T>
+__attribute__((noinline)) void add_values(const float* weights, const float* rescale, const Span<T>& span, long column,
+                                          float* sums, long stride) {
+  Vec sum[R][V];
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = load(sums + r * stride + column + v * kLanes) * rescale[r];
+  for (long first = 0; first < span.count; first += kKeyGroup) {
+    const T* values = span.values[first / kKeyGroup] + column;
+    for (long j = first, end = lesser(first + kKeyGroup, span.count); j < end; j++, values += span.value_stride) {
+      Vec value[V];
+      TL_UNROLL for (long v = 0; v < V; v++) value[v] = load(values + v * kLanes);
+      TL_UNROLL for (long r = 0; r < R; r++) {
+        const Vec weight = splat(weights[r * kSpan + j]);
+        TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = madd(weight, value[v], sum[r][v]);
+      }
+    }
+  }
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < V; v++) store(sums + r * stride + column + v * kLanes, sum[r][v]);
+}
+
+// Turns one row's scores into weights, and returns the factor for the row's earlier sums.
+TL_INLINE float weigh(float* scores, long visible, float scale, float& peak, float* total) {
+  Vec scaled[kSpanVectors], best = splat(peak);
+  TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
+    scaled[v] = load(scores + v * kLanes) * scale;
+    if (visible < kSpan) scaled[v] = keep_first(scaled[v], visible - v * kLanes, -INFINITY);
+    best = larger(scaled[v], best);
+  }
+  const float new_peak = max_of(best);
+  const Vec rescale = new_peak == peak ? splat(1.f) : exp_negative(splat(peak - new_peak));
+  Vec sum = load(total) * rescale;
+  TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
+    const Vec weight = exp_negative(scaled[v] - new_peak);
+    store(scores + v * kLanes, weight);
+    sum += weight;
+  }
+  store(total, sum);
+  peak = new_peak;
+  return rescale[0];
+}
+
+template <class T>
+void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* scratch) {
+  const long size = a.cache.head_size, padded = round_up(size, kLanes), rows = tile.tokens * tile.heads;
+  const long first_column = (tile.kv_head * a.group + tile.first_head) * size;
+  float* queries = scratch;
+  float* sums = queries + rows * padded;
+  float* totals = sums + rows * padded;
+  float* scores = totals + rows * kLanes;
+  float* wide_keys = scores + rows * kSpan;
+  float* wide_values = wide_keys + kSpan * padded;
+  float peaks[kMaxAttentionRows], rescale[kMaxAttentionRows];
+  long key_counts[kMaxAttentionRows];
+
+  memset(sums, 0, rows * (padded + kLanes) * sizeof(float));
+  for (long token = 0, row = 0; token < tile.tokens; token++) {
+    const float* from = a.queries.data + (tile.first_row + token) * a.queries.stride + first_column;
+    for (long head = 0; head < tile.heads; head++, row++) {
+      memcpy(queries + row * padded, from + head * size, size * sizeof(float));
+      peaks[row] = -INFINITY;
+      key_counts[row] = tile.first_key_count + token;
+    }
+  }
+
+  const long keys = key_counts[rows - 1];
+  auto span_at = [&](long first) { return locate_span<T>(a.cache, tile, first, lesser(kSpan, keys - first)); };
+  Span<T> next = span_at(0);
+  for (long first = 0; first < keys; first += kSpan) {
+    const Span<T> stored = next;
+    if (first + kSpan < keys) next = span_at(first + kSpan);
+
+    auto attend = [&]<long R, long V, class U>(long row, const Span<U>& span, const Span<U>* upcoming) {
+      score_keys<R, V>(queries + row * padded, padded, size, span, upcoming, scores + row * kSpan);
+      for (long r = row; r < row + R; r++)
+        rescale[r] = weigh(scores + r * kSpan, key_counts[r] - first, a.scale, peaks[r], totals + r * kLanes);
+      long column = 0;
+      for (; column + V * kLanes <= padded; column += V * kLanes)
+        add_values<R, V>(scores + row * kSpan, rescale + row, span, column, sums + row * padded, padded);
+      for (; column < padded; column += kLanes)
+        add_values<R, 1>(scores + row * kSpan, rescale + row, span, column, sums + row * padded, padded);
+    };
+    if (size == padded && rows <= 3 * kFewRows) {
+      for (long row = 0; row < rows; row += kFewRows) {
+        with_count<kFewRows>(lesser(kFewRows, rows - row), [&](auto height) {
+          attend.template operator()<height.value, 4>(row, stored, &next);
+        });
+      }
+    } else {
+      const Span<float> wide = widen_span(stored, size, padded, wide_keys, wide_values);
+      for_row_tiles(rows, [&](auto height, long row, long) {
+        if (key_counts[row + height.value - 1] > first) attend.template operator()<height.value, 2>(row, wide, &wide);
+      });
+    }
+  }
+
+  for (long token = 0, row = 0; token < tile.tokens; token++) {
+    float* out = a.out.data + (tile.first_row + token) * a.out.stride + first_column;
+    for (long head = 0; head < tile.heads; head++, row++) {
+      const float inverse = 1.f / sum_of(load(totals + row * kLanes));
+      for (long i = 0; i < size; i += kLanes) store_up_to(out + head * size + i, load(sums + row * padded + i) * inverse, size - i);
+    }
+  }
+}
+
+void attention(const AttentionArgs& a, const AttentionTile& tile, float* scratch) {
+  with_type(a.cache.dtype, [&](auto type) { attention_tile<decltype(type)>(a, tile, scratch); });
+}
+
+}  // namespace
+}  // namespace tokenloom

@@ -1,0 +1,189 @@
+// Matrix multiplication on packed weights, with bias, activation, gate and residual fused in.
+//
+// Layout. The weight is cut into panels of two vectors of outputs. A float32 or float16 panel is
+// [depth, 2 * kLanes]. A bfloat16 panel is [depth / 2, 2 * kLanes, 2]: a word holds two consecutive
+// inputs of one output, so one shift and one mask widen it, and the AVX-512 dot product takes it as
+// it is. Depth is padded to an even number. In a gated weight the first vector of each panel is the
+// gate and the second is what it multiplies.
+//
+// Order. Each output is one chain of multiply-adds over the inputs, first to last, from zero; then
+// come bias, activation and residual. Tiles only decide which chains run side by side.
+#pragma once
+
+#include "functions.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr long kPanel = 2 * kLanes;
+constexpr long kBlockDepth = 768;  // a panel's share of this many inputs stays in L1 or close to it
+constexpr long kBlockRows = 96;    // and so many rows of them stay in L2
+constexpr long kTilePanels = 8;
+constexpr long kStreamAhead = 2048;  // bytes
+
+// Input 2 * pair + odd, for the outputs in one vector of a panel.
+template <class T>
+TL_INLINE Vec weights_at(const T* panel, long pair, long odd, long vector) {
+  return load(panel + (2 * pair + odd) * kPanel + vector * kLanes);
+}
+
+TL_INLINE Vec weights_at(const BF16* panel, long pair, long odd, long vector) {
+  const Bits words = read<Bits>(panel + 2 * (pair * kPanel + vector * kLanes));
+  return (Vec)(odd ? words & 0xffff0000 : words << 16);
+}
+
+// Adds `depth` inputs to the sums of R rows by one panel. `ahead` walks over weights that are needed
+// later, so that memory works while the arithmetic does.
+template <long R, class T>
+__attribute__((noinline)) void multiply(const float* x, long stride, const T* panel, long depth, float* sums,
+                                        bool fresh, const char* ahead, long ahead_step) {
+  Vec sum[R][2];
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < 2; v++) sum[r][v] = fresh ? Vec{} : load(sums + r * kPanel + v * kLanes);
+
+  auto add_input = [&](long pair, long odd) __attribute__((always_inline)) {
+    const Vec low = weights_at(panel, pair, odd, 0), high = weights_at(panel, pair, odd, 1);
+    TL_UNROLL for (long r = 0; r < R; r++) {
+      const Vec input = splat(x[r * stride + 2 * pair + odd]);
+      sum[r][0] = madd(input, low, sum[r][0]);
+      sum[r][1] = madd(input, high, sum[r][1]);
+    }
+  };
+  for (long pair = 0; pair < depth / 2; pair++, ahead += ahead_step) {
+    TL_UNROLL for (long line = 0; line < 2 * kPanel * (long)sizeof(T); line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    add_input(pair, 0);
+    asm("" : "+r"(panel));  // load the words again: there is no register to keep them in
+    add_input(pair, 1);
+  }
+  if (depth % 2) add_input(depth / 2, 0);
+
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < 2; v++) store(sums + r * kPanel + v * kLanes, sum[r][v]);
+}
+
+// The inputs of one block, in the form that `multiply` takes for this weight type.
+template <class T>
+TL_INLINE const float* inputs_for(const T*, const float* x, long&, long, long, float*) {
+  return x;
+}
+
+#ifdef TL_BF16_DOT
+struct Pair { uint32_t bits; };
+
+TL_INLINE const Pair* inputs_for(const BF16*, const float* x, long& stride, long rows, long depth, float* scratch) {
+  const long pairs = ceil_div(depth, 2 * kLanes) * kLanes;
+  for (long r = 0; r < rows; r++) {
+    for (long k = 0; k < depth; k += 2 * kLanes) {
+      const float* from = x + r * stride + k;
+      const Vec high = depth - k > kLanes ? load_up_to(from + kLanes, depth - k - kLanes) : Vec{};
+      const auto rounded = _mm512_cvtne2ps_pbh((__m512)high, (__m512)load_up_to(from, depth - k));
+      memcpy(scratch + r * pairs + k / 2, &rounded, sizeof rounded);
+    }
+  }
+  stride = pairs;
+  return (const Pair*)scratch;
+}
+
+template <long R>
+__attribute__((noinline)) void multiply(const Pair* x, long stride, const BF16* panel, long depth, float* sums,
+                                        bool fresh, const char* ahead, long ahead_step) {
+  Vec sum[R][2];
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < 2; v++) sum[r][v] = fresh ? Vec{} : load(sums + r * kPanel + v * kLanes);
+  for (long pair = 0; pair < ceil_div(depth, 2); pair++, panel += 2 * kPanel, ahead += ahead_step) {
+    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead + 64, 0, 2);
+    const __m512bh low = read<__m512bh>(panel), high = read<__m512bh>(panel + kPanel);
+    TL_UNROLL for (long r = 0; r < R; r++) {
+      const __m512bh input = (__m512bh)_mm512_set1_epi32(read<int32_t>(x + r * stride + pair));
+      sum[r][0] = (Vec)_mm512_dpbf16_ps((__m512)sum[r][0], input, low);
+      sum[r][1] = (Vec)_mm512_dpbf16_ps((__m512)sum[r][1], input, high);
+    }
+  }
+  TL_UNROLL for (long r = 0; r < R; r++)
+    TL_UNROLL for (long v = 0; v < 2; v++) store(sums + r * kPanel + v * kLanes, sum[r][v]);
+}
+#endif
+
+void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, const float* sums) {
+  const Vec bias[2] = {a.bias ? load(a.bias + panel * kPanel) : Vec{},
+                       a.bias ? load(a.bias + panel * kPanel + kLanes) : Vec{}};
+  auto emit = [&](long row, long column, Vec value) __attribute__((always_inline)) {
+    const long left = a.width - column;
+    if (left <= 0) return;
+    if (a.residual.data) value += load_up_to(a.residual.data + row * a.residual.stride + column, left);
+    store_up_to(a.out.data + row * a.out.stride + column, value, left);
+  };
+  for (long row = first_row; row < first_row + rows; row++, sums += kPanel) {
+    const Vec low = activate(a.activation, load(sums) + bias[0]), high = load(sums + kLanes) + bias[1];
+    if (a.gated) {
+      emit(row, panel * kLanes, low * high);
+    } else {
+      emit(row, panel * kPanel, low);
+      emit(row, panel * kPanel + kLanes, activate(a.activation, high));
+    }
+  }
+}
+
+long plan_linear(LinearArgs& a, long rows, long threads) {
+  if (rows == 0) return 0;
+  a.rows = rows;
+  a.block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
+  const long row_blocks = ceil_div(rows, a.block_rows);
+  // Many tiles for each thread, so that the last one to finish keeps the others waiting only briefly.
+  a.tile_panels = greater(1, lesser(kTilePanels, row_blocks * a.weight.panels / (16 * threads)));
+  return row_blocks * ceil_div(a.weight.panels, a.tile_panels);
+}
+
+template <class T>
+void linear_tile(const LinearArgs& a, long tile, float* scratch) {
+  const PackedMatrix& w = a.weight;
+  const long columns = ceil_div(w.panels, a.tile_panels);
+  const long first_row = tile / columns * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
+  const long first_panel = tile % columns * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, w.panels);
+  const long row_tiles = ceil_div(rows, kTileRows), pair_bytes = 2 * kPanel * sizeof(T);
+  // One register tile reads each weight once, so it takes whole panels in the order they are stored.
+  const bool streaming = row_tiles == 1 && rows * w.depth <= kBlockRows * kBlockDepth;
+  const long block_depth = streaming ? w.depth : round_up(ceil_div(w.depth, ceil_div(w.depth, kBlockDepth)), 2);
+  auto weights = [&](long panel, long k) { return (const T*)((const char*)w.data + panel * w.panel_bytes) + k * kPanel; };
+
+  for (long k = 0; k < w.depth; k += block_depth) {
+    const long depth = lesser(block_depth, w.depth - k);
+    const bool last = k + depth == w.depth;
+    long stride = a.x.stride;
+    const auto* x = inputs_for(weights(0, 0), a.x.data + first_row * stride + k, stride, rows, depth,
+                               scratch + kTilePanels * kBlockRows * kPanel);
+    for (long panel = first_panel; panel < end_panel; panel++) {
+      float* sums = scratch + (panel - first_panel) * kBlockRows * kPanel;
+      const T* next = panel + 1 < end_panel ? weights(panel + 1, k)
+                      : last                ? weights(end_panel, 0)
+                                            : weights(first_panel, k + depth);
+      const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead : (const char*)next;
+      const long ahead_step = ceil_div(pair_bytes, row_tiles);
+      for_row_tiles(rows, [&](auto height, long row, long index) {
+        multiply<height.value>(x + row * stride, stride, weights(panel, k), depth, sums + row * kPanel, k == 0,
+                               ahead + index * ahead_step * (depth / 2), ahead_step);
+      });
+      if (last) finish_panel(a, panel, first_row, rows, sums);
+    }
+  }
+}
+
+void linear(const LinearArgs& a, long tile, float* scratch) {
+  with_type(a.weight.dtype, [&](auto type) { linear_tile<decltype(type)>(a, tile, scratch); });
+}
+
+// Reads one output's weights back out of its panel, so that a tied head and embedding are one copy.
+void embed(const EmbedArgs& a, long row) {
+  with_type(a.table.dtype, [&](auto type) {
+    const long id = a.ids[row], column = id % kPanel;
+    const auto* panel = (const decltype(type)*)((const char*)a.table.data + id / kPanel * a.table.panel_bytes);
+    for (long k = 0; k < a.table.depth; k++) {
+      const float value = weights_at(panel, k / 2, k % 2, column / kLanes)[column % kLanes];
+      a.out.data[row * a.out.stride + k] = a.residual.data ? value + a.residual.data[row * a.residual.stride + k] : value;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tokenloom

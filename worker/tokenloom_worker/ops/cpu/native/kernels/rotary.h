@@ -1,0 +1,48 @@
+// Rotates one token's queries and keys, and writes its keys and values to their cache slot.
+//
+// Layout. A row holds all query heads, then all key heads, then all value heads. Within the first
+// `rotary_size` elements of a head, element i pairs with element i + rotary_size / 2.
+#pragma once
+
+#include "simd.h"
+
+namespace tokenloom {
+namespace {
+
+TL_INLINE void rotate_head(const float* x, float* out, const float* angles, long rotary_size, long head_size) {
+  const long half = rotary_size / 2;
+  for (long i = 0; i < half; i += kLanes) {
+    const long left = half - i;
+    const Vec cosine = load_up_to(angles + i, left), sine = load_up_to(angles + half + i, left);
+    const Vec first = load_up_to(x + i, left), second = load_up_to(x + half + i, left);
+    store_up_to(out + i, first * cosine - second * sine, left);
+    store_up_to(out + half + i, second * cosine + first * sine, left);
+  }
+  if (head_size > rotary_size) memcpy(out + rotary_size, x + rotary_size, (head_size - rotary_size) * sizeof(float));
+}
+
+void rotary(const RotaryArgs& a, long row) {
+  const Cache& cache = a.cache;
+  const long size = cache.head_size, block_size = cache.block_size;
+  const float* queries = a.qkv.data + row * a.qkv.stride;
+  const float *keys = queries + a.query_heads * size, *values = keys + cache.heads * size;
+  const float* angles = a.table + a.positions[row] * a.rotary_size;
+  for (long head = 0; head < a.query_heads; head++)
+    rotate_head(queries + head * size, a.queries.data + row * a.queries.stride + head * size, angles, a.rotary_size, size);
+
+  const long block = a.slots[row] / block_size, offset = a.slots[row] % block_size;
+  with_type(cache.dtype, [&](auto type) {
+    for (long head = 0; head < cache.heads; head++) {
+      const long page = (block * cache.heads + head) * size * block_size;
+      auto* key_column = (decltype(type)*)cache.keys + page + offset;
+      auto* value_row = (decltype(type)*)cache.values + page + offset * size;
+      float rotated[kMaxHeadSize];
+      rotate_head(keys + head * size, rotated, angles, a.rotary_size, size);
+      for (long i = 0; i < size; i++) narrow(rotated[i], key_column + i * block_size);
+      for (long i = 0; i < size; i++) narrow(values[head * size + i], value_row + i);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tokenloom

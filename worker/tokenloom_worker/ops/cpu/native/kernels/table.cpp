@@ -1,0 +1,21 @@
+// The kernels of one instruction set. The build compiles this file once for each, naming it TL_PATH.
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "rotary.h"
+#include "sampling.h"
+
+namespace tokenloom::TL_PATH {
+
+#ifdef TL_BF16_DOT
+constexpr bool kRoundsInputs = true;
+#else
+constexpr bool kRoundsInputs = false;
+#endif
+
+static_assert(kTilePanels * kBlockRows * kPanel + kBlockRows * (kBlockDepth + kPanel) <= kScratchFloats);
+static_assert(kMaxAttentionRows * (2 * kMaxHeadSize + kLanes + kSpan) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
+
+extern const Kernels kernels = {kPanel, kRoundsInputs, plan_linear, linear, embed, norm, rotary, attention, sample, score};
+
+}  // namespace tokenloom::TL_PATH

@@ -1,0 +1,66 @@
+// The Python face of the CPU kernels. _native.pyi describes it.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "program.h"
+
+using namespace tokenloom;
+
+namespace {
+
+template <class T>
+auto argument(T*) { return nb::arg().noconvert(); }
+template <class T>
+auto argument(std::optional<T>*) { return nb::arg().noconvert().none(); }
+
+// A converted argument would be a private copy, which a later run would neither read nor write.
+template <class... Arguments>
+void define_op(nb::class_<Program>& program, const char* name, void (Program::*op)(Arguments...)) {
+  program.def(name, op, argument((Arguments*)nullptr)...);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a worker exits with its model still loaded
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Path& path : runnable_paths()) names.push_back(path.name);
+    return names;
+  });
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<RowCount>(module, "RowCount").def(nb::init<long>()).def_rw("value", &RowCount::value);
+
+  nb::class_<Machine>(module, "Machine")
+      .def("__init__",
+           [](Machine* self, const std::string& name, long threads) {
+             if (threads < 1) throw std::invalid_argument("a machine needs at least one thread");
+             for (const Path& path : runnable_paths())
+               if (path.name == name) return (void)new (self) Machine(*path.kernels, threads);
+             throw std::invalid_argument("this CPU and build cannot run " + name);
+           })
+      .def_prop_ro("panel_width", [](const Machine& self) { return self.kernels.panel_width; })
+      .def_prop_ro("rounds_bf16_inputs", [](const Machine& self) { return self.kernels.rounds_bf16_inputs; });
+
+  nb::class_<Program> program(module, "Program");
+  program.def(nb::init<std::shared_ptr<Machine>>()).def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+  define_op(program, "embed", &Program::embed);
+  define_op(program, "norm", &Program::norm);
+  define_op(program, "linear", &Program::linear);
+  define_op(program, "rotary", &Program::rotary);
+  define_op(program, "attention", &Program::attention);
+  define_op(program, "gather", &Program::gather);
+  define_op(program, "sample", &Program::sample);
+  define_op(program, "score", &Program::score);
+}

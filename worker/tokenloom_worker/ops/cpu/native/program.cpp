@@ -1,0 +1,223 @@
+// Checks each op's arguments and turns the call into a stage for the thread pool.
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+namespace tokenloom {
+namespace {
+
+constexpr long kRowsPerTile = 8;
+constexpr long kSettings = 6;  // temperature, top_k, top_p, min_p, repetition_penalty, uniform
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+long in_range(long value, long low, long high, const char* name) {
+  if (value < low || value > high)
+    throw std::out_of_range(std::string(name) + " is " + std::to_string(value) + ", outside " + std::to_string(low) +
+                            " to " + std::to_string(high));
+  return value;
+}
+
+void all_below(const int32_t* indices, long count, long limit, const char* name) {
+  for (long i = 0; i < count; i++) in_range(indices[i], 0, limit - 1, name);
+}
+
+DType dtype_of(const Array& array) {
+  const auto dtype = array.dtype();
+  if (dtype == nb::dtype<float>()) return DType::f32;
+  if (dtype.bits == 16 && dtype.code == (uint8_t)nb::dlpack::dtype_code::Float) return DType::f16;
+  require(dtype.bits == 16 && dtype.code == (uint8_t)nb::dlpack::dtype_code::Bfloat, "expected float32, float16 or bfloat16");
+  return DType::bf16;
+}
+
+bool has_shape(const Array& array, std::initializer_list<long> shape) {
+  if (array.ndim() != shape.size()) return false;
+  long stride = 1;
+  for (long axis = shape.size() - 1; axis >= 0; stride *= shape.begin()[axis--]) {
+    if ((long)array.shape(axis) != shape.begin()[axis]) return false;
+    if (array.shape(axis) > 1 && array.stride(axis) != stride) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Rows Program::rows_of(const Matrix& matrix, long width, long capacity, const char* name) {
+  if ((long)matrix.shape(1) != width || (long)matrix.shape(0) < capacity || (width > 1 && matrix.size() && matrix.stride(1) != 1))
+    throw std::invalid_argument(std::string(name) + " must have " + std::to_string(capacity) + " contiguous rows of " +
+                                std::to_string(width));
+  return {hold(matrix), matrix.stride(0)};
+}
+
+PackedMatrix Program::packed(const Array& panels, long depth) {
+  const long panel_size = (depth + depth % 2) * kernels_->panel_width;
+  require(depth > 0 && panels.ndim() == 2 && has_shape(panels, {(long)panels.shape(0), panel_size}),
+          "the weight is not packed for this depth and instruction set");
+  return {hold(panels), dtype_of(panels), (long)panels.shape(0), depth, panel_size * (long)panels.itemsize()};
+}
+
+Cache Program::cache_of(const Array& keys, const Array& values) {
+  require(keys.ndim() == 4, "keys must be [blocks, heads, head size, block size]");
+  const long blocks = keys.shape(0), heads = keys.shape(1), size = keys.shape(2), block_size = keys.shape(3);
+  require(has_shape(keys, {blocks, heads, size, block_size}) && has_shape(values, {blocks, heads, block_size, size}) &&
+              keys.dtype() == values.dtype(),
+          "keys and values must be contiguous, with matching shapes and types");
+  require(heads > 0 && block_size > 0 && block_size % kKeyGroup == 0, "the block size must be a multiple of 16");
+  return {hold(keys), hold(values), dtype_of(keys), heads, in_range(size, 1, kMaxHeadSize, "the head size"), block_size};
+}
+
+template <class Check, class Row>
+void Program::add_by_row(Count rows, long capacity, Check check, Row row) {
+  auto count = std::make_shared<long>();
+  stages_.push_back({[=] {
+                       check(*count = in_range(rows->value, 0, capacity, "the row count"));
+                       return (*count + kRowsPerTile - 1) / kRowsPerTile;
+                     },
+                     [=](long tile, float*) {
+                       for (long r = tile * kRowsPerTile; r < std::min(*count, (tile + 1) * kRowsPerTile); r++) row(r);
+                     }});
+}
+
+void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {
+  const long capacity = ids.size(), width = out.shape(1);
+  const EmbedArgs a = {packed(panels, width), hold(ids), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
+                       rows_of(out, width, capacity, "out")};
+  in_range(entries, 1, a.table.panels * kernels_->panel_width, "the table's length");
+  add_by_row(rows, capacity, [=](long count) { all_below(a.ids, count, entries, "an embedding index"); },
+             [a, kernel = kernels_->embed](long row) { kernel(a, row); });
+}
+
+void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, float eps, bool center,
+                   Matrix out) {
+  const long capacity = x.shape(0), width = weight.size();
+  require(!bias || bias->size() == weight.size(), "bias and weight must have one length");
+  const NormArgs a = {rows_of(x, width, capacity, "x"), rows_of(out, width, capacity, "out"), hold(weight),
+                      bias ? hold(*bias) : nullptr, width, eps, center};
+  add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->norm](long row) { kernel(a, row); });
+}
+
+void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation,
+                     bool gated, std::optional<Matrix> residual, Matrix out) {
+  const long capacity = x.shape(0), depth = x.shape(1), width = out.shape(1);
+  const long per_panel = kernels_->panel_width / (gated ? 2 : 1);
+  auto a = std::make_shared<LinearArgs>(LinearArgs{
+      rows_of(x, depth, capacity, "x"), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
+      rows_of(out, width, capacity, "out"), packed(panels, depth), bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0});
+  require(a->weight.panels == (width + per_panel - 1) / per_panel, "the weight and the output differ in width");
+  require(!bias || (long)bias->size() == a->weight.panels * kernels_->panel_width, "the bias is not padded to whole panels");
+  stages_.push_back({[=, plan = kernels_->plan_linear, threads = machine_->pool.threads()] {
+                       return plan(*a, in_range(rows->value, 0, capacity, "the row count"), threads);
+                     },
+                     [a, kernel = kernels_->linear](long tile, float* scratch) { kernel(*a, tile, scratch); }});
+}
+
+void Program::rotary(Count rows, Matrix qkv, Indices positions, Indices slots, std::optional<Dense<float, 2>> table,
+                     Array keys, Array values, Matrix queries) {
+  const Cache cache = cache_of(keys, values);
+  const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = keys.shape(0) * cache.block_size;
+  const long rotary_size = table ? table->shape(1) : 0, position_count = table ? table->shape(0) : 0;
+  require(width % cache.head_size == 0 && rotary_size % 2 == 0 && rotary_size <= cache.head_size,
+          "queries, rotary table and cache disagree on the head size");
+  require((long)positions.size() >= capacity && (long)slots.size() >= capacity, "each row needs a position and a slot");
+  const RotaryArgs a = {rows_of(qkv, width + 2 * cache.heads * cache.head_size, capacity, "qkv"),
+                        rows_of(queries, width, capacity, "queries"), cache, hold(positions), hold(slots),
+                        table ? hold(*table) : nullptr, rotary_size, width / cache.head_size};
+  auto check = [=](long count) {
+    all_below(a.slots, count, slot_count, "a cache slot");
+    if (rotary_size) all_below(a.positions, count, position_count, "a position");
+  };
+  add_by_row(rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
+}
+
+void Program::attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts,
+                        Indices key_counts, Indices block_starts, Indices block_ids, float scale, Matrix out) {
+  const Cache cache = cache_of(keys, values);
+  const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
+  require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
+  require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
+          "each sequence needs a query count, a key count and a block start");
+  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group, scale};
+  auto tiles = std::make_shared<std::vector<AttentionTile>>();
+
+  auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)keys.shape(0),
+               query_counts = hold(query_counts), key_counts = hold(key_counts), block_starts = hold(block_starts),
+               block_ids = hold(block_ids)] {
+    const long heads = std::min(group, kMaxAttentionRows), tokens = kMaxAttentionRows / heads;
+    tiles->clear();
+    for (long s = 0, row = 0, count = in_range(sequences->value, 0, most, "the sequence count"); s < count; s++) {
+      const long length = in_range(query_counts[s], 0, capacity - row, "a query count");
+      const long start = in_range(block_starts[s], 0, listed, "a block start");
+      const long context = in_range(key_counts[s], length, (listed - start) * cache.block_size, "a key count");
+      all_below(block_ids + start, (context + cache.block_size - 1) / cache.block_size, blocks, "a block id");
+      for (long kv_head = 0; kv_head < cache.heads; kv_head++)
+        for (long head = 0; head < group; head += heads)
+          for (long t = 0; t < length; t += tokens)
+            tiles->push_back({block_ids + start, row + t, std::min(tokens, length - t), context - length + t + 1, kv_head,
+                              head, std::min(heads, group - head)});
+      row += length;
+    }
+    return (long)tiles->size();
+  };
+  stages_.push_back({plan, [=, kernel = kernels_->attention](long tile, float* scratch) { kernel(a, (*tiles)[tile], scratch); }});
+}
+
+void Program::gather(Count rows, Matrix x, Indices indices, Matrix out) {
+  const long capacity = indices.size(), width = x.shape(1), available = x.shape(0);
+  const Rows from = rows_of(x, width, available, "x"), to = rows_of(out, width, capacity, "out");
+  const int32_t* index = hold(indices);
+  add_by_row(rows, capacity, [=](long count) { all_below(index, count, available, "a row index"); },
+             [=](long row) { std::memcpy(to.data + row * to.stride, from.data + index[row] * from.stride, width * sizeof(float)); });
+}
+
+void Program::sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids,
+                     Dense<float> edit_offsets, Dense<bool> edit_repeated, Indices out) {
+  const long count = out.size(), vocabulary = logits.shape(1), edits = edit_ids.size();
+  require((long)settings.shape(0) == count && settings.shape(1) == kSettings && (long)edit_starts.size() == count + 1,
+          "each row needs its settings and an edit range");
+  require((long)edit_offsets.size() == edits && (long)edit_repeated.size() == edits, "the edit arrays differ in length");
+  scratch_floats_ = std::max(scratch_floats_, 3 * vocabulary + kScratchFloats);
+  const Rows rows = rows_of(logits, vocabulary, count, "logits");
+  const int32_t *starts = hold(edit_starts), *ids = hold(edit_ids);
+
+  auto plan = [=] {
+    all_below(starts, count + 1, edits + 1, "an edit start");
+    all_below(ids, edits, vocabulary, "an edited token");
+    for (long row = 0; row < count; row++) in_range(starts[row + 1] - starts[row], 0, vocabulary, "an edit count");
+    return count;
+  };
+  auto run = [=, kernel = kernels_->sample, settings = hold(settings), offsets = hold(edit_offsets),
+              repeated = hold(edit_repeated), out = hold(out)](long row, float* scratch) {
+    const double* s = settings + row * kSettings;
+    const long first = starts[row];
+    out[row] = kernel({rows.data + row * rows.stride, vocabulary, (float)s[0], (float)s[2], (float)s[3], (float)s[4],
+                       (long)s[1], s[5], starts[row + 1] - first, ids + first, offsets + first, repeated + first},
+                      scratch);
+  };
+  stages_.push_back({plan, run});
+}
+
+void Program::score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids,
+                    Dense<float, 2> top_logprobs) {
+  const long count = tokens.size(), vocabulary = logits.shape(1);
+  const long wanted = in_range(top_ids.shape(1), 0, vocabulary, "the number of alternatives");
+  require((long)logprobs.size() == count && (long)top_ids.shape(0) == count && (long)top_logprobs.shape(0) == count &&
+              (long)top_logprobs.shape(1) == wanted,
+          "each row needs room for its scores");
+  const Rows rows = rows_of(logits, vocabulary, count, "logits");
+  const int32_t* chosen = hold(tokens);
+  auto plan = [=] {
+    all_below(chosen, count, vocabulary, "a scored token");
+    return count;
+  };
+  auto run = [=, kernel = kernels_->score, logprobs = hold(logprobs), ids = hold(top_ids), top = hold(top_logprobs)](long row, float*) {
+    kernel({rows.data + row * rows.stride, vocabulary, chosen[row], wanted, logprobs + row, ids + row * wanted, top + row * wanted});
+  };
+  stages_.push_back({plan, run});
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,72 @@
+// A list of op calls that runs without the GIL, any number of times, on changing row counts and indices.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <memory>
+#include <optional>
+
+#include "kernel_table.h"
+#include "thread_pool.h"
+
+namespace tokenloom {
+
+namespace nb = nanobind;
+
+using Array = nb::ndarray<nb::device::cpu>;
+using Matrix = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+template <class T, size_t N = 1>
+using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
+using Indices = Dense<int32_t>;
+
+// How many of a buffer's rows are in use. It is read each time the program runs.
+struct RowCount { long value; };
+using Count = std::shared_ptr<RowCount>;
+
+struct Machine {
+  Machine(const Kernels& kernels, long threads) : kernels(kernels), pool(threads) {}
+  const Kernels& kernels;
+  ThreadPool pool;
+};
+
+// Shapes are checked when an op is added, and indices at the start of each run.
+class Program {
+ public:
+  explicit Program(std::shared_ptr<Machine> machine) : machine_(machine), kernels_(&machine->kernels) {}
+
+  void embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out);
+  void norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, float eps, bool center, Matrix out);
+  void linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation, bool gated,
+              std::optional<Matrix> residual, Matrix out);
+  void rotary(Count rows, Matrix qkv, Indices positions, Indices slots, std::optional<Dense<float, 2>> table, Array keys,
+              Array values, Matrix queries);
+  void attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts, Indices key_counts,
+                 Indices block_starts, Indices block_ids, float scale, Matrix out);
+  void gather(Count rows, Matrix x, Indices indices, Matrix out);
+  void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
+              Dense<bool> edit_repeated, Indices out);
+  void score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids, Dense<float, 2> top_logprobs);
+
+  void run() { machine_->pool.run(stages_, scratch_floats_); }
+
+ private:
+  template <class A>
+  auto* hold(const A& array) {
+    held_.emplace_back(array);
+    return array.data();
+  }
+  Rows rows_of(const Matrix& matrix, long width, long capacity, const char* name);
+  PackedMatrix packed(const Array& panels, long depth);
+  Cache cache_of(const Array& keys, const Array& values);
+  template <class Check, class Row>
+  void add_by_row(Count rows, long capacity, Check check, Row row);
+
+  std::shared_ptr<Machine> machine_;
+  const Kernels* kernels_;
+  std::vector<Stage> stages_;
+  std::vector<nb::ndarray<>> held_;
+  long scratch_floats_ = kScratchFloats;
+};
+
+}  // namespace tokenloom

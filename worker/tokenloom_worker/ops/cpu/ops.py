@@ -1,0 +1,119 @@
+"""The ops on the C++ kernels."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom_worker.ops.cpu import _native
+from tokenloom_worker.ops.cpu.arena import Arena
+from tokenloom_worker.ops.cpu.packing import pack_panels
+from tokenloom_worker.ops.cpu.tape import Eager, Recording, Tape
+from tokenloom_worker.ops.interface import (
+    Activation,
+    Inputs,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingBatch,
+    Scores,
+    Sequences,
+)
+from tokenloom_worker.ops.reference.ops import ReferenceOps
+
+
+class CpuOps:
+    """The ops named in `fallbacks` run as their reference twins, in a recording too."""
+
+    def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = ()) -> None:
+        self._machine = machine
+        self._twins = ReferenceOps(torch.device("cpu"), torch.float32)
+        self._fallbacks = set(fallbacks)
+        if self._fallbacks & {"embed", "linear"}:  # they read one layout
+            self._fallbacks |= {"embed", "linear"}
+        self._arena = Arena()
+        self._tape: Tape = Eager(machine)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        if "linear" in self._fallbacks:
+            return self._twins.pack(weight, bias, gated)
+        return pack_panels(weight, bias, gated, self._machine.panel_width, self._arena)
+
+    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache:
+        blocks, heads, block_size, head_size = shape
+        keys = self._arena.zeros((blocks, heads, head_size, block_size), dtype)
+        return LayerCache(keys.mT, self._arena.zeros(shape, dtype))
+
+    def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
+        native = (ids, table.data, table.width, residual)
+        return self._call("embed", ids, table.depth, native, (ids, table, residual))
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._call("norm", x, x.shape[1], (x, norm.weight, norm.bias, norm.eps, norm.center), (x, norm))
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor:
+        native = (x, matrix.data, matrix.bias, _native.Activation[activation], matrix.gated, residual)
+        return self._call("linear", x, matrix.width, native, (x, matrix, activation, residual))
+
+    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+        _, kv_heads, _, head_size = cache.keys.shape
+        native = (qkv, positions, slots, table, cache.keys.mT, cache.values)
+        width = qkv.shape[1] - 2 * kv_heads * head_size
+        return self._call("rotary", qkv, width, native, (qkv, positions, slots, table, cache))
+
+    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, scale: float) -> Tensor:
+        native = (queries, cache.keys.mT, cache.values, *sequences, scale)
+        twin = (queries, cache, sequences, scale)
+        return self._call("attention", queries, queries.shape[1], native, twin, sequences.query_counts)
+
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
+
+    # These two run in every step and are never recorded. Arrays cross into C++ faster than tensors.
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        if "sample" in self._fallbacks:
+            return self._twins.sample(logits, batch)
+        tokens = np.empty(len(batch.settings), np.int32)
+        edits = (batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
+        program = _native.Program(self._machine)
+        program.sample(logits.numpy(), batch.settings, *edits, tokens)
+        program.run()
+        return torch.from_numpy(tokens)
+
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
+        if "score" in self._fallbacks:
+            return self._twins.score(logits, tokens, alternatives)
+        shape = (len(tokens), alternatives)
+        results = (np.empty(shape[0], np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32))
+        program = _native.Program(self._machine)
+        program.score(logits.numpy(), tokens.numpy(), *results)
+        program.run()
+        return Scores(*map(torch.from_numpy, results))
+
+    def record(self, function: Callable[[Inputs], Tensor], largest: Inputs) -> Callable[[Inputs], Tensor]:
+        eager, recording = self._tape, Recording(self._machine)
+        self._tape = recording
+        try:
+            return recording.capture(function, largest)
+        finally:
+            self._tape = eager
+
+    def _call(
+        self,
+        op: str,
+        like: Tensor,  # has as many rows as the result
+        width: int,
+        native: Sequence[object],
+        twin: Sequence[object],
+        counted: Tensor | None = None,  # what the kernel loops over, if not the result's rows
+    ) -> Tensor:
+        out = self._tape.output(like, width)
+        if op in self._fallbacks:
+            self._tape.add_torch(getattr(self._twins, op), twin, out)
+        else:
+            self._tape.add_native(op, like if counted is None else counted, (*native, out))
+        return out

@@ -1,0 +1,111 @@
+"""Every op, written as plainly as torch allows."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_worker.ops.interface import (
+    Activation,
+    Inputs,
+    LayerCache,
+    Matrix,
+    Norm,
+    SamplingBatch,
+    Scores,
+    Sequences,
+)
+from tokenloom_worker.ops.reference.sampling import sample_row
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+_WIDENED_AT_ONCE = 1 << 20  # weights
+
+
+class ReferenceOps:
+    def __init__(self, place: torch.device, activation_dtype: torch.dtype) -> None:
+        self._place = place
+        self._dtype = activation_dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        data = weight.to(self._place, copy=True, memory_format=torch.contiguous_format)
+        bias = None if bias is None else bias.to(self._place, self._dtype, copy=True)
+        return Matrix(data, bias, len(weight) // (2 if gated else 1), weight.shape[1], gated)
+
+    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache:
+        return LayerCache(*torch.empty((2, *shape), dtype=dtype, device=self._place))
+
+    def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
+        rows = functional.embedding(ids, table.data).to(self._dtype)
+        return rows if residual is None else rows + residual
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.center:
+            return functional.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+        y = functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
+        return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor:
+        if matrix.data.dtype == x.dtype:
+            y = functional.linear(x, matrix.data, matrix.bias)
+        else:  # a piece at a time, so that a 16-bit weight never exists whole in float32
+            pieces = matrix.data.split(max(1, _WIDENED_AT_ONCE // matrix.depth))
+            y = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], dim=1)
+            y = y if matrix.bias is None else y + matrix.bias
+        out = _ACTIVATIONS[activation](y[:, : matrix.width])
+        out = out * y[:, matrix.width :] if matrix.gated else out
+        return out if residual is None else out + residual
+
+    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+        _, kv_heads, block_size, head_size = cache.keys.shape
+        heads = qkv.unflatten(1, (-1, head_size))
+        rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
+        if table is not None:
+            cos, sin = table[positions, None].chunk(2, dim=2)
+            first, second = rotated[..., : table.shape[1]].float().chunk(2, dim=2)
+            pairs = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+            rotated = torch.cat([pairs.to(qkv.dtype), rotated[..., table.shape[1] :]], dim=2)
+        blocks, offsets = slots // block_size, slots % block_size
+        cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:].to(cache.keys.dtype)
+        cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+        return rotated[:, :-kv_heads].flatten(1)
+
+    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, scale: float) -> Tensor:
+        _, _, block_size, head_size = cache.keys.shape
+        counts, key_counts, block_starts = torch.stack(sequences[:3]).tolist()
+        outputs = []
+        for rows, key_count, first in zip(queries.split(counts), key_counts, block_starts, strict=True):
+            blocks = sequences.block_ids[first : first + -(-key_count // block_size)]
+            # Cut before use: the slots past the end may hold NaN, which no mask would hide.
+            keys, values = (
+                stored[blocks].transpose(0, 1).flatten(1, 2)[None, :, :key_count].to(queries.dtype)
+                for stored in (cache.keys, cache.values)
+            )
+            visible = torch.ones(len(rows), key_count, dtype=torch.bool, device=self._place).tril(key_count - len(rows))
+            heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
+            mixed = functional.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
+            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return torch.stack([sample_row(row, batch, index) for index, row in enumerate(logits)]).int()
+
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
+        logprobs = logits.float().log_softmax(dim=1)
+        top = logprobs.topk(alternatives)
+        return Scores(logprobs.gather(1, tokens[:, None].long())[:, 0], top.indices.int(), top.values)
+
+    def record(self, function: Callable[[Inputs], Tensor], largest: Inputs) -> Callable[[Inputs], Tensor]:
+        return function

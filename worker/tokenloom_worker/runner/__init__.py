@@ -1,0 +1,1 @@
+"""Carries out a step: builds the batch, runs the model, samples."""

@@ -1,0 +1,67 @@
+"""What the scheduler asks of the runner, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenloom.tokens import Sampling, TokenScore
+
+MAX_OUTSTANDING_PLANS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class InFlight:
+    """The token that an earlier plan draws, named before its value is known."""
+
+    plan: int
+    slice: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Everything that the next token depends on, apart from the logits."""
+
+    sampling: Sampling
+    choice: int
+    position: int
+    prompt_length: int
+    history: Sequence[int]  # prompt and answer so far; empty unless there are penalties
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks how likely `targets` are after the slice's tokens, starting with the one at `offset`."""
+
+    offset: int
+    targets: Sequence[int]
+    alternatives: int
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Consecutive tokens of one sequence to compute. The cache holds all before `start`."""
+
+    start: int
+    tokens: Sequence[int] | InFlight
+    blocks: Sequence[int]
+    draw: Draw | None = None
+    scoring: Scoring | None = None
+
+    @property
+    def length(self) -> int:
+        return 1 if isinstance(self.tokens, InFlight) else len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """Plans are run and committed in the order of their numbers. Several may be outstanding."""
+
+    number: int
+    slices: Sequence[Slice]
+
+
+@dataclass(frozen=True, slots=True)
+class SliceResult:
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenScore] = ()
+    prompt_logprobs: Sequence[TokenScore] = ()
+    error: str | None = None

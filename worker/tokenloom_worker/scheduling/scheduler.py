@@ -1,0 +1,194 @@
+"""Hands each step's token budget to sequences. There is no prefill or decode phase, only pending tokens."""
+
+import bisect
+import itertools
+from collections import abc, deque
+from dataclasses import dataclass
+from operator import attrgetter
+
+from tokenloom.tokens import Load, TokenEvent, TokenRequest
+from tokenloom_worker.scheduling.block_pool import BlockPool
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, InFlight, Slice, SliceResult, StepPlan
+from tokenloom_worker.scheduling.sequence import Sequence
+
+_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int
+    block_size: int
+    max_model_len: int  # at most blocks * block_size, so that a sequence always fits alone
+    max_batch_tokens: int
+    max_batch_size: int
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """The best-ranked sequence is never preempted, so every request ends."""
+
+    def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.totals = Totals()
+        self._prefix_cache = prefix_cache
+        self._requests: dict[int, dict[int, Sequence]] = {}
+        self._unfinished = 0
+        self._waiting: list[Sequence] = []  # both in order of rank
+        self._running: list[Sequence] = []
+        self._outstanding: deque[list[tuple[Sequence, int]]] = deque()  # each slice's owner, and its stint then
+        self._arrivals = itertools.count()
+        self._plans = 0
+
+    @property
+    def load(self) -> Load:
+        running = len(self._running)
+        return Load(running, self._unfinished - running, 1 - self.pool.available / self.pool.size)
+
+    def add(self, key: int, request: TokenRequest) -> None:
+        arrival = next(self._arrivals)
+        # With the cache off, a salt of its own still lets a request's choices share their prompt.
+        salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
+        sequences = {choice: Sequence(key, request, choice, arrival, salt.encode()) for choice in request.choices}
+        self._requests[key] = sequences
+        self._unfinished += len(sequences)
+        leader, *leader.followers = sequences.values()
+        bisect.insort(self._waiting, leader, key=_rank)
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        for sequence in list(self._requests.get(key, {}).values()):
+            if choice in (None, sequence.choice):
+                self._retire(sequence)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
+        if len(self._outstanding) == MAX_OUTSTANDING_PLANS:
+            return None
+        self._grow()
+        self._admit()
+        budget = self.limits.max_batch_tokens
+        slices: list[Slice] = []
+        owners = []
+        # Single tokens go first, so that a long prompt slows running streams but never stops them.
+        for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
+            if length := min(sequence.pending, budget):
+                budget -= length
+                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices))))
+                owners.append((sequence, sequence.stint))
+        if not slices:
+            return None
+        self._outstanding.append(owners)
+        self._plans += 1
+        return StepPlan(self._plans - 1, slices)
+
+    def commit(self, plan: StepPlan, results: abc.Sequence[SliceResult]) -> list[TokenEvent]:
+        """Applies the results of the oldest outstanding plan."""
+        events = []
+        for (sequence, stint), piece, result in zip(self._outstanding.popleft(), plan.slices, results, strict=True):
+            if stint != sequence.stint:
+                continue  # aborted, finished or preempted since; in the last case it computes the same again
+            if result.error is not None:
+                events.append(TokenEvent(sequence.key, sequence.choice, error=result.error))
+                self.abort(sequence.key)
+                continue
+            event = sequence.accept(result)
+            self._publish(sequence, piece.start + piece.length)
+            if event:
+                events.append(event)
+                self.totals.generated_tokens += len(event.token_ids)
+                self._release_followers(sequence)
+                if event.finish_reason:
+                    self._retire(sequence)
+        return events
+
+    def _grow(self) -> None:
+        """Gives each running sequence a block for its next token, at the cost of the worst-ranked ones."""
+        for sequence in self._running[:]:
+            while sequence.blocks and (missing := self._blocks_for(sequence) - len(sequence.blocks)) > 0:
+                if (blocks := self.pool.take(missing)) is not None:
+                    sequence.blocks += blocks
+                else:
+                    self._preempt(self._running[-1])
+
+    def _admit(self) -> None:
+        """Admits a sequence only once the budget reaches it, since by then more of its prefix may be cached."""
+        while self._waiting:
+            sequence = self._waiting[0]
+            outranked = [other for other in self._running if other.rank[0] > sequence.rank[0]]
+            kept = self._running[: len(self._running) - len(outranked)]
+            if sum(other.pending for other in kept) >= self.limits.max_batch_tokens:
+                return
+            if len(self._running) < self.limits.max_batch_size and self._place(sequence):
+                bisect.insort(self._running, self._waiting.pop(0), key=_rank)
+            elif outranked and self._would_fit(sequence, kept):
+                self._preempt(outranked[-1])
+            else:
+                return
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        size = self.limits.block_size
+        return self.pool.find(sequence.block_hash(index, size) for index in range(sequence.reusable // size))
+
+    def _would_fit(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        """Whether there is room beside `others` alone. If not, preempting the rest would only waste their work."""
+        held = {block for other in others for block in other.blocks}
+        shared = len(held.intersection(self._find_prefix(sequence)))
+        return len(held) + self._blocks_for(sequence) - shared <= self.pool.size
+
+    def _place(self, sequence: Sequence) -> bool:
+        """Takes blocks for all of a sequence's tokens at once, so that a prompt is not dropped half computed."""
+        hits = self._find_prefix(sequence)
+        blocks = self.pool.take(self._blocks_for(sequence) - len(hits), hits)
+        if blocks is None:
+            return False
+        sequence.enter(blocks, len(hits) * self.limits.block_size)
+        if sequence.owes_report and sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
+            self.totals.prompt_tokens += sequence.prompt_length
+            self.totals.cached_tokens += sequence.cached_tokens
+        return True
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-(sequence.planned + sequence.pending) // self.limits.block_size)
+
+    def _publish(self, sequence: Sequence, computed: int) -> None:
+        size = self.limits.block_size
+        for index in range(sequence.published // size, computed // size):
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
+        sequence.published = computed
+
+    def _release_followers(self, sequence: Sequence) -> None:
+        for follower in sequence.followers:
+            if follower.choice in self._requests[sequence.key]:
+                bisect.insort(self._waiting, follower, key=_rank)
+        sequence.followers = []
+
+    def _vacate(self, sequence: Sequence) -> None:
+        # Outstanding plans may still write to these blocks, but they run before any plan of the next owner.
+        queue = self._running if sequence.blocks else self._waiting
+        index = bisect.bisect_left(queue, sequence.rank, key=_rank)
+        if queue[index : index + 1] == [sequence]:  # a follower that is still held back is in neither
+            del queue[index]
+        self.pool.release(sequence.blocks)
+        sequence.leave()
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        bisect.insort(self._waiting, sequence, key=_rank)
+        self.totals.preemptions += 1
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._release_followers(sequence)
+        self._vacate(sequence)
+        self._unfinished -= 1
+        choices = self._requests[sequence.key]
+        del choices[sequence.choice]
+        if not choices:
+            del self._requests[sequence.key]

@@ -1,0 +1,103 @@
+"""The state of one choice of one request."""
+
+import hashlib
+
+from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
+from tokenloom_worker.scheduling.block_pool import hash_block
+from tokenloom_worker.scheduling.plan import Draw, InFlight, Scoring, Slice, SliceResult
+
+
+class Sequence:
+    def __init__(self, key: int, request: TokenRequest, choice: int, arrival: int, salt: bytes) -> None:
+        self.key = key
+        self.choice = choice
+        self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
+        self.sampling = request.sampling
+        self.prompt_length = len(request.prompt)
+        self.tokens = [*request.prompt, *request.choices[choice]]
+        # The other choices, held back until this one has put the prompt in the cache for them.
+        self.followers: list[Sequence] = []
+
+        # A request's first choice reports on the prompt, in its first event.
+        self.owes_report = choice == next(iter(request.choices))
+        self.cached_tokens: int | None = None
+        scores_prompt = self.owes_report and self.sampling.prompt_logprobs is not None
+        self._prompt_scores = [TokenScore(self.tokens[0], None)] if scores_prompt else []
+        self._hashes = [hashlib.sha256(salt).digest()]
+
+        self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
+        self.enter([], 0)
+
+    def enter(self, blocks: list[int], reused_tokens: int) -> None:
+        self.blocks = blocks
+        self.planned = reused_tokens  # tokens that are in the cache, or will be once the outstanding plans have run
+        self.published = reused_tokens
+        self._in_flight = 0
+        self._last_draw: InFlight | None = None
+
+    def leave(self) -> None:
+        self.stint += 1
+        self.enter([], 0)
+
+    @property
+    def pending(self) -> int:
+        """How many tokens could be computed now."""
+        length = len(self.tokens) + self._in_flight
+        if self._in_flight and (self.sampling.penalizes or length - self.prompt_length >= self.sampling.max_tokens):
+            return 0  # the next draw needs the token's value, or there is no next draw
+        return length - self.planned
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: not those whose logits are still wanted."""
+        return len(self._prompt_scores) - 1 if self._scoring else len(self.tokens) - 1
+
+    @property
+    def _scoring(self) -> bool:
+        return 0 < len(self._prompt_scores) < self.prompt_length
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        for block in range(len(self._hashes) - 1, index + 1):
+            tokens = self.tokens[block * block_size : (block + 1) * block_size]
+            self._hashes.append(hash_block(self._hashes[-1], tokens))
+        return self._hashes[index + 1]
+
+    def next_slice(self, length: int, place: InFlight) -> Slice:
+        """Hands out the next `length` pending tokens, as the slice at `place`."""
+        start, end = self.planned, self.planned + length
+        tokens = self._last_draw if self._in_flight and self._last_draw else self.tokens[start:end]
+        scoring = None
+        if self._scoring:
+            first, last = max(start, self.reusable), min(end, self.prompt_length - 1)
+            if first < last:
+                scoring = Scoring(first - start, self.tokens[first + 1 : last + 1], self.sampling.prompt_logprobs or 0)
+        draw = None
+        if length == self.pending:
+            history = self.tokens[:] if self.sampling.penalizes else ()
+            draw = Draw(self.sampling, self.choice, end, self.prompt_length, history)
+            self._in_flight += 1
+            self._last_draw = place
+        self.planned = end
+        return Slice(start, tokens, self.blocks[:], draw, scoring)
+
+    def accept(self, result: SliceResult) -> TokenEvent | None:
+        """Takes in a slice's result. There is an event if it drew tokens."""
+        self._prompt_scores += result.prompt_logprobs
+        if not result.token_ids:
+            return None
+        self._in_flight -= 1
+        count, finish = 0, None
+        for token in result.token_ids:
+            self.tokens.append(token)
+            count += 1
+            if token in self.sampling.stop_token_ids:
+                finish = FinishReason.STOP
+            elif len(self.tokens) - self.prompt_length >= self.sampling.max_tokens:
+                finish = FinishReason.LENGTH
+            if finish:
+                break
+        cached, scores = (self.cached_tokens, self._prompt_scores) if self.owes_report else (None, ())
+        self.owes_report = False
+        return TokenEvent(
+            self.key, self.choice, result.token_ids[:count], result.logprobs[:count], finish, cached, scores
+        )

@@ -1,0 +1,1 @@
+"""Finds and reads checkpoints, and holds weights in their formats."""

@@ -1,0 +1,1 @@
+"""Weight formats. Each owns how its weights are loaded, stored and multiplied."""
