@@ -116,11 +116,10 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
     return group(**values)
 
 
-def to_arguments(options: Any) -> list[str]:
+def to_arguments(*groups: Any) -> list[str]:
     """The command line that gives a child process these options."""
     arguments = []
-    for opt in options_of(type(options)):
-        value = getattr(options, opt.name)
+    for opt, value in ((opt, getattr(group, opt.name)) for group in groups for opt in options_of(type(group))):
         if opt.positional:
             arguments.append(value)
         elif isinstance(value, bool):

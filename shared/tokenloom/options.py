@@ -57,9 +57,12 @@ class FleetOptions:
 
 
 @dataclass(frozen=True)
-class WorkerPorts:
+class WorkerOptions:
     port: int = option(50061, "gRPC port; 0 takes a free one.", _port, "PORT")
     http_port: int = option(8001, "Port for /metrics; 0 takes a free one.", _port, "PORT")
+    colocated: int = option(
+        1, "Workers on this device. Each takes that share of the default threads and cache.", integer(1), "N"
+    )
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,10 @@ class EngineOptions:
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
     device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", _device, "DEVICE")
     dtype: str = option(
-        "auto", "Type of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's.", _dtype, "TYPE"
+        "auto",
+        "Type of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's.",
+        _dtype,
+        "TYPE",
     )
     threads: int | None = option(
         None, "Compute threads. Unset: the cores that affinity and the container allow.", integer(1, 1024), "N"

@@ -53,7 +53,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
 
 def decode_request(message: worker_pb2.Submit) -> TokenRequest:
     sampling = message.sampling
-    settings = _fields_of(Sampling, sampling) | {
+    settings: dict[str, Any] = _fields_of(Sampling, sampling) | {
         "logit_bias": dict(sampling.logit_bias),
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,

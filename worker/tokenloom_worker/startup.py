@@ -30,7 +30,7 @@ from tokenloom_worker.weights.source import open_source, read_json
 log = logging.getLogger(__name__)
 
 
-def start_engine(options: EngineOptions, progress: Progress = lambda done, total: None) -> Engine:
+def start_engine(options: EngineOptions, colocated: int = 1, progress: Progress = lambda done, total: None) -> Engine:
     source = open_source(options.model)
     config = Config(read_json(source, "config.json") or {})
     if not config.values:
@@ -44,15 +44,19 @@ def start_engine(options: EngineOptions, progress: Progress = lambda done, total
     checkpoint = Checkpoint(source, names.prefix, progress)
     dtype: torch.dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     attention = spec.attention
-    probe = Probe(dtype, attention.heads, attention.kv_heads, attention.head_size, spec.rotary.size if spec.rotary else 0)
-    device = open_device(options.device, options.threads, probe)
+    probe = Probe(
+        dtype, attention.heads, attention.kv_heads, attention.head_size, spec.rotary.size if spec.rotary else 0
+    )
+    device = open_device(options.device, options.threads, colocated, probe)
 
     loader = Loader(spec, names, checkpoint, DenseFormat(device.ops, dtype), device)
     shapes = loader.shapes()
     checkpoint.expect(shapes)
     weight_bytes = sum(map(math.prod, shapes.values())) * dtype.itemsize
     if weight_bytes > (free := device.free_memory()):
-        raise StartupError(f"the weights need {format_size(weight_bytes)}, but {device.place} has {format_size(free)} free")
+        raise StartupError(
+            f"the weights need {format_size(weight_bytes)}, but {device.place} has {format_size(free)} free"
+        )
     decoder = loader.load(context)
     limits = _limits(options, spec, dtype, device)
     runner = Runner(decoder, device, limits, dtype)

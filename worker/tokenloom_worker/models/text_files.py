@@ -38,7 +38,9 @@ def read_text_files(source: Source, config: Config, vocab_size: int) -> TextFile
         tokenizer=tokenizer,
         chat_template=read_text(source, "chat_template.jinja") or _chat_template(settings),
         special_tokens={key: value for key, value in special.items() if isinstance(value, str)},
-        eos_token_ids=sorted({token for file in (config, generation) for token in _eos(file) if 0 <= token < vocab_size}),
+        eos_token_ids=sorted(
+            {token for file in (config, generation) for token in _eos(file) if 0 <= token < vocab_size}
+        ),
         sampling_defaults=defaults,
     )
 

@@ -52,7 +52,7 @@ class _Inputs:
         return torch.randn(shape, generator=self.generator)
 
     def weight(self, width: int, depth: int) -> Tensor:
-        return (self.normal(width, depth) / depth**0.5).to(self.probe.dtype)
+        return self.normal(width, depth).div(depth**0.5).to(self.probe.dtype)
 
     def cache(self, ops: Ops) -> LayerCache:
         cache = ops.allocate_cache((12, self.probe.kv_heads, 16, self.probe.head_size), self.probe.dtype)

@@ -13,11 +13,12 @@ from tokenloom_worker.ops.reference.ops import ReferenceOps
 log = logging.getLogger(__name__)
 
 
-def open_device(name: str, threads: int | None, probe: Probe) -> Device:
+def open_device(name: str, threads: int | None, colocated: int, probe: Probe) -> Device:
+    """`colocated` workers, this one among them, share the device."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name.partition(":")[0] == "cpu":
-        return open_cpu(threads, probe)
+        return open_cpu(threads, colocated, probe)
     try:
         place = torch.zeros(1, device=name).device
         torch.accelerator.get_memory_info(place)
@@ -25,10 +26,10 @@ def open_device(name: str, threads: int | None, probe: Probe) -> Device:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise StartupError(f"--device {name} cannot be used ({reason}); try --device cpu") from None
     log.info("computing on %s with the reference ops", place)
-    return accelerator(place, probe.dtype)
+    return accelerator(place, probe.dtype, colocated)
 
 
-def accelerator(place: torch.device, dtype: torch.dtype) -> Device:
+def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Device:
     def free_memory() -> int:
         return int(torch.accelerator.get_memory_info(place)[0])
 
@@ -42,5 +43,5 @@ def accelerator(place: torch.device, dtype: torch.dtype) -> Device:
         batch_tokens=4096,
         batch_size=256,
         free_memory=free_memory,
-        default_cache_memory=lambda _: free_memory() * 3 // 4,  # the rest is for activations
+        default_cache_memory=lambda _: free_memory() * 3 // (4 * colocated),  # the rest is for activations
     )

@@ -29,7 +29,9 @@ def build_sampling(draws: Sequence[Draw]) -> SamplingBatch:
         sampling = draw.sampling
         temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0
         number = uniform(sampling.seed, draw.choice, draw.position) if temperature else 0.0
-        settings.append((temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, number))
+        settings.append(
+            (temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, number)
+        )
 
         seen = set(draw.history) if sampling.repetition_penalty != 1 else set()
         edits = dict.fromkeys(seen, 0.0) | _offsets(draw)

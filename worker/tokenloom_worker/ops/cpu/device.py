@@ -18,8 +18,8 @@ _REFERENCE = "reference"
 _MODEST_CACHE = 1 << 30
 
 
-def open_cpu(threads: int | None, probe: Probe) -> Device:
-    threads = threads or usable_threads()
+def open_cpu(threads: int | None, colocated: int, probe: Probe) -> Device:
+    threads = threads or max(1, usable_threads() // colocated)
     torch.set_num_threads(threads)
     place = torch.device("cpu")
     ops: Ops = ReferenceOps(place, torch.float32)
@@ -44,7 +44,7 @@ def open_cpu(threads: int | None, probe: Probe) -> Device:
         batch_tokens=384,
         batch_size=64,
         free_memory=free_memory,
-        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory() // 2),
+        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory() // (2 * colocated)),
     )
 
 

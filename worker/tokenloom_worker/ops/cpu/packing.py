@@ -18,7 +18,7 @@ def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, panel_width: i
 
     def by_panel(rows: Tensor, columns: int) -> Tensor:  # [parts, outputs, any] -> [panels, panel_width, columns]
         padded = functional.pad(rows, (0, columns - rows.shape[2], 0, -rows.shape[1] % outputs))
-        return padded.unflatten(1, (-1, outputs)).transpose(0, 1).flatten(1, 2).contiguous()
+        return torch.unflatten(padded, 1, (-1, outputs)).transpose(0, 1).flatten(1, 2).contiguous()
 
     data = arena.zeros((panels, even_depth * panel_width), weight.dtype)
     # Moving bfloat16 as 32-bit words keeps each pair of inputs together.

@@ -65,11 +65,9 @@ class Recording:
         self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
     def capture(self, function: Callable[[Any], Tensor], largest: object) -> Callable[[Any], Tensor]:
-        stand_ins = _map(
-            Tensor, lambda like: self._lend(torch.zeros_like(like), _native.RowCount(len(like))), largest
-        )
+        stand_ins = _map(Tensor, lambda like: self._lend(torch.zeros_like(like), _native.RowCount(len(like))), largest)
         buffers = [None if leaf is None else self._buffer(leaf) for leaf in _leaves(stand_ins)]
-        inputs = [buffer and (buffer.memory.numpy(), buffer.rows) for buffer in buffers]
+        inputs = [(buffer.memory.numpy(), buffer.rows) if buffer else None for buffer in buffers]
         result = self._buffer(function(stand_ins))
 
         def replay(given: object) -> Tensor:

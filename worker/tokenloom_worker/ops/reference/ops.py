@@ -67,7 +67,7 @@ class ReferenceOps:
 
     def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
         _, kv_heads, block_size, head_size = cache.keys.shape
-        heads = qkv.unflatten(1, (-1, head_size))
+        heads = torch.unflatten(qkv, 1, (-1, head_size))
         rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
         if table is not None:
             cos, sin = table[positions, None].chunk(2, dim=2)

@@ -11,15 +11,10 @@ using namespace tokenloom;
 
 namespace {
 
-template <class T>
-auto argument(T*) { return nb::arg().noconvert(); }
-template <class T>
-auto argument(std::optional<T>*) { return nb::arg().noconvert().none(); }
-
 // A converted argument would be a private copy, which a later run would neither read nor write.
 template <class... Arguments>
 void define_op(nb::class_<Program>& program, const char* name, void (Program::*op)(Arguments...)) {
-  program.def(name, op, argument((Arguments*)nullptr)...);
+  program.def(name, op, ((void)sizeof(Arguments), nb::arg().noconvert())...);
 }
 
 }  // namespace

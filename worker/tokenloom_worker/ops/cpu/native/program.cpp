@@ -92,12 +92,12 @@ void Program::embed(Count rows, Indices ids, Array panels, long entries, std::op
              [a, kernel = kernels_->embed](long row) { kernel(a, row); });
 }
 
-void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, float eps, bool center,
+void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
                    Matrix out) {
   const long capacity = x.shape(0), width = weight.size();
   require(!bias || bias->size() == weight.size(), "bias and weight must have one length");
   const NormArgs a = {rows_of(x, width, capacity, "x"), rows_of(out, width, capacity, "out"), hold(weight),
-                      bias ? hold(*bias) : nullptr, width, eps, center};
+                      bias ? hold(*bias) : nullptr, width, (float)eps, center};
   add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->norm](long row) { kernel(a, row); });
 }
 
@@ -135,13 +135,13 @@ void Program::rotary(Count rows, Matrix qkv, Indices positions, Indices slots, s
 }
 
 void Program::attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts,
-                        Indices key_counts, Indices block_starts, Indices block_ids, float scale, Matrix out) {
+                        Indices key_counts, Indices block_starts, Indices block_ids, double scale, Matrix out) {
   const Cache cache = cache_of(keys, values);
   const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
   require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
   require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
           "each sequence needs a query count, a key count and a block start");
-  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group, scale};
+  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group, (float)scale};
   auto tiles = std::make_shared<std::vector<AttentionTile>>();
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)keys.shape(0),

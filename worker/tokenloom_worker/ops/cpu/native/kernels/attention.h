@@ -79,7 +79,7 @@ __attribute__((noinline)) void score_keys(const float* queries, long stride, lon
       }
       TL_UNROLL for (long r = 0; r < R; r++) {
         const Vec query = splat(queries[r * stride + i]);
-        TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = madd(query, key[v], sum[r][v]);
+        TL_UNROLL for (long v = 0; v < V; v++) accumulate(sum[r][v], query, key[v]);
       }
     }
     TL_UNROLL for (long r = 0; r < R; r++)
@@ -101,7 +101,7 @@ __attribute__((noinline)) void add_values(const float* weights, const float* res
       TL_UNROLL for (long v = 0; v < V; v++) value[v] = load(values + v * kLanes);
       TL_UNROLL for (long r = 0; r < R; r++) {
         const Vec weight = splat(weights[r * kSpan + j]);
-        TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = madd(weight, value[v], sum[r][v]);
+        TL_UNROLL for (long v = 0; v < V; v++) accumulate(sum[r][v], weight, value[v]);
       }
     }
   }

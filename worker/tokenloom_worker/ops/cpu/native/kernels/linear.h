@@ -19,6 +19,7 @@ constexpr long kPanel = 2 * kLanes;
 constexpr long kBlockDepth = 768;  // a panel's share of this many inputs stays in L1 or close to it
 constexpr long kBlockRows = 96;    // and so many rows of them stay in L2
 constexpr long kTilePanels = 8;
+constexpr long kStreams = 4;
 constexpr long kStreamAhead = 2048;  // bytes
 
 // Input 2 * pair + odd, for the outputs in one vector of a panel.
@@ -32,43 +33,86 @@ TL_INLINE Vec weights_at(const BF16* panel, long pair, long odd, long vector) {
   return (Vec)(odd ? words & 0xffff0000 : words << 16);
 }
 
-// Adds `depth` inputs to the sums of R rows by one panel. `ahead` walks over weights that are needed
-// later, so that memory works while the arithmetic does.
-template <long R, class T>
-__attribute__((noinline)) void multiply(const float* x, long stride, const T* panel, long depth, float* sums,
-                                        bool fresh, const char* ahead, long ahead_step) {
-  Vec sum[R][2];
-  TL_UNROLL for (long r = 0; r < R; r++)
-    TL_UNROLL for (long v = 0; v < 2; v++) sum[r][v] = fresh ? Vec{} : load(sums + r * kPanel + v * kLanes);
+// One register tile's work: `depth` inputs of some rows, times some neighbouring panels.
+template <class Input, class Weight>
+struct Product {
+  const Input* x;
+  long stride;
+  const Weight* panel;
+  long panel_stride, depth;
+  float* sums;  // [panels, kBlockRows, kPanel]
+  bool fresh;   // the sums start from zero
+  // Walks over weights that are needed later, so that memory works while the arithmetic does.
+  const char* ahead;
+  long ahead_step;
+};
 
-  auto add_input = [&](long pair, long odd) __attribute__((always_inline)) {
-    const Vec low = weights_at(panel, pair, odd, 0), high = weights_at(panel, pair, odd, 1);
-    TL_UNROLL for (long r = 0; r < R; r++) {
-      const Vec input = splat(x[r * stride + 2 * pair + odd]);
-      sum[r][0] = madd(input, low, sum[r][0]);
-      sum[r][1] = madd(input, high, sum[r][1]);
+template <long R, long P>
+struct Sums {
+  Vec of[R][P][2];
+
+  template <class Visit>
+  TL_INLINE void each(float* sums, Visit visit) {
+    TL_UNROLL for (long r = 0; r < R; r++)
+      TL_UNROLL for (long p = 0; p < P; p++)
+        TL_UNROLL for (long v = 0; v < 2; v++) visit(of[r][p][v], sums + (p * kBlockRows + r) * kPanel + v * kLanes);
+  }
+  TL_INLINE Sums(float* sums, bool fresh) { each(sums, [=](Vec& sum, float* at) { sum = fresh ? Vec{} : load(at); }); }
+  TL_INLINE void save(float* sums) { each(sums, [](Vec& sum, float* at) { store(at, sum); }); }
+};
+
+template <long P, class Input, class Weight>
+TL_INLINE void fetch_ahead(Product<Input, Weight>& job) {
+  TL_UNROLL for (long p = 0; p < P; p++)
+    TL_UNROLL for (long line = 0; line < 2 * kPanel * (long)sizeof(Weight); line += 64)
+      __builtin_prefetch(job.ahead + p * job.panel_stride * sizeof(Weight) + line, 0, 2);
+  job.ahead += job.ahead_step;
+}
+
+template <long R, long P, class Weight>
+__attribute__((noinline)) void multiply(Product<float, Weight> job) {
+  Sums<R, P> sums(job.sums, job.fresh);
+  constexpr long kBases = (R + 2) / 3;  // a base register and the stride address three rows
+  const float* x[kBases];
+  TL_UNROLL for (long b = 0; b < kBases; b++) x[b] = job.x + 3 * b * job.stride;
+  const Weight* panel = job.panel;
+
+  auto add_input = [&](long odd) __attribute__((always_inline)) {
+    // Hiding the pointers makes GCC load and address afresh, where it would keep values it has no registers for.
+    asm volatile("" : "+r"(panel));
+    TL_UNROLL for (long b = 0; b < kBases; b++) asm volatile("" : "+r"(x[b]));
+    TL_UNROLL for (long p = 0; p < P; p++) {
+      const Weight* own = panel + p * job.panel_stride;
+      const Vec low = weights_at(own, 0, odd, 0), high = weights_at(own, 0, odd, 1);
+      TL_UNROLL for (long r = 0; r < R; r++) {
+        const Vec input = splat(x[r / 3][r % 3 * job.stride + odd]);
+        accumulate(sums.of[r][p][0], input, low);
+        accumulate(sums.of[r][p][1], input, high);
+      }
     }
   };
-  for (long pair = 0; pair < depth / 2; pair++, ahead += ahead_step) {
-    TL_UNROLL for (long line = 0; line < 2 * kPanel * (long)sizeof(T); line += 64) __builtin_prefetch(ahead + line, 0, 2);
-    add_input(pair, 0);
-    asm("" : "+r"(panel));  // load the words again: there is no register to keep them in
-    add_input(pair, 1);
+  for (const Weight* end = panel + job.depth / 2 * 2 * kPanel; panel != end; panel += 2 * kPanel) {
+    fetch_ahead<P>(job);
+    add_input(0);
+    add_input(1);
+    TL_UNROLL for (long b = 0; b < kBases; b++) x[b] += 2;
   }
-  if (depth % 2) add_input(depth / 2, 0);
-
-  TL_UNROLL for (long r = 0; r < R; r++)
-    TL_UNROLL for (long v = 0; v < 2; v++) store(sums + r * kPanel + v * kLanes, sum[r][v]);
+  if (job.depth % 2) add_input(0);
+  sums.save(job.sums);
 }
 
 // The inputs of one block, in the form that `multiply` takes for this weight type.
-template <class T>
-TL_INLINE const float* inputs_for(const T*, const float* x, long&, long, long, float*) {
+template <class Weight>
+float input_type(Weight) { return {}; }
+
+template <class Weight>
+TL_INLINE const float* inputs_for(const Weight*, const float* x, long&, long, long, float*) {
   return x;
 }
 
 #ifdef TL_BF16_DOT
 struct Pair { uint32_t bits; };
+Pair input_type(BF16) { return {}; }
 
 TL_INLINE const Pair* inputs_for(const BF16*, const float* x, long& stride, long rows, long depth, float* scratch) {
   const long pairs = ceil_div(depth, 2 * kLanes) * kLanes;
@@ -84,24 +128,21 @@ TL_INLINE const Pair* inputs_for(const BF16*, const float* x, long& stride, long
   return (const Pair*)scratch;
 }
 
-template <long R>
-__attribute__((noinline)) void multiply(const Pair* x, long stride, const BF16* panel, long depth, float* sums,
-                                        bool fresh, const char* ahead, long ahead_step) {
-  Vec sum[R][2];
-  TL_UNROLL for (long r = 0; r < R; r++)
-    TL_UNROLL for (long v = 0; v < 2; v++) sum[r][v] = fresh ? Vec{} : load(sums + r * kPanel + v * kLanes);
-  for (long pair = 0; pair < ceil_div(depth, 2); pair++, panel += 2 * kPanel, ahead += ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
-    __builtin_prefetch(ahead + 64, 0, 2);
-    const __m512bh low = read<__m512bh>(panel), high = read<__m512bh>(panel + kPanel);
-    TL_UNROLL for (long r = 0; r < R; r++) {
-      const __m512bh input = (__m512bh)_mm512_set1_epi32(read<int32_t>(x + r * stride + pair));
-      sum[r][0] = (Vec)_mm512_dpbf16_ps((__m512)sum[r][0], input, low);
-      sum[r][1] = (Vec)_mm512_dpbf16_ps((__m512)sum[r][1], input, high);
+template <long R, long P>
+__attribute__((noinline)) void multiply(Product<Pair, BF16> job) {
+  Sums<R, P> sums(job.sums, job.fresh);
+  for (long pair = 0; pair < ceil_div(job.depth, 2); pair++) {
+    fetch_ahead<P>(job);
+    TL_UNROLL for (long p = 0; p < P; p++) {
+      const BF16* words = job.panel + p * job.panel_stride + pair * 2 * kPanel;
+      TL_UNROLL for (long r = 0; r < R; r++) {
+        const __m512bh input = (__m512bh)_mm512_set1_epi32(read<int32_t>(job.x + r * job.stride + pair));
+        TL_UNROLL for (long v = 0; v < 2; v++)
+          sums.of[r][p][v] = (Vec)_mm512_dpbf16_ps((__m512)sums.of[r][p][v], input, read<__m512bh>(words + v * kPanel));
+      }
     }
   }
-  TL_UNROLL for (long r = 0; r < R; r++)
-    TL_UNROLL for (long v = 0; v < 2; v++) store(sums + r * kPanel + v * kLanes, sum[r][v]);
+  sums.save(job.sums);
 }
 #endif
 
@@ -125,46 +166,53 @@ void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, co
   }
 }
 
+// With so few rows the time goes to reading the weights, and a core reads several streams faster than one.
+constexpr long streams_for(long rows) { return rows * kStreams <= kTileRows ? kStreams : 2 * rows <= kTileRows ? 2 : 1; }
+
 long plan_linear(LinearArgs& a, long rows, long threads) {
   if (rows == 0) return 0;
   a.rows = rows;
   a.block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
-  const long row_blocks = ceil_div(rows, a.block_rows);
+  const long row_blocks = ceil_div(rows, a.block_rows), streams = streams_for(rows);
   // Many tiles for each thread, so that the last one to finish keeps the others waiting only briefly.
-  a.tile_panels = greater(1, lesser(kTilePanels, row_blocks * a.weight.panels / (16 * threads)));
+  const long wanted = row_blocks * a.weight.panels / (16 * threads);
+  a.tile_panels = greater(1, lesser(kTilePanels, wanted) / streams) * streams;
+  if (a.weight.panels < threads * a.tile_panels) a.tile_panels = 1;
   return row_blocks * ceil_div(a.weight.panels, a.tile_panels);
 }
 
-template <class T>
+template <class T, class Input = decltype(input_type(T{}))>
 void linear_tile(const LinearArgs& a, long tile, float* scratch) {
   const PackedMatrix& w = a.weight;
-  const long columns = ceil_div(w.panels, a.tile_panels);
+  const long columns = ceil_div(w.panels, a.tile_panels), panel_stride = w.panel_bytes / sizeof(T);
   const long first_row = tile / columns * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
   const long first_panel = tile % columns * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, w.panels);
-  const long row_tiles = ceil_div(rows, kTileRows), pair_bytes = 2 * kPanel * sizeof(T);
+  const long row_tiles = ceil_div(rows, kTileRows), ahead_step = ceil_div(2 * kPanel * sizeof(T), row_tiles);
   // One register tile reads each weight once, so it takes whole panels in the order they are stored.
   const bool streaming = row_tiles == 1 && rows * w.depth <= kBlockRows * kBlockDepth;
   const long block_depth = streaming ? w.depth : round_up(ceil_div(w.depth, ceil_div(w.depth, kBlockDepth)), 2);
-  auto weights = [&](long panel, long k) { return (const T*)((const char*)w.data + panel * w.panel_bytes) + k * kPanel; };
+  auto weights = [&](long panel, long k) { return (const T*)w.data + panel * panel_stride + k * kPanel; };
 
   for (long k = 0; k < w.depth; k += block_depth) {
     const long depth = lesser(block_depth, w.depth - k);
     const bool last = k + depth == w.depth;
     long stride = a.x.stride;
-    const auto* x = inputs_for(weights(0, 0), a.x.data + first_row * stride + k, stride, rows, depth,
+    const Input* x = inputs_for(weights(0, 0), a.x.data + first_row * stride + k, stride, rows, depth,
                                scratch + kTilePanels * kBlockRows * kPanel);
-    for (long panel = first_panel; panel < end_panel; panel++) {
+    for (long panel = first_panel, together; panel < end_panel; panel += together) {
+      together = streaming && panel + streams_for(rows) <= end_panel ? streams_for(rows) : 1;
       float* sums = scratch + (panel - first_panel) * kBlockRows * kPanel;
       const T* next = panel + 1 < end_panel ? weights(panel + 1, k)
                       : last                ? weights(end_panel, 0)
                                             : weights(first_panel, k + depth);
-      const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead : (const char*)next;
-      const long ahead_step = ceil_div(pair_bytes, row_tiles);
+      const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead / together : (const char*)next;
       for_row_tiles(rows, [&](auto height, long row, long index) {
-        multiply<height.value>(x + row * stride, stride, weights(panel, k), depth, sums + row * kPanel, k == 0,
-                               ahead + index * ahead_step * (depth / 2), ahead_step);
+        const Product<Input, T> job = {x + row * stride, stride, weights(panel, k), panel_stride, depth, sums + row * kPanel,
+                             k == 0, ahead + index * ahead_step * (depth / 2), ahead_step};
+        if (together == 1) multiply<height.value, 1>(job);
+        else multiply<height.value, streams_for(height.value)>(job);
       });
-      if (last) finish_panel(a, panel, first_row, rows, sums);
+      for (long p = 0; last && p < together; p++) finish_panel(a, panel + p, first_row, rows, sums + p * kBlockRows * kPanel);
     }
   }
 }

@@ -79,6 +79,17 @@ TL_INLINE Vec load(const F16* from) {
 }
 #endif
 
+// sum += a * b, in sum's own register. Left to choose, GCC moves a full register tile's sums about and spills some.
+TL_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#if defined(TL_AVX2) || (defined(TL_AVX512) && !defined(TL_EMULATED))
+  Vec value = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  sum = value;
+#else
+  sum = madd(a, b, sum);
+#endif
+}
+
 // Loads `count` values (any positive number) and fills the lanes past them with zero.
 template <class T>
 TL_INLINE Vec load_up_to(const T* from, long count) {

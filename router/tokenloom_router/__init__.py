@@ -1,0 +1,1 @@
+"""The router: it validates, tokenizes and dispatches, and holds no state that matters."""

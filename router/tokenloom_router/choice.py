@@ -1,0 +1,54 @@
+"""One choice of an answer, as its tokens arrive: their text, its stop strings, and what is not yet sent."""
+
+from collections.abc import Sequence
+
+from tokenloom.request import ChoiceDelta
+from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
+from tokenloom_router.text.detokenizer import Detokenizer
+from tokenloom_router.text.stop_strings import StopScanner
+from tokenloom_router.text.tokenizer import Tokenizer
+
+
+class Choice:
+    def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None, stops: Sequence[str]) -> None:
+        self.index = index
+        self.token_ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.last_token_time: float | None = None
+        self._sampling = request.sampling
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt)
+        self._scanner = StopScanner(stops)
+        self._sent = 0
+        self._text: list[str] = []
+        self._logprobs: list[TokenScore] = []
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.token_ids) > self._sent
+
+    def add(self, event: TokenEvent) -> None:
+        """Tokens after a stop string are dropped, so the answer is the same however far the worker got."""
+        for position, token in enumerate(event.token_ids):
+            self.token_ids.append(token)
+            self._logprobs += event.logprobs[position : position + 1]
+            if self._detokenizer and token not in self._sampling.stop_token_ids:
+                self._scan(self._detokenizer.push(token))
+            if self.finish_reason:
+                return
+        if event.finish_reason:
+            self.finish_reason = event.finish_reason
+            if self._detokenizer:
+                self._scan(self._detokenizer.finish())
+                self._text.append(self._scanner.release())
+
+    def take_news(self) -> ChoiceDelta:
+        delta = ChoiceDelta(
+            self.index, "".join(self._text), self.token_ids[self._sent :], self._logprobs, self.finish_reason
+        )
+        self._sent, self._text, self._logprobs = len(self.token_ids), [], []
+        return delta
+
+    def _scan(self, piece: str) -> None:
+        self._text.append(self._scanner.push(piece, armed=len(self.token_ids) > self._sampling.min_tokens))
+        if self._scanner.matched:
+            self.finish_reason = FinishReason.STOP

@@ -1,0 +1,20 @@
+"""`tokenloom router`. Every command imports this file, so it imports nothing heavy."""
+
+from tokenloom.errors import StartupError
+from tokenloom.flags import Command
+from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
+from tokenloom.serving.logs import configure_logging
+
+
+def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
+    if not workers.worker:
+        raise StartupError("a router needs at least one --worker ADDR")
+    import uvloop
+
+    from tokenloom_router.server import serve
+
+    configure_logging("router", process.log_level)
+    uvloop.run(serve(workers, process, options))
+
+
+COMMAND = Command("Run a router in front of workers.", (FleetOptions, ProcessOptions, RouterOptions), _run)

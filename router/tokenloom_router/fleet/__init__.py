@@ -1,0 +1,1 @@
+"""The workers: connections, choice among them, and admission."""

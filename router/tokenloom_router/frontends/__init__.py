@@ -1,0 +1,1 @@
+"""Protocols that clients speak. Each only translates to and from one `Request`."""

@@ -1,0 +1,169 @@
+"""`tokenloom.v1.Inference`."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from tokenloom import wire
+from tokenloom.errors import ResourceExhaustedError, TokenloomError
+from tokenloom.request import ChoiceDelta, Delta, Message, Request, Tool, ToolCall
+from tokenloom.transport import RETRY_HINT_KEY
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom.v1.inference_pb2_grpc import InferenceServicer
+from tokenloom_router.generation import Generation
+from tokenloom_router.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Percent-encoding triples a byte, and past 8 KB a trailer may be dropped along with its status.
+_MAX_DETAIL_BYTES = 1500
+
+
+class InferenceService(InferenceServicer):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
+        async with _statuses(context), self._pipeline.generate(_request(request), context.time_remaining()) as answer:
+            response = pb.GenerateResponse(choices=[pb.Choice(index=index) for index in range(request.n or 1)])
+            texts: list[list[str]] = [[] for _ in response.choices]
+            while not response.HasField("usage"):
+                delta = await answer.next_delta()
+                _add_totals(response, delta)
+                for choice in delta.choices:
+                    response.choices[choice.index].MergeFrom(_choice(choice))
+                    texts[choice.index].append(choice.text)
+            for whole, pieces in zip(response.choices, texts, strict=True):
+                whole.text = "".join(pieces)
+            return _labelled(response, answer)
+
+    # A coroutine that writes, not a generator: a cancelled generator's clean-up may run late.
+    async def StreamGenerate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
+        async with _statuses(context), self._pipeline.generate(_request(request), context.time_remaining()) as answer:
+            first, last = True, False
+            while not last:
+                delta = await answer.next_delta()
+                response = pb.GenerateResponse(choices=map(_choice, delta.choices))
+                _add_totals(response, delta)
+                last = delta.usage is not None
+                await _write(context, _labelled(response, answer) if first or last else response)
+                first = False
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
+        async with _statuses(context):
+            prompt = request.prompt if request.HasField("prompt") else None
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            messages = _Translated(request.messages, _message)
+            ids = await self._pipeline.tokenize(request.model, request.adapter, prompt, messages, special)
+            return pb.TokenizeResponse(token_ids=ids)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
+        async with _statuses(context):
+            skip = request.skip_special_tokens
+            text = await self._pipeline.detokenize(request.model, request.adapter, request.token_ids, skip)
+            return pb.DetokenizeResponse(text=text)
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
+        models: dict[tuple[str, str], pb.Model] = {}
+        for link, served in self._pipeline.fleet.ready.items():
+            card, load = served.card, link.load
+            described = pb.Model(
+                name=card.name,
+                fingerprint=card.fingerprint,
+                dtype=card.dtype,
+                max_model_len=card.max_model_len,
+                vocab_size=card.vocab_size,
+                has_tokenizer=served.text.tokenizer is not None,
+                has_chat_template=served.text.template is not None,
+                reproducible=True,
+            )
+            model = models.setdefault((card.name, card.fingerprint), described)
+            model.workers.add(
+                address=link.address,
+                device=card.device,
+                kernels=card.kernels,
+                running=load.running,
+                waiting=load.waiting,
+                kv_cache_usage=load.kv_cache_usage,
+            )
+            model.max_model_len = min(model.max_model_len, card.max_model_len)
+            model.reproducible &= card.reproducible and card.kernels == model.workers[0].kernels
+        return pb.ListModelsResponse(models=models.values())
+
+
+class _Translated(Sequence[T]):
+    """Translates an item when it is asked for, so that a list's size is checked before it costs anything."""
+
+    def __init__(self, items: Sequence[Any], translate: Callable[[Any], T]) -> None:
+        self._items = items
+        self._translate = translate
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = self._items[index]
+        return _Translated(item, self._translate) if isinstance(index, slice) else self._translate(item)
+
+
+def _message(message: pb.Message) -> Message:
+    calls = _Translated(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
+    return Message(message.role, message.content, message.images, calls, message.tool_call_id)
+
+
+def _request(request: pb.GenerateRequest) -> Request:
+    given = {field.name: value for field, value in request.ListFields()}
+    given["messages"] = _Translated(request.messages, _message)
+    given["tools"] = _Translated(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
+    return Request(**given)
+
+
+def _choice(delta: ChoiceDelta) -> pb.Choice:
+    return pb.Choice(
+        index=delta.index,
+        text=delta.text,
+        token_ids=delta.token_ids,
+        logprobs=wire.encode_scores(delta.logprobs),
+        finish_reason=wire.encode_finish_reason(delta.finish_reason),
+    )
+
+
+def _add_totals(response: pb.GenerateResponse, delta: Delta) -> None:
+    if delta.prompt_logprobs:
+        response.prompt_logprobs.extend(wire.encode_scores(delta.prompt_logprobs))
+    if usage := delta.usage:
+        response.usage.prompt_tokens = usage.prompt_tokens
+        response.usage.cached_tokens = usage.cached_tokens
+        response.usage.completion_tokens = usage.completion_tokens
+
+
+def _labelled(response: pb.GenerateResponse, answer: Generation) -> pb.GenerateResponse:
+    response.seed, response.request_id = answer.seed, answer.request_id
+    return response
+
+
+async def _write(context: Any, response: pb.GenerateResponse) -> None:
+    try:
+        await context.write(response)
+    except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
+        raise asyncio.CancelledError from error  # the client has gone, and gRPC has not cancelled this task yet
+
+
+@contextlib.asynccontextmanager
+async def _statuses(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except TokenloomError as error:
+        hint = error.retry_after if isinstance(error, ResourceExhaustedError) else None
+        trailers = ((RETRY_HINT_KEY, str(round(hint * 1000))),) if hint else ()
+        details = str(error).encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+        await context.abort(grpc.StatusCode[error.status], details, trailers)
+    except Exception:
+        log.exception("a request failed")
+        await context.abort(grpc.StatusCode.INTERNAL, "the router failed; its log has the details")

@@ -1,0 +1,65 @@
+"""Renders a checkpoint's Jinja chat template, in a sandbox, with the names that transformers gives it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom.request import Message
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks what a model is trained on, and means nothing when serving."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        """Compiled on first use, so that a broken template fails chat requests and no others."""
+        return _ENVIRONMENT.from_string(self._source)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            return self._template.render(
+                **self._special_tokens, messages=turns, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InvalidArgumentError(
+                f"the model's chat template refused messages: {quote(str(error), 200)}"
+            ) from None

@@ -1,0 +1,33 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """Holds back text that may still become a stop string, so that no piece of one is ever sent."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.matched = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, piece: str, armed: bool = True) -> str:
+        """The text that is safe to send. A match that ends in a piece which is not `armed` does not count."""
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        if armed:
+            starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
+            if (earliest := min((start for start in starts if start >= 0), default=None)) is not None:
+                self.matched, self._held = True, ""
+                return text[:earliest]
+        safe = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _could_grow(self, tail: str) -> bool:
+        return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)

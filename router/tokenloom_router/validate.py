@@ -1,0 +1,206 @@
+"""Checks every field of a request, sizes before contents. Errors name the field, the value and the range."""
+
+import math
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.errors import InvalidArgumentError, NotFoundError, quote
+from tokenloom.request import Message, Request
+from tokenloom.tokens import ModelCard, Sampling
+from tokenloom_router.text.model_text import ModelText
+
+MAX_CHOICES = 128
+MAX_ALTERNATIVES = 20
+MAX_STOP_STRINGS = 32
+MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
+MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
+MAX_MESSAGES = 4096
+MAX_TOKENIZE_LENGTH = 1 << 20  # characters or tokens, unless the model's context holds more
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class _Range:
+    low: float
+    high: float = math.inf
+    above_low: bool = False
+
+    def check(self, field: str, value: float | None) -> None:
+        if value is None:
+            return
+        high_enough = value > self.low if self.above_low else value >= self.low
+        if high_enough and value <= self.high:  # NaN fails every comparison
+            return
+        lower = f"{'above' if self.above_low else 'at least'} {self.low}"
+        upper = "" if self.high == math.inf else f" and at most {self.high}"
+        raise InvalidArgumentError(f"{field} is {value}; it must be {lower}{upper}")
+
+
+_RANGES = {
+    "max_tokens": _Range(1),
+    "min_tokens": _Range(0),
+    "n": _Range(1, MAX_CHOICES),
+    "temperature": _Range(0, 1_000_000),
+    "top_p": _Range(0, 1, above_low=True),
+    "top_k": _Range(0),
+    "min_p": _Range(0, 1),
+    "repetition_penalty": _Range(0.01, 100),
+    "presence_penalty": _Range(-2, 2),
+    "frequency_penalty": _Range(-2, 2),
+    "logprobs": _Range(0, MAX_ALTERNATIVES),
+    "prompt_logprobs": _Range(0, MAX_ALTERNATIVES),
+}
+_BIAS = _Range(-100, 100)
+_DEFAULTED = (
+    "min_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+def check_request(request: Request) -> None:
+    """All that can be checked without knowing the model."""
+    _check_one_input(
+        prompt=request.prompt is not None, prompt_token_ids=request.prompt_token_ids, messages=request.messages
+    )
+    for field, allowed in _RANGES.items():
+        allowed.check(field, getattr(request, field))
+    _check_length("stop", request.stop, MAX_STOP_STRINGS, "strings")
+    for index, stop in enumerate(request.stop):
+        _Range(1, MAX_LABEL_CHARACTERS).check(f"the length of stop[{index}]", len(stop))
+    for field in ("request_id", "cache_salt"):
+        _check_length(field, getattr(request, field), MAX_LABEL_CHARACTERS, "characters")
+    for field in ("stop_token_ids", "logit_bias"):
+        _check_length(field, getattr(request, field), MAX_LISTED_TOKENS, "entries")
+    for token, bias in request.logit_bias.items():
+        _BIAS.check(f"logit_bias[{token}]", bias)
+    for field in ("json_schema", "regex", "grammar"):
+        if getattr(request, field) is not None:
+            raise InvalidArgumentError(f"{field} is set, and this server does not support structured output")
+    if request.tools or request.tool_choice not in (None, "none", "auto"):
+        field = "tools" if request.tools else "tool_choice"
+        raise InvalidArgumentError(f"{field} is set, and this server does not support tool calls")
+    _check_messages(request.messages)
+
+
+def check_against_model(request: Request, card: ModelCard, text: ModelText) -> None:
+    """What must hold before it is worth tokenizing."""
+    check_adapter(request.adapter)
+    if request.prompt_token_ids:
+        _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
+    else:
+        field, characters = _text_size(request.prompt, request.messages)
+        if characters > card.max_model_len * text.need_tokenizer(field).longest_token:
+            raise InvalidArgumentError(
+                f"{field} has {characters} characters, more than a context of {card.max_model_len} tokens can hold"
+            )
+    for field in ("prompt_token_ids", "stop_token_ids", "logit_bias"):
+        _check_token_ids(field, getattr(request, field), card)
+    if request.stop:
+        text.need_tokenizer("stop")
+
+
+def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -> Sampling:
+    """Checks the tokenized prompt, and fills in what the client left out."""
+    field = "prompt_token_ids" if request.prompt_token_ids else "messages" if request.messages else "prompt"
+    _check_prompt_length(field, len(prompt), card)
+    if not request.prompt_token_ids:
+        _check_token_ids(field, prompt, card)  # a tokenizer can know more tokens than its model
+    room = card.max_model_len - len(prompt)
+    max_tokens = request.max_tokens or room
+    if max_tokens > room:
+        raise InvalidArgumentError(
+            f"max_tokens is {max_tokens}, but a prompt of {len(prompt)} tokens leaves room for 1 to {room} "
+            f"in a context of {card.max_model_len}"
+        )
+    _Range(0, max_tokens).check("min_tokens", request.min_tokens)
+    stop_ids = frozenset((*request.stop_token_ids, *(() if request.ignore_eos else card.eos_token_ids)))
+    if request.min_tokens and len(stop_ids) == card.vocab_size:
+        raise InvalidArgumentError("stop_token_ids holds every token, so none is left to reach min_tokens with")
+
+    settings: dict[str, Any] = {}
+    for name in _DEFAULTED:
+        value = getattr(request, name)
+        if value is None and (value := card.sampling_defaults.get(name)) is not None:
+            _RANGES[name].check(f"{name} is unset, and the model's default for it", value)
+        if value is not None:
+            settings[name] = min(int(value), card.vocab_size) if name == "top_k" else value
+    return Sampling(
+        max_tokens=max_tokens,
+        seed=secrets.randbits(53) if request.seed is None else request.seed,  # a JavaScript number holds 53 bits
+        logit_bias=dict(request.logit_bias),
+        stop_token_ids=stop_ids,
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        **settings,
+    )
+
+
+def check_adapter(adapter: str) -> None:
+    if adapter:
+        raise NotFoundError(f"adapter {quote(adapter)} does not exist; this server has no adapters")
+
+
+def check_tokenize(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
+    _check_one_input(prompt=prompt is not None, messages=messages)
+    _check_messages(messages)
+    field, characters = _text_size(prompt, messages)
+    _check_length(field, range(characters), max(MAX_TOKENIZE_LENGTH, 16 * card.max_model_len), "characters")
+
+
+def check_detokenize(token_ids: Sequence[int], card: ModelCard) -> None:
+    _check_length("token_ids", token_ids, max(MAX_TOKENIZE_LENGTH, card.max_model_len), "tokens")
+    _check_token_ids("token_ids", token_ids, card)
+
+
+def _check_one_input(**inputs: object) -> None:
+    given = [field for field, value in inputs.items() if value]
+    if len(given) != 1:
+        raise InvalidArgumentError(
+            f"exactly one of {', '.join(inputs)} must be set, not {' and '.join(given) or 'none'}"
+        )
+
+
+def _check_length(field: str, values: Collection[object], limit: int, unit: str) -> None:
+    if len(values) > limit:
+        raise InvalidArgumentError(f"{field} has {len(values)} {unit}; at most {limit} are allowed")
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    _check_length("messages", messages, MAX_MESSAGES, "entries")
+    for index, message in enumerate(messages):
+        field = f"messages[{index}]"
+        if message.role not in _ROLES:
+            raise InvalidArgumentError(f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}")
+        if message.images:
+            raise InvalidArgumentError(f"{field}.images is set, and this model takes text only")
+        if message.tool_calls or message.tool_call_id:
+            part = "tool_calls" if message.tool_calls else "tool_call_id"
+            raise InvalidArgumentError(f"{field}.{part} is set, and this server does not support tool calls")
+
+
+def _text_size(prompt: str | None, messages: Sequence[Message]) -> tuple[str, int]:
+    return (
+        ("messages", sum(len(message.content) for message in messages)) if prompt is None else ("prompt", len(prompt))
+    )
+
+
+def _check_prompt_length(field: str, length: int, card: ModelCard) -> None:
+    if not 0 < length < card.max_model_len:
+        raise InvalidArgumentError(
+            f"{field} has {length} tokens; a context of {card.max_model_len} "
+            f"takes a prompt of 1 to {card.max_model_len - 1}"
+        )
+
+
+def _check_token_ids(field: str, token_ids: Collection[int], card: ModelCard) -> None:
+    for token in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token < card.vocab_size:
+            raise InvalidArgumentError(f"{field} holds token id {token}; ids go from 0 to {card.vocab_size - 1}")

@@ -1,0 +1,135 @@
+"""`tokenloom generate`, `chat` and `status`: a terminal's calls to a running router."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from tokenloom.errors import InvalidArgumentError, StartupError, UnavailableError
+from tokenloom.flags import Command, integer, number, option
+from tokenloom.options import address
+
+if TYPE_CHECKING:
+    from tokenloom.client import Client, Message
+    from tokenloom.v1.inference_pb2 import GenerateResponse
+
+_count = integer(0, 2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str = option("localhost:50051", "The router.", address, "ADDR")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = option(None, "Needed only if the router has several.", metavar="NAME")
+    max_tokens: int | None = option(None, "Most tokens in an answer. Unset: until the context is full.", _count, "N")
+    temperature: float | None = option(None, "0 is greedy. Unset: the model's.", number, "T")
+    top_p: float | None = option(None, "Keep the likeliest tokens up to this probability.", number, "P")
+    top_k: int | None = option(None, "Keep this many of the likeliest tokens.", _count, "K")
+    seed: int | None = option(None, "The same seed gives the same answer.", integer(-(2**63), 2**63 - 1), "N")
+    stop: tuple[str, ...] = option((), "End the answer before any of these.", metavar="TEXT")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prompt: str | None = option(
+        None, "The text to continue; - reads standard input.", metavar="PROMPT", positional=True
+    )
+    chat: bool = option(False, "Send the prompt as a user's message, through the chat template.")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    system: str | None = option(None, "A system message to open with.", metavar="TEXT")
+
+
+@contextlib.contextmanager
+def connect(target: Target) -> Iterator[Client]:
+    from tokenloom.client import Client
+
+    with Client(target.address) as client:
+        try:
+            client.list_models()
+        except UnavailableError:
+            raise UnavailableError(f"no router answers at {target.address}; start one with `tokenloom serve`") from None
+        yield client
+
+
+def _print_stream(responses: Iterable[GenerateResponse]) -> str:
+    pieces = []
+    try:
+        for response in responses:
+            pieces += [choice.text for choice in response.choices]
+            print(*(choice.text for choice in response.choices), end="", flush=True)
+    finally:
+        if pieces:
+            print()
+    return "".join(pieces)
+
+
+def _generate(given: Prompt, target: Target, settings: Settings) -> None:
+    if given.prompt is None:
+        raise StartupError("generate needs a PROMPT; see `tokenloom generate --help`")
+    text = _readable(sys.stdin.read() if given.prompt == "-" else given.prompt)
+    with connect(target) as client:
+        messages: list[Message] = [{"role": "user", "content": text}] if given.chat else []
+        _print_stream(client.stream(None if given.chat else text, messages=messages, **asdict(settings)))
+
+
+def _chat(conversation: Conversation, target: Target, settings: Settings) -> None:
+    history: list[Message] = [{"role": "system", "content": conversation.system}] if conversation.system else []
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing)
+    with connect(target) as client, contextlib.suppress(EOFError):
+        while True:
+            line = _readable(input("> " if interactive else "")).strip()
+            if not line:
+                continue
+            asked: list[Message] = [*history, {"role": "user", "content": line}]
+            try:
+                answer = _print_stream(client.stream(messages=asked, **asdict(settings)))
+                history = [*asked, {"role": "assistant", "content": answer}]
+            except (KeyboardInterrupt, InvalidArgumentError) as error:
+                if not interactive:
+                    raise
+                print(f"[{str(error) or 'stopped'}]", file=sys.stderr)
+
+
+def _readable(text: str) -> str:
+    """Python smuggles bytes that are not UTF-8 into strings, and protobuf would refuse them."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InvalidArgumentError("the input is not valid UTF-8") from None
+    return text.removeprefix("\ufeff")
+
+
+def _status(target: Target) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    with connect(target) as client:
+        models = client.list_models()
+    if not models:
+        raise UnavailableError(f"the router at {target.address} has no ready worker")
+    console = Console(highlight=False, markup=False)
+    for model in models:
+        answers = "reproducible" if model.reproducible else "not bit-reproducible"
+        console.print(f"{model.name}: {model.dtype}, context {model.max_model_len}, {answers}", soft_wrap=True)
+        table = Table("worker", "device", "kernels", "running", "waiting", "KV cache", box=None)
+        for worker in model.workers:
+            load = (str(worker.running), str(worker.waiting), f"{worker.kv_cache_usage:.0%}")
+            table.add_row(worker.address, worker.device, worker.kernels, *load)
+        console.print(table)
+
+
+GENERATE = Command("Stream the continuation of a prompt.", (Prompt, Target, Settings), _generate)
+CHAT = Command("Talk to the model. Ctrl-C stops a reply, Ctrl-D leaves.", (Conversation, Target, Settings), _chat)
+STATUS = Command("Show a router's models and workers.", (Target,), _status)

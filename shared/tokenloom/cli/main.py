@@ -1,0 +1,52 @@
+"""Parses the command line, runs a subcommand, and turns expected failures into one line."""
+
+import argparse
+import os
+import sys
+from importlib import metadata
+from typing import NoReturn
+
+from tokenloom.cli import bench, calls, serve
+from tokenloom.errors import StartupError, TokenloomError
+from tokenloom.flags import Command, add_flags, read_flags
+from tokenloom.serving.lifecycle import tell_supervisor
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}; see `{self.prog} --help`")
+
+
+def commands() -> dict[str, Command]:
+    """The router's and the worker's commands arrive as entry points, since this package may not import them."""
+    servers = {entry.name: entry.load() for entry in metadata.entry_points(group="tokenloom.commands")}
+    clients = {"generate": calls.GENERATE, "chat": calls.CHAT, "status": calls.STATUS, "bench": bench.COMMAND}
+    return {"serve": serve.COMMAND, **servers, **clients}
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    known = commands()
+    parser = _Parser(prog="tokenloom", description="An LLM inference server, and its clients.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tokenloom {metadata.version('tokenloom')}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in known.items():
+        subparser = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
+        for group in command.groups:
+            add_flags(subparser, group)
+    try:
+        given, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
+        if unknown:
+            subparsers.choices[given.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+        command = known[given.command]
+        command.run(*(read_flags(group, given) for group in command.groups))
+    except TokenloomError as error:
+        message = " ".join(str(error).split())
+        if not tell_supervisor(message):
+            print(f"tokenloom: error: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, StartupError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as after `| head`; the second line keeps Python from complaining at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,39 @@
+"""`tokenloom serve`: one router and its workers on this machine."""
+
+import contextlib
+import socket
+from dataclasses import dataclass, replace
+
+from tokenloom.cli.supervisor import Child, supervise
+from tokenloom.flags import Command, integer, option, to_arguments
+from tokenloom.options import EngineOptions, FleetOptions, ProcessOptions, RouterOptions, WorkerOptions
+from tokenloom.serving.logs import configure_logging
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    workers: int = option(1, "Worker processes. Unless --threads is set, they divide the cores.", integer(1, 256), "N")
+
+
+def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, router: RouterOptions) -> None:
+    configure_logging("serve", process.log_level)
+    ports = _free_ports(serve.workers)
+    fleet = FleetOptions(worker=tuple(f"{_LOOPBACK}:{port}" for port in ports), worker_metrics=True)
+    # Only the router faces the network.
+    private = replace(process, host=_LOOPBACK)
+    workers = [Child("worker", to_arguments(engine, private, WorkerOptions(port, 0, serve.workers))) for port in ports]
+    supervise(Child("router", to_arguments(process, router, fleet)), workers)
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+
+
+COMMAND = Command(
+    "Run a router and its workers on this machine, and restart a worker that dies.",
+    (EngineOptions, ServeOptions, ProcessOptions, RouterOptions),
+    _serve,
+)

@@ -1,0 +1,90 @@
+"""Keeps the processes of `tokenloom serve` running, and leaves none behind."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from tokenloom.errors import StartupError
+from tokenloom.serving.lifecycle import READY, SUPERVISOR_VARIABLE
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILED_RESTARTS = 5  # in a row, without the child becoming ready
+_KILL_AFTER = 5.0  # seconds after SIGINT
+
+
+class Child:
+    def __init__(self, command: str, arguments: Sequence[str]) -> None:
+        self.command = command
+        self._arguments = arguments
+        self._process: asyncio.subprocess.Process | None = None
+        self._stopping = False
+
+    async def keep_running(self) -> None:
+        """Returns once the child was told to stop and has. A child that never got ready is not tried again."""
+        was_ready, failures = False, 0
+        while not self._stopping:
+            lines, status = await self._run_once()
+            if self._stopping:
+                return
+            was_ready, failures = (True, 0) if READY in lines else (was_ready, failures + 1)
+            ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            problem = next((line for line in lines if line != READY), f"the {self.command} {ending}")
+            if not was_ready or failures > _MAX_FAILED_RESTARTS:
+                raise StartupError(problem)
+            log.error("%s; starting the %s again", problem, self.command)
+            await asyncio.sleep(0.25 * failures)
+
+    def stop(self, sign: signal.Signals) -> None:
+        self._stopping = True
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.send_signal(sign)
+
+    async def _run_once(self) -> tuple[list[str], int]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # A session of its own keeps the terminal's Ctrl-C from it: the supervisor decides the order.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "tokenloom", self.command, *self._arguments),
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {SUPERVISOR_VARIABLE: str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        if self._stopping:
+            self.stop(signal.SIGKILL)
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        with contextlib.closing(writer):
+            return (await reader.read()).decode().splitlines(), await self._process.wait()
+
+
+def supervise(router: Child, workers: Sequence[Child]) -> None:
+    asyncio.run(_supervise(router, workers))
+
+
+async def _supervise(router: Child, workers: Sequence[Child]) -> None:
+    loop, children = asyncio.get_running_loop(), [router, *workers]
+
+    def stop_all(sign: signal.Signals = signal.SIGINT) -> None:
+        for child in children:
+            child.stop(sign)
+        loop.call_later(_KILL_AFTER, stop_all, signal.SIGKILL)
+
+    loop.add_signal_handler(signal.SIGINT, stop_all)
+    loop.add_signal_handler(signal.SIGHUP, stop_all)
+    # The router drains first. Once it is gone, the workers have nothing left to finish.
+    loop.add_signal_handler(signal.SIGTERM, router.stop, signal.SIGTERM)
+
+    tasks = [asyncio.create_task(child.keep_running()) for child in children]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    stop_all()
+    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

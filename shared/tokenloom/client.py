@@ -1,0 +1,173 @@
+"""A typed client for a router, in a blocking and an asyncio form.
+
+Results are the protobuf messages of `tokenloom.v1`. Failures are the errors of `tokenloom.errors`.
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from tokenloom.errors import ResourceExhaustedError, TokenloomError
+from tokenloom.transport import CHANNEL_OPTIONS, RETRY_HINT_KEY
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "localhost:50051"
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The fields of `GenerateRequest`. None leaves a field unset."""
+
+    model: str | None
+    prompt_token_ids: Sequence[int] | None
+    messages: Sequence[Message | pb.Message] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    n: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
+
+
+class Client:
+    """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def generate(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> pb.GenerateResponse:
+        with _typed_errors():
+            return self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+
+    def stream(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Yields deltas. Closing or dropping the generator cancels the request."""
+        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout)
+        try:
+            with _typed_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None) -> list[int]:
+        with _typed_errors():
+            return list(self._stub.Tokenize(_tokenize_request(prompt, model), timeout=timeout).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+        with _typed_errors():
+            return self._stub.Detokenize(pb.DetokenizeRequest(model=model, token_ids=token_ids), timeout=timeout).text
+
+    def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        with _typed_errors():
+            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it inside the event loop that uses it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    async def generate(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> pb.GenerateResponse:
+        with _typed_errors():
+            return await self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+
+    async def stream(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """Yields deltas. Closing the generator, or cancelling its task, cancels the request."""
+        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout)
+        try:
+            with _typed_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def tokenize(
+        self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None
+    ) -> list[int]:
+        with _typed_errors():
+            return list((await self._stub.Tokenize(_tokenize_request(prompt, model), timeout=timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+        with _typed_errors():
+            request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
+            return (await self._stub.Detokenize(request, timeout=timeout)).text
+
+    async def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        with _typed_errors():
+            return list((await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)).models)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:
+    fields: dict[str, Any] = {"prompt": prompt, **options}
+    if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
+        fields["stop"] = [fields["stop"]]
+    return pb.GenerateRequest(**fields)
+
+
+def _tokenize_request(prompt: str | Sequence[Message], model: str) -> pb.TokenizeRequest:
+    if isinstance(prompt, str):
+        return pb.TokenizeRequest(model=model, prompt=prompt)
+    return pb.TokenizeRequest(model=model, messages=[pb.Message(**message) for message in prompt])
+
+
+@contextlib.contextmanager
+def _typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        call: Any = error  # both forms of the library raise an object that describes the call
+        status, details = call.code().name, call.details() or ""
+        if status == ResourceExhaustedError.status:
+            hint = next((value for key, value in call.trailing_metadata() or () if key == RETRY_HINT_KEY), None)
+            raise ResourceExhaustedError(details, int(hint) / 1000 if hint else None) from error
+        kind = next((kind for kind in TokenloomError.__subclasses__() if kind.status == status != "UNKNOWN"), None)
+        raise (kind(details) if kind else TokenloomError(f"{status}: {details}")) from error

@@ -1,0 +1,18 @@
+"""gRPC health and reflection. Liveness is apart from readiness, so that a loading or draining pod is not killed."""
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+
+class Health:
+    def __init__(self, server: grpc.aio.Server, service: str) -> None:
+        self._servicer = health.aio.HealthServicer()
+        self._readiness_names = ("", "readiness", service)
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+        reflection.enable_server_reflection((service, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+
+    async def report(self, *, ready: bool, live: bool = True) -> None:
+        status = health_pb2.HealthCheckResponse
+        for name, serving in (("liveness", live), *((name, ready) for name in self._readiness_names)):
+            await self._servicer.set(name, status.SERVING if serving else status.NOT_SERVING)

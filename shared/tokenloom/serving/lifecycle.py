@@ -1,0 +1,53 @@
+"""How a server process learns that it should stop, and how it answers to `tokenloom serve`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+# Set by `serve`: a socket on which the child writes READY or its start-up error, and which closes if `serve` dies.
+SUPERVISOR_VARIABLE = "TOKENLOOM_SUPERVISOR_FD"
+READY = "ready"
+
+
+def tell_supervisor(line: str) -> bool:
+    """False if there is none to tell."""
+    with contextlib.suppress(KeyError, OSError):
+        os.write(int(os.environ[SUPERVISOR_VARIABLE]), f"{line}\n".encode())
+        return True
+    return False
+
+
+class StopSignal:
+    """SIGTERM asks for a drain. SIGINT, or the death of `serve`, asks for a stop at once."""
+
+    def __init__(self) -> None:
+        self._asked = asyncio.Event()
+        self._urgent = False
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._asked.set)
+        loop.add_signal_handler(signal.SIGINT, self.now)
+        if socket := os.environ.get(SUPERVISOR_VARIABLE):
+            loop.add_reader(int(socket), self._orphaned, int(socket))
+
+    @property
+    def asked(self) -> bool:
+        return self._asked.is_set()
+
+    def now(self) -> None:
+        self._urgent = True
+        self._asked.set()
+
+    async def wait(self) -> None:
+        await self._asked.wait()
+
+    async def drain(self, busy: Callable[[], object], seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        while busy() and not self._urgent and loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    def _orphaned(self, socket: int) -> None:
+        asyncio.get_running_loop().remove_reader(socket)
+        self.now()

@@ -1,0 +1,45 @@
+"""Opens a server's two ports, or says in one line why it cannot."""
+
+import errno
+import os
+import socket
+
+import grpc
+from prometheus_client import CollectorRegistry, start_http_server
+
+from tokenloom.errors import StartupError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen_grpc(server: grpc.aio.Server, host: str, port: int) -> str:
+    """Returns the address, with the real port if `port` is 0."""
+    try:
+        # gRPC would log a long line of its own and hide the reason. It would also settle for
+        # one of a name's addresses, so each is tried here first.
+        for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            try:
+                socket.create_server(address, family=family).close()
+            except OSError as error:
+                if family != socket.AF_INET6 or ":" in host or error.errno == errno.EADDRINUSE:
+                    raise
+        return join_address(host, server.add_insecure_port(join_address(host, port)))
+    except (OSError, RuntimeError) as error:
+        raise _cannot_listen(host, port, "--port", error) from None
+
+
+def listen_metrics(registry: CollectorRegistry, host: str, port: int) -> str:
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise _cannot_listen(host, port, "--http-port", error) from None
+    return f"http://{join_address(host, server.server_port)}/metrics"
+
+
+def _cannot_listen(host: str, port: int, flag: str, error: Exception) -> StartupError:
+    code = getattr(error, "errno", None) or 0
+    reason = os.strerror(code) if code > 0 else getattr(error, "strerror", None) or str(error)
+    remedy = flag if code in (errno.EADDRINUSE, errno.EACCES, 0) else "--host"
+    return StartupError(f"cannot listen on {join_address(host, port)}: {reason}; choose another {remedy}")

@@ -1,0 +1,28 @@
+"""The gRPC settings that both ends of a connection must agree on."""
+
+MAX_REQUEST_BYTES = 16 << 20
+RETRY_HINT_KEY = "grpc-retry-pushback-ms"
+
+GrpcOptions = list[tuple[str, int]]
+
+# Answers have no limit: the logprobs of a long prompt are well past gRPC's default of 4 MiB.
+CHANNEL_OPTIONS: GrpcOptions = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # in gRPC's core this is the time allowed for connecting
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def server_options(max_request_bytes: int) -> GrpcOptions:
+    return [
+        ("grpc.max_receive_message_length", max_request_bytes),
+        ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+        # Meshes and clients ping idle connections; by default that earns them a GOAWAY.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 500),
+        ("grpc.http2.max_ping_strikes", 0),
+        # A burst should meet our own admission control, which explains itself.
+        ("grpc.server.max_pending_requests", 30_000),
+        ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    ]

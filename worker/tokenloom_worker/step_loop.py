@@ -1,0 +1,82 @@
+"""The thread that owns the engine. Others reach it through a queue, and it never waits for them."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.tokens import Load, TokenEvent, TokenRequest
+
+if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
+    from tokenloom_worker.engine import Engine
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Sequence[TokenEvent], Load], None]
+
+
+class StepLoop:
+    def __init__(self) -> None:
+        self.loaded: Future[Engine] = Future()
+        self.crashed: Future[None] = Future()
+        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
+        self._step_started: float | None = None
+
+    def start(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+        """`load` and `deliver` run on the loop's thread."""
+        self.loaded.set_running_or_notify_cancel()
+        threading.Thread(target=self._run, args=(load, deliver), name="steps", daemon=True).start()
+
+    def submit(self, key: int, request: TokenRequest) -> None:
+        self._inbox.put((key, request))
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        self._inbox.put((key, choice))
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far; 0 while idle or loading."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def _run(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+        try:
+            engine = load()
+        except BaseException as error:
+            self.loaded.set_exception(error)
+            return
+        self.loaded.set_result(engine)
+        try:
+            self._steps(engine, deliver)
+        except BaseException:
+            log.exception("the step loop failed, so this worker exits")
+            self.crashed.set_result(None)
+
+    def _steps(self, engine: Engine, deliver: Deliver) -> None:
+        idle, reported = True, Load()
+        while True:
+            commands = [self._inbox.get()] if idle else []
+            self._step_started = time.monotonic()
+            commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
+            events = []
+            for key, command in commands:
+                if not isinstance(command, TokenRequest):
+                    engine.abort(key, command)
+                    continue
+                try:
+                    engine.add(key, command)
+                except InvalidArgumentError as error:
+                    events.append(TokenEvent(key, 0, error=str(error)))
+            stepped = engine.step()
+            self._step_started = None
+            idle, load = stepped is None, engine.scheduler.load
+            events += stepped or ()
+            if events or load != reported:
+                deliver(events, load)
+                reported = load
