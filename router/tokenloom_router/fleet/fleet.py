@@ -38,7 +38,8 @@ class Fleet:
                 raise InvalidArgumentError(f"model is empty; it must be one of {', '.join(names)}")
             return not name or card.name == name
 
-        return self.ready[await self._least_loaded(serves)]
+        link = await self._least_loaded(serves)
+        return self.ready[link]
 
     async def choose(self, card: ModelCard, length: int) -> WorkerLink:
         """A worker with the very same model, so that a stream never goes on with other weights."""

@@ -19,7 +19,7 @@ class ServeOptions:
 
 def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, router: RouterOptions) -> None:
     configure_logging("serve", process.log_level)
-    ports = _free_ports(serve.workers)
+    ports = free_ports(serve.workers)
     fleet = FleetOptions(worker=tuple(f"{_LOOPBACK}:{port}" for port in ports), worker_metrics=True)
     # Only the router faces the network.
     private = replace(process, host=_LOOPBACK)
@@ -27,7 +27,7 @@ def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, 
     supervise(Child("router", to_arguments(process, router, fleet)), workers)
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as held:
         return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
