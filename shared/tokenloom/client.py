@@ -26,6 +26,7 @@ class GenerateOptions(TypedDict, total=False):
     """The fields of `GenerateRequest`. None leaves a field unset."""
 
     model: str | None
+    adapter: str | None
     prompt_token_ids: Sequence[int] | None
     messages: Sequence[Message | pb.Message] | None
     max_tokens: int | None

@@ -83,7 +83,7 @@ class Runner:
 
     def _score(self, logits: Tensor, targets: Sequence[tuple[int, int]]) -> list[TokenScore]:
         """Each target is a token and its number of alternatives."""
-        tokens = torch.tensor([token for token, _ in targets], dtype=torch.int32, device=self._place)
+        tokens = torch.tensor([token for token, _ in targets], dtype=torch.int32).to(self._place)
         scores = self._ops.score(logits, tokens, min(max(count for _, count in targets), logits.shape[1]))
         return [
             TokenScore(token, logprob, list(zip(ids[:count], values[:count], strict=True)))

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -67,6 +68,14 @@ class Checkpoint:
                 problems.append(f"{entry.name} is {list(entry.shape)}, not {list(shape)}")
             elif entry.dtype not in _DTYPES:
                 problems.append(f"{entry.name} is {entry.dtype}, not a 16- or 32-bit float")
+        # Saved masks, rotary tables and extra heads are skipped. Skipping a bias or a layer would change the model.
+        modules = {name.rpartition(".")[0] for name in shapes}
+        extra = (name for name in self._entries if name not in shapes)
+        problems += [
+            f"{self._entries[name].name} has no place"
+            for name in extra
+            if name.removesuffix(".bias") in modules or re.search(r"\.\d+\..*\.weight$", name)
+        ]
         if problems:
             more = f"; and {len(problems) - _LISTED_PROBLEMS} more" if len(problems) > _LISTED_PROBLEMS else ""
             listed = "; ".join(problems[:_LISTED_PROBLEMS])

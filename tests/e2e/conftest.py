@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def served(tiny):
+    """`tokenloom serve` on the tiny model. Tests leave it idle and unharmed."""
+    with Server("serve", tiny, "--served-model-name=tiny", "--device=cpu", "--max-batch-size=4") as server:
+        yield server.ready()

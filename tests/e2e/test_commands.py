@@ -1,0 +1,140 @@
+"""The `tokenloom` command, as a person at a terminal meets it."""
+
+import contextlib
+import http.server
+import json
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+
+from tests.support.servers import ENDLESS, Server, eventually, run_command
+from tokenloom.cli.serve import free_ports
+
+ANY_PORTS = ("--port=0", "--http-port=0")
+
+
+def error_line(result):
+    assert result.returncode != 0
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert line.startswith("tokenloom: error: ")
+    return line
+
+
+def gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_generate_prints_the_answer_to_an_argument_or_to_standard_input(served):
+    expected = served.client.generate("Hi", seed=3, max_tokens=9, top_k=5).choices[0].text + "\n"
+    flags = ("--address", served.address, "--seed=3", "--max-tokens=9", "--top-k=5")
+    for result in (run_command("generate", "Hi", *flags), run_command("generate", "-", *flags, input="Hi")):
+        assert result.stdout == expected.replace("\r", "\n")
+
+
+def test_chat_sends_the_history_with_each_turn(served):
+    messages, expected = [{"role": "system", "content": "Be brief"}], ""
+    for line in ("Hi", "More"):
+        messages.append({"role": "user", "content": line})
+        answer = served.client.generate(messages=messages, temperature=0, max_tokens=6).choices[0].text
+        messages.append({"role": "assistant", "content": answer})
+        expected += answer + "\n"
+    flags = ("--address", served.address, "--temperature=0", "--max-tokens=6", "--system=Be brief")
+    assert run_command("chat", *flags, input="Hi\n\nMore\n").stdout == expected.replace("\r", "\n")
+
+
+def test_status_shows_the_model_and_its_worker(served):
+    output = run_command("status", "--address", served.address).stdout
+    assert "tiny: float32, context 65536" in output
+    assert served.client.list_models()[0].workers[0].address in output
+
+
+def test_bench_sends_the_load_that_it_reports(served):
+    before = served.metric("tokenloom_worker_generation_tokens_total")
+    flags = ("--requests=6", "--concurrency=2", "--input-tokens=20", "--output-tokens=50", "--json")
+    figures = json.loads(run_command("bench", "--address", served.address, *flags).stdout)
+    assert served.metric("tokenloom_worker_generation_tokens_total") - before == 300
+    assert figures["output_tokens_per_second"] * figures["seconds"] == pytest.approx(300)
+    assert 0 < figures["first_token_p50_ms"] <= figures["first_token_p99_ms"] < figures["seconds"] * 1000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["serve", "--prot=1"], "unrecognized arguments: --prot=1; see `tokenloom serve --help`"),
+        (["serve", "--dtype=int3"], "--dtype is 'int3': expected one of auto, bfloat16, float16, float32"),
+        (["serve", "--kv-cache-memory=lots"], "--kv-cache-memory is 'lots': expected a size"),
+        (
+            ["serve", "./no/such/folder", "--workers=2", *ANY_PORTS],
+            "'./no/such/folder' is neither a folder nor a hub name",
+        ),
+        (["worker", ".", *ANY_PORTS], "model '.' has no config.json"),
+        (["router"], "needs at least one --worker"),
+        (["router", "--worker=nowhere"], "--worker is 'nowhere': expected host:port"),
+        (["generate"], "needs a PROMPT"),
+        (["frobnicate"], "invalid choice"),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else " ".join(value),
+)
+def test_a_mistake_gives_one_clear_line(arguments, message):
+    assert message in error_line(run_command(*arguments))
+
+
+def test_a_client_says_when_there_is_no_router_or_the_request_is_bad(served):
+    absent = f"127.0.0.1:{free_ports(1)[0]}"
+    assert f"no router answers at {absent}" in error_line(run_command("status", "--address", absent))
+    assert "top_p is 2.0" in error_line(run_command("generate", "Hi", "--top-p=2", "--address", served.address))
+
+
+def test_a_model_that_the_hub_lacks_gives_one_clear_line(tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        result = run_command("serve", "nobody/nothing", *ANY_PORTS, env=environment)
+        hub.shutdown()
+    assert "'nobody/nothing' is not a folder, and the hub has no such model" in error_line(result)
+
+
+@pytest.mark.parametrize("command", ["serve", "worker"])
+def test_a_port_in_use_is_never_shared(served, tiny, command):
+    for flag, port in (("--port", served.port), ("--http-port", served.http_port)):
+        line = error_line(run_command(command, tiny, *ANY_PORTS, f"{flag}={port}"))
+        assert f"cannot listen on 127.0.0.1:{port}: Address already in use; choose another {flag}" in line
+
+
+@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sign: sign.name)
+def test_serve_leaves_no_process_behind(tiny, sign):
+    injected = {"TOKENLOOM_PORT": "tcp://127.0.0.1:50051"}
+    with Server("serve", tiny, "--device=cpu", "--workers=2", "--drain-timeout=1", env=injected) as server:
+        stream = server.ready(workers=2).client.stream(**ENDLESS)
+        next(stream)
+        assert len({sample.labels["worker"] for sample in server.samples() if "worker" in sample.labels}) == 2
+        children = server.process.children(recursive=True)
+        assert len(children) == 3
+        os.killpg(server.process.pid, sign)  # as a terminal does
+        assert server.process.wait(30) == (-sign if sign == signal.SIGKILL else 0)
+        eventually(lambda: all(map(gone, children)), 10)
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("moment", ["", "loading"], ids=["at once", "while loading"])
+def test_ctrl_c_during_start_up_is_quiet_and_leaves_no_process_behind(tiny, moment):
+    with Server("serve", tiny, "--device=cpu") as server:
+        eventually(lambda: len(server.process.children()) == 2 and moment in server.log)
+        children = server.process.children()
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 0
+        assert all(map(gone, children))
+        assert "Traceback" not in server.log

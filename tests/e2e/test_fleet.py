@@ -1,0 +1,153 @@
+"""Several workers, and workers that die, drain or hang."""
+
+import contextlib
+import signal
+import sys
+
+import pytest
+
+from tests.support.checkpoints import save_tiny
+from tests.support.instruction_sets import needs_kernels
+from tests.support.servers import ENDLESS, Server, eventually, joined
+from tokenloom.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+
+SAMPLED = {
+    "prompt": "Hi",
+    "seed": 9,
+    "n": 2,
+    "max_tokens": 2000,
+    "ignore_eos": True,
+    "frequency_penalty": 0.1,
+    "logprobs": 0,
+}
+
+
+def worker(model, *arguments, **options):
+    return Server("worker", model, "--device=cpu", "--threads=1", *arguments, **options)
+
+
+@contextlib.contextmanager
+def fleet(*workers, flags=()):
+    with contextlib.ExitStack() as stack:
+        addresses = [stack.enter_context(each).address for each in workers]
+        yield stack.enter_context(Server("router", "--worker", *addresses, *flags)).ready(len(workers)), *workers
+
+
+def running(server):
+    return server.metric("tokenloom_worker_requests_running")
+
+
+def faulty(fault):
+    """`tokenloom`, with `fault` run in every step of a prompt that starts with token 7."""
+    code = f"""
+import os, time
+from tokenloom.cli.main import main
+from tokenloom_worker.scheduling.scheduler import Scheduler
+commit = Scheduler.commit
+def patched(self, plan, results):
+    if plan.slices[0].start == 0 and plan.slices[0].tokens[0] == 7:
+        {fault}
+    return commit(self, plan, results)
+Scheduler.commit = patched
+main()
+"""
+    return sys.executable, "-c", code
+
+
+def test_requests_go_to_the_least_loaded_worker_counting_other_routers_too(tiny):
+    with (
+        fleet(worker(tiny), worker(tiny)) as (router, first, second),
+        Server("router", "--worker", first.address) as other,
+    ):
+        streams = [other.ready().client.stream(**ENDLESS, n=3)]
+        next(streams[0])
+        eventually(lambda: sum(each.running for each in router.client.list_models()[0].workers) == 3)
+        loads = []
+        for _ in range(5):
+            streams.append(router.client.stream(**ENDLESS))
+            next(streams[-1])
+            loads.append((running(first), running(second)))
+        assert loads == [(3, 1), (3, 2), (3, 3), (4, 3), (4, 4)]
+
+
+@needs_kernels
+@pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGTERM], ids=lambda sign: sign.name)
+def test_a_stream_outlives_its_worker_and_is_unchanged(tiny, sign):
+    with fleet(worker(tiny, "--drain-timeout=0"), worker(tiny)) as (router, first, _):
+        stream = router.client.stream(**SAMPLED, prompt_logprobs=0)
+        responses = [next(stream)]
+        first.process.send_signal(sign)
+        responses += stream
+        assert router.metric("tokenloom_router_failovers_total") == 1
+
+        undisturbed = router.client.generate(**SAMPLED, prompt_logprobs=0)
+        for choice in undisturbed.choices:
+            assert joined(responses, choice.index) == (choice.text, choice.token_ids)
+            deltas = [delta for response in responses for delta in response.choices if delta.index == choice.index]
+            assert [score for delta in deltas for score in delta.logprobs] == list(choice.logprobs)
+        assert [score for response in responses for score in response.prompt_logprobs] == list(
+            undisturbed.prompt_logprobs
+        )
+        assert responses[-1].usage == undisturbed.usage
+
+
+def test_a_stream_never_goes_on_with_other_weights(tiny, tmp_path):
+    other = save_tiny(tmp_path, "llama", seed=1, max_position_embeddings=65536)
+    workers = worker(tiny, "--served-model-name=m"), worker(other, "--served-model-name=m")
+    with fleet(*workers, flags=["--worker-wait=1"]) as (router, first, _):
+        stream = router.client.stream(**ENDLESS)
+        next(stream)
+        first.process.kill()
+        with pytest.raises(UnavailableError, match="no worker for this model was ready within 1 s"):
+            list(stream)
+        assert router.client.generate("Hi", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_with_two_models_a_request_must_name_one(tiny):
+    with fleet(worker(tiny, "--served-model-name=a"), worker(tiny, "--served-model-name=b")) as (router, _, second):
+        with pytest.raises(InvalidArgumentError, match="model is empty; it must be one of a, b"):
+            router.client.generate("Hi")
+        router.client.generate("Hi", model="b", max_tokens=1)
+        assert second.metric("tokenloom_worker_generation_tokens_total") == 1
+
+
+def test_on_sigterm_a_worker_takes_nothing_new_finishes_its_streams_and_exits(tiny):
+    with fleet(worker(tiny)) as (router, only):
+        stream = router.client.stream(**ENDLESS | {"max_tokens": 4000})
+        responses = [next(stream)]
+        only.process.send_signal(signal.SIGTERM)
+        eventually(lambda: router.health() is False, 10)
+        assert len(joined([*responses, *stream])[1]) == 4000
+        assert only.process.wait(20) == 0
+
+
+def test_a_stuck_step_fails_liveness_but_loading_idling_and_long_prefills_do_not(tiny):
+    with worker(tiny, "--step-timeout=1", program=faulty("time.sleep(600)")) as stuck:
+        eventually(lambda: stuck.health("liveness") is not None)
+        with Server("router", "--worker", stuck.address) as router:
+            eventually(lambda: stuck.health("liveness") is not True or router.health())
+            assert router.ready().client.generate(prompt_token_ids=[5] * 25_000, max_tokens=1).choices
+            assert "longer than" not in stuck.log
+            assert stuck.health("liveness")
+            with pytest.raises(DeadlineExceededError):
+                router.client.generate(prompt_token_ids=[7], timeout=0.5)
+            eventually(lambda: stuck.health("liveness") is False, 10)
+
+
+def test_a_request_that_keeps_killing_workers_is_failed(tiny):
+    workers = [worker(tiny, program=faulty("raise MemoryError")) for _ in range(4)]
+    with fleet(*workers) as (router, *_):
+        with pytest.raises(UnavailableError, match="3 workers in a row were lost"):
+            router.client.generate(prompt_token_ids=[7])
+        assert [each.process.wait(20) for each in workers[:3]] == [1, 1, 1]
+        assert router.client.generate("Hi", max_tokens=1).choices
+
+
+@needs_kernels
+def test_serve_restarts_a_dead_worker_and_the_stream_goes_on(served):
+    expected = joined([served.client.generate(**SAMPLED)])
+    victim, stream = served.child("worker"), served.client.stream(**SAMPLED)
+    responses = [next(stream)]
+    victim.kill()
+    assert joined([*responses, *stream]) == expected
+    assert served.child("worker").pid != victim.pid

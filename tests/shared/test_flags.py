@@ -1,0 +1,55 @@
+import argparse
+
+import pytest
+
+from tokenloom.errors import StartupError
+from tokenloom.flags import add_flags, read_flags, to_arguments
+from tokenloom.options import EngineOptions, FleetOptions, RouterOptions
+from tokenloom.sizes import format_size, parse_size
+
+
+def parse(group, *arguments, **environment):
+    parser = argparse.ArgumentParser()
+    add_flags(parser, group)
+    return read_flags(group, parser.parse_args(arguments), environment)
+
+
+def test_a_flag_beats_its_variable_which_beats_the_default():
+    assert parse(RouterOptions).port == 50051
+    assert parse(RouterOptions, TOKENLOOM_PORT="7").port == 7
+    assert parse(RouterOptions, "--port", "0", TOKENLOOM_PORT="7").port == 0
+
+
+def test_variables_that_kubernetes_injects_for_a_service_are_ignored():
+    injected = {"TOKENLOOM_PORT": "tcp://10.0.0.7:50051", "TOKENLOOM_HTTP_PORT": "tcp://10.0.0.8:80"}
+    assert parse(RouterOptions, **injected) == RouterOptions()
+
+
+def test_lists_and_switches_can_come_from_variables():
+    options = parse(FleetOptions, TOKENLOOM_WORKER="a:1, dns:///b.svc:2,[::1]:3", TOKENLOOM_WORKER_METRICS="True")
+    assert options == FleetOptions(("a:1", "dns:///b.svc:2", "[::1]:3"), True)
+
+
+def test_options_reach_a_child_process_unchanged():
+    engine = EngineOptions(model="a b", dtype="float16", kv_cache_memory=5 << 30, prefix_cache=False, threads=3)
+    fleet = FleetOptions(("a:1", "b:2"), True)
+    assert parse(EngineOptions, *to_arguments(engine), TOKENLOOM_PREFIX_CACHE="1") == engine
+    assert parse(FleetOptions, *to_arguments(fleet)) == fleet
+
+
+def test_a_bad_value_is_reported_with_where_it_came_from():
+    with pytest.raises(StartupError, match="--port is '70000': expected a whole number from 0 to 65535"):
+        parse(RouterOptions, "--port", "70000")
+    with pytest.raises(StartupError, match="TOKENLOOM_WORKER_WAIT is 'nan'"):
+        parse(RouterOptions, TOKENLOOM_WORKER_WAIT="nan")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("4GiB", 4 << 30), ("4Gi", 4 << 30), ("1.5 gb", 1_500_000_000), ("64M", 64_000_000), ("12", 12)]
+)
+def test_sizes_are_read_as_kubernetes_reads_them(text, size):
+    assert parse_size(text) == size
+
+
+def test_sizes_are_shown_in_binary_units():
+    assert [format_size(size) for size in (12, 1536, 5 << 30)] == ["12 B", "1.5 KiB", "5 GiB"]

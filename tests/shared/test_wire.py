@@ -1,0 +1,34 @@
+import pytest
+
+from tokenloom import wire
+from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
+
+
+def across(message):
+    return type(message).FromString(message.SerializeToString())
+
+
+@pytest.mark.parametrize("logprobs", [None, 0, 3])
+def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs):
+    sampling = Sampling(
+        max_tokens=5,
+        seed=-(2**63),
+        temperature=0,
+        logit_bias={7: -1.5},
+        stop_token_ids=frozenset({1, 2}),
+        logprobs=logprobs,
+    )
+    request = TokenRequest([3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s")
+    assert wire.decode_request(across(wire.encode_request(0, request))) == request
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        TokenEvent(7, 1, [5]),
+        TokenEvent(7, 0, [5], [TokenScore(5, 0.0, [(5, 0.0)])], FinishReason.LENGTH, 0, [TokenScore(3, None, [])]),
+        TokenEvent(7, 0, [], error=""),
+    ],
+)
+def test_an_event_crosses_to_the_router_unchanged(event):
+    assert wire.decode_event(across(wire.encode_event(7, event))) == event

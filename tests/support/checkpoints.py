@@ -1,0 +1,53 @@
+"""Tiny random checkpoints, written by transformers and so in their true layout."""
+
+import copy
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.tokenizers import BOS, CHAT_TEMPLATE, EOS, byte_level
+
+VOCAB_SIZE = 300  # more than the tokenizer has, as with a padded vocabulary
+_LLAMA_STYLE = {"hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "max_position_embeddings": 512}
+_SHAPES = {
+    "llama": _LLAMA_STYLE | {"num_attention_heads": 6, "num_key_value_heads": 2},
+    "gpt_neox": _LLAMA_STYLE | {"num_attention_heads": 4},
+    "gpt2": {"n_embd": 80, "n_head": 4, "n_layer": 3, "n_positions": 512},
+}
+
+
+def save_tiny(folder, family, seed=0, shard_size="1GB", **options):
+    settings = _SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS} | copy.deepcopy(options)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        # Large enough that attention is peaked, and that a norm's weight or a bias in the wrong place shows.
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_gain
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    byte_level().save(str(folder / "tokenizer.json"))
+    chat = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(chat))
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+def load_oracle(model, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+@torch.inference_mode()
+def oracle_logprobs(oracle, tokens):
+    """[len(tokens) - 1, vocabulary]: row i is for the token after tokens[i]."""
+    return oracle(torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)

@@ -1,0 +1,108 @@
+"""Real tokenloom processes on loopback."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from tokenloom.cli.serve import free_ports
+from tokenloom.client import Client
+
+TOKENLOOM = (sys.executable, "-m", "tokenloom")
+ENDLESS = {"prompt": "Go on", "max_tokens": 60_000, "ignore_eos": True}  # minutes, on the tiny model
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def run_command(*arguments, input=None, env=None, program=TOKENLOOM):
+    command = [*program, *map(str, arguments)]
+    return subprocess.run(
+        command, input=input, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120
+    )
+
+
+class Server:
+    """`tokenloom COMMAND` on free ports. As a context manager, it ends with all that it started."""
+
+    def __init__(self, command, *arguments, program=TOKENLOOM, port=None, env=None, cwd=None):
+        free, self.http_port = free_ports(2)
+        self.port = port or free
+        self.address = f"127.0.0.1:{self.port}"
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        line = [*program, command, *map(str, arguments), f"--port={self.port}", f"--http-port={self.http_port}"]
+        with open(self._log.name, "a") as log:
+            self.process = psutil.Popen(line, stderr=log, env=os.environ | (env or {}), cwd=cwd, start_new_session=True)
+        self.client = Client(self.address)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (self.process, *self.process.children()):
+                process.send_signal(signal.SIGKILL)
+        self.process.wait()
+        print(self.log)  # pytest shows it if the test failed
+        self._log.close()
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def health(self, service=""):
+        """True, False, or None if nothing answers."""
+        with grpc.insecure_channel(self.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            try:
+                reply = health_pb2_grpc.HealthStub(channel).Check(
+                    health_pb2.HealthCheckRequest(service=service), timeout=10
+                )
+            except grpc.RpcError:
+                return None
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    def ready(self, workers=None):
+        eventually(lambda: self.health() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        if workers:
+            eventually(lambda: self.metric("tokenloom_router_workers_ready") == workers)
+        return self
+
+    def samples(self):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.http_port}/metrics", timeout=10) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum over the series that have these labels."""
+        return sum(each.value for each in self.samples() if each.name == name and labels.items() <= each.labels.items())
+
+    def idle(self):
+        names = {"requests_running", "requests_waiting", "requests_queued", "kv_cache_usage_ratio"}
+        gauges = [each.value for each in self.samples() if each.name.split("_", 2)[-1] in names]
+        return gauges and not any(gauges)
+
+    def child(self, role):
+        return next(child for child in self.process.children() if role in child.cmdline())
+
+
+def joined(responses, index=0):
+    """The text and tokens of one choice of a stream, or of a list with one whole answer."""
+    choices = [choice for response in responses for choice in response.choices if choice.index == index]
+    return "".join(choice.text for choice in choices), [token for choice in choices for token in choice.token_ids]

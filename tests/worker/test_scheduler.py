@@ -1,0 +1,232 @@
+"""The scheduler against a runner whose cache holds the prefixes themselves, so that a wrong block shows."""
+
+import random
+from collections import Counter, defaultdict, deque
+
+import pytest
+
+from tests.support.engines import Answer, request
+from tokenloom.tokens import FinishReason, Load, TokenScore
+from tokenloom_worker.scheduling.plan import InFlight, SliceResult
+from tokenloom_worker.scheduling.scheduler import Limits, Scheduler
+
+STOP = 0
+
+
+def next_token(prefix, choice):
+    return hash((*prefix, choice)) % 7
+
+
+def expected_tokens(each, choice):
+    tokens = list(each.prompt)
+    while len(tokens) < len(each.prompt) + each.sampling.max_tokens:
+        tokens.append(next_token(tokens, choice))
+        if tokens[-1] in each.sampling.stop_token_ids:
+            break
+    return tokens[len(each.prompt) :]
+
+
+class Bench:
+    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True):
+        self.limits = Limits(blocks, block_size, blocks * block_size, tokens, size)
+        self.scheduler = Scheduler(self.limits, prefix_cache)
+        self.answers = defaultdict(Answer)
+        self.outstanding = deque()
+        self.computed = 0
+        self._slots = {}
+        self._results = {}
+
+    def plan(self):
+        if plan := self.scheduler.plan():
+            assert sum(piece.length for piece in plan.slices) <= self.limits.max_batch_tokens
+            assert len(plan.slices) <= self.limits.max_batch_size
+            self.outstanding.append(plan)
+        return plan
+
+    def commit(self, error=None):
+        plan = self.outstanding.popleft()
+        written = Counter(self._slot(p, i) for p in plan.slices for i in range(p.start, p.start + p.length))
+        read = {self._slot(piece, index) for piece in plan.slices for index in range(piece.start)}
+        assert max(written.values()) == 1
+        assert not read & written.keys()
+        self._results[plan.number] = [self._compute(piece) for piece in plan.slices]
+        results = [SliceResult(error=error)] * len(plan.slices) if error else self._results[plan.number]
+        for event in self.scheduler.commit(plan, results):
+            assert self.answers[event.key, event.choice].finish_reason is None
+            self.answers[event.key, event.choice].add(event)
+
+    def step(self, error=None):
+        self.plan()
+        self.commit(error)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.plan() and not self.outstanding:
+                assert self.scheduler.load == Load(0, 0, 0.0)
+                return
+            self.commit()
+        pytest.fail("the requests never ended")
+
+    def check_references(self):
+        pool = self.scheduler.pool
+        held = Counter(block for sequence in self.scheduler._running for block in sequence.blocks)
+        assert [pool.users(block) for block in range(pool.size)] == [held[block] for block in range(pool.size)]
+        assert pool.available == pool.size - len(held)
+
+    def _slot(self, piece, index):
+        return piece.blocks[index // self.limits.block_size], index % self.limits.block_size
+
+    def _compute(self, piece):
+        tokens = piece.tokens
+        if isinstance(tokens, InFlight):
+            tokens = self._results[tokens.plan][tokens.slice].token_ids
+        prefix = ()
+        for index in range(piece.start):
+            stored = self._slots[self._slot(piece, index)]
+            assert stored[:-1] == prefix, "this slot was computed for another prefix"
+            prefix = stored
+        for index, token in enumerate(tokens, piece.start):
+            self._slots[self._slot(piece, index)] = prefix = (*prefix, token)
+        self.computed += len(tokens)
+        scores = []
+        if piece.scoring:  # the "logprob" is the position that it was taken at
+            scores = [TokenScore(t, p) for p, t in enumerate(piece.scoring.targets, piece.start + piece.scoring.offset)]
+        if not piece.draw:
+            return SliceResult(prompt_logprobs=scores)
+        assert piece.draw.position == len(prefix)
+        assert not piece.draw.sampling.penalizes or tuple(piece.draw.history) == prefix
+        return SliceResult([next_token(prefix, piece.draw.choice)], prompt_logprobs=scores)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed):
+    draw = random.Random(seed)
+    bench = Bench(
+        draw.randint(4, 24), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6), draw.random() < 0.9
+    )
+    depth, longest = draw.choice([1, 1, 2, 4]), bench.limits.max_model_len
+    stems = [draw.choices(range(7), k=longest) for _ in range(3)]
+    requests, aborted = [], set()
+    for _ in range(300):
+        action = draw.random()
+        if action < 0.12:
+            length = draw.randint(1, longest - 1)
+            prompt = draw.choice(stems)[: length - 1] + draw.choices(range(7))
+            each = request(
+                prompt,
+                draw.randint(1, longest - length),
+                n=draw.choice([1, 1, 3]),
+                priority=draw.choice([0, 0, -1, 1]),
+                stop_token_ids=frozenset(draw.choice([(), (STOP,)])),
+                prompt_logprobs=draw.choice([None, None, 0]),
+                presence_penalty=draw.choice([0, 0, 1]),
+            )
+            bench.scheduler.add(len(requests), each)
+            requests.append(each)
+        elif action < 0.16 and requests:
+            key, choice = draw.randrange(len(requests)), draw.choice([None, 0, 1])
+            bench.scheduler.abort(key, choice)
+            aborted |= {(key, index) for index in range(3) if choice in (None, index)}
+        elif (len(bench.outstanding) == depth or not bench.plan()) and bench.outstanding:
+            bench.commit()
+        bench.check_references()
+    bench.finish()
+    bench.check_references()
+
+    for key, each in enumerate(requests):
+        for choice in each.choices:
+            answer, expected = bench.answers[key, choice], expected_tokens(each, choice)
+            if (key, choice) in aborted:
+                assert answer.tokens == expected[: len(answer.tokens)]
+                continue
+            stopped = expected[-1] in each.sampling.stop_token_ids
+            assert (answer.tokens, answer.finish_reason) == (
+                expected,
+                FinishReason.STOP if stopped else FinishReason.LENGTH,
+            )
+            scored = each.prompt if choice == 0 and each.sampling.prompt_logprobs is not None else []
+            assert answer.prompt_logprobs == [
+                TokenScore(token, index - 1 if index else None) for index, token in enumerate(scored)
+            ]
+
+
+def test_a_prompt_of_whole_blocks_hits_the_cache_but_recomputes_its_last_token():
+    bench = Bench()
+    for key in range(2):
+        bench.scheduler.add(key, request([1, 2, 3, 4, 5, 6, 1, 2]))
+        bench.finish()
+    assert [bench.answers[key, 0].cached_tokens for key in range(2)] == [0, 4]
+    assert bench.answers[0, 0] == bench.answers[1, 0]
+
+
+@pytest.mark.parametrize(("prefix_cache", "salt", "hits"), [(True, "a", 16), (True, "b", 0), (False, "a", 0)])
+def test_only_requests_with_one_salt_share_a_prefix(prefix_cache, salt, hits):
+    bench = Bench(prefix_cache=prefix_cache)
+    for key, each in enumerate(["a", salt]):
+        bench.scheduler.add(key, request([1] * 17, cache_salt=each))
+        bench.finish()
+    assert bench.answers[1, 0].cached_tokens == hits
+
+
+@pytest.mark.parametrize("ending", ["cancel", "fail"])
+def test_a_prefill_that_ends_early_leaves_only_its_computed_blocks_to_hit(ending):
+    bench, each = Bench(tokens=10), request([1, 2, 3] * 12)
+    bench.scheduler.add(0, each)
+    bench.step()
+    if ending == "cancel":
+        bench.plan()
+        bench.scheduler.abort(0)
+        bench.commit()
+    else:
+        bench.step(error="broken")
+        assert bench.answers[0, 0].error == "broken"
+    bench.scheduler.add(1, each)
+    bench.finish()
+    assert (bench.answers[1, 0].cached_tokens, bench.answers[1, 0].tokens) == (8, expected_tokens(each, 0))
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_the_choices_of_a_request_share_its_prompt(prefix_cache):
+    bench = Bench(prefix_cache=prefix_cache)
+    bench.scheduler.add(0, request([1] * 41, max_tokens=3, n=5))
+    bench.step()
+    bench.step()
+    assert bench.scheduler.load == Load(5, 0, (10 + 5) / 64)
+    bench.finish()
+    assert bench.computed == 40 + 5 * 3
+
+
+def test_two_requests_that_outgrow_the_cache_finish_without_taking_turns_for_ever():
+    bench, requests = Bench(blocks=8), [request([first] * 4, max_tokens=20) for first in (1, 2)]
+    for key, each in enumerate(requests):
+        bench.scheduler.add(key, each)
+    bench.finish()
+    assert [bench.answers[key, 0].tokens for key in range(2)] == [expected_tokens(each, 0) for each in requests]
+    assert bench.scheduler.totals.preemptions == 1
+
+
+@pytest.mark.parametrize("limit", [{"size": 1}, {"blocks": 8}], ids=["batch full", "cache full"])
+def test_an_urgent_request_preempts_a_running_one_and_an_equal_one_waits(limit):
+    bench = Bench(**limit)
+    for key, priority in enumerate([0, 0, -1]):
+        bench.scheduler.add(key, request([key + 1] * 20, max_tokens=10, priority=priority))
+        bench.step()
+    assert [len(bench.answers[key, 0].tokens) for key in range(3)] == [2, 0, 1]
+
+
+def test_nothing_is_preempted_for_a_request_that_would_still_not_fit():
+    bench = Bench(blocks=10)
+    for key, (priority, length) in enumerate([(-2, 21), (5, 2), (0, 21)]):
+        bench.scheduler.add(key, request([key + 1] * length, priority=priority))
+        bench.step()
+    assert (bench.scheduler.totals.preemptions, bench.scheduler.load.waiting) == (0, 1)
+
+
+def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prefill():
+    bench = Bench(tokens=8)
+    bench.scheduler.add(0, request([1], max_tokens=50))
+    bench.step()
+    bench.scheduler.add(1, request([2] * 70, priority=-1))
+    for _ in range(10):
+        bench.step()
+    assert [len(bench.answers[key, 0].tokens) for key in range(2)] == [11, 1]

@@ -1,0 +1,167 @@
+"""What cannot work says so at start-up, by name and with the numbers."""
+
+import codecs
+
+import pytest
+import torch
+
+from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.engines import engine_for
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom_worker.ops.cpu import device, limits
+from tokenloom_worker.startup import start_engine
+
+BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # keys and values, layers, KV heads, head size, tokens, float32
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_tiny(tmp_path, "llama")
+
+
+def test_every_missing_or_misshapen_tensor_is_named_at_once(folder):
+    def damage(tensors):
+        del tensors["model.layers.1.mlp.up_proj.weight"], tensors["lm_head.weight"]
+        return tensors | {"model.norm.weight": torch.ones(7)}
+
+    edit_tensors(folder, damage)
+    with pytest.raises(StartupError) as caught:
+        engine_for(folder)
+    for problem in (
+        "layers.1.mlp.up_proj.weight is missing",
+        "lm_head.weight is missing",
+        "norm.weight is [7], not [96]",
+    ):
+        assert problem in str(caught.value)
+
+
+def test_a_weight_that_the_config_leaves_no_place_for_is_refused(folder):
+    edit_tensors(folder, lambda tensors: tensors | {"model.layers.0.self_attn.q_proj.bias": torch.ones(96)})
+    with pytest.raises(StartupError, match=r"q_proj\.bias has no place"):
+        engine_for(folder)
+
+
+def test_a_missing_or_truncated_shard_is_named(tmp_path):
+    shard = sorted(save_tiny(tmp_path, "llama", shard_size="100KB").glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(StartupError, match=f"{shard.name} is not a whole safetensors file"):
+        engine_for(tmp_path)
+    shard.unlink()
+    with pytest.raises(StartupError, match=f"lacks shards that its index names: {shard.name}"):
+        engine_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "model_type in config.json is 'mamba'; it must be one of gpt2, gpt_neox, llama"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_type in config.json is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "novel"}}, "rope_type in config.json is 'novel'"),
+        ({"hidden_size": "96"}, "hidden_size in config.json is '96'; it must be a positive whole number"),
+        ({"vocab_size": None}, "vocab_size in config.json is missing"),
+        ({"hidden_act": "mish"}, "hidden_act in config.json is 'mish'"),
+        ({"num_key_value_heads": 4}, "6 attention heads, which its 4 KV heads do not divide"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "only unquantized checkpoints"),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else str(value),
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_key(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(StartupError, match=message):
+        engine_for(folder)
+
+
+@pytest.mark.parametrize(("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
+def test_files_saved_on_windows_give_the_same_model(folder, mark, encoding):
+    before = engine_for(folder).card
+    for path in folder.glob("*.json"):
+        path.write_bytes(mark + path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert engine_for(folder).card == before
+
+
+def test_the_fingerprint_follows_weights_and_dtype_but_not_path_sharding_or_limits(tmp_path):
+    def fingerprint(name, dtype="auto", max_model_len=None, **options):
+        return engine_for(
+            save_tiny(tmp_path / name, "llama", **options), dtype=dtype, max_model_len=max_model_len
+        ).card.fingerprint
+
+    base = fingerprint("a")
+    assert fingerprint("b", shard_size="100KB", max_model_len=64) == base
+    assert len({base, fingerprint("c", seed=1), fingerprint("d", dtype="bfloat16")}) == 3
+
+
+def test_a_context_that_the_cache_cannot_hold_is_lowered_unless_it_was_asked_for(folder, caplog):
+    assert engine_for(folder, kv_cache_memory=8 * BLOCK_BYTES).card.max_model_len == 128
+    assert "holds only 128 tokens, so that is the limit" in caplog.text
+    with pytest.raises(StartupError, match=r"200 tokens needs 104 KiB of KV cache, but 64 KiB holds only 128"):
+        engine_for(folder, kv_cache_memory=8 * BLOCK_BYTES, max_model_len=200)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 513}, "--max-model-len is 513, but the model has only 512 positions"),
+        ({"kv_cache_memory": 1 << 50}, "--kv-cache-memory is 1024 TiB, but only"),
+        ({"kv_cache_memory": 100}, "cannot hold one block of 8 KiB"),
+        ({"device": "cuda:99"}, "--device cuda:99 cannot be used"),
+        ({"device": "abacus"}, "--device abacus cannot be used"),
+    ],
+)
+def test_impossible_options_are_refused(folder, options, message):
+    with pytest.raises(StartupError, match=message):
+        engine_for(folder, **options)
+
+
+def test_an_instruction_set_that_is_not_there_is_refused(folder, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "sse9")
+    with pytest.raises(StartupError, match=r"TOKENLOOM_CPU_KERNELS is 'sse9', but .* offer .*reference"):
+        engine_for(folder)
+
+
+def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monkeypatch):
+    monkeypatch.setattr(device, "free_memory", lambda: 256 * BLOCK_BYTES)
+    assert start_engine(EngineOptions(str(folder), device="cpu"), colocated=2).scheduler.limits.blocks == 64
+    monkeypatch.setattr(device, "free_memory", lambda: 1024)
+    with pytest.raises(StartupError, match=r"the weights need [\d.]+ KiB, but cpu has 1 KiB free"):
+        engine_for(folder)
+
+
+def test_progress_rises_to_the_whole(folder):
+    seen = []
+    start_engine(EngineOptions(str(folder), device="cpu"), progress=lambda done, total: seen.append(done / total))
+    assert (seen, seen[-1], len(seen)) == (sorted(seen), 1, 21)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/app",
+            "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+            "sys/fs/cgroup/pod/memory.max": "4000",
+            "sys/fs/cgroup/pod/memory.current": "1500",
+            "sys/fs/cgroup/pod/memory.stat": "anon 1000\ninactive_file 300\nactive_file 200",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "4000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "1500",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
+        },
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_a_small_container_on_a_large_host_gets_its_own_limits(tmp_path, monkeypatch, files):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert limits.usable_threads(tmp_path) == 64
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert (limits.usable_threads(tmp_path), limits.free_memory(tmp_path)) == (2, 3000)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {5})
+    assert limits.usable_threads(tmp_path) == 1
