@@ -109,11 +109,16 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
             if isinstance(opt.default, tuple):
                 raw = [part.strip() for part in raw.split(",")]
         parse = _switch if isinstance(opt.default, bool) else opt.parse
-        try:
-            values[opt.name] = tuple(map(parse, raw)) if isinstance(raw, list) else parse(str(raw))
-        except ValueError as error:
-            raise StartupError(f"{source} is {raw!r}: {error}") from None
+        parsed = tuple(_parse(parse, str(text), source) for text in (raw if isinstance(raw, list) else [raw]))
+        values[opt.name] = parsed if isinstance(opt.default, tuple) else parsed[0]
     return group(**values)
+
+
+def _parse(parse: Callable[[str], T], text: str, source: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise StartupError(f"{source} is {text!r}: {error}") from None
 
 
 def to_arguments(*groups: Any) -> list[str]:

@@ -25,7 +25,11 @@ def loading_progress() -> Iterator[Callable[[int, int], None]]:
     def update(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
         # Shown only while tensors are read: the hub client draws its own bars before that.
-        (bar.start if done < total else bar.stop)()
+        if done == total:
+            bar.stop()
+        elif not bar.live.is_started:
+            bar.start()
+            bar.console.show_cursor()  # a worker that is stopped now would leave it hidden
 
     try:
         yield update

@@ -24,18 +24,19 @@ class Child:
         self.command = command
         self._arguments = arguments
         self._process: asyncio.subprocess.Process | None = None
+        self._lines: list[str] = []  # what the current process has said
         self._stopping = False
 
     async def keep_running(self) -> None:
         """Returns once the child was told to stop and has. A child that never got ready is not tried again."""
         was_ready, failures = False, 0
         while not self._stopping:
-            lines, status = await self._run_once()
+            status = await self._run_once()
             if self._stopping:
                 return
-            was_ready, failures = (True, 0) if READY in lines else (was_ready, failures + 1)
+            was_ready, failures = (True, 0) if READY in self._lines else (was_ready, failures + 1)
             ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            problem = next((line for line in lines if line != READY), f"the {self.command} {ending}")
+            problem = next((line for line in self._lines if line != READY), f"the {self.command} {ending}")
             if not was_ready or failures > _MAX_FAILED_RESTARTS:
                 raise StartupError(problem)
             log.error("%s; starting the %s again", problem, self.command)
@@ -43,11 +44,14 @@ class Child:
 
     def stop(self, sign: signal.Signals) -> None:
         self._stopping = True
+        if sign == signal.SIGINT and READY not in self._lines:
+            sign = signal.SIGTERM  # it has nothing to drain, and SIGINT during its imports would print a traceback
         if self._process:
             with contextlib.suppress(ProcessLookupError):
                 self._process.send_signal(sign)
 
-    async def _run_once(self) -> tuple[list[str], int]:
+    async def _run_once(self) -> int:
+        self._lines = []
         ours, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps the terminal's Ctrl-C from it: the supervisor decides the order.
@@ -62,7 +66,9 @@ class Child:
             self.stop(signal.SIGKILL)
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         with contextlib.closing(writer):
-            return (await reader.read()).decode().splitlines(), await self._process.wait()
+            async for line in reader:
+                self._lines.append(line.decode().strip())
+            return await self._process.wait()
 
 
 def supervise(router: Child, workers: Sequence[Child]) -> None:
@@ -78,7 +84,6 @@ async def _supervise(router: Child, workers: Sequence[Child]) -> None:
         loop.call_later(_KILL_AFTER, stop_all, signal.SIGKILL)
 
     loop.add_signal_handler(signal.SIGINT, stop_all)
-    loop.add_signal_handler(signal.SIGHUP, stop_all)
     # The router drains first. Once it is gone, the workers have nothing left to finish.
     loop.add_signal_handler(signal.SIGTERM, router.stop, signal.SIGTERM)
 
