@@ -6,6 +6,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
 
 from tests.support.tokenizers import BOS, CHAT_TEMPLATE, EOS, byte_level
 
@@ -19,7 +20,9 @@ _SHAPES = {
 
 
 def save_tiny(folder, family, seed=0, shard_size="1GB", **options):
-    settings = _SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS} | copy.deepcopy(options)
+    settings = (
+        _SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS} | copy.deepcopy(options)
+    )
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -44,7 +47,11 @@ def edit_tensors(folder, change):
 
 
 def load_oracle(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    for module in oracle.modules():
+        if isinstance(module, Conv1D):  # the same values; in GPT-2's own order, 16 bits take minutes on a CPU
+            module.weight.data = module.weight.data.T.contiguous().T
+    return oracle
 
 
 @torch.inference_mode()

@@ -59,6 +59,26 @@ Span<float> widen_span(const Span<T>& from, long size, long padded, float* keys,
   return span;
 }
 
+// sum[r][v] += scalar(r) * vector(v). The shorter side stays in registers while the longer one passes by.
+template <long R, long V, class Scalar, class Vector>
+TL_INLINE void add_outer_product(Vec (&sum)[R][V], Scalar scalar, Vector vector) {
+  if constexpr (R < V) {
+    Vec held[R];
+    TL_UNROLL for (long r = 0; r < R; r++) held[r] = splat(scalar(r));
+    TL_UNROLL for (long v = 0; v < V; v++) {
+      const Vec passing = vector(v);
+      TL_UNROLL for (long r = 0; r < R; r++) accumulate(sum[r][v], held[r], passing);
+    }
+  } else {
+    Vec held[V];
+    TL_UNROLL for (long v = 0; v < V; v++) held[v] = vector(v);
+    TL_UNROLL for (long r = 0; r < R; r++) {
+      const Vec passing = splat(scalar(r));
+      TL_UNROLL for (long v = 0; v < V; v++) accumulate(sum[r][v], passing, held[v]);
+    }
+  }
+}
+
 // scores[R, kSpan] = queries[R, size] x keys, V vectors of keys at a time. `next` is the span to fetch meanwhile.
 template <long R, long V, class T>
 __attribute__((noinline)) void score_keys(const float* queries, long stride, long size, const Span<T>& span,
@@ -68,19 +88,14 @@ __attribute__((noinline)) void score_keys(const float* queries, long stride, lon
     TL_UNROLL for (long v = 0; v < V; v++) keys[v] = span.key_vector(first + v);
     Vec sum[R][V] = {};
     for (long i = 0, at = 0; i < size; i++, at += span.key_stride) {
-      Vec key[V];
-      TL_UNROLL for (long v = 0; v < V; v++) {
-        if (R <= kFewRows && V > 2 && v * kLanes % kKeyGroup == 0) {
+      if constexpr (V > 2) {  // the span is still in the cache's memory, so its values and the next keys are cold
+        TL_UNROLL for (long v = 0; v < V; v += kKeyGroup / kLanes) {
           const long group = (first + v) * kLanes / kKeyGroup;
           __builtin_prefetch(span.values[group] + i * kKeyGroup, 0, 2);
           __builtin_prefetch(next->keys[group] + at, 0, 2);
         }
-        key[v] = load(keys[v] + at);
       }
-      TL_UNROLL for (long r = 0; r < R; r++) {
-        const Vec query = splat(queries[r * stride + i]);
-        TL_UNROLL for (long v = 0; v < V; v++) accumulate(sum[r][v], query, key[v]);
-      }
+      add_outer_product(sum, [&](long r) { return queries[r * stride + i]; }, [&](long v) { return load(keys[v] + at); });
     }
     TL_UNROLL for (long r = 0; r < R; r++)
       TL_UNROLL for (long v = 0; v < V; v++) store(scores + r * kSpan + (first + v) * kLanes, sum[r][v]);
@@ -96,14 +111,8 @@ __attribute__((noinline)) void add_values(const float* weights, const float* res
     TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = load(sums + r * stride + column + v * kLanes) * rescale[r];
   for (long first = 0; first < span.count; first += kKeyGroup) {
     const T* values = span.values[first / kKeyGroup] + column;
-    for (long j = first, end = lesser(first + kKeyGroup, span.count); j < end; j++, values += span.value_stride) {
-      Vec value[V];
-      TL_UNROLL for (long v = 0; v < V; v++) value[v] = load(values + v * kLanes);
-      TL_UNROLL for (long r = 0; r < R; r++) {
-        const Vec weight = splat(weights[r * kSpan + j]);
-        TL_UNROLL for (long v = 0; v < V; v++) accumulate(sum[r][v], weight, value[v]);
-      }
-    }
+    for (long j = first, end = lesser(first + kKeyGroup, span.count); j < end; j++, values += span.value_stride)
+      add_outer_product(sum, [&](long r) { return weights[r * kSpan + j]; }, [&](long v) { return load(values + v * kLanes); });
   }
   TL_UNROLL for (long r = 0; r < R; r++)
     TL_UNROLL for (long v = 0; v < V; v++) store(sums + r * stride + column + v * kLanes, sum[r][v]);

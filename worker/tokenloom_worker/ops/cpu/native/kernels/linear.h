@@ -19,7 +19,6 @@ constexpr long kPanel = 2 * kLanes;
 constexpr long kBlockDepth = 768;  // a panel's share of this many inputs stays in L1 or close to it
 constexpr long kBlockRows = 96;    // and so many rows of them stay in L2
 constexpr long kTilePanels = 8;
-constexpr long kStreams = 4;
 constexpr long kStreamAhead = 2048;  // bytes
 
 // Input 2 * pair + odd, for the outputs in one vector of a panel.
@@ -167,7 +166,8 @@ void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, co
 }
 
 // With so few rows the time goes to reading the weights, and a core reads several streams faster than one.
-constexpr long streams_for(long rows) { return rows * kStreams <= kTileRows ? kStreams : 2 * rows <= kTileRows ? 2 : 1; }
+// Their sums get two thirds of a full register tile, since each stream has operands of its own.
+constexpr long streams_for(long rows) { return 6 * rows <= kTileRows ? 4 : 3 * rows <= kTileRows ? 2 : 1; }
 
 long plan_linear(LinearArgs& a, long rows, long threads) {
   if (rows == 0) return 0;
