@@ -5,6 +5,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.options import RouterOptions
@@ -16,6 +17,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.link import ServedModel
 from tokenloom_router.generation import Generation, Prepared
 from tokenloom_router.metrics import RouterMetrics
+from tokenloom_router.text.tokenizer import PIECE_LENGTH
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1
@@ -27,6 +29,8 @@ class Pipeline:
         self.admission = Admission(fleet, options.max_queue)
         self._metrics = metrics
         self._max_backlog = options.max_stream_backlog
+        # Long texts take turns, which bounds their memory and keeps short ones from waiting behind them.
+        self._long_texts = ThreadPoolExecutor(1)
         self._requests = 0
         self._generations: set[Generation] = set()
         metrics.running.set_function(self._running)
@@ -71,7 +75,9 @@ class Pipeline:
             model = await self.fleet.find_model(name)
             validate.check_adapter(adapter)
             validate.check_tokenize(prompt, messages, model.card)
-            return await asyncio.to_thread(model.text.encode, prompt, messages, add_special_tokens)
+            return await self._encode(
+                model, prompt, messages, validate.conversion_limit(model.card), add_special_tokens
+            )
 
     async def detokenize(self, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         with self.admission.admit(1):
@@ -83,19 +89,29 @@ class Pipeline:
             )
 
     def end_all(self) -> None:
+        reason = "the router shut down before this request finished"
+        self.fleet.close(reason)
         for generation in self._generations:
-            generation.stop(UnavailableError("the router shut down before this request finished"))
+            generation.stop(UnavailableError(reason))
 
     async def _prepare(self, request: Request, model: ServedModel, arrived: float) -> Prepared:
         validate.check_against_model(request, model.card, model.text)
         prompt = list(request.prompt_token_ids)
         if not prompt:
-            prompt = await asyncio.to_thread(model.text.encode, request.prompt, request.messages)
+            prompt = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         tokens = TokenRequest(
             prompt, sampling, dict.fromkeys(range(request.n), ()), request.priority, request.cache_salt
         )
         return Prepared(request.request_id or uuid.uuid4().hex, model, tokens, tuple(request.stop), arrived)
+
+    async def _encode(
+        self, model: ServedModel, prompt: str | None, messages: Sequence[Message], limit: int, special: bool = True
+    ) -> list[int]:
+        threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, model.text.encode, prompt, messages, limit, special
+        )
 
     def _running(self) -> int:
         return sum(generation.started for generation in list(self._generations))  # a copy: scrapes have a thread

@@ -17,7 +17,8 @@ MAX_STOP_STRINGS = 32
 MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
 MAX_MESSAGES = 4096
-MAX_TOKENIZE_LENGTH = 1 << 20  # characters or tokens, unless the model's context holds more
+MAX_TEXT_CHARACTERS = 1 << 20  # this and the next grow for a model whose context holds more
+MAX_CONVERTED_TOKENS = 1 << 16  # in Tokenize and Detokenize
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -96,11 +97,7 @@ def check_against_model(request: Request, card: ModelCard, text: ModelText) -> N
     if request.prompt_token_ids:
         _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
     else:
-        field, characters = _text_size(request.prompt, request.messages)
-        if characters > card.max_model_len * text.need_tokenizer(field).longest_token:
-            raise InvalidArgumentError(
-                f"{field} has {characters} characters, more than a context of {card.max_model_len} tokens can hold"
-            )
+        _check_text_size(request.prompt, request.messages, card)
     for field in ("prompt_token_ids", "stop_token_ids", "logit_bias"):
         _check_token_ids(field, getattr(request, field), card)
     if request.stop:
@@ -151,13 +148,20 @@ def check_adapter(adapter: str) -> None:
 def check_tokenize(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
     _check_one_input(prompt=prompt is not None, messages=messages)
     _check_messages(messages)
-    field, characters = _text_size(prompt, messages)
-    _check_length(field, range(characters), max(MAX_TOKENIZE_LENGTH, 16 * card.max_model_len), "characters")
+    _check_text_size(prompt, messages, card)
 
 
 def check_detokenize(token_ids: Sequence[int], card: ModelCard) -> None:
-    _check_length("token_ids", token_ids, max(MAX_TOKENIZE_LENGTH, card.max_model_len), "tokens")
+    _check_length("token_ids", token_ids, conversion_limit(card), "tokens")
     _check_token_ids("token_ids", token_ids, card)
+
+
+def conversion_limit(card: ModelCard) -> int:
+    return max(MAX_CONVERTED_TOKENS, card.max_model_len)
+
+
+def text_size(prompt: str | None, messages: Sequence[Message]) -> int:
+    return sum(len(message.content) for message in messages) if prompt is None else len(prompt)
 
 
 def _check_one_input(**inputs: object) -> None:
@@ -186,10 +190,9 @@ def _check_messages(messages: Sequence[Message]) -> None:
             raise InvalidArgumentError(f"{field}.{part} is set, and this server does not support tool calls")
 
 
-def _text_size(prompt: str | None, messages: Sequence[Message]) -> tuple[str, int]:
-    return (
-        ("messages", sum(len(message.content) for message in messages)) if prompt is None else ("prompt", len(prompt))
-    )
+def _check_text_size(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
+    field, limit = "messages" if prompt is None else "prompt", max(MAX_TEXT_CHARACTERS, 16 * card.max_model_len)
+    _check_length(field, range(text_size(prompt, messages)), limit, "characters")
 
 
 def _check_prompt_length(field: str, length: int, card: ModelCard) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from tokenloom.errors import ResourceExhaustedError, TokenloomError
-from tokenloom.transport import CHANNEL_OPTIONS, RETRY_HINT_KEY
+from tokenloom.transport import CHANNEL_OPTIONS, RETRY_HINT_KEY, GrpcOptions
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 
@@ -55,7 +55,7 @@ class Client:
     """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, _channel_options(address))
         self._stub = InferenceStub(self._channel)
 
     def generate(
@@ -101,7 +101,7 @@ class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that uses it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
         self._stub = InferenceStub(self._channel)
 
     async def generate(
@@ -145,6 +145,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _channel_options(address: str) -> GrpcOptions:
+    """gRPC would send even a call to this machine through $https_proxy."""
+    local = address.removeprefix("dns:///").startswith(("localhost:", "127.", "[::1]:"))
+    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
 
 
 def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:

@@ -82,8 +82,10 @@ def _switch(text: str) -> bool:
     return one_of(*on, *off)(text.lower()) in on
 
 
-def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
-    for opt in options_of(group):
+def add_flags(parser: argparse.ArgumentParser, *groups: type) -> None:
+    options = [opt for group in groups for opt in options_of(group)]
+    several: int | str = 1 if any(opt.positional for opt in options) else "+"  # or a list would swallow the positional
+    for opt in options:
         default = f" Default: {opt.shown_default}." if opt.shown_default else ""
         text = f"{opt.help}{default} [{opt.variable}]".replace("%", "%%")
         if opt.positional:
@@ -91,7 +93,7 @@ def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
         elif isinstance(opt.default, bool):
             parser.add_argument(opt.flag, action=argparse.BooleanOptionalAction, help=text)
         elif isinstance(opt.default, tuple):
-            parser.add_argument(opt.flag, action="extend", nargs="+", metavar=opt.metavar, help=text)
+            parser.add_argument(opt.flag, action="extend", nargs=several, metavar=opt.metavar, help=text)
         else:
             parser.add_argument(opt.flag, metavar=opt.metavar, help=text)
 
@@ -116,7 +118,10 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
 
 def _parse(parse: Callable[[str], T], text: str, source: str) -> T:
     try:
+        text.encode()  # Python smuggles undecodable bytes into arguments, and protobuf would refuse them
         return parse(text)
+    except UnicodeError:
+        raise StartupError(f"{source} is not valid UTF-8") from None
     except ValueError as error:
         raise StartupError(f"{source} is {text!r}: {error}") from None
 

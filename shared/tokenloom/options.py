@@ -61,7 +61,7 @@ class WorkerOptions:
     port: int = option(50061, "gRPC port; 0 takes a free one.", _port, "PORT")
     http_port: int = option(8001, "Port for /metrics; 0 takes a free one.", _port, "PORT")
     colocated: int = option(
-        1, "Workers on this device. Each takes that share of the default threads and cache.", integer(1), "N"
+        1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
     )
 
 
@@ -86,10 +86,12 @@ class EngineOptions:
         None, "Size of the KV cache, such as 4GiB. Unset: chosen from the free memory.", parse_size, "SIZE"
     )
     max_batch_tokens: int | None = option(
-        None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1), "N"
+        None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1, 65536), "N"
     )
     max_batch_size: int | None = option(
-        None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1), "N"
+        None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
     )
     prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
-    step_timeout: float = option(300.0, "Liveness fails while one step takes longer than this.", seconds, "SECONDS")
+    step_timeout: float = option(
+        300.0, "A worker whose step takes longer than this fails liveness and exits.", seconds, "SECONDS"
+    )

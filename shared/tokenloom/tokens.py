@@ -65,8 +65,8 @@ class TokenEvent:
     token_ids: Sequence[int] = ()
     logprobs: Sequence[TokenScore] = ()
     finish_reason: FinishReason | None = None
-    cached_tokens: int | None = None  # this and the prompt's scores come with a request's first event
-    prompt_logprobs: Sequence[TokenScore] = ()
+    cached_tokens: int | None = None  # comes with a request's first token
+    prompt_logprobs: Sequence[TokenScore] = ()  # an engine gives them chunk by chunk, a worker with the first token
     error: str | None = None  # ends the whole request
 
 

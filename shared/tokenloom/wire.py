@@ -1,12 +1,14 @@
 """Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from tokenloom.tokens import FinishReason, Load, ModelCard, Sampling, TokenEvent, TokenRequest, TokenScore
 from tokenloom.v1 import inference_pb2
 from tokenloom.worker.v1 import worker_pb2
+
+T = TypeVar("T")
 
 
 def _fields_of(record: type, source: object) -> dict[str, Any]:
@@ -18,7 +20,24 @@ def encode_finish_reason(reason: FinishReason | None) -> inference_pb2.FinishRea
     return cast("inference_pb2.FinishReason.ValueType", reason or 0)
 
 
-def encode_scores(scores: Iterable[TokenScore]) -> list[inference_pb2.TokenLogprob]:
+class Lazy(Sequence[T]):
+    """A repeated field, translated item by item when asked. Counting or passing on a long one costs nothing."""
+
+    def __init__(self, messages: Sequence[Any], translate: Callable[[Any], T]) -> None:
+        self.messages = messages
+        self._translate = translate
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = self.messages[index]
+        return Lazy(item, self._translate) if isinstance(index, slice) else self._translate(item)
+
+
+def encode_scores(scores: Sequence[TokenScore]) -> Sequence[inference_pb2.TokenLogprob]:
+    if isinstance(scores, Lazy):
+        return scores.messages
     return [
         inference_pb2.TokenLogprob(
             token_id=score.token_id,
@@ -29,15 +48,9 @@ def encode_scores(scores: Iterable[TokenScore]) -> list[inference_pb2.TokenLogpr
     ]
 
 
-def decode_scores(messages: Iterable[inference_pb2.TokenLogprob]) -> list[TokenScore]:
-    return [
-        TokenScore(
-            message.token_id,
-            message.logprob if message.HasField("logprob") else None,
-            [(other.token_id, other.logprob) for other in message.top],
-        )
-        for message in messages
-    ]
+def _decode_score(message: inference_pb2.TokenLogprob) -> TokenScore:
+    logprob = message.logprob if message.HasField("logprob") else None
+    return TokenScore(message.token_id, logprob, [(other.token_id, other.logprob) for other in message.top])
 
 
 def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
@@ -87,10 +100,10 @@ def decode_event(message: worker_pb2.Event) -> TokenEvent:
         message.key,
         message.choice,
         message.token_ids[:],
-        decode_scores(message.logprobs) if message.logprobs else (),
+        [_decode_score(score) for score in message.logprobs] if message.logprobs else (),
         FinishReason(message.finish_reason) if message.finish_reason else None,
         message.cached_tokens if message.HasField("cached_tokens") else None,
-        decode_scores(message.prompt_logprobs) if message.prompt_logprobs else (),
+        Lazy(message.prompt_logprobs, _decode_score) if message.prompt_logprobs else (),
         message.error if message.HasField("error") else None,
     )
 

@@ -49,7 +49,8 @@ BAD = [
     ({"prompt": None}, "exactly one of prompt, prompt_token_ids, messages must be set, not none"),
     ({"messages": [USER]}, "not prompt and messages"),
     ({"prompt": "x" * 3_000_000}, "prompt has 3000000 characters"),
-    ({"prompt": "x" * 70_000}, "prompt has 70001 tokens; a context of 65536"),
+    ({"prompt": "x" * 65_535}, "prompt has 65536 tokens; a context of 65536"),
+    ({"prompt": HUGE}, "prompt has 100000 characters, which make more than 65536 tokens"),
     ({"prompt": None, "messages": [USER] * 4097}, "messages has 4097 entries"),
     ({"prompt": None, "messages": [USER, {"role": HUGE}]}, "messages[1].role is '世🦙"),
     ({"prompt": None, "messages": [USER | {"images": [b"x"]}]}, "messages[0].images"),
@@ -118,13 +119,13 @@ def test_a_message_past_the_size_limit_is_refused(served, bystander):
     assert caught.value.retry_after is None
 
 
-def test_other_calls_are_answered_while_a_large_text_is_tokenized(served):
-    with ThreadPoolExecutor() as pool:
-        large, answered = pool.submit(served.client.tokenize, "a b " * 250_000), 0
-        while not large.done():
-            answered += served.client.tokenize("ab") == served.client.tokenize("ab")
-        assert len(large.result()) == 1_000_001
-    assert answered > 20  # a blocked event loop lets through only the few that precede the large one
+def test_short_texts_do_not_wait_behind_long_ones(served):
+    with ThreadPoolExecutor(12) as pool:
+        long, answered = [pool.submit(served.client.tokenize, "a b " * 15_000) for _ in range(12)], 0
+        while not all(each.done() for each in long):
+            answered += len(served.client.tokenize("ab")) == 3
+        assert {len(each.result()) for each in long} == {60_001}
+    assert answered > 2 * len(long)  # on the event loop, or in one queue, about one would pass for each long one
 
 
 def test_parallel_tokenize_calls_each_get_their_own_setting(stub):

@@ -1,26 +1,17 @@
 """The `tokenloom` command, as a person at a terminal meets it."""
 
 import contextlib
-import http.server
 import json
 import os
 import signal
-import threading
 
 import psutil
 import pytest
 
-from tests.support.servers import ENDLESS, Server, eventually, run_command
+from tests.support.servers import ENDLESS, Server, error_line, eventually, run_command
 from tokenloom.cli.serve import free_ports
 
 ANY_PORTS = ("--port=0", "--http-port=0")
-
-
-def error_line(result):
-    assert result.returncode != 0
-    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
-    assert line.startswith("tokenloom: error: ")
-    return line
 
 
 def gone(process):
@@ -32,7 +23,10 @@ def gone(process):
 def test_generate_prints_the_answer_to_an_argument_or_to_standard_input(served):
     expected = served.client.generate("Hi", seed=3, max_tokens=9, top_k=5).choices[0].text + "\n"
     flags = ("--address", served.address, "--seed=3", "--max-tokens=9", "--top-k=5")
-    for result in (run_command("generate", "Hi", *flags), run_command("generate", "-", *flags, input="Hi")):
+    for result in (
+        run_command("generate", "--stop", "never", "Hi", *flags),
+        run_command("generate", "-", *flags, input="Hi"),
+    ):
         assert result.stdout == expected.replace("\r", "\n")
 
 
@@ -76,9 +70,10 @@ def test_bench_sends_the_load_that_it_reports(served):
         (["router"], "needs at least one --worker"),
         (["router", "--worker=nowhere"], "--worker is 'nowhere': expected host:port"),
         (["generate"], "needs a PROMPT"),
+        (["generate", "Hi", "--stop=\udce9"], "--stop is not valid UTF-8"),
         (["frobnicate"], "invalid choice"),
     ],
-    ids=lambda value: "" if isinstance(value, str) else " ".join(value),
+    ids=lambda value: "" if isinstance(value, str) else ascii(" ".join(value)),
 )
 def test_a_mistake_gives_one_clear_line(arguments, message):
     assert message in error_line(run_command(*arguments))
@@ -90,21 +85,9 @@ def test_a_client_says_when_there_is_no_router_or_the_request_is_bad(served):
     assert "top_p is 2.0" in error_line(run_command("generate", "Hi", "--top-p=2", "--address", served.address))
 
 
-def test_a_model_that_the_hub_lacks_gives_one_clear_line(tmp_path):
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-        do_GET = do_HEAD
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        result = run_command("serve", "nobody/nothing", *ANY_PORTS, env=environment)
-        hub.shutdown()
-    assert "'nobody/nothing' is not a folder, and the hub has no such model" in error_line(result)
+def test_a_proxy_for_downloads_is_not_used_to_reach_a_local_router(served):
+    proxy = {"https_proxy": f"http://127.0.0.1:{free_ports(1)[0]}", "no_proxy": "", "NO_PROXY": ""}
+    assert run_command("status", "--address", served.address, env=proxy).returncode == 0
 
 
 @pytest.mark.parametrize("command", ["serve", "worker"])

@@ -3,13 +3,14 @@
 import contextlib
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.checkpoints import save_tiny
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import ENDLESS, Server, eventually, joined
-from tokenloom.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from tokenloom.errors import InvalidArgumentError, UnavailableError
 
 SAMPLED = {
     "prompt": "Hi",
@@ -38,15 +39,15 @@ def running(server):
 
 
 def faulty(fault):
-    """`tokenloom`, with `fault` run in every step of a prompt that starts with token 7."""
+    """`tokenloom`, with `fault` run in every step. It sees the step's first `token`."""
     code = f"""
-import os, time
+import time
 from tokenloom.cli.main import main
 from tokenloom_worker.scheduling.scheduler import Scheduler
 commit = Scheduler.commit
 def patched(self, plan, results):
-    if plan.slices[0].start == 0 and plan.slices[0].tokens[0] == 7:
-        {fault}
+    token = plan.slices[0].tokens[0]
+    {fault}
     return commit(self, plan, results)
 Scheduler.commit = patched
 main()
@@ -121,21 +122,23 @@ def test_on_sigterm_a_worker_takes_nothing_new_finishes_its_streams_and_exits(ti
         assert only.process.wait(20) == 0
 
 
-def test_a_stuck_step_fails_liveness_but_loading_idling_and_long_prefills_do_not(tiny):
-    with worker(tiny, "--step-timeout=1", program=faulty("time.sleep(600)")) as stuck:
+def test_a_stuck_worker_fails_liveness_and_hands_over_but_loading_and_long_prefills_are_not_stuck(tiny):
+    # Each chunk of the long prompt is quick, and together they take twice the timeout.
+    slow = faulty("time.sleep({7: 600, 8: 0.2}.get(token, 0))")
+    with worker(tiny, "--step-timeout=2", "--max-batch-tokens=10", program=slow) as stuck, worker(tiny) as sound:
         eventually(lambda: stuck.health("liveness") is not None)
-        with Server("router", "--worker", stuck.address) as router:
-            eventually(lambda: stuck.health("liveness") is not True or router.health())
-            assert router.ready().client.generate(prompt_token_ids=[5] * 25_000, max_tokens=1).choices
-            assert "longer than" not in stuck.log
-            assert stuck.health("liveness")
-            with pytest.raises(DeadlineExceededError):
-                router.client.generate(prompt_token_ids=[7], timeout=0.5)
+        eventually(lambda: not stuck.health("liveness") or stuck.health())
+        with Server("router", "--worker", stuck.address, sound.address) as router, ThreadPoolExecutor() as pool:
+            assert router.ready(2).client.generate(prompt_token_ids=[8] * 200, max_tokens=1).choices
+            assert (stuck.health("liveness"), stuck.metric("tokenloom_worker_prompt_tokens_total")) == (True, 200)
+            answer = pool.submit(router.client.generate, prompt_token_ids=[7], max_tokens=1, timeout=60)
             eventually(lambda: stuck.health("liveness") is False, 10)
+            assert answer.result().choices
+            assert stuck.process.wait(20) == 1
 
 
 def test_a_request_that_keeps_killing_workers_is_failed(tiny):
-    workers = [worker(tiny, program=faulty("raise MemoryError")) for _ in range(4)]
+    workers = [worker(tiny, program=faulty("assert token != 7")) for _ in range(4)]
     with fleet(*workers) as (router, *_):
         with pytest.raises(UnavailableError, match="3 workers in a row were lost"):
             router.client.generate(prompt_token_ids=[7])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -191,6 +192,16 @@ def test_on_sigterm_a_router_goes_unready_finishes_what_it_can_and_exits(served,
         with pytest.raises(UnavailableError, match="shut down before this request finished"):
             list(endless)
         assert router.process.wait(20) == 0
+
+
+def test_a_request_that_waits_for_a_worker_is_told_when_the_router_shuts_down():
+    with Server("router", f"--worker=127.0.0.1:{free_ports(1)[0]}") as router, ThreadPoolExecutor() as pool:
+        eventually(lambda: router.health("liveness"))
+        answer = pool.submit(router.client.generate, "Hi")
+        eventually(lambda: router.metric("tokenloom_router_requests_queued"))
+        router.process.send_signal(signal.SIGINT)
+        with pytest.raises(UnavailableError, match="shut down before this request finished"):
+            answer.result()
 
 
 def test_an_idle_worker_sleeps(served, stub):

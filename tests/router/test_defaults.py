@@ -37,13 +37,13 @@ def test_every_end_of_sequence_id_stops_unless_they_are_ignored(folder):
 
 def test_a_template_file_wins_over_the_one_in_the_tokenizer_config(folder):
     (folder / "chat_template.jinja").write_text("{{ eos_token }}")
-    assert ModelText(engine_for(folder).card).encode(None, [Message("user", "Hi")]) == [1]
+    assert ModelText(engine_for(folder).card).encode(None, [Message("user", "Hi")], 99) == [1]
 
 
 def test_a_model_without_a_template_or_tokenizer_says_what_to_send(folder):
     edit_json(folder / "tokenizer_config.json", drop=["chat_template"])
     with pytest.raises(InvalidArgumentError, match=r"messages needs a chat template.*send a prompt"):
-        ModelText(engine_for(folder).card).encode(None, [Message("user", "Hi")])
+        ModelText(engine_for(folder).card).encode(None, [Message("user", "Hi")], 99)
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InvalidArgumentError, match=r"prompt needs a tokenizer.*use token ids"):
-        ModelText(engine_for(folder).card).encode("Hi", [])
+        ModelText(engine_for(folder).card).encode("Hi", [], 99)

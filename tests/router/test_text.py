@@ -139,3 +139,12 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_not_applied():
     library.enable_truncation(4)
     library.enable_padding(length=20)
     assert Tokenizer(library.to_str()).encode("abcdefgh", True) == BYTES.encode("abcdefgh").ids
+
+
+def test_a_text_far_past_the_limit_is_recognised_without_encoding_it_all(monkeypatch):
+    tokenizer, encoded = Tokenizer(BYTES.to_str()), []
+    assert not tokenizer.surely_exceeds("ENDING" * 10_000, 10_000)  # exactly at the limit, with cuts inside tokens
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, special: encoded.append(len(text)) or encode(text, special))
+    assert tokenizer.surely_exceeds("世" * 1_000_000, 10_000)
+    assert sum(encoded) < 10_000

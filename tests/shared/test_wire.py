@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tokenloom import wire
@@ -26,9 +28,12 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
     "event",
     [
         TokenEvent(7, 1, [5]),
-        TokenEvent(7, 0, [5], [TokenScore(5, 0.0, [(5, 0.0)])], FinishReason.LENGTH, 0, [TokenScore(3, None, [])]),
+        TokenEvent(7, 0, [5], [TokenScore(5, 0.0, [(5, 0.0)])], FinishReason.LENGTH, 0, (TokenScore(3, None, []),)),
         TokenEvent(7, 0, [], error=""),
     ],
 )
 def test_an_event_crosses_to_the_router_unchanged(event):
-    assert wire.decode_event(across(wire.encode_event(7, event))) == event
+    message = wire.encode_event(7, event)
+    decoded = wire.decode_event(across(message))
+    assert replace(decoded, prompt_logprobs=tuple(decoded.prompt_logprobs)) == event
+    assert wire.encode_event(7, decoded) == message

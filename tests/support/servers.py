@@ -102,6 +102,14 @@ class Server:
         return next(child for child in self.process.children() if role in child.cmdline())
 
 
+def error_line(result):
+    """The one line that a failed command has for its user, beside its ordinary log."""
+    assert result.returncode != 0
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line and " WARNING " not in line]
+    assert line.startswith("tokenloom: error: ")
+    return line
+
+
 def joined(responses, index=0):
     """The text and tokens of one choice of a stream, or of a list with one whole answer."""
     choices = [choice for response in responses for choice in response.choices if choice.index == index]

@@ -141,6 +141,9 @@ def test_attention_matches_its_twin_and_gives_a_token_the_same_bits_in_any_chunk
         counts = [end - start for start, end in itertools.pairwise([0, *ends])]
         chunks = Sequences(ints(*counts), ints(*ends), ints(*[0] * len(counts)), blocks)
         assert torch.equal(ops.attention(queries, cache, chunks, scale), whole)
+    # A token that overflowed leaves those before it alone, whose blocks other requests may share.
+    cache.values[blocks[66 // block_size], :, 66 % block_size] = math.inf
+    assert torch.equal(ops.attention(queries, cache, everything, scale)[:66], whole[:66])
 
 
 @pytest.mark.parametrize("vocabulary", [1, 21, 50257])

@@ -51,7 +51,10 @@ def test_without_compiled_kernels_the_engine_says_so_and_uses_the_reference_ops(
     assert_matches_oracle(engine, load_oracle(tiny), PROMPTS)
 
 
-def test_a_request_whose_logits_are_nan_fails_alone(tmp_path):
+@pytest.mark.parametrize("kernels", ["", "reference"])
+def test_a_request_whose_logits_are_nan_fails_alone(tmp_path, monkeypatch, kernels):
+    monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
+
     def poison(tensors):
         tensors["model.embed_tokens.weight"][1] = math.nan
         return tensors
@@ -61,6 +64,11 @@ def test_a_request_whose_logits_are_nan_fails_alone(tmp_path):
     failed, beside = run(engine, request([5, 1, 6], logprobs=2, prompt_logprobs=2), sound)
     assert "not finite" in failed.error
     assert [beside] == run(engine_for(tmp_path), sound) == run(engine, sound)
+
+    # Nor does it leave anything behind for those who share the sound part of its prompt.
+    shared = random_tokens(50, 5)
+    assert run(engine, request([*shared, 1, *random_tokens(400)]))[0].error
+    assert run(engine, request(shared)) == run(engine_for(tmp_path), request(shared))
 
 
 def test_a_step_that_raises_fails_its_requests_and_the_next_one_is_served(tiny, monkeypatch):

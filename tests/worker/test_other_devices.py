@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
+from tokenloom_worker.ops.devices import accelerator
 
 ELSEWHERE = torch.device("meta")
 PROMPTS = [random_tokens(3), random_tokens(70)]
@@ -51,11 +52,22 @@ class SimulatedDevice(TorchDispatchMode):
         return tree_map_only(torch.Tensor, Remote, result) if remote else result
 
 
+def report_memory(monkeypatch, free):
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free, 1 << 30))
+    monkeypatch.setattr(torch.accelerator, "memory_reserved", lambda _: 112 << 20)
+
+
+def test_two_workers_on_a_device_get_the_same_cache_whichever_starts_first(monkeypatch):
+    for free in (912 << 20, 500 << 20):
+        report_memory(monkeypatch, free)
+        assert accelerator(ELSEWHERE, torch.float16, colocated=2).default_cache_memory(0) == 300 << 20
+
+
 @every_family
 def test_no_tensor_is_left_on_the_host(tmp_path, monkeypatch, family):
     oracle = load_oracle(save_tiny(tmp_path, family))
     [expected] = run(engine_for(tmp_path), EVERY_SETTING)
-    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (1 << 30, 1 << 30))
+    report_memory(monkeypatch, free=1 << 30)
     with SimulatedDevice():
         engine = engine_for(tmp_path, device="meta")
         assert isinstance(engine.runner.caches[0].keys, Remote)

@@ -168,8 +168,8 @@ def test_only_requests_with_one_salt_share_a_prefix(prefix_cache, salt, hits):
     assert bench.answers[1, 0].cached_tokens == hits
 
 
-@pytest.mark.parametrize("ending", ["cancel", "fail"])
-def test_a_prefill_that_ends_early_leaves_only_its_computed_blocks_to_hit(ending):
+@pytest.mark.parametrize(("ending", "hits"), [("cancel", 8), ("fail", 0)])
+def test_a_prefill_that_ends_early_leaves_only_soundly_computed_blocks_to_hit(ending, hits):
     bench, each = Bench(tokens=10), request([1, 2, 3] * 12)
     bench.scheduler.add(0, each)
     bench.step()
@@ -182,7 +182,7 @@ def test_a_prefill_that_ends_early_leaves_only_its_computed_blocks_to_hit(ending
         assert bench.answers[0, 0].error == "broken"
     bench.scheduler.add(1, each)
     bench.finish()
-    assert (bench.answers[1, 0].cached_tokens, bench.answers[1, 0].tokens) == (8, expected_tokens(each, 0))
+    assert (bench.answers[1, 0].cached_tokens, bench.answers[1, 0].tokens) == (hits, expected_tokens(each, 0))
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

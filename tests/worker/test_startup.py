@@ -1,6 +1,7 @@
 """What cannot work says so at start-up, by name and with the numbers."""
 
 import codecs
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,9 +121,9 @@ def test_an_instruction_set_that_is_not_there_is_refused(folder, monkeypatch):
 
 
 def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monkeypatch):
-    monkeypatch.setattr(device, "free_memory", lambda: 256 * BLOCK_BYTES)
-    assert start_engine(EngineOptions(str(folder), device="cpu"), colocated=2).scheduler.limits.blocks == 64
-    monkeypatch.setattr(device, "free_memory", lambda: 1024)
+    monkeypatch.setattr(device, "free_memory", lambda _: 256 * BLOCK_BYTES)
+    assert start_engine(EngineOptions(str(folder), device="cpu")).scheduler.limits.blocks == 128
+    monkeypatch.setattr(device, "free_memory", lambda _: 1024)
     with pytest.raises(StartupError, match=r"the weights need [\d.]+ KiB, but cpu has 1 KiB free"):
         engine_for(folder)
 
@@ -162,6 +163,8 @@ def test_a_small_container_on_a_large_host_gets_its_own_limits(tmp_path, monkeyp
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert (limits.usable_threads(tmp_path), limits.free_memory(tmp_path)) == (2, 3000)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=700))
+    assert limits.usable_threads(tmp_path) == 2
+    assert [limits.free_memory(colocated, tmp_path) for colocated in (1, 2)] == [3000, 2000 - 700]
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {5})
     assert limits.usable_threads(tmp_path) == 1

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_STUCK_NOTICE = 3.0  # seconds for probes to see why a stuck worker is about to go
+
 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     """Returns the process's exit status."""
@@ -59,15 +61,18 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         tell_supervisor(READY)
         log.info("ready on %s; metrics at %s", address, metrics_url)
 
-        healthy = True
-        while not stop.asked and not steps.crashed.done():
-            await asyncio.wait([stopped], timeout=1)
-            if healthy != (healthy := steps.step_seconds <= options.step_timeout):
-                log.error("steps run again" if healthy else "a step has taken longer than --step-timeout")
-                await health.report(ready=healthy, live=healthy)
-        if steps.crashed.done():
-            return 1
-        await health.report(ready=False, live=healthy)
+        while not stop.asked:
+            await asyncio.wait([stopped], timeout=0.5)
+            if steps.crashed:
+                return 1
+            if steps.step_seconds > options.step_timeout:
+                # Exiting is what makes routers resume its requests elsewhere, and `serve` replace it.
+                log.error("a step has taken longer than --step-timeout, so this worker exits")
+                await health.report(ready=False, live=False)
+                service.drain()
+                await asyncio.wait([stopped], timeout=_STUCK_NOTICE)
+                return 1
+        await health.report(ready=False)
         service.drain()
         await stop.drain(lambda: service.requests, process.drain_timeout)
         return 0

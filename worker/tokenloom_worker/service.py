@@ -31,6 +31,8 @@ class _Open:
     router_key: int
     arrived: float | None  # None after the first token
     last_token: dict[int, float | None]  # by unfinished choice
+    # The prompt's scores so far. They go out with the first token, but encoding them all then would stall every stream.
+    held: pb.Event | None = None
 
 
 class WorkerService(WorkerServicer):
@@ -57,7 +59,14 @@ class WorkerService(WorkerServicer):
             request = self.requests.get(event.key)
             if request is None or (event.error is None and event.choice not in request.last_token):
                 continue  # aborted while its step ran
-            request.session.events.append(wire.encode_event(request.router_key, event))
+            message = wire.encode_event(request.router_key, event)
+            if request.held is not None:
+                request.held.MergeFrom(message)
+                message, request.held = request.held, None
+            if not event.token_ids and event.error is None:
+                request.held = message
+                continue
+            request.session.events.append(message)
             request.session.due.set()
             if event.error is not None:
                 self._close(event.key, None, "error")

@@ -24,7 +24,7 @@ Deliver = Callable[[Sequence[TokenEvent], Load], None]
 class StepLoop:
     def __init__(self) -> None:
         self.loaded: Future[Engine] = Future()
-        self.crashed: Future[None] = Future()
+        self.crashed = False
         self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
         self._step_started: float | None = None
 
@@ -56,7 +56,7 @@ class StepLoop:
             self._steps(engine, deliver)
         except BaseException:
             log.exception("the step loop failed, so this worker exits")
-            self.crashed.set_result(None)
+            self.crashed = True
 
     def _steps(self, engine: Engine, deliver: Deliver) -> None:
         idle, reported = True, Load()

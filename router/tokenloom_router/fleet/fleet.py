@@ -19,12 +19,18 @@ class Fleet:
         self.ready: dict[WorkerLink, ServedModel] = {}
         self.change = asyncio.Event()  # set, and replaced, whenever `ready` may differ
         self._wait_seconds = wait_seconds
+        self._closed: str | None = None
         self._last_served: dict[WorkerLink, str] = {}
         self._texts: weakref.WeakValueDictionary[str, ModelText] = weakref.WeakValueDictionary()
         self._building = asyncio.Lock()
 
     async def run(self) -> None:
         await asyncio.gather(*(link.run() for link in self.links))
+
+    def close(self, reason: str) -> None:
+        """Ends every wait for a worker."""
+        self._closed = reason
+        self._changed()
 
     async def find_model(self, name: str) -> ServedModel:
         """As the least loaded of its workers has it. They differ while a new version rolls out."""
@@ -52,6 +58,8 @@ class Fleet:
     async def _least_loaded(self, suits: Callable[[ModelCard], bool]) -> WorkerLink:
         deadline = asyncio.get_running_loop().time() + self._wait_seconds
         while not (links := [link for link, model in self.ready.items() if suits(model.card)]):
+            if self._closed:
+                raise UnavailableError(self._closed)
             try:
                 async with asyncio.timeout_at(deadline):
                     await self.change.wait()

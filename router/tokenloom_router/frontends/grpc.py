@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 
@@ -19,7 +19,6 @@ from tokenloom_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # Percent-encoding triples a byte, and past 8 KB a trailer may be dropped along with its status.
 _MAX_DETAIL_BYTES = 1500
@@ -59,7 +58,7 @@ class InferenceService(InferenceServicer):
         async with _statuses(context):
             prompt = request.prompt if request.HasField("prompt") else None
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            messages = _Translated(request.messages, _message)
+            messages = wire.Lazy(request.messages, _message)
             ids = await self._pipeline.tokenize(request.model, request.adapter, prompt, messages, special)
             return pb.TokenizeResponse(token_ids=ids)
 
@@ -97,30 +96,15 @@ class InferenceService(InferenceServicer):
         return pb.ListModelsResponse(models=models.values())
 
 
-class _Translated(Sequence[T]):
-    """Translates an item when it is asked for, so that a list's size is checked before it costs anything."""
-
-    def __init__(self, items: Sequence[Any], translate: Callable[[Any], T]) -> None:
-        self._items = items
-        self._translate = translate
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __getitem__(self, index: Any) -> Any:
-        item = self._items[index]
-        return _Translated(item, self._translate) if isinstance(index, slice) else self._translate(item)
-
-
 def _message(message: pb.Message) -> Message:
-    calls = _Translated(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
+    calls = wire.Lazy(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
     return Message(message.role, message.content, message.images, calls, message.tool_call_id)
 
 
 def _request(request: pb.GenerateRequest) -> Request:
     given = {field.name: value for field, value in request.ListFields()}
-    given["messages"] = _Translated(request.messages, _message)
-    given["tools"] = _Translated(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
+    given["messages"] = wire.Lazy(request.messages, _message)
+    given["tools"] = wire.Lazy(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
     return Request(**given)
 
 

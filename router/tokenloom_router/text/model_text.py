@@ -31,10 +31,16 @@ class ModelText:
             raise InvalidArgumentError(f"{field} needs a tokenizer, and {self._name} has none; use token ids")
         return self.tokenizer
 
-    def encode(self, prompt: str | None, messages: Sequence[Message], add_special_tokens: bool = True) -> list[int]:
-        if prompt is not None:
-            return self.need_tokenizer("prompt").encode(prompt, add_special_tokens)
-        tokenizer = self.need_tokenizer("messages")
-        if self.template is None:
-            raise InvalidArgumentError(f"messages needs a chat template, and {self._name} has none; send a prompt")
-        return tokenizer.encode(self.template.render(messages), add_special_tokens=False)  # the template has them
+    def encode(
+        self, prompt: str | None, messages: Sequence[Message], limit: int, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
+        field = "messages" if prompt is None else "prompt"
+        tokenizer = self.need_tokenizer(field)
+        if prompt is None:
+            if self.template is None:
+                raise InvalidArgumentError(f"messages needs a chat template, and {self._name} has none; send a prompt")
+            prompt, add_special_tokens = self.template.render(messages), False  # the template has them
+        if tokenizer.surely_exceeds(prompt, limit):
+            raise InvalidArgumentError(f"{field} has {len(prompt)} characters, which make more than {limit} tokens")
+        return tokenizer.encode(prompt, add_special_tokens)

@@ -1,11 +1,15 @@
 """A model's tokenizer, and the bytes that each of its tokens stands for."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
+
+PIECE_LENGTH = 8192  # characters
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -28,15 +32,22 @@ class Tokenizer:
         self._inner.no_padding()
         self._decoders = _decoder_types(json.loads(definition).get("decoder"))
         self._added = self._inner.get_added_tokens_decoder()
-        vocabulary = self._inner.get_vocab()
-        self.longest_token = max(map(len, vocabulary))  # in characters, at most
-        self._anchor = vocabulary.get("a", min(set(vocabulary.values()) - self._added.keys(), default=0))
+        plain = (token for token in range(self._inner.get_vocab_size()) if token not in self._added)
+        self._anchor = self._inner.token_to_id("a") or next(plain, 0)
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form lets go of the GIL.
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a long text piece by piece, since encoding takes about 500 bytes of memory for each token."""
+        if len(text) <= PIECE_LENGTH:
+            return False
+        pieces = (text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH))
+        counts = (len(self.encode(piece, False)) - _TOKENS_PER_CUT for piece in pieces)
+        return any(total > tokens for total in itertools.accumulate(counts))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         text: str = self._inner.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]

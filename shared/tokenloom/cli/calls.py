@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
@@ -32,7 +32,7 @@ class Settings:
     top_p: float | None = option(None, "Keep the likeliest tokens up to this probability.", number, "P")
     top_k: int | None = option(None, "Keep this many of the likeliest tokens.", _count, "K")
     seed: int | None = option(None, "The same seed gives the same answer.", integer(-(2**63), 2**63 - 1), "N")
-    stop: tuple[str, ...] = option((), "End the answer before any of these.", metavar="TEXT")
+    stop: tuple[str, ...] = option((), "End the answer before this text. May be repeated.", metavar="TEXT")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _print_stream(responses: Iterable[GenerateResponse]) -> str:
 def _generate(given: Prompt, target: Target, settings: Settings) -> None:
     if given.prompt is None:
         raise StartupError("generate needs a PROMPT; see `tokenloom generate --help`")
-    text = _readable(sys.stdin.read() if given.prompt == "-" else given.prompt)
+    text = _typed(sys.stdin.read) if given.prompt == "-" else given.prompt
     with connect(target) as client:
         messages: list[Message] = [{"role": "user", "content": text}] if given.chat else []
         _print_stream(client.stream(None if given.chat else text, messages=messages, **asdict(settings)))
@@ -89,7 +89,7 @@ def _chat(conversation: Conversation, target: Target, settings: Settings) -> Non
             import readline  # noqa: F401  (gives `input` line editing)
     with connect(target) as client, contextlib.suppress(EOFError):
         while True:
-            line = _readable(input("> " if interactive else "")).strip()
+            line = _typed(lambda: input("> " if interactive else "")).strip()
             if not line:
                 continue
             asked: list[Message] = [*history, {"role": "user", "content": line}]
@@ -102,13 +102,12 @@ def _chat(conversation: Conversation, target: Target, settings: Settings) -> Non
                 print(f"[{str(error) or 'stopped'}]", file=sys.stderr)
 
 
-def _readable(text: str) -> str:
-    """Python smuggles bytes that are not UTF-8 into strings, and protobuf would refuse them."""
+def _typed(read: Callable[[], str]) -> str:
+    """Depending on the locale, bytes that are not UTF-8 fail when they are read or when they are sent."""
     try:
-        text.encode()
+        return read().encode().decode("utf-8-sig")
     except UnicodeError:
         raise InvalidArgumentError("the input is not valid UTF-8") from None
-    return text.removeprefix("\ufeff")
 
 
 def _status(target: Target) -> None:

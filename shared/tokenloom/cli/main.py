@@ -32,8 +32,7 @@ def main() -> None:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in known.items():
         subparser = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
-        for group in command.groups:
-            add_flags(subparser, group)
+        add_flags(subparser, *command.groups)
     try:
         given, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
         if unknown:

@@ -13,7 +13,8 @@ BLOCK_SIZE = 16  # tokens
 def count_blocks(budget: int, free: int, block_bytes: int) -> int:
     if budget > free:
         raise StartupError(
-            f"--kv-cache-memory is {format_size(budget)}, but only {format_size(free)} is free beside the weights"
+            f"--kv-cache-memory is {format_size(budget)}, "
+            f"but only {format_size(free)} is free for this worker beside its weights"
         )
     if budget < block_bytes:
         raise StartupError(

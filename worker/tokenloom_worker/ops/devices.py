@@ -31,7 +31,8 @@ def open_device(name: str, threads: int | None, colocated: int, probe: Probe) ->
 
 def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Device:
     def free_memory() -> int:
-        return int(torch.accelerator.get_memory_info(place)[0])
+        free, total = torch.accelerator.get_memory_info(place)
+        return int(min(free, total // colocated - torch.accelerator.memory_reserved(place)))
 
     return Device(
         ops=ReferenceOps(place, dtype),
@@ -43,5 +44,5 @@ def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Devi
         batch_tokens=4096,
         batch_size=256,
         free_memory=free_memory,
-        default_cache_memory=lambda _: free_memory() * 3 // (4 * colocated),  # the rest is for activations
+        default_cache_memory=lambda _: free_memory() * 3 // 4,  # the rest is for activations
     )

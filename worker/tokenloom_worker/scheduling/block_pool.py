@@ -66,7 +66,13 @@ class BlockPool:
             self._by_hash[digest] = block
             self._hash_of[block] = digest
 
+    def retract(self, blocks: Iterable[int]) -> None:
+        """Makes blocks unfindable again. None of them may be cached."""
+        for block in blocks:
+            if block in self._hash_of:
+                del self._by_hash[self._hash_of.pop(block)]
+
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(block)]
+        self.retract([block])
         return block

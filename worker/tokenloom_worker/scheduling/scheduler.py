@@ -96,12 +96,14 @@ class Scheduler:
                 continue  # aborted, finished or preempted since; in the last case it computes the same again
             if result.error is not None:
                 events.append(TokenEvent(sequence.key, sequence.choice, error=result.error))
+                self.pool.retract(sequence.blocks)  # the cause may lie in them
                 self.abort(sequence.key)
                 continue
             event = sequence.accept(result)
             self._publish(sequence, piece.start + piece.length)
             if event:
                 events.append(event)
+            if event and event.token_ids:
                 self.totals.generated_tokens += len(event.token_ids)
                 self._release_followers(sequence)
                 if event.finish_reason:

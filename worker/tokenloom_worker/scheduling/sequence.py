@@ -18,11 +18,11 @@ class Sequence:
         # The other choices, held back until this one has put the prompt in the cache for them.
         self.followers: list[Sequence] = []
 
-        # A request's first choice reports on the prompt, in its first event.
+        # A request's first choice reports on the prompt, in its first events.
         self.owes_report = choice == next(iter(request.choices))
         self.cached_tokens: int | None = None
-        scores_prompt = self.owes_report and self.sampling.prompt_logprobs is not None
-        self._prompt_scores = [TokenScore(self.tokens[0], None)] if scores_prompt else []
+        self._wants_scores = self.owes_report and self.sampling.prompt_logprobs is not None
+        self._scored = 0  # prompt tokens whose scores have been reported
         self._hashes = [hashlib.sha256(salt).digest()]
 
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
@@ -50,11 +50,11 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens may come from the cache: not those whose logits are still wanted."""
-        return len(self._prompt_scores) - 1 if self._scoring else len(self.tokens) - 1
+        return max(self._scored - 1, 0) if self._scoring else len(self.tokens) - 1
 
     @property
     def _scoring(self) -> bool:
-        return 0 < len(self._prompt_scores) < self.prompt_length
+        return self._wants_scores and self._scored < self.prompt_length
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         for block in range(len(self._hashes) - 1, index + 1):
@@ -81,10 +81,13 @@ class Sequence:
         return Slice(start, tokens, self.blocks[:], draw, scoring)
 
     def accept(self, result: SliceResult) -> TokenEvent | None:
-        """Takes in a slice's result. There is an event if it drew tokens."""
-        self._prompt_scores += result.prompt_logprobs
+        """Takes in a slice's result. There is an event if it drew or scored tokens."""
+        scores = result.prompt_logprobs
+        if self._wants_scores and not self._scored:
+            scores = [TokenScore(self.tokens[0], None), *scores]
+        self._scored += len(scores)
         if not result.token_ids:
-            return None
+            return TokenEvent(self.key, self.choice, prompt_logprobs=scores) if scores else None
         self._in_flight -= 1
         count, finish = 0, None
         for token in result.token_ids:
@@ -96,7 +99,7 @@ class Sequence:
                 finish = FinishReason.LENGTH
             if finish:
                 break
-        cached, scores = (self.cached_tokens, self._prompt_scores) if self.owes_report else (None, ())
+        cached = self.cached_tokens if self.owes_report else None
         self.owes_report = False
         return TokenEvent(
             self.key, self.choice, result.token_ids[:count], result.logprobs[:count], finish, cached, scores

@@ -19,6 +19,7 @@ Progress = Callable[[int, int], None]  # values read, and values to read
 Shapes = Mapping[str, tuple[int, ...]]
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_INDEX = "model.safetensors.index.json"
 _LISTED_PROBLEMS = 20
 
 
@@ -99,13 +100,13 @@ class Checkpoint:
 def _weight_files(source: Source) -> list[Path]:
     if single := source.find("model.safetensors"):
         return [single]
-    index = read_json(source, "model.safetensors.index.json")
+    index = read_json(source, _INDEX) if source.find(_INDEX, essential=True) else None
     if index is None or not isinstance(index.get("weight_map"), dict):
         raise StartupError(
-            f"{source.name} has neither model.safetensors nor a usable model.safetensors.index.json; "
+            f"{source.name} has neither model.safetensors nor a usable {_INDEX}; "
             "only safetensors checkpoints can be loaded"
         )
-    shards = {name: source.find(name) for name in sorted(set(index["weight_map"].values()))}
+    shards = {name: source.find(name, essential=True) for name in sorted(set(index["weight_map"].values()))}
     if missing := [name for name, path in shards.items() if path is None]:
         raise StartupError(f"{source.name} lacks shards that its index names: {', '.join(missing)}")
     return [path for path in shards.values() if path]

@@ -14,8 +14,11 @@ log = logging.getLogger(__name__)
 class Source(Protocol):
     name: str
 
-    def find(self, file: str) -> Path | None:
-        """The file on this machine, or None if the model has no such file."""
+    def find(self, file: str, essential: bool = False) -> Path | None:
+        """The file on this machine, or None if the model has no such file.
+
+        Where that cannot be found out, an `essential` file is an error and any other a warning.
+        """
 
 
 def open_source(model: str) -> Source:
@@ -55,7 +58,7 @@ class _Folder:
         self.name = name
         self._path = path
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, essential: bool = False) -> Path | None:
         return self._path / file if (self._path / file).is_file() else None
 
 
@@ -63,34 +66,54 @@ class _Hub:
     """Never lists the repository, which mirrors often do not allow."""
 
     def __init__(self, name: str) -> None:
-        from huggingface_hub import try_to_load_from_cache
+        import huggingface_hub as hub
 
         self.name = name
-        self._used_before = isinstance(try_to_load_from_cache(name, "config.json"), str)
-        self._revision: str | None = None  # fixed by the first file, so that all come from one commit
-
-    def find(self, file: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-
+        self._commit: str | None = None  # all files come from this one; None if the hub is out of reach
         try:
-            path = Path(hf_hub_download(self.name, file, revision=self._revision))
-        except errors.GatedRepoError:
-            raise StartupError(f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
-        except errors.RemoteEntryNotFoundError:
-            return None
+            # Asked once and without retries: the client would spend half a minute on each absent file.
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
+            # By branch, so that the cache notes which commit that is.
+            self._commit = Path(hub.hf_hub_download(name, "config.json")).parent.name
         except Exception as error:  # the hub client passes on the errors of its HTTP library
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            if self._revision is None and status in (401, 403, 404):
-                raise StartupError(
-                    f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {status}); "
-                    "check the name, or set HF_TOKEN if it is private"
-                ) from None
-            # With the hub out of reach, a model that has been here before consists of what is cached.
-            if status == 404 or (self._used_before and isinstance(error, errors.LocalEntryNotFoundError)):
-                log.debug("%s has no %s: %s", self.name, file, cause)
+            if not isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
+                raise self._failure("config.json", error) from None
+            log.warning("using the cached copy of %s, since the hub did not answer for it: %s", name, _reason(error))
+
+    def find(self, file: str, essential: bool = False) -> Path | None:
+        import huggingface_hub as hub
+
+        if self._commit is None:
+            cached = hub.try_to_load_from_cache(self.name, file)  # a path, a recorded absence, or None
+            if cached is None and essential:
+                raise StartupError(f"the download of {self.name} is incomplete, and the hub is out of reach")
+            if cached is None:
+                log.warning("%s is not in the cache; going on as if %s had none", file, self.name)
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
+        except Exception as error:
+            if _status(error) == 404:
                 return None
-            reason = str(cause or error).partition("\n")[0]
-            raise StartupError(f"cannot download {file} of {self.name}: {reason}") from None
-        self._revision = self._revision or path.parent.name
-        return path
+            raise self._failure(file, error) from None
+
+    def _failure(self, file: str, error: Exception) -> StartupError:
+        from huggingface_hub.errors import GatedRepoError
+
+        if isinstance(error, GatedRepoError):
+            return StartupError(f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN")
+        if file == "config.json" and _status(error) in (401, 403, 404):
+            return StartupError(
+                f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {_status(error)}); "
+                "check the name, or set HF_TOKEN if it is private"
+            )
+        return StartupError(f"cannot download {file} of {self.name}: {_reason(error)}")
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]

@@ -43,8 +43,8 @@ def open_cpu(threads: int | None, colocated: int, probe: Probe) -> Device:
         fallbacks=fallbacks,
         batch_tokens=384,
         batch_size=64,
-        free_memory=free_memory,
-        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory() // (2 * colocated)),
+        free_memory=lambda: free_memory(colocated),
+        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory(colocated) // 2),
     )
 
 

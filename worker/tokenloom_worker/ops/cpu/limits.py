@@ -24,8 +24,10 @@ def usable_threads(root: Path = _ROOT) -> int:
     return max(1, math.floor(min(limits)))
 
 
-def free_memory(root: Path = _ROOT) -> int:
-    limits = [psutil.virtual_memory().available]
+def free_memory(colocated: int, root: Path = _ROOT) -> int:
+    """What is free, but no more than is left of an equal share among `colocated` workers."""
+    machine = psutil.virtual_memory()
+    totals, free = [machine.total], [machine.available]
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
@@ -33,8 +35,9 @@ def free_memory(root: Path = _ROOT) -> int:
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             # Cached files count as used, but the kernel drops them before it kills anyone.
             files = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
-            limits.append(int(limit) - int(used) + files)
-    return max(0, min(limits))
+            totals.append(int(limit))
+            free.append(int(limit) - int(used) + files)
+    return max(0, min(*free, min(totals) // colocated - psutil.Process().memory_info().rss))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

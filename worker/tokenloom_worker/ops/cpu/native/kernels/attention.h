@@ -6,9 +6,9 @@
 //
 // Order. Keys are taken in spans of kSpan at absolute positions. A score is one chain over the
 // head's elements. After each span a row rescales its running sums to the largest score so far, and
-// adds the span's values, first to last. A key that a row may not see has weight exactly 0, so the
-// result does not depend on the later tokens that share the tile. Slots past the tile's last token
-// may hold anything, NaN too: their scores are replaced, and their values are never read.
+// adds the values that it may see, first to last. Later tokens in the tile, and slots past its last
+// token, may hold anything, NaN too: a row's scores for them are replaced, and it never takes their
+// values, not even with weight 0.
 #pragma once
 
 #include "functions.h"
@@ -102,20 +102,28 @@ __attribute__((noinline)) void score_keys(const float* queries, long stride, lon
   }
 }
 
-// sums[R, V vectors from `column`] = sums * rescale + weights[R, count] x values.
+// sums[R, V vectors] = sums * rescale + weights[R, begin:end] x values[begin:end, V vectors from `column`].
 template <long R, long V, class T>
-__attribute__((noinline)) void add_values(const float* weights, const float* rescale, const Span<T>& span, long column,
-                                          float* sums, long stride) {
+__attribute__((noinline)) void add_values(const float* weights, const float* rescale, const Span<T>& span, long begin,
+                                          long end, long column, float* sums, long stride) {
   Vec sum[R][V];
   TL_UNROLL for (long r = 0; r < R; r++)
     TL_UNROLL for (long v = 0; v < V; v++) sum[r][v] = load(sums + r * stride + column + v * kLanes) * rescale[r];
-  for (long first = 0; first < span.count; first += kKeyGroup) {
-    const T* values = span.values[first / kKeyGroup] + column;
-    for (long j = first, end = lesser(first + kKeyGroup, span.count); j < end; j++, values += span.value_stride)
+  for (long j = begin; j < end;) {
+    const T* values = span.values[j / kKeyGroup] + j % kKeyGroup * span.value_stride + column;
+    for (const long group_end = lesser(round_up(j + 1, kKeyGroup), end); j < group_end; j++, values += span.value_stride)
       add_outer_product(sum, [&](long r) { return weights[r * kSpan + j]; }, [&](long v) { return load(values + v * kLanes); });
   }
   TL_UNROLL for (long r = 0; r < R; r++)
     TL_UNROLL for (long v = 0; v < V; v++) store(sums + r * stride + column + v * kLanes, sum[r][v]);
+}
+
+template <long R, long V, class T>
+TL_INLINE void add_whole_values(const float* weights, const float* rescale, const Span<T>& span, long begin, long end,
+                                float* sums, long width) {
+  long column = 0;
+  for (; column + V * kLanes <= width; column += V * kLanes) add_values<R, V>(weights, rescale, span, begin, end, column, sums, width);
+  for (; column < width; column += kLanes) add_values<R, 1>(weights, rescale, span, begin, end, column, sums, width);
 }
 
 // Turns one row's scores into weights, and returns the factor for the row's earlier sums.
@@ -173,11 +181,14 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
       score_keys<R, V>(queries + row * padded, padded, size, span, upcoming, scores + row * kSpan);
       for (long r = row; r < row + R; r++)
         rescale[r] = weigh(scores + r * kSpan, key_counts[r] - first, a.scale, peaks[r], totals + r * kLanes);
-      long column = 0;
-      for (; column + V * kLanes <= padded; column += V * kLanes)
-        add_values<R, V>(scores + row * kSpan, rescale + row, span, column, sums + row * padded, padded);
-      for (; column < padded; column += kLanes)
-        add_values<R, 1>(scores + row * kSpan, rescale + row, span, column, sums + row * padded, padded);
+      // The rows go together as far as the first of them sees, and then each by itself.
+      const long common = greater(0, lesser(key_counts[row] - first, kSpan));
+      add_whole_values<R, V>(scores + row * kSpan, rescale + row, span, 0, common, sums + row * padded, padded);
+      for (long r = row + 1; r < row + R; r++) {
+        const long own = lesser(key_counts[r] - first, kSpan);
+        const float unchanged = 1.f;
+        if (own > common) add_whole_values<1, 4>(scores + r * kSpan, &unchanged, span, common, own, sums + r * padded, padded);
+      }
     };
     if (size == padded && rows <= 3 * kFewRows) {
       for (long row = 0; row < rows; row += kFewRows) {
