@@ -145,22 +145,36 @@ __attribute__((noinline)) void multiply(Product<Pair, BF16> job) {
 }
 #endif
 
-void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, const float* sums) {
-  const Vec bias[2] = {a.bias ? load(a.bias + panel * kPanel) : Vec{},
-                       a.bias ? load(a.bias + panel * kPanel + kLanes) : Vec{}};
-  auto emit = [&](long row, long column, Vec value) __attribute__((always_inline)) {
-    const long left = a.width - column;
-    if (left <= 0) return;
-    if (a.residual.data) value += load_up_to(a.residual.data + row * a.residual.stride + column, left);
-    store_up_to(a.out.data + row * a.out.stride + column, value, left);
+// Each step is a loop of its own over the rows, so that the long chains of the activation overlap.
+void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, float* sums) {
+  auto each = [&](long vector, auto change) __attribute__((always_inline)) {
+    for (float* at = sums + vector * kLanes; at < sums + rows * kPanel; at += kPanel) store(at, change(load(at), at));
   };
+  const long vectors = a.gated ? 1 : 2;  // of outputs
+  for (long v = 0; a.bias && v < 2; v++)
+    each(v, [bias = load(a.bias + panel * kPanel + v * kLanes)](Vec sum, float*) { return sum + bias; });
+  for (long v = 0; a.activation != Activation::none && v < vectors; v++)
+    each(v, [activation = a.activation](Vec sum, float*) { return activate(activation, sum); });
+  if (a.gated) each(0, [](Vec gate, float* at) { return gate * load(at + kLanes); });
+
+  const long column = panel * vectors * kLanes, width = lesser(vectors * kLanes, a.width - column);
+  const Rows residual = a.residual, out = a.out;
   for (long row = first_row; row < first_row + rows; row++, sums += kPanel) {
-    const Vec low = activate(a.activation, load(sums) + bias[0]), high = load(sums + kLanes) + bias[1];
-    if (a.gated) {
-      emit(row, panel * kLanes, low * high);
-    } else {
-      emit(row, panel * kPanel, low);
-      emit(row, panel * kPanel + kLanes, activate(a.activation, high));
+    for (long i = 0; i < width; i += kLanes) {
+      Vec value = load(sums + i);
+      if (residual.data) value += load_up_to(residual.data + row * residual.stride + column + i, width - i);
+      store_up_to(out.data + row * out.stride + column + i, value, width - i);
+    }
+  }
+}
+
+// Rows of the output are far apart and often in another core's cache. This hides the wait behind a register tile.
+TL_INLINE void fetch_outputs(const LinearArgs& a, long panel, long first_row, long rows) {
+  const long width = a.gated ? kLanes : kPanel;
+  for (long row = first_row; row < first_row + rows; row++) {
+    for (long column = panel * width; column < (panel + 1) * width; column += 16) {
+      __builtin_prefetch(a.out.data + row * a.out.stride + column, 1);
+      if (a.residual.data) __builtin_prefetch(a.residual.data + row * a.residual.stride + column);
     }
   }
 }
@@ -207,6 +221,7 @@ void linear_tile(const LinearArgs& a, long tile, float* scratch) {
                                             : weights(first_panel, k + depth);
       const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead / together : (const char*)next;
       for_row_tiles(rows, [&](auto height, long row, long index) {
+        if (last) fetch_outputs(a, panel, first_row + row, height.value);
         const Product<Input, T> job = {x + row * stride, stride, weights(panel, k), panel_stride, depth, sums + row * kPanel,
                              k == 0, ahead + index * ahead_step * (depth / 2), ahead_step};
         if (together == 1) multiply<height.value, 1>(job);
