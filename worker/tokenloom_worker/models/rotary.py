@@ -37,10 +37,12 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
 
 
 def rotary_table(spec: RotarySpec, positions: int) -> Tensor:  # [positions, size]
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(spec.frequencies))
-    # Through float64, so that no entry depends on the table's length or on how threads divided it.
-    angles = angles.double()
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * spec.amplitude).float()
+    table, frequencies = torch.empty(positions, spec.size), torch.tensor(spec.frequencies)
+    for rows in torch.arange(positions).split(4096):  # the temporaries are several times the size of their result
+        # Through float64, so that no entry depends on the table's length or on how threads divided it.
+        angles = torch.outer(rows.float(), frequencies).double()
+        table[rows] = (torch.cat([angles.cos(), angles.sin()], dim=1) * spec.amplitude).float()
+    return table
 
 
 def _llama3(plain: Tensor, settings: Config) -> tuple[Tensor, float]:
