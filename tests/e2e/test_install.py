@@ -37,7 +37,7 @@ def serve_and_ask(program, folder):
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_an_installed_package_serves_on_its_compiled_kernels(tmp_path, built, source):
-    url = f"git+{ROOT.as_uri()}" if source == "git" else built[source]
+    url = f"git+file://localhost{ROOT}" if source == "git" else built[source]
     kernels, _ = serve_and_ask(install(tmp_path, f"tokenloom[worker] @ {url}"), tmp_path)
     assert kernels != "reference"
 

@@ -100,6 +100,8 @@ def _chat(conversation: Conversation, target: Target, settings: Settings) -> Non
                 if not interactive:
                     raise
                 print(f"[{str(error) or 'stopped'}]", file=sys.stderr)
+    if interactive:
+        print()  # Ctrl-D leaves the cursor after the prompt
 
 
 def _typed(read: Callable[[], str]) -> str:
