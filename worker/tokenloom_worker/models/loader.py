@@ -42,11 +42,11 @@ class Loader:
         spec, names, outer = self.spec, self.names, self._outer_parts()
         # A head that is declared tied but stored too is often a copy. If it differs, it was trained apart.
         if names.tied_head and "head" in outer:
-            head, embedding = (self.checkpoint.read(f"{name}.weight") for name in (names.head, names.embedding))
-            if torch.equal(head, embedding):
+            read = self.checkpoint.read
+            if torch.equal(read(f"{names.head}.weight"), read(f"{names.embedding}.weight")):
                 del outer["head"]
+        loaded = self._load(outer)  # the largest tensors first, while there is most room for their temporary copies
         layers = {index: Layer(**self._load(self._layer_parts(index))) for index in range(spec.layers)}
-        loaded = self._load(outer)
         loaded.setdefault("head", loaded["embedding"])
         loaded.setdefault("learned_positions", None)
         table = rotary_table(spec.rotary, positions).to(self.device.place) if spec.rotary else None
