@@ -2,12 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenloom_worker.ops.cpu.arena import Arena
 from tokenloom_worker.ops.interface import Matrix
-
-_PANELS_AT_ONCE = 256  # bounds the temporary copies
 
 
 def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, panel_width: int, arena: Arena) -> Matrix:
@@ -16,16 +13,26 @@ def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, panel_width: i
     outputs = panel_width // parts  # in one panel
     panels, even_depth = -(-width // outputs), depth + depth % 2
 
-    def by_panel(rows: Tensor, columns: int) -> Tensor:  # [parts, outputs, any] -> [panels, panel_width, columns]
-        padded = functional.pad(rows, (0, columns - rows.shape[2], 0, -rows.shape[1] % outputs))
-        return torch.unflatten(padded, 1, (-1, outputs)).transpose(0, 1).flatten(1, 2).contiguous()
-
+    # Straight from one strided view to another: temporary copies would stay behind as holes in the heap.
     data = arena.zeros((panels, even_depth * panel_width), weight.dtype)
-    # Moving bfloat16 as 32-bit words keeps each pair of inputs together.
-    unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype
-    pieces = weight.unflatten(0, (parts, width)).split(_PANELS_AT_ONCE * outputs, dim=1)
-    for target, piece in zip(data.view(unit).split(_PANELS_AT_ONCE), pieces, strict=True):
-        target.unflatten(1, (-1, panel_width)).copy_(by_panel(piece, even_depth).view(unit).transpose(1, 2))
+    together = 2 if weight.dtype == torch.bfloat16 else 1  # consecutive inputs that are stored side by side
+    for offset, target in enumerate(data.view(panels, -1, parts, outputs, together).unbind(4)):
+        _fill(target, weight[:, offset::together])
     if bias is not None:
-        bias = by_panel(bias.float().view(parts, width, 1), 1).flatten()
+        padded = torch.zeros(panels, 1, parts, outputs, dtype=torch.float32)
+        _fill(padded, bias[:, None])
+        bias = padded.flatten()
     return Matrix(data, bias, width, depth, gated)
+
+
+def _fill(
+    target: Tensor,  # [panels, at least the inputs, parts, outputs in a panel]
+    rows: Tensor,  # [parts * width, inputs]
+) -> None:
+    _, _, parts, outputs = target.shape
+    source = torch.unflatten(rows, 0, (parts, len(rows) // parts))
+    whole, rest = divmod(source.shape[1], outputs)
+    target = target[:, : rows.shape[1]]
+    target[:whole] = torch.unflatten(source[:, : whole * outputs], 1, (whole, outputs)).permute(1, 3, 0, 2)
+    if rest:
+        target[whole, :, :, :rest] = source[:, whole * outputs :].permute(2, 0, 1)
