@@ -66,6 +66,14 @@ class WorkerOptions:
 
 
 @dataclass(frozen=True)
+class DoctorOptions:
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", _device, "DEVICE")
+    dtype: str = option("auto", "Type of weights and KV cache: bfloat16 (or auto), float16, float32.", _dtype, "TYPE")
+    threads: int | None = option(None, "Compute threads. Unset: as for a worker.", integer(1, 1024), "N")
+    batch_invariant: bool = option(False, "On a GPU, check and time the batch-invariant kernels.")
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     model: str = option(DEFAULT_MODEL, "A hub name or a folder.", metavar="MODEL", positional=True)
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
@@ -77,13 +85,23 @@ class EngineOptions:
         "TYPE",
     )
     threads: int | None = option(
-        None, "Compute threads. Unset: the cores that affinity and the container allow.", integer(1, 1024), "N"
+        None,
+        "Compute threads of each rank. Unset: the cores that affinity and the container allow.",
+        integer(1, 1024),
+        "N",
     )
+    load_format: str = option(
+        "auto", "auto, or dummy for random weights from config.json alone.", one_of("auto", "dummy"), "FORMAT"
+    )
+    tensor_parallel_size: int = option(1, "Devices that each layer is divided over.", integer(1, 1024), "N")
+    pipeline_parallel_size: int = option(1, "Stages that the layers are spread over.", integer(1, 1024), "N")
+    batch_invariant: bool = option(False, "On a GPU, keep answers the same under any load, at some cost in speed.")
+    cuda_graphs: bool = option(True, "On a GPU, run decode steps as CUDA graphs.")
     max_model_len: int | None = option(
         None, "Most tokens of prompt plus answer. Unset: the model's, or less if the cache is small.", integer(2), "N"
     )
     kv_cache_memory: int | None = option(
-        None, "Size of the KV cache, such as 4GiB. Unset: chosen from the free memory.", parse_size, "SIZE"
+        None, "Size of each rank's KV cache, such as 4GiB. Unset: chosen from the free memory.", parse_size, "SIZE"
     )
     max_batch_tokens: int | None = option(
         None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1, 65536), "N"

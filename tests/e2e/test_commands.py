@@ -1,23 +1,15 @@
 """The `tokenloom` command, as a person at a terminal meets it."""
 
-import contextlib
 import json
 import os
 import signal
 
-import psutil
 import pytest
 
-from tests.support.servers import ENDLESS, Server, error_line, eventually, run_command
+from tests.support.servers import ENDLESS, Server, error_line, eventually, gone, run_command
 from tokenloom.cli.serve import free_ports
 
 ANY_PORTS = ("--port=0", "--http-port=0")
-
-
-def gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_generate_prints_the_answer_to_an_argument_or_to_standard_input(served):

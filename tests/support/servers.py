@@ -29,6 +29,12 @@ def eventually(condition, seconds=60):
     return result
 
 
+def gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def run_command(*arguments, input=None, env=None, program=TOKENLOOM):
     command = [*program, *map(str, arguments)]
     return subprocess.run(
@@ -55,8 +61,9 @@ class Server:
     def __exit__(self, *_):
         self.client.close()
         with contextlib.suppress(psutil.NoSuchProcess):
-            for process in (self.process, *self.process.children()):
-                process.send_signal(signal.SIGKILL)
+            for process in (self.process, *self.process.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGKILL)
         self.process.wait()
         print(self.log)  # pytest shows it if the test failed
         self._log.close()

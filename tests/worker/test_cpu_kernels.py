@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.instruction_sets import INSTRUCTION_SETS
-from tokenloom_worker.ops.check import Probe, failing_ops
-from tokenloom_worker.ops.interface import Activation, Norm, Sequences
+from tokenloom_worker.ops.check import Inputs, failing_ops
+from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, Probe, Sequences
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 TWINS = ReferenceOps(torch.device("cpu"), torch.float32)
@@ -44,8 +44,11 @@ def close(got, expected, tolerance=2e-5):
 
 @every_dtype
 def test_the_start_up_check_passes(ops, path, dtype):
-    tolerance = 2e-2 if "bf16" in path and dtype == torch.bfloat16 else 1e-4
-    assert failing_ops(ops, TWINS, Probe(dtype, 6, 2, 80, 20), tolerance) == []
+    tolerance = 1e-2 if "bf16" in path and dtype == torch.bfloat16 else 1e-4
+    assert (
+        failing_ops(ops, TWINS, Inputs(Probe(dtype, 6, 2, 80, 20, 512), torch.device("cpu"), torch.float32), tolerance)
+        == []
+    )
 
 
 @every_dtype
@@ -122,10 +125,11 @@ def test_norm_matches_its_twin(ops, width, center):
     ("heads", "kv_heads", "size", "block_size"),
     [(9, 3, 64, 16), (2, 2, 80, 32), (8, 1, 128, 16), (2, 1, 20, 48), (100, 1, 8, 16), (1, 1, 512, 16)],
 )
+@pytest.mark.parametrize(("window", "alibi"), [(None, False), (1, False), (None, True), (70, True)])
 def test_attention_matches_its_twin_and_gives_a_token_the_same_bits_in_any_chunk(
-    ops, dtype, heads, kv_heads, size, block_size
+    ops, dtype, heads, kv_heads, size, block_size, window, alibi
 ):
-    length, scale = 150, size**-0.5
+    length, rule = 150, AttentionRule(size**-0.5, window, torch.rand(heads) / 8 if alibi else None)
     cache = ops.allocate_cache((20, kv_heads, block_size, size), dtype)
     cache.keys.fill_(math.nan)  # unused slots must never reach a result
     cache.values.fill_(math.nan)
@@ -134,16 +138,16 @@ def test_attention_matches_its_twin_and_gives_a_token_the_same_bits_in_any_chunk
     queries = ops.rotary(torch.randn(length, (heads + 2 * kv_heads) * size) * 2, positions, slots, None, cache)
 
     everything = Sequences(ints(length), ints(length), ints(0), blocks)
-    whole = ops.attention(queries, cache, everything, scale)
-    close(whole, TWINS.attention(queries, cache, everything, scale), 5e-5)
+    whole = ops.attention(queries, cache, everything, rule)
+    close(whole, TWINS.attention(queries, cache, everything, rule), 5e-5)
     # The same tokens as separate sequences, which see only the keys up to their own end.
     for ends in (range(1, length + 1), [2, 5, 63, 64, 65, 69, 127, 130, length]):
         counts = [end - start for start, end in itertools.pairwise([0, *ends])]
         chunks = Sequences(ints(*counts), ints(*ends), ints(*[0] * len(counts)), blocks)
-        assert torch.equal(ops.attention(queries, cache, chunks, scale), whole)
+        assert torch.equal(ops.attention(queries, cache, chunks, rule), whole)
     # A token that overflowed leaves those before it alone, whose blocks other requests may share.
     cache.values[blocks[66 // block_size], :, 66 % block_size] = math.inf
-    assert torch.equal(ops.attention(queries, cache, everything, scale)[:66], whole[:66])
+    assert torch.equal(ops.attention(queries, cache, everything, rule)[:66], whole[:66])
 
 
 @pytest.mark.parametrize("vocabulary", [1, 21, 50257])
@@ -167,9 +171,18 @@ def test_bad_shapes_and_indices_are_refused_before_any_kernel_runs(ops):
         (IndexError, lambda: ops.gather(x, ints(-1))),
         (IndexError, lambda: ops.rotary(qkv, ints(0), ints(32), table, cache)),
         (IndexError, lambda: ops.rotary(qkv, ints(4), ints(0), table, cache)),
-        (IndexError, lambda: ops.attention(x, cache, Sequences(ints(2), ints(2), ints(0), ints(2)), 1.0)),
-        (IndexError, lambda: ops.attention(x, cache, Sequences(ints(2), ints(17), ints(0), ints(0)), 1.0)),
-        (IndexError, lambda: ops.attention(x, cache, Sequences(ints(3), ints(3), ints(0), ints(0)), 1.0)),
+        (
+            IndexError,
+            lambda: ops.attention(x, cache, Sequences(ints(2), ints(2), ints(0), ints(2)), AttentionRule(1.0)),
+        ),
+        (
+            IndexError,
+            lambda: ops.attention(x, cache, Sequences(ints(2), ints(17), ints(0), ints(0)), AttentionRule(1.0)),
+        ),
+        (
+            IndexError,
+            lambda: ops.attention(x, cache, Sequences(ints(3), ints(3), ints(0), ints(0)), AttentionRule(1.0)),
+        ),
         (IndexError, lambda: ops.score(x, ints(0, 8), 1)),
         (ValueError, lambda: ops.linear(torch.randn(2, 10), matrix)),
         (ValueError, lambda: ops.linear(x, matrix, residual=torch.randn(1, 5))),

@@ -13,8 +13,7 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import FinishReason
 from tokenloom_worker.metrics import WorkerMetrics
 from tokenloom_worker.ops.interface import Scores
-from tokenloom_worker.runner.batch import build_batch
-from tokenloom_worker.runner.runner import LOGIT_ROWS
+from tokenloom_worker.runner.batch import build_step, view_batch
 from tokenloom_worker.scheduling.plan import Draw, Slice
 
 PROMPTS = [random_tokens(3), random_tokens(70)]
@@ -74,7 +73,7 @@ def test_a_request_whose_logits_are_nan_fails_alone(tmp_path, monkeypatch, kerne
 def test_a_step_that_raises_fails_its_requests_and_the_next_one_is_served(tiny, monkeypatch):
     engine, each = engine_for(tiny), request(PROMPTS[1])
     with monkeypatch.context() as patch:
-        patch.setattr(engine.runner, "run", lambda plan: 1 / 0)
+        patch.setattr(engine.runner, "start", lambda plan: 1 / 0)
         assert run(engine, each)[0].error == "a step failed with ZeroDivisionError"
     [answer] = run(engine, each)
     assert (answer.finish_reason, answer.cached_tokens) == (FinishReason.LENGTH, 0)
@@ -90,17 +89,18 @@ def test_a_request_that_would_break_a_step_is_refused_by_the_worker_too(tiny, ba
 
 def test_a_full_step_of_prompt_logprobs_holds_logits_for_few_rows_at_a_time(tiny, monkeypatch):
     engine, heights = engine_for(tiny, max_batch_tokens=1024), []
-    ops = engine.runner.decoder.ops
+    ops = engine.runner.stage.device.ops
     score = ops.score
     monkeypatch.setattr(ops, "score", lambda logits, *rest: heights.append(len(logits)) or score(logits, *rest))
     run(engine, *(request(random_tokens(256, seed), 1, prompt_logprobs=20) for seed in range(4)))
-    assert (sum(heights), max(heights)) == (4 * 255, LOGIT_ROWS)
+    assert (sum(heights), max(heights)) == (4 * 255, 64)
 
 
 def test_the_decoder_runs_a_range_of_layers_on_given_embeddings(tiny):
-    runner, each = engine_for(tiny).runner, request(PROMPTS[0])
+    stage, each = engine_for(tiny).runner.stage, request(PROMPTS[0])
     piece = Slice(0, each.prompt, [0], Draw(each.sampling, 0, 3, 3, ()))
-    batch = build_batch([piece], each.prompt, 16, torch.device("cpu"))
-    halfway = runner.decoder.forward(batch, runner.caches, range(1))
-    in_halves = runner.decoder.forward(batch._replace(embeddings=halfway), runner.caches, range(1, 2))
-    assert torch.equal(in_halves, runner.decoder.forward(batch, runner.caches, range(2)))
+    step = build_step(0, [piece], each.prompt, [0], stage.limits, [])
+    batch, _ = view_batch(torch.from_numpy(step.indices), step.extent)
+    halfway = stage.decoder.forward(batch, stage.caches, range(1))
+    in_halves = stage.decoder.forward(batch._replace(embeddings=halfway), stage.caches, range(1, 2))
+    assert torch.equal(in_halves, stage.decoder.forward(batch, stage.caches, range(2)))

@@ -78,7 +78,7 @@ def test_a_tied_head_may_be_stored_too(tmp_path, factor):
     save_tiny(tmp_path, "llama", tie_word_embeddings=True)
     edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * factor})
     check(tmp_path)
-    decoder = engine_for(tmp_path).runner.decoder
+    decoder = engine_for(tmp_path).runner.stage.decoder
     assert (decoder.head is decoder.embedding) == (factor == 1)
 
 

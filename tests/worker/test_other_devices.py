@@ -1,4 +1,4 @@
-"""The reference ops away from the CPU: on a simulated device everywhere, and on a GPU where there is one."""
+"""The reference ops away from the CPU, on a simulated device."""
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ def test_no_tensor_is_left_on_the_host(tmp_path, monkeypatch, family):
     report_memory(monkeypatch, free=1 << 30)
     with SimulatedDevice():
         engine = engine_for(tmp_path, device="meta")
-        assert isinstance(engine.runner.caches[0].keys, Remote)
+        assert isinstance(engine.runner.stage.caches[0].keys, Remote)
         assert_matches_oracle(engine, oracle, PROMPTS, new_tokens=3)
         assert run(engine, EVERY_SETTING)[0].tokens == expected.tokens
         for dtype in ("float16", "bfloat16"):
@@ -78,11 +78,3 @@ def test_no_tensor_is_left_on_the_host(tmp_path, monkeypatch, family):
             assert answer.logprobs[0].top[0][1] == pytest.approx(expected.logprobs[0].top[0][1], abs=0.3)
         with pytest.raises(RuntimeError, match="mixes devices"):
             torch.zeros(2, device=ELSEWHERE) + torch.zeros(2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@every_family
-def test_a_gpu_matches_transformers(tmp_path, family):
-    engine = engine_for(save_tiny(tmp_path, family), device="cuda")
-    assert_matches_oracle(engine, load_oracle(tmp_path), PROMPTS)
-    assert run(engine, EVERY_SETTING)[0].tokens == run(engine_for(tmp_path), EVERY_SETTING)[0].tokens

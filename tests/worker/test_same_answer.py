@@ -1,12 +1,11 @@
 """Same request, same answer: identical tokens and bit-identical logprobs, whatever else goes on."""
 
 import math
-from collections import deque
 from dataclasses import replace
 
 import pytest
 
-from tests.support.engines import Answer, engine_for, random_tokens, request, run
+from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
 from tokenloom.options import DEFAULT_MODEL
 
@@ -88,22 +87,7 @@ def test_prompt_logprobs_after_a_cache_hit_are_whole_and_equal_the_cold_ones(tin
 def test_nan_in_unused_cache_slots_changes_nothing(tiny, monkeypatch, kernels):
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
     dirty = engine_for(tiny, kv_cache_memory=1 << 20)
-    for cache in dirty.runner.caches.values():
+    for cache in dirty.runner.stage.caches.values():
         cache.keys.fill_(math.nan)
         cache.values.fill_(math.nan)
     assert run(dirty, MINE) == run(engine_for(tiny), MINE)
-
-
-def test_planning_steps_before_their_tokens_are_known_changes_nothing(tiny):
-    requests, engine = [request(MINE.prompt, 40, **SEEDED), MINE, *others(5)], engine_for(tiny, max_batch_tokens=32)
-    answers, plans = [Answer() for _ in requests], deque()
-    for key, each in enumerate(requests):
-        engine.add(key, each)
-    while True:
-        while len(plans) < 3 and (plan := engine.scheduler.plan()):
-            plans.append((plan, engine.runner.run(plan)))
-        if not plans:
-            break
-        for event in engine.scheduler.commit(*plans.popleft()):
-            answers[event.key].add(event)
-    assert answers == run(engine_for(tiny), *requests)

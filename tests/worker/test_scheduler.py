@@ -27,9 +27,9 @@ def expected_tokens(each, choice):
 
 
 class Bench:
-    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True):
+    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True, stages=1):
         self.limits = Limits(blocks, block_size, blocks * block_size, tokens, size)
-        self.scheduler = Scheduler(self.limits, prefix_cache)
+        self.scheduler = Scheduler(self.limits, prefix_cache, stages)
         self.answers = defaultdict(Answer)
         self.outstanding = deque()
         self.computed = 0
@@ -94,16 +94,16 @@ class Bench:
         if not piece.draw:
             return SliceResult(prompt_logprobs=scores)
         assert piece.draw.position == len(prefix)
-        assert not piece.draw.sampling.penalizes or tuple(piece.draw.history) == prefix
+        known = prefix[:-1] if isinstance(piece.tokens, InFlight) else prefix
+        assert not piece.draw.sampling.penalizes or tuple(piece.draw.history) == known
         return SliceResult([next_token(prefix, piece.draw.choice)], prompt_logprobs=scores)
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed):
     draw = random.Random(seed)
-    bench = Bench(
-        draw.randint(4, 24), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6), draw.random() < 0.9
-    )
+    sizes = (draw.randint(4, 24), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6))
+    bench = Bench(*sizes, prefix_cache=draw.random() < 0.9, stages=draw.choice([1, 1, 3]))
     depth, longest = draw.choice([1, 1, 2, 4]), bench.limits.max_model_len
     stems = [draw.choices(range(7), k=longest) for _ in range(3)]
     requests, aborted = [], set()
@@ -230,3 +230,21 @@ def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prefill():
     for _ in range(10):
         bench.step()
     assert [len(bench.answers[key, 0].tokens) for key in range(2)] == [11, 1]
+
+
+def test_a_pipeline_gets_an_even_batch_for_each_stage_and_no_token_in_flight():
+    bench = Bench(size=9, stages=3)
+    for key in range(9):
+        bench.scheduler.add(key, request([key, 1], 10))
+    for _ in range(5):
+        plans = [bench.plan() for _ in range(3)]
+        assert ([len(plan.slices) for plan in plans], bench.plan()) == ([3, 3, 3], None)
+        assert not any(isinstance(piece.tokens, InFlight) for plan in plans for piece in plan.slices)
+        for _ in plans:
+            bench.commit()
+
+
+def test_the_chunks_of_one_long_prompt_fill_a_pipeline():
+    bench = Bench(tokens=8, stages=3)
+    bench.scheduler.add(0, request([1] * 30))
+    assert [bench.plan().slices[0].start for _ in range(3)] == [0, 8, 16]

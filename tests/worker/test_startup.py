@@ -1,7 +1,6 @@
 """What cannot work says so at start-up, by name and with the numbers."""
 
 import codecs
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,7 +130,7 @@ def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monke
 def test_progress_rises_to_the_whole(folder):
     seen = []
     start_engine(EngineOptions(str(folder), device="cpu"), progress=lambda done, total: seen.append(done / total))
-    assert (seen, seen[-1], len(seen)) == (sorted(seen), 1, 21)
+    assert (seen, seen[-1], len(seen)) == (sorted(seen), 1, 3)
 
 
 @pytest.mark.parametrize(
@@ -163,8 +162,9 @@ def test_a_small_container_on_a_large_host_gets_its_own_limits(tmp_path, monkeyp
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=700))
+    (tmp_path / "proc/meminfo").write_text("MemTotal:  9000 kB\nMemAvailable:  8000 kB\n")
+    (tmp_path / "proc/self/status").write_text("Name:\tpython\nVmRSS:\t       1 kB\n")
     assert limits.usable_threads(tmp_path) == 2
-    assert [limits.free_memory(colocated, tmp_path) for colocated in (1, 2)] == [3000, 2000 - 700]
+    assert [limits.free_memory(colocated, tmp_path) for colocated in (1, 2)] == [4000 - 1024, 2000 - 1024]
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {5})
     assert limits.usable_threads(tmp_path) == 1

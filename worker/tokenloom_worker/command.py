@@ -1,28 +1,60 @@
-"""`tokenloom worker`. Every command imports this file, so it imports nothing heavy."""
+"""`tokenloom worker` and `tokenloom doctor`. Every command imports this file, so it imports nothing heavy."""
 
 import importlib.util
 import os
 import sys
+import traceback
 
-from tokenloom.errors import StartupError
+from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command
-from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
+from tokenloom.options import DoctorOptions, EngineOptions, ProcessOptions, WorkerOptions
+from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
+from tokenloom_worker.parallel.split import find_split
 
 
-def _run(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> None:
-    needed = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil")
+def _require(*needed: str) -> None:
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise StartupError(f"a worker needs {', '.join(missing)}; install tokenloom with its [worker] extra")
+
+
+def _work(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
+    split = find_split(engine)
+    configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level)
+    if split.rank:
+        from tokenloom_worker.follower import run_rank
+
+        return run_rank(engine, split, worker.colocated)
     import uvloop
 
     from tokenloom_worker.server import serve
 
-    configure_logging("worker", process.log_level)
-    status = uvloop.run(serve(engine, process, worker))
-    # The engine's thread may be inside a download or a kernel, where it cannot be stopped in good order.
+    return uvloop.run(serve(engine, process, worker))
+
+
+def _run(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> None:
+    _require("torch", "numpy", "safetensors", "huggingface_hub")
+    try:
+        status = _work(engine, process, worker)
+    except TokenloomError as error:
+        status = report_error(error)
+    except KeyboardInterrupt:
+        status = 130
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    # Other threads may be inside a download, a kernel or a collective, where they cannot be stopped in good order.
     sys.stderr.flush()
     os._exit(status)
 
 
+def _doctor(options: DoctorOptions) -> None:
+    _require("torch", "numpy")
+    from tokenloom_worker.doctor import examine
+
+    configure_logging("doctor", "info")
+    examine(options)
+
+
 COMMAND = Command("Run one worker.", (EngineOptions, ProcessOptions, WorkerOptions), _run)
+DOCTOR = Command("Check this machine's kernels against the reference, and time them.", (DoctorOptions,), _doctor)

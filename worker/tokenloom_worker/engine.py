@@ -1,22 +1,28 @@
 """Takes requests as token ids and advances them one step at a time. It has no thread and no network."""
 
 import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import ModelCard, TokenEvent, TokenRequest
-from tokenloom_worker.runner.runner import Runner
-from tokenloom_worker.scheduling.plan import SliceResult
+from tokenloom_worker.runner.runner import Results, Runner
+from tokenloom_worker.scheduling.plan import SliceResult, StepPlan
 from tokenloom_worker.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Engine:
-    def __init__(self, card: ModelCard, scheduler: Scheduler, runner: Runner, fallbacks: tuple[str, ...]) -> None:
-        self.card = card
-        self.scheduler = scheduler
-        self.runner = runner
-        self.fallbacks = fallbacks
+    card: ModelCard
+    scheduler: Scheduler
+    runner: Runner
+    fallbacks: tuple[str, ...]
+    weight_bytes: Sequence[int]  # by rank
+    close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
+    _started: deque[tuple[StepPlan, Results]] = field(default_factory=deque, init=False)
 
     def add(self, key: int, request: TokenRequest) -> None:
         """A router has checked the request. This repeats only the checks that protect other requests."""
@@ -37,13 +43,18 @@ class Engine:
         self.scheduler.abort(key, choice)
 
     def step(self) -> list[TokenEvent] | None:
-        """The events of one step, or None if there was nothing to do."""
-        plan = self.scheduler.plan()
-        if plan is None:
-            return None
-        try:
-            results = self.runner.run(plan)
-        except Exception as error:
-            log.exception("a step failed, and with it the %d choices in it", len(plan.slices))
-            results = [SliceResult(error=f"a step failed with {type(error).__name__}")] * len(plan.slices)
-        return self.scheduler.commit(plan, results)
+        """The events of the oldest step under way, or None if there was nothing to do. Raising ends the worker."""
+        while len(self._started) < self.runner.depth and (plan := self.scheduler.plan()):
+            try:
+                self._started.append((plan, self.runner.start(plan)))
+            except Exception as error:
+                self.runner.recover(error)
+                log.exception("a step failed, and with it the %d choices in it", len(plan.slices))
+                failed = [SliceResult(error=f"a step failed with {type(error).__name__}")] * len(plan.slices)
+                earlier = [event for _ in range(len(self._started)) for event in self._commit()]
+                return earlier + self.scheduler.commit(plan, failed)
+        return self._commit() if self._started else None
+
+    def _commit(self) -> list[TokenEvent]:
+        plan, results = self._started.popleft()
+        return self.scheduler.commit(plan, results())

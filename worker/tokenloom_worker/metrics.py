@@ -70,3 +70,9 @@ class _EngineCollector(Collector):
         for op in self._engine.fallbacks:
             fallback.add_metric([model, op], 1)
         yield fallback
+        weights = gauge(
+            f"{_PREFIX}_weight_bytes", "Size of the weights that each rank holds.", labels=["model", "rank"]
+        )
+        for rank, size in enumerate(self._engine.weight_bytes):
+            weights.add_metric([model, str(rank)], size)
+        yield weights

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STUCK_NOTICE = 3.0  # seconds for probes to see why a stuck worker is about to go
+_NOTICE = 1.5  # seconds for probes to see why a broken worker is about to go
 
 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
@@ -47,9 +47,10 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
     def deliver(events: Sequence[TokenEvent], load: Load) -> None:
         loop.call_soon_threadsafe(service.deliver, events, load)
 
-    steps.start(partial(_load, options, worker.colocated), deliver)
+    steps.start(partial(_load, options, worker.colocated, steps.fail), deliver)
     stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     loaded = asyncio.wrap_future(steps.loaded)
+    engine = None
     try:
         await asyncio.wait([stopped, loaded], return_when=asyncio.FIRST_COMPLETED)
         if stop.asked:
@@ -62,29 +63,31 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         log.info("ready on %s; metrics at %s", address, metrics_url)
 
         while not stop.asked:
-            await asyncio.wait([stopped], timeout=0.5)
-            if steps.crashed:
-                return 1
+            await asyncio.wait([stopped], timeout=0.2)
             if steps.step_seconds > options.step_timeout:
+                steps.fail("a step has taken longer than --step-timeout")
+            if steps.failure:
                 # Exiting is what makes routers resume its requests elsewhere, and `serve` replace it.
-                log.error("a step has taken longer than --step-timeout, so this worker exits")
+                log.error("%s, so this worker exits", steps.failure)
                 await health.report(ready=False, live=False)
                 service.drain()
-                await asyncio.wait([stopped], timeout=_STUCK_NOTICE)
+                await asyncio.wait([stopped], timeout=_NOTICE)
                 return 1
         await health.report(ready=False)
         service.drain()
-        await stop.drain(lambda: service.requests, process.drain_timeout)
-        return 0
+        await stop.drain(lambda: service.requests and not steps.failure, process.drain_timeout)
+        return 1 if steps.failure else 0
     finally:
         await server.stop(0.2)  # time for the last message; sessions never end by themselves
+        if engine:
+            engine.close(steps.failure)
 
 
-def _load(options: EngineOptions, colocated: int) -> Engine:
+def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine:
     log.info("loading %s", options.model)
     from tokenloom_worker.startup import start_engine
 
     with loading_progress() as progress:
-        engine = start_engine(options, colocated, progress)
+        engine = start_engine(options, colocated, progress, lost)
     gc.freeze()  # a full collection over torch's objects would pause every stream for a tenth of a second
     return engine

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING
 
-from tokenloom.errors import InvalidArgumentError
+from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
 
 if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
@@ -24,7 +25,7 @@ Deliver = Callable[[Sequence[TokenEvent], Load], None]
 class StepLoop:
     def __init__(self) -> None:
         self.loaded: Future[Engine] = Future()
-        self.crashed = False
+        self.failure: str | None = None  # why no more steps will run
         self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
         self._step_started: float | None = None
 
@@ -39,6 +40,12 @@ class StepLoop:
     def abort(self, key: int, choice: int | None = None) -> None:
         self._inbox.put((key, choice))
 
+    def fail(self, reason: str) -> None:
+        """From any thread. The loop's own may be blocked for good."""
+        self.failure = self.failure or reason
+        with contextlib.suppress(InvalidStateError):
+            self.loaded.set_exception(StartupError(reason))
+
     @property
     def step_seconds(self) -> float:
         """How long the current step has taken so far; 0 while idle or loading."""
@@ -48,15 +55,17 @@ class StepLoop:
     def _run(self, load: Callable[[], Engine], deliver: Deliver) -> None:
         try:
             engine = load()
+            self.loaded.set_result(engine)
         except BaseException as error:
-            self.loaded.set_exception(error)
+            with contextlib.suppress(InvalidStateError):
+                self.loaded.set_exception(error)
             return
-        self.loaded.set_result(engine)
         try:
             self._steps(engine, deliver)
-        except BaseException:
-            log.exception("the step loop failed, so this worker exits")
-            self.crashed = True
+        except BaseException as error:
+            if self.failure is None:
+                log.exception("the step loop failed")
+            self.fail(f"{type(error).__name__}: {error}")
 
     def _steps(self, engine: Engine, deliver: Deliver) -> None:
         idle, reported = True, Load()

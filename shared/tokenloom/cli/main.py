@@ -3,13 +3,18 @@
 import argparse
 import os
 import sys
+import tomllib
+from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 from typing import NoReturn
 
 from tokenloom.cli import bench, calls, serve
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command, add_flags, read_flags
-from tokenloom.serving.lifecycle import tell_supervisor
+from tokenloom.serving.lifecycle import report_error
+
+_COMMANDS = "tokenloom.commands"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,9 +22,19 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"{message}; see `{self.prog} --help`")
 
 
+def _distribution() -> tuple[str, Iterable[metadata.EntryPoint]]:
+    """The version and the entry points, as installed, or as a bare checkout declares them."""
+    try:
+        return metadata.version("tokenloom"), metadata.entry_points(group=_COMMANDS)
+    except metadata.PackageNotFoundError:
+        project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+        declared = project["entry-points"][_COMMANDS].items()
+        return project["version"], [metadata.EntryPoint(name, value, _COMMANDS) for name, value in declared]
+
+
 def commands() -> dict[str, Command]:
     """The router's and the worker's commands arrive as entry points, since this package may not import them."""
-    servers = {entry.name: entry.load() for entry in metadata.entry_points(group="tokenloom.commands")}
+    servers = {entry.name: entry.load() for entry in _distribution()[1]}
     clients = {"generate": calls.GENERATE, "chat": calls.CHAT, "status": calls.STATUS, "bench": bench.COMMAND}
     return {"serve": serve.COMMAND, **servers, **clients}
 
@@ -28,7 +43,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     known = commands()
     parser = _Parser(prog="tokenloom", description="An LLM inference server, and its clients.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"tokenloom {metadata.version('tokenloom')}")
+    parser.add_argument("--version", action="version", version=f"tokenloom {_distribution()[0]}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in known.items():
         subparser = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
@@ -40,10 +55,7 @@ def main() -> None:
         command = known[given.command]
         command.run(*(read_flags(group, given) for group in command.groups))
     except TokenloomError as error:
-        message = " ".join(str(error).split())
-        if not tell_supervisor(message):
-            print(f"tokenloom: error: {message}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, StartupError) else 1)
+        sys.exit(report_error(error))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`; the second line keeps Python from complaining at exit

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from tokenloom.errors import StartupError
-from tokenloom.serving.lifecycle import READY, SUPERVISOR_VARIABLE
+from tokenloom.serving.lifecycle import READY, SUPERVISOR_VARIABLE, describe_exit
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Child:
             if self._stopping:
                 return
             was_ready, failures = (True, 0) if READY in self._lines else (was_ready, failures + 1)
-            ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            ending = describe_exit(status)
             problem = next((line for line in self._lines if line != READY), f"the {self.command} {ending}")
             if not was_ready or failures > _MAX_FAILED_RESTARTS:
                 raise StartupError(problem)

@@ -1,12 +1,15 @@
-"""How a server process learns that it should stop, and how it answers to `tokenloom serve`."""
+"""How a server process learns that it should stop, and how it answers to the process that started it."""
 
 import asyncio
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable
 
-# Set by `serve`: a socket on which the child writes READY or its start-up error, and which closes if `serve` dies.
+from tokenloom.errors import StartupError, TokenloomError
+
+# Set by a parent: a socket on which the child writes READY or its start-up error, and which closes if the parent dies.
 SUPERVISOR_VARIABLE = "TOKENLOOM_SUPERVISOR_FD"
 READY = "ready"
 
@@ -17,6 +20,18 @@ def tell_supervisor(line: str) -> bool:
         os.write(int(os.environ[SUPERVISOR_VARIABLE]), f"{line}\n".encode())
         return True
     return False
+
+
+def report_error(error: TokenloomError) -> int:
+    """Says it in one line, and returns the exit status."""
+    message = " ".join(str(error).split())
+    if not tell_supervisor(message):
+        print(f"tokenloom: error: {message}", file=sys.stderr)
+    return 2 if isinstance(error, StartupError) else 1
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
 class StopSignal:

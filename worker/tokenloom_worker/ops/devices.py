@@ -1,41 +1,62 @@
 """Turns `--device` into a `Device`."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.check import Probe
 from tokenloom_worker.ops.cpu.device import open_cpu
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.cuda.device import tune_cuda
+from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe
 from tokenloom_worker.ops.reference.ops import ReferenceOps
+from tokenloom_worker.ops.reference.queue import BlockingQueue
 
 log = logging.getLogger(__name__)
 
 
-def open_device(name: str, threads: int | None, colocated: int, probe: Probe) -> Device:
-    """`colocated` workers, this one among them, share the device."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.partition(":")[0] == "cpu":
-        return open_cpu(threads, colocated, probe)
+def resolve(claim: Claim) -> Claim:
+    """Settles `auto`."""
+    return replace(claim, name="cuda" if torch.cuda.is_available() else "cpu") if claim.name == "auto" else claim
+
+
+def open_device(claim: Claim, probe: Probe) -> Device:
+    """The ranks on a machine share its CPU, or take consecutive devices from the named one on."""
+    claim = resolve(claim)
+    kind, _, first = claim.name.partition(":")
+    if kind == "cpu":
+        return open_cpu(claim, probe)
+    wanted = f"{kind}:{int(first or 0) + claim.local_rank}" if claim.local_ranks > 1 else claim.name
     try:
-        place = torch.zeros(1, device=name).device
+        place = torch.zeros(1, device=wanted).device
         torch.accelerator.get_memory_info(place)
     except Exception as error:  # torch has no one type for this
         reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise StartupError(f"--device {name} cannot be used ({reason}); try --device cpu") from None
-    log.info("computing on %s with the reference ops", place)
-    return accelerator(place, probe.dtype, colocated)
+        advice = f"{claim.local_ranks} ranks on this machine need one each" if claim.local_rank else "try --device cpu"
+        raise StartupError(f"--device {wanted} cannot be used ({reason}); {advice}") from None
+    device = accelerator(place, probe.dtype, claim.colocated)
+    if kind == "cuda":
+        device = tune_cuda(device, claim, probe)
+    log.info("computing on %s with the %s kernels", device.name, device.kernels)
+    return device
+
+
+def twins_of(device: Device) -> Ops:
+    return ReferenceOps(device.place, device.activation_dtype)
 
 
 def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Device:
+    """Any torch device, on the reference ops."""
+
     def free_memory() -> int:
         free, total = torch.accelerator.get_memory_info(place)
         return int(min(free, total // colocated - torch.accelerator.memory_reserved(place)))
 
     return Device(
         ops=ReferenceOps(place, dtype),
+        queue=BlockingQueue(place),
+        capture=None,
+        name=str(place),
         place=place,
         activation_dtype=dtype,
         kernels="reference",
@@ -43,6 +64,7 @@ def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Devi
         fallbacks=(),
         batch_tokens=4096,
         batch_size=256,
+        logit_rows=256,
         free_memory=free_memory,
         default_cache_memory=lambda _: free_memory() * 3 // 4,  # the rest is for activations
     )

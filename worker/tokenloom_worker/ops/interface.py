@@ -1,6 +1,6 @@
 """What the rest of the worker may ask of a device, and the records that it passes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 Inputs = TypeVar("Inputs")
+Replay = Callable[[], Tensor]
 
 
 class Sequences(NamedTuple):
@@ -20,6 +21,7 @@ class Sequences(NamedTuple):
     key_counts: Tensor  # [sequences]
     block_starts: Tensor  # [sequences] into block_ids
     block_ids: Tensor  # [blocks of all sequences]
+    work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 
 
 class ForwardBatch(NamedTuple):
@@ -54,6 +56,15 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class AttentionRule:
+    """A score is scale * (query . key) - slope * (how many tokens the key lies back)."""
+
+    scale: float
+    window: int | None = None  # how many keys a token sees, its own among them
+    slopes: Tensor | None = None  # [heads] float32, for ALiBi
+
+
+@dataclass(frozen=True)
 class LayerCache:
     """The strides are the device's choice."""
 
@@ -70,6 +81,12 @@ class SamplingBatch:
     edit_ids: NDArray[np.int32]  # [edits]
     edit_offsets: NDArray[np.float32]  # [edits] added after the repetition penalty
     edit_repeated: NDArray[np.bool_]  # [edits] whether the repetition penalty applies
+
+    def rows(self, first: int, count: int) -> "SamplingBatch":
+        starts = self.edit_starts[first : first + count + 1]
+        own = slice(starts[0], starts[-1])
+        edits = (self.edit_ids[own], self.edit_offsets[own], self.edit_repeated[own])
+        return SamplingBatch(self.settings[first : first + count], starts - starts[0], *edits)
 
 
 class Scores(NamedTuple):
@@ -88,7 +105,12 @@ class Ops(Protocol):
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
+    def add(self, x: Tensor, update: Tensor) -> Tensor: ...
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
@@ -101,9 +123,15 @@ class Ops(Protocol):
         `table` is [positions, rotary size] in float32: cosines, then sines.
         """
 
-    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, scale: float) -> Tensor: ...
+    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+        """Prepares `sequences` for `attention`, once for all the layers of a step."""
+
+    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor: ...
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Any torch code as one op, so that it can stand in a recording. It gives a row of `width` for each of x's."""
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """One int32 token for each row; -1 where the logits allow none."""
@@ -118,9 +146,66 @@ class Ops(Protocol):
         """
 
 
+class Capturable(NamedTuple):
+    """A function whose tensors never move or change shape."""
+
+    prepare: Callable[[], None]  # fills its inputs with harmless values
+    run: Replay
+
+
+class DeviceLostError(Exception):
+    """Nothing more will run on the device in this process."""
+
+
+class Queue(Protocol):
+    """A device runs its work in the order of the calls, but perhaps after they have returned."""
+
+    @property
+    def depth(self) -> int:
+        """How many steps are worth having under way."""
+
+    def upload(self, values: NDArray[np.int32], into: Tensor) -> None: ...
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
+        """Returns a function that waits for the values."""
+
+    def wait(self) -> None:
+        """Returns when all work is done, or raises `DeviceLostError`."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What of a model decides which code its ops run."""
+
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    context: int  # the most keys in a sequence
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Which device a process asks for, how much of it, and how it should run."""
+
+    name: str = "auto"
+    threads: int | None = None
+    colocated: int = 1  # workers that share the device, this one among them
+    local_rank: int = 0  # of this process, among its worker's on this machine
+    local_ranks: int = 1
+    batch_invariant: bool = False
+    graphs: bool = True
+
+
 @dataclass(frozen=True)
 class Device:
     ops: Ops
+    queue: Queue
+    # Makes a faster form of each function; give the largest first. If that fails, it says so and returns none.
+    # A result is valid until the next replay of any of them.
+    capture: Callable[[Sequence[Capturable]], list[Replay]] | None
+    name: str  # for people: the hardware
     place: torch.device
     activation_dtype: torch.dtype
     kernels: str  # for people: which implementation `ops` is
@@ -128,5 +213,6 @@ class Device:
     fallbacks: Collection[str]  # tuned ops that failed their check, and run as their twins
     batch_tokens: int  # defaults that suit this device
     batch_size: int
+    logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
     free_memory: Callable[[], int]
     default_cache_memory: Callable[[int], int]  # given the bytes of one full context

@@ -1,22 +1,83 @@
-"""Turns a plan's slices into the tensors of a forward pass."""
+"""Turns a plan's slices into one array of indices, and that array into the tensors of a forward pass."""
 
+import bisect
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from tokenloom_worker.ops.interface import ForwardBatch, Sequences
 from tokenloom_worker.scheduling.plan import Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
+_LARGEST_BUCKET = 512  # beyond this a step takes far longer than launching it
 
-def build_batch(slices: Sequence[Slice], token_ids: list[int], block_size: int, place: torch.device) -> ForwardBatch:
-    """The logit rows are those of the draws, then those that score prompts, each in the order of `slices`."""
+
+class Extent(NamedTuple):
+    """The lengths of a batch's columns, padding included. Only the last does not move the others."""
+
+    tokens: int
+    sequences: int
+    logit_rows: int
+    block_ids: int
+
+    @property
+    def columns(self) -> list[int]:
+        return [self.tokens] * 3 + [self.sequences] * 3 + [self.logit_rows] * 2 + [self.block_ids]
+
+
+class Wanted(NamedTuple):
+    """What becomes of the logit rows. First come draws, then draws with logprobs, then rows that score a prompt."""
+
+    unscored: int
+    draws: int
+    rows: int
+    alternatives: int
+
+    @property
+    def result_size(self) -> int:
+        """The drawn tokens; then for each scored row a logprob, the alternatives, and their logprobs."""
+        return self.draws + (self.rows - self.unscored) * (1 + 2 * self.alternatives)
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that a rank needs for a forward pass."""
+
+    number: int
+    names_tokens: bool  # whether some token ids are ~i, for the token at i among those recently drawn
+    extent: Extent
+    wanted: Wanted
+    indices: NDArray[np.int32]  # the columns, end to end
+
+
+def draw_order(slices: Sequence[Slice]) -> list[int]:
+    """The slices that draw, in the order of their logit rows."""
+    scored = {index: piece.draw.sampling.logprobs is not None for index, piece in enumerate(slices) if piece.draw}
+    return sorted(scored, key=scored.__getitem__)
+
+
+def bucket_sizes(max_batch_size: int) -> list[int]:
+    """The sizes that steps of single tokens are padded to. Past 64, padding adds less than a quarter."""
+    largest = min(max_batch_size, _LARGEST_BUCKET)
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, _LARGEST_BUCKET, 32))
+    return [*(size for size in sizes if size < largest), largest]
+
+
+def build_step(
+    number: int, slices: Sequence[Slice], token_ids: list[int], order: Sequence[int], limits: Limits, buckets: list[int]
+) -> Step:
+    """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
     slots: list[int] = []
     block_ids: list[int] = []
     scored_rows: list[int] = []
-    query_counts, key_counts, block_starts, draw_rows = [], [], [], []
+    targets = [0] * len(order)
+    query_counts, key_counts, block_starts, last_rows = [], [], [], []
+    block_size, alternatives, unscored = limits.block_size, 0, 0
     for piece in slices:
         row, length, blocks = len(positions), piece.length, piece.blocks
         span = range(piece.start, piece.start + length)
@@ -26,22 +87,37 @@ def build_batch(slices: Sequence[Slice], token_ids: list[int], block_size: int, 
         key_counts.append(span.stop)
         block_starts.append(len(block_ids))
         block_ids += blocks
+        last_rows.append(row + length - 1)
         if piece.draw:
-            draw_rows.append(row + length - 1)
+            unscored += piece.draw.sampling.logprobs is None
+            alternatives = max(alternatives, piece.draw.sampling.logprobs or 0)
         if piece.scoring:
             first = row + piece.scoring.offset
             scored_rows += range(first, first + len(piece.scoring.targets))
+            targets += piece.scoring.targets
+            alternatives = max(alternatives, piece.scoring.alternatives)
+    logit_rows = [last_rows[index] for index in order] + scored_rows
+    wanted = Wanted(unscored, len(order), len(logit_rows), alternatives)
 
-    columns = (token_ids, positions, slots, draw_rows + scored_rows, query_counts, key_counts, block_starts, block_ids)
-    # One array, so that a device gets one copy.
-    joined = torch.from_numpy(np.array([value for column in columns for value in column], np.int32)).to(place)
-    ids, places, cache_slots, logit_rows, *layout = joined.split_with_sizes([len(column) for column in columns])
-    return ForwardBatch(ids, places, cache_slots, Sequences(*layout), logit_rows)
+    columns = [token_ids, positions, slots, query_counts, key_counts, block_starts, logit_rows, targets]
+    if buckets and len(positions) == len(slices) <= buckets[-1]:
+        size = buckets[bisect.bisect_left(buckets, len(slices))]
+        fillers = (0, 0, limits.blocks * block_size, 1, 1, len(block_ids), 0, 0)
+        columns = [column + [filler] * (size - len(column)) for column, filler in zip(columns, fillers, strict=True)]
+        block_ids.append(limits.blocks)
+    extent = Extent(len(columns[0]), len(columns[3]), len(columns[6]), len(block_ids))
+    joined: list[int] = []
+    for column in (*columns, block_ids):
+        joined += column
+    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32))
 
 
-def largest_batch(limits: Limits, place: torch.device) -> ForwardBatch:
-    """Zeros, in the largest shapes that the scheduler can ask for."""
-    tokens = torch.zeros(limits.max_batch_tokens, dtype=torch.int32, device=place)
-    sequences = tokens.new_zeros(limits.max_batch_size)
-    blocks = tokens.new_zeros(limits.max_batch_size * -(-limits.max_model_len // limits.block_size))
-    return ForwardBatch(tokens, tokens, tokens, Sequences(sequences, sequences, sequences, blocks), tokens)
+def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:
+    return Extent(tokens, sequences, tokens, sequences * -(-limits.max_model_len // limits.block_size) + 1)
+
+
+def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
+    """The batch, and for each logit row the token to score."""
+    sizes = extent.columns
+    ids, positions, slots, queries, keys, starts, rows, targets, blocks = indices[: sum(sizes)].split_with_sizes(sizes)
+    return ForwardBatch(ids, positions, slots, Sequences(queries, keys, starts, blocks), rows), targets

@@ -1,91 +1,100 @@
-"""Runs plans on a device."""
+"""Starts plans on rank 0, and reads their results."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from tokenloom.tokens import TokenScore
-from tokenloom_worker.models.decoder import Decoder
-from tokenloom_worker.ops.interface import Device
-from tokenloom_worker.runner.batch import build_batch, largest_batch
+from tokenloom.tokens import Sampling, TokenScore
+from tokenloom_worker.runner.batch import Wanted, build_step, draw_order
+from tokenloom_worker.runner.relay import lead
 from tokenloom_worker.runner.sampling import build_sampling
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Scoring, SliceResult, StepPlan
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.runner.stage import Stage
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Slice, SliceResult, StepPlan
 
-LOGIT_ROWS = 64  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
+Results = Callable[[], list[SliceResult]]  # waits for them
+
 _BROKEN = SliceResult(error="the model's logits are not finite; if it overflows in float16, use --dtype bfloat16")
 
 
+@dataclass(frozen=True)
+class _Started:
+    drawn_at: dict[int, int]  # by slice
+    results: Results
+
+
 class Runner:
-    def __init__(self, decoder: Decoder, device: Device, limits: Limits, cache_dtype: torch.dtype) -> None:
-        spec, ops = decoder.spec, device.ops
-        shape = (limits.blocks, spec.attention.kv_heads, limits.block_size, spec.attention.head_size)
-        self.decoder = decoder
-        self.caches = {index: ops.allocate_cache(shape, cache_dtype) for index in decoder.layers}
-        self._ops, self._place, self._block_size = ops, device.place, limits.block_size
-        forward = partial(decoder.forward, caches=self.caches, layers=range(spec.layers))
-        self._forward = ops.record(forward, largest_batch(limits, device.place))
-        hidden = torch.zeros(LOGIT_ROWS, spec.hidden_size, dtype=device.activation_dtype, device=device.place)
-        self._logits = ops.record(decoder.logits, hidden)
-        self._recent: dict[int, list[SliceResult]] = {}  # by plan number, for tokens that are named in flight
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        # Plans to keep under way: one for each stage of a pipeline, or as many as suit the device.
+        self.depth = stage.split.stages if stage.split.stages > 1 else stage.device.queue.depth
+        self._buckets = sorted(stage.graphs)
+        self._recent: dict[int, _Started] = {}  # by plan number, for tokens that are named in flight
 
-    def run(self, plan: StepPlan) -> list[SliceResult]:
-        slices = plan.slices
-        token_ids = [token for piece in slices for token in self._resolve(piece.tokens)]
-        hidden = self._forward(build_batch(slices, token_ids, self._block_size, self._place))
-
-        draws = [piece.draw for piece in slices if piece.draw]
-        drawn = self._draw(hidden, draws)
-        scored = self._score_prompts(hidden, len(draws), [piece.scoring for piece in slices if piece.scoring])
-        results = []
+    def start(self, plan: StepPlan) -> Results:
+        slices, order, stage = plan.slices, draw_order(plan.slices), self.stage
+        token_ids: list[int] = []
         for piece in slices:
-            tokens, logprobs = next(drawn) if piece.draw else ((), ())
-            prompt = list(itertools.islice(scored, len(piece.scoring.targets))) if piece.scoring else ()
-            broken = -1 in tokens or any(math.isnan(score.logprob or 0) for score in prompt)
-            results.append(_BROKEN if broken else SliceResult(tokens, logprobs, prompt))
+            tokens = piece.tokens
+            token_ids += [~self._recent[tokens.plan].drawn_at[tokens.slice]] if isinstance(tokens, InFlight) else tokens
+        step = build_step(plan.number, slices, token_ids, order, stage.limits, self._buckets)
+        wanted = step.wanted._replace(alternatives=min(step.wanted.alternatives, stage.decoder.spec.vocab_size))
+        collect = lead(
+            stage, replace(step, wanted=wanted), lambda: build_sampling([self._draw(slices[i]) for i in order])
+        )
 
-        self._recent[plan.number] = results
+        results = functools.cache(lambda: _read_results(slices, order, wanted, collect()))
+        self._recent[plan.number] = _Started(dict(zip(order, itertools.count(stage.drawn_at(plan.number)))), results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
         return results
 
-    def _resolve(self, tokens: Sequence[int] | InFlight) -> Sequence[int]:
-        if not isinstance(tokens, InFlight):
-            return tokens
-        # If that draw failed, its request ends before this slice is committed, so any token will do.
-        return self._recent[tokens.plan][tokens.slice].token_ids[-1:] or (0,)
+    def warm_up(self) -> None:
+        """Takes every way through a step once: a device that compiles, or that fails, does so before any client."""
+        prompt = [0] * min(2, self.stage.limits.max_batch_tokens)
+        edited, plain = Sampling(max_tokens=1, logit_bias={0: 1}, logprobs=1), Sampling(max_tokens=1)
+        for tokens, sampling in ((prompt, edited), ([0], plain)):
+            self.start(StepPlan(-1, [Slice(0, tokens, [0], Draw(sampling, 0, len(tokens), len(tokens), ()))]))()
 
-    def _draw(self, hidden: Tensor, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[int], Sequence[TokenScore]]]:
-        drawn: list[tuple[Sequence[int], Sequence[TokenScore]]] = []
-        for first in range(0, len(draws), LOGIT_ROWS):
-            chunk = draws[first : first + LOGIT_ROWS]
-            logits = self._logits(hidden[first : first + len(chunk)])
-            tokens: list[int] = self._ops.sample(logits, build_sampling(chunk)).tolist()
-            wanted = {row: count for row, draw in enumerate(chunk) if (count := draw.sampling.logprobs) is not None}
-            scores = {}
-            if wanted:
-                rows = logits if len(wanted) == len(chunk) else logits[list(wanted)]
-                targets = [(max(tokens[row], 0), count) for row, count in wanted.items()]
-                scores = dict(zip(wanted, self._score(rows, targets), strict=True))
-            drawn += [((token,), (scores[row],) if row in scores else ()) for row, token in enumerate(tokens)]
-        return iter(drawn)
+    def recover(self, error: Exception) -> None:
+        """After `start` has raised: returns if later steps can run, and otherwise raises."""
+        self.stage.device.queue.wait()
+        if self.stage.split.ranks > 1:  # the others are somewhere in that step
+            raise error
 
-    def _score_prompts(self, hidden: Tensor, row: int, scorings: Sequence[Scoring]) -> Iterator[TokenScore]:
-        targets = [(token, scoring.alternatives) for scoring in scorings for token in scoring.targets]
-        scores = []
-        for first in range(0, len(targets), LOGIT_ROWS):
-            logits = self._logits(hidden[row + first : row + first + LOGIT_ROWS])
-            scores += self._score(logits, targets[first : first + LOGIT_ROWS])
-        return iter(scores)
+    def _draw(self, piece: Slice) -> Draw:
+        draw, tokens = piece.draw, piece.tokens
+        assert draw
+        if isinstance(tokens, InFlight) and draw.sampling.penalizes:
+            return replace(draw, history=[*draw.history, *self._recent[tokens.plan].results()[tokens.slice].token_ids])
+        return draw
 
-    def _score(self, logits: Tensor, targets: Sequence[tuple[int, int]]) -> list[TokenScore]:
-        """Each target is a token and its number of alternatives."""
-        tokens = torch.tensor([token for token, _ in targets], dtype=torch.int32).to(self._place)
-        scores = self._ops.score(logits, tokens, min(max(count for _, count in targets), logits.shape[1]))
-        return [
-            TokenScore(token, logprob, list(zip(ids[:count], values[:count], strict=True)))
-            for (token, count), logprob, ids, values in zip(targets, *(part.tolist() for part in scores), strict=True)
-        ]
+
+def _read_results(
+    slices: Sequence[Slice], order: Sequence[int], wanted: Wanted, packed: NDArray[np.int32]
+) -> list[SliceResult]:
+    drawn = dict(zip(order, packed[: wanted.draws].tolist(), strict=True))
+    table = packed[wanted.draws :].reshape(-1, 1 + 2 * wanted.alternatives)
+    rows: Iterator[tuple[list[int], list[float]]] = zip(table.tolist(), table.view(np.float32).tolist(), strict=True)
+
+    def score(token: int, count: int | None) -> TokenScore:
+        (ids, values), count = next(rows), min(count or 0, wanted.alternatives)
+        return TokenScore(
+            token, values[0], list(zip(ids[1 : 1 + count], values[1 + wanted.alternatives :], strict=False))
+        )
+
+    logprobs = {
+        index: (score(drawn[index], draw.sampling.logprobs),)
+        for index in order[wanted.unscored :]
+        if (draw := slices[index].draw)
+    }
+    results = []
+    for index, piece in enumerate(slices):
+        tokens = (drawn[index],) if piece.draw else ()
+        prompt = [score(token, piece.scoring.alternatives) for token in piece.scoring.targets] if piece.scoring else ()
+        broken = -1 in tokens or (prompt and any(math.isnan(each.logprob or 0) for each in prompt))
+        results.append(_BROKEN if broken else SliceResult(tokens, logprobs.get(index, ()), prompt))
+    return results

@@ -24,7 +24,7 @@ class Draw:
     choice: int
     position: int
     prompt_length: int
-    history: Sequence[int]  # prompt and answer so far; empty unless there are penalties
+    history: Sequence[int]  # prompt and answer so far, but for a token in flight; empty unless there are penalties
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,9 @@ class Totals:
 class Scheduler:
     """The best-ranked sequence is never preempted, so every request ends."""
 
-    def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool = True, stages: int = 1) -> None:
+        """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
+        self._stages = stages
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
         self.totals = Totals()
@@ -56,7 +58,10 @@ class Scheduler:
         arrival = next(self._arrivals)
         # With the cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
-        sequences = {choice: Sequence(key, request, choice, arrival, salt.encode()) for choice in request.choices}
+        sequences = {
+            choice: Sequence(key, request, choice, arrival, salt.encode(), runs_ahead=self._stages == 1)
+            for choice in request.choices
+        }
         self._requests[key] = sequences
         self._unfinished += len(sequences)
         leader, *leader.followers = sequences.values()
@@ -69,16 +74,16 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
-        if len(self._outstanding) == MAX_OUTSTANDING_PLANS:
+        if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
             return None
         self._grow()
         self._admit()
-        budget = self.limits.max_batch_tokens
+        budget, seats = self.limits.max_batch_tokens, -(-len(self._running) // self._stages)
         slices: list[Slice] = []
         owners = []
         # Single tokens go first, so that a long prompt slows running streams but never stops them.
         for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
-            if length := min(sequence.pending, budget):
+            if len(slices) < seats and (length := min(sequence.pending, budget)):
                 budget -= length
                 slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices))))
                 owners.append((sequence, sequence.stint))

@@ -4,11 +4,13 @@ import hashlib
 
 from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.scheduling.block_pool import hash_block
-from tokenloom_worker.scheduling.plan import Draw, InFlight, Scoring, Slice, SliceResult
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Scoring, Slice, SliceResult
 
 
 class Sequence:
-    def __init__(self, key: int, request: TokenRequest, choice: int, arrival: int, salt: bytes) -> None:
+    def __init__(
+        self, key: int, request: TokenRequest, choice: int, arrival: int, salt: bytes, runs_ahead: bool
+    ) -> None:
         self.key = key
         self.choice = choice
         self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
@@ -24,6 +26,9 @@ class Sequence:
         self._wants_scores = self.owes_report and self.sampling.prompt_logprobs is not None
         self._scored = 0  # prompt tokens whose scores have been reported
         self._hashes = [hashlib.sha256(salt).digest()]
+
+        # How many tokens may be in flight while it goes on. The runner can add one to a draw's history.
+        self._most_ahead = (1 if self.sampling.penalizes else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
         self.enter([], 0)
@@ -43,8 +48,8 @@ class Sequence:
     def pending(self) -> int:
         """How many tokens could be computed now."""
         length = len(self.tokens) + self._in_flight
-        if self._in_flight and (self.sampling.penalizes or length - self.prompt_length >= self.sampling.max_tokens):
-            return 0  # the next draw needs the token's value, or there is no next draw
+        if self._in_flight > self._most_ahead or length - self.prompt_length >= self.sampling.max_tokens:
+            return 0
         return length - self.planned
 
     @property

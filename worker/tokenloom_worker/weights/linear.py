@@ -1,6 +1,6 @@
 """The seam between the decoder and weight formats."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,14 +12,33 @@ from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 
 @dataclass(frozen=True)
 class LinearSource:
-    """Where a checkpoint keeps one of the decoder's matrices."""
+    """Where a checkpoint keeps one of the decoder's matrices, and which part of it this rank takes."""
 
     modules: Mapping[str, int]  # each with its number of outputs; they are stacked in this order
     depth: int
+    outputs: Sequence[range]  # of that stack, in the order wanted; those past its end are zeros
+    inputs: range
     bias: bool = False
-    gated: bool = False  # the first half of the outputs gates the second
+    gated: bool = False  # the first half of the wanted outputs gates the second
     transposed: bool = False  # stored as [inputs, outputs]
-    order: Tensor | None = None  # [outputs] the stored row of each output, if they are shuffled
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.outputs))
+
+    @property
+    def adds_bias(self) -> bool:
+        """Ranks that divide the inputs sum their results, so only the first of them does."""
+        return self.bias and self.inputs.start == 0
+
+    def runs(self) -> Iterator[tuple[str, slice]]:
+        """The wanted outputs that are stored, in order, as rows of their modules."""
+        for wanted in self.outputs:
+            first = 0
+            for module, width in self.modules.items():
+                if (start := max(wanted.start - first, 0)) < (stop := min(wanted.stop - first, width)):
+                    yield module, slice(start, stop)
+                first += width
 
 
 class LinearWeight(Protocol):
@@ -36,5 +55,8 @@ class LinearWeight(Protocol):
 class WeightFormat(Protocol):
     def shapes(self, source: LinearSource) -> Shapes:
         """The tensors that a checkpoint must have."""
+
+    def nbytes(self, source: LinearSource) -> int:
+        """Of this rank's part, once loaded."""
 
     def load(self, source: LinearSource, checkpoint: Checkpoint) -> LinearWeight: ...

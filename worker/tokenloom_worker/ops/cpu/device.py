@@ -6,10 +6,11 @@ import os
 import torch
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.check import Probe, failing_ops
-from tokenloom_worker.ops.cpu.limits import free_memory, usable_threads
-from tokenloom_worker.ops.interface import Device, Ops
+from tokenloom_worker.ops.check import Inputs, failing_ops
+from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
+from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe
 from tokenloom_worker.ops.reference.ops import ReferenceOps
+from tokenloom_worker.ops.reference.queue import BlockingQueue
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,9 @@ _REFERENCE = "reference"
 _MODEST_CACHE = 1 << 30
 
 
-def open_cpu(threads: int | None, colocated: int, probe: Probe) -> Device:
-    threads = threads or max(1, usable_threads() // colocated)
+def open_cpu(claim: Claim, probe: Probe) -> Device:
+    colocated = claim.colocated * claim.local_ranks
+    threads = claim.threads or max(1, usable_threads() // colocated)
     torch.set_num_threads(threads)
     place = torch.device("cpu")
     ops: Ops = ReferenceOps(place, torch.float32)
@@ -31,11 +33,14 @@ def open_cpu(threads: int | None, colocated: int, probe: Probe) -> Device:
 
         machine = _native.Machine(kernels, threads)
         rounded = machine.rounds_bf16_inputs and probe.dtype == torch.bfloat16
-        fallbacks = failing_ops(CpuOps(machine), ops, probe, 2e-2 if rounded else 1e-4)
+        fallbacks = failing_ops(CpuOps(machine), ops, Inputs(probe, place, torch.float32), 1e-2 if rounded else 1e-4)
         ops = CpuOps(machine, fallbacks)
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
     return Device(
         ops=ops,
+        queue=BlockingQueue(place),
+        capture=None,
+        name=f"{threads} threads of {cpu_name()}",
         place=place,
         activation_dtype=torch.float32,
         kernels=kernels,
@@ -43,6 +48,7 @@ def open_cpu(threads: int | None, colocated: int, probe: Probe) -> Device:
         fallbacks=fallbacks,
         batch_tokens=384,
         batch_size=64,
+        logit_rows=64,
         free_memory=lambda: free_memory(colocated),
         default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory(colocated) // 2),
     )

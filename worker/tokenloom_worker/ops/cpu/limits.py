@@ -1,18 +1,25 @@
-"""How many cores and how much memory this process may really use, inside a container too."""
+"""Which CPU this is, and how many cores and how much memory the process may really use, inside a container too."""
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 _ROOT = Path("/")
 
 
+def cpu_name() -> str:
+    found = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", _read(_ROOT / "proc/cpuinfo")))
+    if len(found) < 3:
+        return platform.machine()
+    return "{model name} (family {cpu family}, model {model})".format_map(found)
+
+
 def usable_threads(root: Path = _ROOT) -> int:
     """One for each physical core that affinity allows, and no more than the cgroup's quota pays for."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count(False) or 1)
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = root / "sys/devices/system/cpu"
     limits: list[float] = [len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})]
     for folder in _cgroups(root, "cpu"):
@@ -26,8 +33,8 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 def free_memory(colocated: int, root: Path = _ROOT) -> int:
     """What is free, but no more than is left of an equal share among `colocated` workers."""
-    machine = psutil.virtual_memory()
-    totals, free = [machine.total], [machine.available]
+    total, available, resident = _machine_memory(root)
+    totals, free = [total], [available]
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
@@ -37,7 +44,18 @@ def free_memory(colocated: int, root: Path = _ROOT) -> int:
             files = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
             totals.append(int(limit))
             free.append(int(limit) - int(used) + files)
-    return max(0, min(*free, min(totals) // colocated - psutil.Process().memory_info().rss))
+    return max(0, min(*free, min(totals) // colocated - resident))
+
+
+def _machine_memory(root: Path) -> tuple[int, int, int]:
+    """Its total, what is available, and what this process holds."""
+    report = _read(root / "proc/meminfo") + "\n" + _read(root / "proc/self/status")
+    if sizes := {name: int(size) << 10 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", report)}:
+        return sizes["MemTotal"], sizes["MemAvailable"], sizes["VmRSS"]
+    import psutil  # Linux does without it, so that a bare checkout runs
+
+    machine = psutil.virtual_memory()
+    return machine.total, machine.available, psutil.Process().memory_info().rss
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

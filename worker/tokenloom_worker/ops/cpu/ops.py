@@ -12,6 +12,7 @@ from tokenloom_worker.ops.cpu.packing import pack_panels
 from tokenloom_worker.ops.cpu.tape import Eager, Recording, Tape
 from tokenloom_worker.ops.interface import (
     Activation,
+    AttentionRule,
     Inputs,
     LayerCache,
     Matrix,
@@ -49,8 +50,15 @@ class CpuOps:
         native = (ids, table.data, table.width, residual)
         return self._call("embed", ids, table.depth, native, (ids, table, residual))
 
+    def add(self, x: Tensor, update: Tensor) -> Tensor:
+        return self._call("add", x, x.shape[1], (x, update), (x, update))
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._call("norm", x, x.shape[1], (x, norm.weight, norm.bias, norm.eps, norm.center), (x, norm))
+
+    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = self.add(x, update)
+        return total, self.norm(total, norm)
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
@@ -64,13 +72,21 @@ class CpuOps:
         width = qkv.shape[1] - 2 * kv_heads * head_size
         return self._call("rotary", qkv, width, native, (qkv, positions, slots, table, cache))
 
-    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, scale: float) -> Tensor:
-        native = (queries, cache.keys.mT, cache.values, *sequences, scale)
-        twin = (queries, cache, sequences, scale)
+    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+        return sequences
+
+    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
+        native = (queries, cache.keys.mT, cache.values, *sequences[:4], rule.scale, rule.window, rule.slopes)
+        twin = (queries, cache, sequences, rule)
         return self._call("attention", queries, queries.shape[1], native, twin, sequences.query_counts)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        out = self._tape.output(x, width)
+        self._tape.add_torch(function, (x,), out)
+        return out
 
     # These two run in every step and are never recorded. Arrays cross into C++ faster than tensors.
 

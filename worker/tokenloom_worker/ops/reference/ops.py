@@ -1,5 +1,6 @@
 """Every op, written as plainly as torch allows."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.interface import (
     Activation,
+    AttentionRule,
     Inputs,
     LayerCache,
     Matrix,
@@ -46,11 +48,18 @@ class ReferenceOps:
         rows = functional.embedding(ids, table.data).to(self._dtype)
         return rows if residual is None else rows + residual
 
+    def add(self, x: Tensor, update: Tensor) -> Tensor:
+        return x + update
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.center:
             return functional.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
         y = functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
         return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+    def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x + update
+        return total, self.norm(total, norm)
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
@@ -79,7 +88,10 @@ class ReferenceOps:
         cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
         return rotated[:, :-kv_heads].flatten(1)
 
-    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, scale: float) -> Tensor:
+    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+        return sequences
+
+    def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         _, _, block_size, head_size = cache.keys.shape
         counts, key_counts, block_starts = torch.stack(sequences[:3]).tolist()
         outputs = []
@@ -90,14 +102,23 @@ class ReferenceOps:
                 stored[blocks].transpose(0, 1).flatten(1, 2)[None, :, :key_count].to(queries.dtype)
                 for stored in (cache.keys, cache.values)
             )
-            visible = torch.ones(len(rows), key_count, dtype=torch.bool, device=self._place).tril(key_count - len(rows))
+            positions = torch.arange(key_count, dtype=torch.int32, device=self._place)
+            ages = positions[key_count - len(rows) :, None] - positions
+            mask = (ages >= 0) & (ages < (rule.window or key_count))
+            if rule.slopes is not None:
+                mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
             heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
-            mixed = functional.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
+            mixed = functional.scaled_dot_product_attention(
+                heads, keys, values, mask, scale=rule.scale, enable_gqa=True
+            )
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return function(x)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return torch.stack([sample_row(row, batch, index) for index, row in enumerate(logits)]).int()

@@ -1,5 +1,6 @@
 """Unquantized weights, kept in the dtype that the model is served in."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -39,12 +40,20 @@ class DenseFormat:
                 shapes[f"{module}.bias"] = (width,)
         return shapes
 
-    def load(self, source: LinearSource, checkpoint: Checkpoint) -> DenseWeight:
-        def stacked(suffix: str, dtype: torch.dtype) -> Tensor:
-            parts = [checkpoint.read(f"{module}.{suffix}").to(dtype) for module in source.modules]
-            parts = [part.t() for part in parts] if source.transposed else parts
-            whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-            return whole if source.order is None else whole[source.order]
+    def nbytes(self, source: LinearSource) -> int:
+        return source.width * len(source.inputs) * self.dtype.itemsize
 
-        bias = stacked("bias", torch.float32) if source.bias else None
-        return DenseWeight(self.ops, self.ops.pack(stacked("weight", self.dtype), bias, source.gated))
+    def load(self, source: LinearSource, checkpoint: Checkpoint) -> DenseWeight:
+        def stacked(suffix: str, dtype: torch.dtype, *columns: slice) -> Tensor:
+            parts = []
+            for module, runs in itertools.groupby(source.runs(), key=lambda run: run[0]):
+                regions = [(*columns, rows) if source.transposed else (rows, *columns) for _, rows in runs]
+                read = checkpoint.read(f"{module}.{suffix}", regions)
+                parts += [(part.t() if source.transposed else part).to(dtype) for part in read]
+            if missing := source.width - sum(map(len, parts)):
+                parts.append(torch.zeros((missing, len(source.inputs))[: 1 + len(columns)], dtype=dtype))
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        weight = stacked("weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
+        bias = stacked("bias", torch.float32) if source.adds_bias else None
+        return DenseWeight(self.ops, self.ops.pack(weight, bias, source.gated))

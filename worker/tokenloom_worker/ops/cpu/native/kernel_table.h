@@ -73,6 +73,8 @@ struct AttentionArgs {
   Cache cache;
   long group;  // query heads per KV head
   float scale;
+  long window;  // how many keys a token sees, its own among them
+  const float* slopes;  // ALiBi, by query head; may be null
 };
 
 // Consecutive tokens of one sequence, against one KV head, for some of that head's query heads.

@@ -51,6 +51,7 @@ NB_MODULE(_native, module) {
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<std::shared_ptr<Machine>>()).def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
   define_op(program, "embed", &Program::embed);
+  define_op(program, "add", &Program::add);
   define_op(program, "norm", &Program::norm);
   define_op(program, "linear", &Program::linear);
   define_op(program, "rotary", &Program::rotary);

@@ -92,6 +92,16 @@ void Program::embed(Count rows, Indices ids, Array panels, long entries, std::op
              [a, kernel = kernels_->embed](long row) { kernel(a, row); });
 }
 
+void Program::add(Count rows, Matrix x, Matrix update, Matrix out) {
+  const long capacity = x.shape(0), width = x.shape(1);
+  const Rows a = rows_of(x, width, capacity, "x"), b = rows_of(update, width, capacity, "update"),
+             sum = rows_of(out, width, capacity, "out");
+  add_by_row(rows, capacity, [](long) {}, [=](long row) {
+    const float *left = a.data + row * a.stride, *right = b.data + row * b.stride;
+    std::transform(left, left + width, right, sum.data + row * sum.stride, std::plus<float>());
+  });
+}
+
 void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
                    Matrix out) {
   const long capacity = x.shape(0), width = weight.size();
@@ -135,13 +145,17 @@ void Program::rotary(Count rows, Matrix qkv, Indices positions, Indices slots, s
 }
 
 void Program::attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts,
-                        Indices key_counts, Indices block_starts, Indices block_ids, double scale, Matrix out) {
+                        Indices key_counts, Indices block_starts, Indices block_ids, double scale,
+                        std::optional<long> window, std::optional<Dense<float>> slopes, Matrix out) {
   const Cache cache = cache_of(keys, values);
   const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
   require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
   require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
           "each sequence needs a query count, a key count and a block start");
-  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group, (float)scale};
+  require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
+  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
+                           (float)scale, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
+                           slopes ? hold(*slopes) : nullptr};
   auto tiles = std::make_shared<std::vector<AttentionTile>>();
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)keys.shape(0),

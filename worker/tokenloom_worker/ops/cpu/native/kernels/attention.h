@@ -8,7 +8,7 @@
 // head's elements. After each span a row rescales its running sums to the largest score so far, and
 // adds the values that it may see, first to last. Later tokens in the tile, and slots past its last
 // token, may hold anything, NaN too: a row's scores for them are replaced, and it never takes their
-// values, not even with weight 0.
+// values, not even with weight 0. Keys before a row's window get weight 0, which leaves its sums as they are.
 #pragma once
 
 #include "functions.h"
@@ -127,10 +127,19 @@ TL_INLINE void add_whole_values(const float* weights, const float* rescale, cons
 }
 
 // Turns one row's scores into weights, and returns the factor for the row's earlier sums.
-TL_INLINE float weigh(float* scores, long visible, float scale, float& peak, float* total) {
+// `visible` counts the keys from the span's first to the row's own.
+TL_INLINE float weigh(const AttentionArgs& a, float* scores, long visible, float slope, float& peak, float* total) {
+  const long expired = visible - a.window;
+  if (expired >= kSpan) {
+    memset(scores, 0, kSpan * sizeof(float));
+    return 1.f;
+  }
   Vec scaled[kSpanVectors], best = splat(peak);
   TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
-    scaled[v] = load(scores + v * kLanes) * scale;
+    const Ints keys = lane_numbers() + (int32_t)(v * kLanes);
+    scaled[v] = load(scores + v * kLanes) * a.scale;
+    if (a.slopes) scaled[v] = madd(__builtin_convertvector(keys - (int32_t)(visible - 1), Vec), splat(slope), scaled[v]);
+    if (expired > 0) scaled[v] = keys < (int32_t)expired ? splat(-INFINITY) : scaled[v];
     if (visible < kSpan) scaled[v] = keep_first(scaled[v], visible - v * kLanes, -INFINITY);
     best = larger(scaled[v], best);
   }
@@ -157,7 +166,7 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
   float* scores = totals + rows * kLanes;
   float* wide_keys = scores + rows * kSpan;
   float* wide_values = wide_keys + kSpan * padded;
-  float peaks[kMaxAttentionRows], rescale[kMaxAttentionRows];
+  float peaks[kMaxAttentionRows], rescale[kMaxAttentionRows], slopes[kMaxAttentionRows];
   long key_counts[kMaxAttentionRows];
 
   memset(sums, 0, rows * (padded + kLanes) * sizeof(float));
@@ -166,21 +175,22 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
     for (long head = 0; head < tile.heads; head++, row++) {
       memcpy(queries + row * padded, from + head * size, size * sizeof(float));
       peaks[row] = -INFINITY;
+      slopes[row] = a.slopes ? a.slopes[first_column / size + head] : 0.f;
       key_counts[row] = tile.first_key_count + token;
     }
   }
 
-  const long keys = key_counts[rows - 1];
+  const long keys = key_counts[rows - 1], oldest = greater(0, key_counts[0] - a.window) / kSpan * kSpan;
   auto span_at = [&](long first) { return locate_span<T>(a.cache, tile, first, lesser(kSpan, keys - first)); };
-  Span<T> next = span_at(0);
-  for (long first = 0; first < keys; first += kSpan) {
+  Span<T> next = span_at(oldest);
+  for (long first = oldest; first < keys; first += kSpan) {
     const Span<T> stored = next;
     if (first + kSpan < keys) next = span_at(first + kSpan);
 
     auto attend = [&]<long R, long V, class U>(long row, const Span<U>& span, const Span<U>* upcoming) {
       score_keys<R, V>(queries + row * padded, padded, size, span, upcoming, scores + row * kSpan);
       for (long r = row; r < row + R; r++)
-        rescale[r] = weigh(scores + r * kSpan, key_counts[r] - first, a.scale, peaks[r], totals + r * kLanes);
+        rescale[r] = weigh(a, scores + r * kSpan, key_counts[r] - first, slopes[r], peaks[r], totals + r * kLanes);
       // The rows go together as far as the first of them sees, and then each by itself.
       const long common = greater(0, lesser(key_counts[row] - first, kSpan));
       add_whole_values<R, V>(scores + row * kSpan, rescale + row, span, 0, common, sums + row * padded, padded);

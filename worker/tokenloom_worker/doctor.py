@@ -1,0 +1,67 @@
+"""`tokenloom doctor`: checks this machine's kernels against the reference, and times them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import TokenloomError
+from tokenloom.options import DoctorOptions
+from tokenloom_worker.ops.cases import Case, Cases, Shape
+from tokenloom_worker.ops.devices import open_device, resolve, twins_of
+from tokenloom_worker.ops.interface import Capturable, Claim, Device
+from tokenloom_worker.ops.timing import measure_ceilings, seconds
+
+SMALL = Shape("SmolLM2-360M", heads=15, kv_heads=5, head_size=64, mlp=2560, vocabulary=49152, context=8192)
+LARGE = Shape("Llama-3.1-8B", heads=32, kv_heads=8, head_size=128, mlp=14336, vocabulary=128256, context=32768)
+_ROW = "{:<10} {:<34} {:<7} {:>10} {:>8} {:>9} {:>13}"
+
+
+def examine(options: DoctorOptions) -> None:
+    claim = resolve(Claim(options.device, options.threads, batch_invariant=options.batch_invariant))
+    shape = SMALL if claim.name.startswith("cpu") else LARGE
+    dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
+    device = open_device(claim, shape.probe(dtype))
+    ceilings, problems = measure_ceilings(device), list(device.fallbacks)
+    print(f"{device.name}; {device.kernels} kernels; torch {torch.__version__}")
+    print(
+        f"At best {ceilings.bandwidth / 1e9:,.1f} GB/s, and {ceilings.arithmetic / 1e9:,.0f} GFLOP/s in torch's matmul"
+    )
+    print(f"Sizes of {shape.name}, in {str(dtype).removeprefix('torch.')}\n")
+    print(_ROW.format("op", "size", "check", "time (us)", "GB/s", "GFLOP/s", "twin's (us)"))
+    for case in Cases(device, shape, dtype):
+        taken = _time(device, case, problems)
+        calls = case.prepare(twins_of(device))
+        twin = seconds(device, partial(_run, calls)) / len(calls)
+        check = "FAILED" if case.op in device.fallbacks else "-" if device.kernels == "reference" else "ok"
+        rates = (
+            f"{case.nbytes / taken / 1e9:,.1f}",
+            f"{case.operations / taken / 1e9:,.0f}" if case.operations else "",
+        )
+        print(_ROW.format(case.op, case.size, check, f"{taken * 1e6:,.1f}", *rates, f"{twin * 1e6:,.1f}"), flush=True)
+    print(f"\nAnswers here {'do not' if device.reproducible else 'can'} depend on the load.")
+    if options.batch_invariant and not device.reproducible:
+        problems.append("batch invariance")
+    if problems:
+        raise TokenloomError(f"these failed their checks: {', '.join(dict.fromkeys(problems))}")
+
+
+def _time(device: Device, case: Case, problems: list[str]) -> float:
+    """From a graph where the device has them, so that the host's share does not hide the kernel's."""
+    calls = case.prepare(device.ops)
+    run: Callable[[], Tensor] = partial(_run, calls)
+    if device.capture and case.capturable and case.op not in device.fallbacks and "graph" not in problems:
+        replays = device.capture([Capturable(lambda: None, run)])
+        expected = run()
+        if replays and torch.allclose(replays[0](), expected, rtol=0.05, atol=0.05):
+            run = replays[0]
+        else:
+            problems.append("graph")
+    return seconds(device, run) / len(calls)
+
+
+def _run(calls: Sequence[Callable[[], Tensor]]) -> Tensor:
+    for call in calls:
+        result = call()
+    return result

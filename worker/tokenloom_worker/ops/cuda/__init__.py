@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Triton kernels, cuBLAS, CUDA graphs and pinned transfers."""

@@ -1,0 +1,75 @@
+"""Captures functions as CUDA graphs, so that a step costs the host one launch."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.ops.interface import Capturable, Queue, Replay
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
+
+
+class Graphs:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point at these
+
+    def capture(self, functions: Sequence[Capturable]) -> list[Replay]:
+        """As `Device.capture`. The graphs share one pool of memory."""
+        self._queue.wait()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # Compilers, cuBLAS and NCCL set themselves up on first use, which a capture does not allow.
+            # All of this comes first, so that a rank whose capture fails leaves no other waiting for it.
+            for function in functions:
+                function.prepare()
+                function.run()
+            self._queue.wait()
+            torch.cuda.empty_cache()
+            pool, graph = torch.cuda.graph_pool_handle(), None
+            replays: list[Replay] = []
+            try:
+                for function in functions:
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog polls meanwhile
+                    try:
+                        with _refusing_waits():
+                            result = function.run()
+                    finally:
+                        graph.capture_end()
+                    replays.append(_Captured(graph, result))
+            except Exception as error:
+                log.error(
+                    "capturing a CUDA graph failed, so steps run eagerly and slower: %s", error.__context__ or error
+                )
+                self._failed += [graph] if graph else []
+                with contextlib.suppress(RuntimeError):  # a capture that CUDA broke off leaves this undone
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                replays = []
+        self._queue.wait()
+        return replays
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Makes torch raise before a call that waits for the GPU, while the capture can still end in good order."""
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

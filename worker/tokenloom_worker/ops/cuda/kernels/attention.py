@@ -1,0 +1,200 @@
+"""Causal attention over the paged cache, for prefill and decode in one batch.
+
+Layout. The cache is [blocks, KV heads, block size, head size], contiguous. A program takes one item of
+attention_work.py and one KV head. Its rows are that head's query heads for each of the item's tokens, so they all
+share each load of keys and values. Head sizes are padded to a power of two in registers only.
+
+Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
+cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
+of one row are merged first to last.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom_worker.ops.cuda.kernels.attention_work import FIELDS, Work, list_work
+from tokenloom_worker.ops.interface import AttentionRule, LayerCache, Probe, Sequences
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MERGED_AT_ONCE = tl.constexpr(16)
+_BLOCK_SIZE = 16
+_RESIDENT = 4  # programs for each multiprocessor, where the number of items is not known
+
+
+@triton.jit(do_not_specialize=["block_ids", "window"])
+def _attend(
+    items: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_ids: tl.tensor,
+    slopes: tl.tensor,  # or None
+    out: tl.tensor,
+    parts: tl.tensor,  # [items, heads, head size] float32 results of splits; None if every item is whole
+    masses: tl.tensor,  # [items, heads] the logarithm of each part's weight
+    scale: tl.tensor,
+    window: tl.tensor,  # or None
+    stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
+    token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
+    head, columns = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
+
+    for index in range(tl.program_id(0), tl.load(items), tl.num_programs(0)):
+        item = items + (1 + index) * FIELDS
+        row, position = (tl.load(item) + token).to(tl.int64), tl.load(item + 2)
+        used = (token < tl.load(item + 1)) & (member < GROUP)
+        blocks, begin, end = block_ids + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        if window is not None:
+            begin = tl.maximum(begin, position + 1 - window)
+        inside = used[:, None] & (columns < SIZE)
+        query = tl.load(queries + (row * stride + head * SIZE)[:, None] + columns, inside, 0.0)
+        if slopes is not None:
+            slope = tl.load(slopes + head, used, 0.0)[:, None] * _LOG2_E
+
+        peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+        mixed = tl.zeros((ROWS, PADDED), tl.float32)
+        for span in range(begin // SPAN, (end + SPAN - 1) // SPAN):
+            key = span * SPAN + tl.arange(0, SPAN)
+            present = (key >= begin) & (key < end)
+            page = tl.load(blocks + key // BLOCK_SIZE, present, 0).to(tl.int64) * KV_HEADS + kv_head
+            stored = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * SIZE)[:, None] + columns
+            loaded = present[:, None] & (columns < SIZE)
+            scores = tl.dot(query, tl.trans(tl.load(keys + stored, loaded, 0.0)), input_precision="ieee") * scale
+            age = (position + token)[:, None] - key[None, :]
+            visible = age >= 0
+            if window is not None:
+                visible &= age < window
+            if slopes is not None:
+                scores -= slope * age.to(tl.float32)
+            scores = tl.where(visible, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+            weights, rescale = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+            peak, total = new_peak, total * rescale + tl.sum(weights, 1)
+            value = tl.load(values + stored, loaded, 0.0)
+            mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
+
+        total = tl.where(total == 0, 1.0, total)  # a split before the window; its peak gives it no weight
+        mixed *= (1 / total)[:, None]
+        if parts is not None:
+            whole, part = tl.load(item + 6) != 0, (head + index * (KV_HEADS * GROUP)).to(tl.int64)
+            tl.store(parts + (part * SIZE)[:, None] + columns, mixed, inside & ~whole)
+            tl.store(masses + part, peak + tl.log2(total), used & ~whole)
+            inside &= whole
+        tl.store(out + ((row * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + columns, mixed, inside)
+
+
+@triton.jit
+def _merge(
+    items: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    head, columns = tl.program_id(1), tl.arange(0, PADDED)
+    for index in range(tl.program_id(0), tl.load(items), tl.num_programs(0)):
+        item = items + (1 + index) * FIELDS
+        row, first_split, count = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
+        peak, total, mixed = -float("inf"), 0.0, tl.zeros((PADDED,), tl.float32)
+        for first in range(0, count, _MERGED_AT_ONCE):
+            split = first + tl.arange(0, _MERGED_AT_ONCE)
+            part = (first_split + split).to(tl.int64) * HEADS + head
+            mass = tl.load(masses + part, split < count, -float("inf"))
+            inside = (split < count)[:, None] & (columns < SIZE)[None, :]
+            results = tl.load(parts + part[:, None] * SIZE + columns[None, :], inside, 0.0)
+            new_peak = tl.maximum(peak, tl.max(mass))
+            base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+            weights, rescale = tl.exp2(mass - base), tl.exp2(peak - base)
+            peak, total = new_peak, total * rescale + tl.sum(weights)
+            mixed = mixed * rescale + tl.sum(weights[:, None] * results, 0)
+        tl.store(out + (row * HEADS + head) * SIZE + columns, mixed / total, columns < SIZE)
+
+
+@dataclass(frozen=True)
+class Chip:
+    generation: int  # the major compute capability
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    span: int
+    warps: int
+    stages: int
+
+
+def _choose_tiles(dtype: torch.dtype, padded: int, group: int, chip: Chip, invariant: bool) -> tuple[_Tile, _Tile]:
+    """For prefill and for decode. They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
+    span = 32 if padded > 128 else 64
+    if dtype == torch.float32:
+        return _Tile(16, span // 2, 4, 2), _Tile(16, span // 2, 4, 2)
+    # Behind the load of block ids, two buffers of keys take five stages; with Hopper's matmul, three.
+    decode = _Tile(min(max(triton.next_power_of_2(group), 16), 32), span, 4, 5)
+    rows = 64 if invariant or padded > 128 else 128
+    if chip.generation in (9, 10):
+        return _Tile(rows, span, 8 if padded > 128 else rows // 16, 3), decode
+    return _Tile(rows, span if rows == 128 else span // 2, rows // 16, 5), decode
+
+
+class Attention:
+    """For one head shape. If `invariant`, all rows run through one compiled kernel, and no keys are split."""
+
+    def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
+        self._probe, self._multiprocessors, self._split = probe, chip.multiprocessors, not invariant
+        self._group = probe.heads // probe.kv_heads
+        self._padded = padded = max(triton.next_power_of_2(probe.head_size), 16)
+        self._prefill, self._decode = _choose_tiles(probe.dtype, padded, self._group, chip, invariant)
+
+    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+        tile_tokens = max(self._prefill.rows // self._group, 1)
+        work = list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, _BLOCK_SIZE)
+        return sequences._replace(work=work)
+
+    def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
+        probe, work, count = self._probe, Work(*sequences.work), len(sequences.query_counts)
+        if cache.keys.shape[1:] != (probe.kv_heads, _BLOCK_SIZE, probe.head_size):
+            raise ValueError(f"a cache of {list(cache.keys.shape)} is not what these kernels were set up for")
+        out = torch.empty((len(queries), probe.heads * probe.head_size), dtype=queries.dtype, device=queries.device)
+
+        def attend(items: Tensor, programs: int, tile: _Tile, parts: Tensor | None, masses: Tensor | None) -> None:
+            tile_heads = min(self._group, tile.rows)
+            _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
+                *(items, queries, cache.keys, cache.values, sequences.block_ids, rule.slopes, out, parts, masses),
+                *(rule.scale * _LOG2_E.value, rule.window, queries.stride(0), probe.kv_heads, self._group),
+                *(probe.head_size, self._padded, _BLOCK_SIZE, tile.rows, tile_heads, tile.span),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
+        tiles, splits, merges = (len(items) - 1 for items in work)
+        resident = _RESIDENT * self._multiprocessors
+        if tiles:
+            attend(work.tiles, tiles, self._prefill, None, None)
+        if splits:
+            parts = torch.empty((splits, probe.heads, probe.head_size), dtype=torch.float32, device=out.device)
+            masses = torch.empty((splits, probe.heads), dtype=torch.float32, device=out.device)
+            attend(work.splits, min(splits, max(count, resident // probe.kv_heads)), self._decode, parts, masses)
+            if merges:
+                programs = min(merges, triton.cdiv(4 * resident, probe.heads))
+                _merge[programs, probe.heads](
+                    work.merges, parts, masses, out, probe.heads, probe.head_size, self._padded
+                )
+        return out

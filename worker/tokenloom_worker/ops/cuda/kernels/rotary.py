@@ -1,0 +1,66 @@
+"""Rotates a token's queries and keys, and writes its keys and values to the cache, in one pass.
+
+A program takes some consecutive heads of one row of [queries | keys | values]. The cache is
+[blocks, KV heads, block size, head size], contiguous.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom_worker.ops.interface import LayerCache
+
+_ELEMENTS = 1024  # for each program
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def _rotary(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,  # or None
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,  # of the part that rotates
+    BLOCK_SIZE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    inside = (heads < HEADS + 2 * KV_HEADS) & (columns < SIZE)
+    slot = tl.load(slots + row).to(tl.int64)
+    source = qkv + row * stride + heads * SIZE
+    x = tl.load(source + columns, inside, 0.0)
+    if table is not None:
+        turning = columns < 2 * HALF
+        angles = table + tl.load(positions + row).to(tl.int64) * (2 * HALF) + columns % HALF
+        cos, sin = tl.load(angles, turning, 0.0), tl.load(angles + HALF, turning, 0.0)
+        partner = tl.load(source + (columns + HALF) % (2 * HALF), inside & turning, 0.0).to(tl.float32)
+        turned = x.to(tl.float32) * cos + partner * tl.where(columns < HALF, -sin, sin)
+        x = tl.where(turning & (heads < HEADS + KV_HEADS), turned.to(x.dtype), x)
+
+    tl.store(queries + (row * HEADS + heads) * SIZE + columns, x, inside & (heads < HEADS))
+    page = slot // BLOCK_SIZE * KV_HEADS + heads % KV_HEADS  # KV_HEADS divides HEADS
+    cached = (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + columns
+    tl.store(keys + cached, x, inside & (heads >= HEADS) & (heads < HEADS + KV_HEADS))
+    tl.store(values + cached, x, inside & (heads >= HEADS + KV_HEADS))
+
+
+def rotary(qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    _, kv_heads, block_size, size = cache.keys.shape
+    all_heads, padded = qkv.shape[1] // size, triton.next_power_of_2(size)
+    heads, tile_heads = all_heads - 2 * kv_heads, max(_ELEMENTS // padded, 1)
+    queries = torch.empty((len(qkv), heads * size), dtype=qkv.dtype, device=qkv.device)
+    _rotary[len(qkv), triton.cdiv(all_heads, tile_heads)](
+        *(qkv, positions, slots, table, queries, cache.keys, cache.values, qkv.stride(0)),
+        *(heads, kv_heads, size, 0 if table is None else table.shape[1] // 2, block_size, tile_heads, padded),
+    )
+    return queries

@@ -1,0 +1,46 @@
+"""Transfers through pinned memory, which let the host prepare a step while the GPU runs the one before."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom_worker.ops.interface import DeviceLostError
+
+
+@dataclass(frozen=True)
+class CudaQueue:
+    """torch caches pinned blocks, and hands one out again only when the copies that use it are done."""
+
+    place: torch.device
+    depth: int = 2
+
+    def upload(self, values: NDArray[np.int32], into: Tensor) -> None:
+        pinned = torch.empty(len(values), dtype=torch.int32, pin_memory=True)
+        pinned.numpy()[:] = values
+        into.copy_(pinned, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
+        pinned = torch.empty(len(tensor), dtype=torch.int32, pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        done = torch.cuda.Event(blocking=True)  # its waiter sleeps, and leaves the core to the router
+        done.record()
+
+        def collect() -> NDArray[np.int32]:
+            self._wait_for(done.synchronize)
+            return pinned.numpy()
+
+        return collect
+
+    def wait(self) -> None:
+        self._wait_for(lambda: torch.cuda.synchronize(self.place))
+
+    def _wait_for(self, synchronize: Callable[[], None]) -> None:
+        # An error that shows here came from a kernel, and CUDA repeats it for every later call.
+        try:
+            synchronize()
+        except RuntimeError as error:
+            raise DeviceLostError(f"{self.place} has failed: {str(error).splitlines()[0]}") from error

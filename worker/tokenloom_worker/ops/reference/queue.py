@@ -1,0 +1,30 @@
+"""Transfers that wait, which any torch device can do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom_worker.ops.interface import DeviceLostError
+
+
+@dataclass(frozen=True)
+class BlockingQueue:
+    place: torch.device
+    depth: int = 1
+
+    def upload(self, values: NDArray[np.int32], into: Tensor) -> None:
+        into.copy_(torch.from_numpy(values).to(self.place))
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
+        values = tensor.to("cpu", copy=True).numpy()
+        return lambda: values
+
+    def wait(self) -> None:
+        try:
+            torch.zeros(1, device=self.place).cpu()
+        except RuntimeError as error:
+            raise DeviceLostError(f"{self.place} has failed: {error}") from error

@@ -1,0 +1,48 @@
+"""A step's way between hosts: from rank 0 to all, its sampling to the last stage, and its results back."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.runner.batch import Extent, Step, Wanted
+from tokenloom_worker.runner.stage import Stage
+
+
+def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Callable[[], NDArray[np.int32]]:
+    """Starts a step on every rank, and returns a function that waits for its results.
+
+    `sampling` is called once the forward pass is under way, so it may wait for the step before.
+    """
+    split, control = stage.split, stage.links.control
+    last = split.members(split.stages - 1)
+    if control:
+        header = np.array([step.number, step.names_tokens, *step.extent, *step.wanted], np.int64)
+        control.send_arrays([header, step.indices], range(1, split.ranks))
+    outputs, batch = stage.forward(step), sampling()
+    if control:
+        arrays = (batch.settings, batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
+        control.send_arrays(arrays, [rank for rank in last if rank])
+        if not stage.last:
+            received = control.receive(torch.empty(step.wanted.result_size, dtype=torch.int32), last[0])
+            return lambda: received().numpy()
+    return stage.device.queue.download(stage.finish(step, *outputs, batch))
+
+
+def follow(stage: Stage) -> NoReturn:
+    """The life of every rank but 0."""
+    split, control = stage.split, stage.links.control
+    assert control
+    while True:
+        header, indices = control.receive_arrays([np.int64, np.int32], 0)
+        number, names_tokens, *sizes = header.tolist()
+        step = Step(number, bool(names_tokens), Extent(*sizes[:4]), Wanted(*sizes[4:]), indices)
+        outputs = stage.forward(step)
+        if stage.last:
+            settings, *edits = control.receive_arrays([np.float64, np.int32, np.int32, np.float32, np.bool_], 0)
+            results = stage.finish(step, *outputs, SamplingBatch(settings.reshape(-1, 6), *edits))
+            if split.stage and split.shard == 0:
+                control.send(torch.from_numpy(stage.device.queue.download(results)()), 0)

@@ -1,0 +1,99 @@
+"""What every rank does in a step. Nothing here waits for the device."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.models.decoder import Decoder
+from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, Replay, SamplingBatch
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.parallel.world import Links
+from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Slice
+from tokenloom_worker.scheduling.scheduler import Limits
+
+
+class Stage:
+    def __init__(
+        self, decoder: Decoder, device: Device, limits: Limits, cache_dtype: torch.dtype, split: Split, links: Links
+    ) -> None:
+        spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
+        self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
+        self.last = split.stage == split.stages - 1
+        self.graphs: dict[int, Replay] = {}  # by bucket
+        blocks = limits.blocks + (device.capture is not None)  # one for padding
+        shape = (blocks, len(share.kv_heads), limits.block_size, spec.attention.head_size)
+        self.caches = {index: ops.allocate_cache(shape, cache_dtype) for index in share.layers}
+
+        # Inputs stay where they are, since a graph holds their addresses.
+        largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
+        rows = partial(torch.zeros, dtype=device.activation_dtype, device=place)
+        self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
+        self._received = rows(largest.tokens, spec.hidden_size) if split.stage else None
+        self._drawn = self._indices.new_zeros(MAX_OUTSTANDING_PLANS * limits.max_batch_size)
+        forward = partial(decoder.forward, caches=self.caches, layers=share.layers)
+        self._forward = ops.record(forward, self._view(largest)[0])
+        if self.last:
+            self._logits = ops.record(decoder.logits, rows(device.logit_rows, spec.hidden_size))
+
+    def capture(self) -> None:
+        """Fills `graphs`, if the device can."""
+        if self.device.capture:
+            sizes = bucket_sizes(self.limits.max_batch_size)[::-1]
+            self.graphs = dict(
+                zip(sizes, self.device.capture([self._capturable(size) for size in sizes]), strict=False)
+            )
+
+    def drawn_at(self, number: int) -> int:
+        """Where the tokens that a step draws are kept for later steps."""
+        return number % MAX_OUTSTANDING_PLANS * self.limits.max_batch_size
+
+    def forward(self, step: Step) -> tuple[Tensor, Tensor]:
+        """On the last stage: the hidden state of each logit row, and the token to score there."""
+        extent, pipe, peers = step.extent, self.links.pipe, self.links.peers
+        self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
+        batch, targets = self._view(extent)
+        if step.names_tokens:
+            ids = batch.token_ids
+            # If a draw failed, its request ends before this step is committed, so any token will do.
+            ids.copy_(torch.where(ids < 0, self._drawn.index_select(0, (~ids).clamp_(min=0)), ids).clamp_(min=0))
+            if peers:
+                peers.take_first(ids)
+        if pipe and batch.embeddings is not None:
+            pipe.receive(batch.embeddings, self.split.rank - self.split.shards)()
+        graph = self.graphs.get(extent.tokens) if extent.tokens == extent.sequences else None
+        hidden = graph() if graph else self._forward(batch)
+        if pipe and not self.last:
+            pipe.send(hidden.clone(memory_format=torch.contiguous_format), self.split.rank + self.split.shards)
+        return hidden, targets
+
+    def finish(self, step: Step, hidden: Tensor, targets: Tensor, sampling: SamplingBatch) -> Tensor:
+        """Samples and scores. The result is one int32 tensor, laid out as `Wanted.result_size` says."""
+        ops, wanted, vocabulary = self.device.ops, step.wanted, self.decoder.spec.vocab_size
+        results = [targets[: wanted.draws]]
+        for first in range(0, wanted.rows, self.device.logit_rows):
+            end = min(first + self.device.logit_rows, wanted.rows)
+            logits = self._logits(hidden[first:end])[:, :vocabulary]
+            if (draws := min(end, wanted.draws) - first) > 0:
+                targets[first : first + draws] = ops.sample(logits[:draws], sampling.rows(first, draws))
+            if (scored := max(first, wanted.unscored)) < end:
+                own, ids, values = ops.score(
+                    logits[scored - first :], targets[scored:end].clamp(min=0), wanted.alternatives
+                )
+                results.append(torch.cat([own[:, None].view(torch.int32), ids, values.view(torch.int32)], 1).flatten())
+        at = self.drawn_at(step.number)
+        self._drawn[at : at + wanted.draws] = results[0]
+        return torch.cat(results)
+
+    def _capturable(self, size: int) -> Capturable:
+        padding = build_step(0, [Slice(0, [0], [self.limits.blocks])], [0], [], self.limits, [size]).indices
+        batch, _ = self._view(largest_extent(self.limits, size, size))
+        prepare = partial(self.device.queue.upload, padding, self._indices[: len(padding)])
+        return Capturable(prepare, partial(self._forward, batch))
+
+    def _view(self, extent: Extent) -> tuple[ForwardBatch, Tensor]:
+        batch, targets = view_batch(self._indices, extent)
+        return (
+            batch if self._received is None else batch._replace(embeddings=self._received[: extent.tokens])
+        ), targets

@@ -1,0 +1,37 @@
+"""Random weights in any shape, for `--load-format dummy`."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.weights.checkpoint import Region, Shapes
+
+_DEVIATION = 0.02
+_ROW_STEP = 17
+
+
+class DummyCheckpoint:
+    """Rows are overlapping windows on one seeded pool: billions cost no time, and every rank sees the same model."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.checksums = {"dummy": 0}
+        self._shapes: Shapes = {}
+        self._pool = torch.empty(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False  # it has only what a model must have
+
+    def expect(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        longest = max(shape[0] * _ROW_STEP + shape[-1] for shape in shapes.values())
+        self._pool = (torch.randn(2 * longest, generator=torch.Generator().manual_seed(0)) * _DEVIATION).to(self.dtype)
+
+    def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
+        shape, offset = self._shapes[name], zlib.crc32(name.encode()) % (len(self._pool) // 2)
+        tensor = self._pool.as_strided(shape, (_ROW_STEP, 1)[-len(shape) :], offset)
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm's gain
+            tensor = tensor + 1
+        return [tensor[region] for region in regions]
