@@ -26,3 +26,4 @@ class Contender:
     engine: str
     settings: str
     seconds: Callable[[Workload], float]  # runs the workload on new random prompts
+    compiles: bool = False  # on its first run, which then says nothing of its speed, and may fail

@@ -1,0 +1,135 @@
+"""A whole engine on the CUDA back end."""
+
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.checkpoints import load_oracle, save_tiny
+from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
+from tokenloom.errors import StartupError
+from tokenloom_worker.ops.cuda.ops import CudaOps
+from tokenloom_worker.ops.interface import DeviceLostError, Scores
+
+PROMPTS = [random_tokens(3), random_tokens(37), random_tokens(20, 1)]
+SAMPLED = request(
+    PROMPTS[1], 5, seed=3, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logit_bias={4: 1}, logprobs=2
+)
+SMALL = {"max_batch_size": 4, "max_batch_tokens": 32, "kv_cache_memory": 1 << 19}
+
+
+@pytest.fixture
+def on_gpu(place):
+    return lambda model, **options: engine_for(model, **{"device": "cuda"} | SMALL | options)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The start-up check takes the interpreter seconds."""
+    monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
+def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family):
+    engine = on_gpu(save_tiny(tmp_path, family))
+    stage = engine.runner.stage
+    assert (engine.card.kernels, engine.fallbacks, sorted(stage.graphs)) == ("triton", (), [1, 2, 4])
+    for cache in stage.caches.values():
+        cache.keys.fill_(math.nan)
+        cache.values.fill_(math.nan)
+    assert_matches_oracle(engine, load_oracle(tmp_path), PROMPTS, new_tokens=4)
+    assert run(engine, SAMPLED)[0].tokens == run(engine_for(tmp_path), SAMPLED)[0].tokens
+
+
+def test_a_graph_serves_contexts_that_grow_past_a_split(tiny, on_gpu, unchecked):
+    assert_matches_oracle(on_gpu(tiny, max_batch_tokens=256), load_oracle(tiny), [random_tokens(255)], new_tokens=4)
+
+
+def test_every_type_passes_its_check_and_stays_close_to_float32(tiny, on_gpu, dtype):
+    engine = on_gpu(tiny, dtype=str(dtype).removeprefix("torch."))
+    assert engine.fallbacks == ()
+    tolerance = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.8}[dtype]
+    assert_matches_oracle(engine, load_oracle(tiny), PROMPTS[:2], new_tokens=3, tolerance=tolerance)
+
+
+def test_with_batch_invariance_load_chunks_and_resuming_change_no_bit(tiny, on_gpu, unchecked, dtype):
+    engine = on_gpu(tiny, dtype=str(dtype).removeprefix("torch."), batch_invariant=True, prefix_cache=False)
+    assert engine.card.reproducible
+    [alone] = run(engine, SAMPLED)
+    assert run(engine, request(PROMPTS[2], 4), SAMPLED, request(PROMPTS[0], 6, logprobs=0))[1] == alone
+    [rest] = run(engine, replace(SAMPLED, choices={0: alone.tokens[:3]}))
+    assert rest.logprobs == alone.logprobs[3:]
+
+
+def test_invariance_that_the_device_does_not_give_is_not_claimed(tiny, on_gpu, unchecked, monkeypatch, caplog):
+    assert not on_gpu(tiny, cuda_graphs=False).card.reproducible
+    linear = CudaOps.linear
+    monkeypatch.setattr(CudaOps, "linear", lambda self, x, *rest: linear(self, x, *rest) * (1 + 1e-7 * len(x)))
+    assert not on_gpu(tiny, cuda_graphs=False, batch_invariant=True).card.reproducible
+    assert "can depend on the load" in caplog.text
+
+
+def test_wrong_kernels_are_caught_at_start_up_and_their_twins_answer(tiny, on_gpu, monkeypatch, caplog):
+    def spoil(method, change):
+        sound = getattr(CudaOps, method)
+        monkeypatch.setattr(CudaOps, method, lambda *arguments: change(sound(*arguments)), raising=False)
+
+    for method in ("embed", "add", "linear", "rotary", "attention", "gather"):
+        spoil(method, lambda result: result * 1.01)
+    spoil("add_norm", lambda results: (results[0], results[1] * math.nan))
+    spoil("sample", lambda tokens: 1 / 0)
+    spoil("score", lambda scores: Scores(scores[0], scores[1].flip(1), scores[2]))
+    engine = on_gpu(tiny)
+    assert engine.fallbacks == ("add", "attention", "embed", "gather", "linear", "norm", "rotary", "sample", "score")
+    assert "tuned norm op failed its check" in caplog.text
+    assert_matches_oracle(engine, load_oracle(tiny), PROMPTS)
+
+
+def test_after_a_failed_capture_steps_run_eagerly(tiny, on_gpu, unchecked, monkeypatch, caplog):
+    ended, capture_end = [], torch.cuda.CUDAGraph.capture_end
+
+    def fail_second(graph):
+        ended.append(capture_end(graph))
+        if len(ended) == 2:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", fail_second)
+    engine = on_gpu(tiny)
+    assert (engine.fallbacks, engine.runner.stage.graphs) == (("graph",), {})
+    assert "not permitted when stream is capturing" in caplog.text
+    assert_matches_oracle(engine, load_oracle(tiny), PROMPTS[:1], new_tokens=3)
+
+
+@pytest.mark.parametrize("shows_at", ["launch", "copy"])
+def test_a_fatal_error_ends_the_engine_and_fails_no_request(tiny, on_gpu, unchecked, monkeypatch, shows_at):
+    class Broken:
+        def __init__(self, *_, **__):
+            pass
+
+        record = __init__
+
+        def synchronize(*_):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with...")
+
+    engine = on_gpu(tiny, cuda_graphs=False)
+    monkeypatch.setattr(torch.cuda, "Event", Broken)
+    monkeypatch.setattr(torch.cuda, "synchronize", Broken.synchronize)
+    if shows_at == "launch":
+        monkeypatch.setattr(CudaOps, "rotary", Broken.synchronize)
+    engine.add(0, request(PROMPTS[0]))
+    with pytest.raises(DeviceLostError, match=r"illegal memory access was encountered$"):
+        engine.step()
+
+
+def test_without_triton_the_reference_ops_serve_and_say_so(tiny, on_gpu, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "triton", None)
+        engine = on_gpu(tiny)
+        with pytest.raises(StartupError, match="--batch-invariant needs the Triton kernels"):
+            on_gpu(tiny, batch_invariant=True)
+    assert engine.card.kernels == "reference"
+    assert "Triton is not installed" in caplog.text
+    assert_matches_oracle(engine, load_oracle(tiny), PROMPTS)
+    assert run(engine, SAMPLED)[0].tokens == run(engine_for(tiny), SAMPLED)[0].tokens

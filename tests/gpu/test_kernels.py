@@ -1,0 +1,233 @@
+"""Each Triton kernel against the reference ops in float32, on ragged and edge shapes."""
+
+import itertools
+import math
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+
+from tokenloom_worker.ops.cuda.kernels.attention import Chip
+from tokenloom_worker.ops.cuda.kernels.attention_work import Work
+from tokenloom_worker.ops.cuda.ops import CudaOps
+from tokenloom_worker.ops.cuda.queue import CudaQueue
+from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, Probe, SamplingBatch, Sequences
+from tokenloom_worker.ops.reference.ops import ReferenceOps
+
+
+class Kit:
+    def __init__(self, place, dtype):
+        self.place, self.dtype, self.twins = place, dtype, ReferenceOps(place, torch.float32)
+        # So few multiprocessors make each program take several items.
+        self.chip = Chip(torch.cuda.get_device_properties(place).major, multiprocessors=1)
+
+    def ops(self, heads=1, kv_heads=1, size=16, invariant=False, context=1 << 17):
+        probe = Probe(self.dtype, heads, kv_heads, size, 0, context)
+        return CudaOps(self.place, CudaQueue(self.place), probe, self.chip, invariant)
+
+    def rows(self, count, width):
+        """A view with a stride of its own, between NaNs."""
+        room = torch.full((count, width + 5), math.nan, dtype=self.dtype, device=self.place)
+        return room[:, :width].copy_(torch.randn(count, width))
+
+    def floats(self, *shape):
+        return torch.randn(shape).to(self.place)
+
+    def ints(self, values):
+        return torch.tensor(list(values), dtype=torch.int32).to(self.place)
+
+    def close(self, got, expected, ulps=2):
+        tolerance = max(ulps * torch.finfo(self.dtype).eps, 2e-5)
+        assert got.dtype == self.dtype
+        torch.testing.assert_close(got.float(), expected.float(), rtol=tolerance, atol=tolerance)
+
+    def paged(self, ops, kv_heads, size, lengths):
+        """A cache with NaN wherever no key is, and sequences of (queries, keys) on shuffled blocks."""
+        counts = [-(-keys // 16) for _, keys in lengths]
+        starts, blocks = [0, *itertools.accumulate(counts)], torch.randperm(sum(counts) + 1).int().to(self.place)
+        cache = ops.allocate_cache((len(blocks), kv_heads, 16, size), self.dtype)
+        for stored in (cache.keys, cache.values):
+            stored.fill_(math.nan)
+            for (_, keys), start in zip(lengths, starts, strict=False):
+                index = torch.arange(keys, device=self.place)
+                stored[blocks[start + index // 16], :, index % 16] = self.floats(keys, kv_heads, size).to(self.dtype)
+        queries, keys = zip(*lengths, strict=True)
+        return cache, Sequences(self.ints(queries), self.ints(keys), self.ints(starts[:-1]), blocks)
+
+
+@pytest.fixture
+def kit(place, dtype):
+    return Kit(place, dtype)
+
+
+def attend(ops, queries, cache, sequences, rule):
+    return ops.attention(queries, cache, ops.schedule(sequences, len(queries)), rule)
+
+
+def check_attention(kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False):
+    ops = kit.ops(heads, kv_heads, size, invariant)
+    cache, sequences = kit.paged(ops, kv_heads, size, lengths)
+    queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
+    rule = AttentionRule(size**-0.5, window, kit.floats(heads).abs() / 32 if alibi else None)
+    expected = kit.twins.attention(queries.float(), cache, sequences, rule)
+    kit.close(attend(ops, queries, cache, sequences, rule), expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"),
+    [(9, 3, 64), (2, 2, 80), (4, 2, 96), (8, 2, 128), (2, 1, 256), (71, 1, 64), (130, 1, 8), (3, 1, 20)],
+)
+def test_attention_on_a_mixed_batch_in_every_head_shape(kit, heads, kv_heads, size):
+    long = 3 if heads > 64 else 45
+    check_attention(kit, heads, kv_heads, size, [(1, 1), (long, 70), (1, 257), (2, 2), (1, 64), (3, 65)])
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(("window", "alibi"), [(1, False), (64, False), (None, True), (100, True)])
+def test_attention_with_a_sliding_window_and_alibi(kit, window, alibi, invariant):
+    check_attention(kit, 4, 2, 64, [(1, 600), (70, 170), (1, 256), (5, 5)], window, alibi, invariant)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_attention_merges_the_splits_of_long_contexts(kit, window):
+    check_attention(kit, 2, 1, 64, [(1, 4097), (1, 512), (1, 9000), (1, 513)], window)
+
+
+def test_splits_lie_at_fixed_positions_and_cover_every_key_once(place):
+    kit, keys = Kit(place, torch.float16), [1, 256, 257, 4096, 4097, 8192, 8193, 100_000, 1 << 17] + [300] * 260
+    listed = torch.zeros(sum(-(-count // 16) for count in keys), dtype=torch.int32, device=place)
+    sequences = Sequences(kit.ints([1] * len(keys)), kit.ints(keys), kit.ints([0] * len(keys)), listed)
+    splits = Work(*kit.ops().schedule(sequences, len(keys)).work).splits.cpu()
+    assert splits[0, 0] < len(splits)
+    bounds = [*range(0, 4096, 256), *(size * step for size in (512, 1024, 2048, 4096, 8192) for step in range(8, 16))]
+    expected = [
+        [row, *pair]
+        for row, count in enumerate(keys)
+        for pair in itertools.pairwise([*(b for b in bounds if b < count), count])
+    ]
+    assert splits[1 : 1 + splits[0, 0], [0, 4, 5]].tolist() == expected
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_invariant_attention_gives_a_token_the_same_bits_in_any_chunk(kit, window):
+    ops, rule = kit.ops(6, 2, 64, invariant=True), AttentionRule(0.125, window, kit.floats(6).abs() / 32)
+    (cache, whole), queries = kit.paged(ops, 2, 64, [(40, 290)]), kit.rows(40, 6 * 64)
+    ends = [251, 255, 256, 257, 258, 289, 290]
+    counts = [end - start for start, end in itertools.pairwise([250, *ends])]
+    chunks = Sequences(kit.ints(counts), kit.ints(ends), kit.ints([0] * len(ends)), whole.block_ids)
+    assert torch.equal(attend(ops, queries, cache, chunks, rule), attend(ops, queries, cache, whole, rule))
+
+
+def test_nan_in_a_split_spoils_its_row_and_no_other(kit):
+    ops = kit.ops(2, 1, 64)
+    cache, sequences = kit.paged(ops, 1, 64, [(1, 300), (1, 300)])
+    cache.keys[sequences.block_ids[0]] = math.nan
+    result = attend(ops, kit.rows(2, 128), cache, sequences, AttentionRule(0.125))
+    assert result.isnan().sum(1).tolist() == [128, 0]
+
+
+@pytest.mark.parametrize("width", [1, 15, 576, 4096])
+@pytest.mark.parametrize("center", [False, True])
+def test_norm_alone_and_fused_with_the_residual(kit, width, center):
+    x, update = kit.rows(3, width).mul_(300).add_(500), kit.rows(3, width)  # squares would overflow float16
+    norm = Norm(kit.floats(width), kit.floats(width) if center else None, 1e-5, center)
+    total, normed = kit.ops().add_norm(x, update, norm)
+    assert torch.equal(total, x + update)
+    kit.close(normed, kit.twins.norm(total.float(), norm))
+    kit.close(kit.ops().norm(x, norm), kit.twins.norm(x.float(), norm))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "turning"),
+    [(9, 3, 64, 64), (2, 2, 80, 20), (71, 1, 96, 96), (4, 2, 256, 2), (3, 3, 20, 0)],
+)
+def test_rotary_turns_queries_and_keys_and_writes_only_its_slots(kit, heads, kv_heads, size, turning):
+    ops, qkv = kit.ops(), kit.rows(4, (heads + 2 * kv_heads) * size)
+    rest = (kit.ints([8, 0, 3, 3]), kit.ints([17, 47, 0, 16]), kit.floats(9, turning) if turning else None)
+    ours, theirs = caches = [each.allocate_cache((3, kv_heads, 16, size), kit.dtype) for each in (ops, kit.twins)]
+    for cache in caches:
+        cache.keys.fill_(7)
+        cache.values.fill_(7)
+    kit.close(ops.rotary(qkv, *rest, ours), kit.twins.rotary(qkv.float(), *rest, theirs))
+    kit.close(ours.keys, theirs.keys)
+    assert torch.equal(ours.values, theirs.values)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_activations_are_accurate_over_their_whole_range(kit, activation):
+    x = torch.cat([torch.linspace(-12, 12, 1501), torch.tensor([-1e4, -90, 0, 90, 1e4])]).to(kit.dtype)[:, None]
+    ops, one = kit.ops(), torch.ones(1, 1, dtype=kit.dtype, device=kit.place)
+    expected = kit.twins.linear(one.float(), kit.twins.pack(x.float()), activation)
+    kit.close(ops.linear(one, ops.pack(x), activation), expected)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (7, 33), (64, 128), (1030, 70)])
+def test_linear_with_bias_gate_and_residual(kit, width, depth, invariant):
+    ops, count = kit.ops(invariant=invariant), 67 if width < 100 else 3
+    x, residual = kit.rows(count, depth), kit.rows(count, width)
+    for gated, activation, added in [(False, "none", None), (True, "silu", None), (False, "gelu", residual)]:
+        weight = (torch.randn(width * (1 + gated), depth) / depth**0.5).to(kit.dtype)
+        bias = torch.randn(len(weight)).to(kit.dtype).float()
+        matrix = ops.pack(weight, bias, gated)
+        whole = ops.linear(x, matrix, activation, added)
+        kit.close(whole, kit.twins.linear(x.float(), kit.twins.pack(weight, bias, gated), activation, added), ulps=4)
+        assert ops.linear(x[:0], matrix, activation).shape == (0, width)
+        if invariant:
+            assert torch.equal(
+                ops.linear(x[-2:], matrix, activation, added if added is None else added[-2:]), whole[-2:]
+            )
+
+
+def settings(*rows, edits=()):
+    """Rows of temperature, top_k, top_p, min_p, repetition_penalty and uniform, each with the same edits."""
+    ids, offsets, repeated = zip(*edits * len(rows), strict=True) if edits else ((), (), ())
+    starts = np.arange(len(rows) + 1, dtype=np.int32) * len(edits)
+    columns = (np.array(ids, np.int32), np.array(offsets, np.float32), np.array(repeated, np.bool_))
+    return SamplingBatch(np.array(rows, np.float64), starts, *columns)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 21, 8192, 20_011])
+def test_sampling_draws_the_reference_tokens(kit, vocabulary):
+    filters = [
+        (0, 0, 1, 0),
+        (0.5, 0, 1, 0),
+        (1, 7, 1, 0),
+        (1, 0, 0.8, 0),
+        (1, 0, 1, 0.1),
+        (1.5, 200, 0.9, 0.02),
+        (1e6, 3, 1, 0),
+    ]
+    rows = [(*each, 1.7, uniform) for each in filters for uniform in (0.13, 0.58, 0.97)]
+    logits = kit.rows(len(rows), vocabulary).mul_(3)
+    before = logits.clone()
+    edits = [(token, token % 5 - 2, token % 3 == 0) for token in range(0, min(vocabulary, 600), 2)]
+    for batch in (settings(*rows), settings(*rows, edits=edits)):
+        assert kit.ops().sample(logits, batch).tolist() == kit.twins.sample(logits, batch).tolist()
+    assert torch.equal(logits, before)  # logprobs are read from these next
+
+
+def test_sampling_at_the_edges(kit):
+    low, last = -math.inf, 1 - 2**-53
+    cases = [
+        ([1, 3, 3, 0], (0, 0, 1, 0, 1, 0), 1),  # a tie goes to the lower token
+        ([low, 2, 1, low], (1, 0, 1, 0, 1, 0), 1),  # the ends of the range take no banned token
+        ([low, 2, 1, low], (1, 3, 1, 0, 1, last), 2),
+        ([5, 0, 5, 5], (1, 1, 1, 0, 1, last), 3),  # filters keep ties
+        ([5, 0, 5, 0], (1, 0, 1e-300, 0, 1, last), 2),
+        ([-6e4, 6e4, 0, 0], (1e-5, 2, 0.5, 1, 1, last), 1),
+        *(([0, bad, 1, 0], (heat, 2, 0.5, 0, 1, 0.5), -1) for bad in (math.nan, math.inf) for heat in (0, 1)),
+        ([low] * 4, (1, 0, 1, 0, 1, 0.5), -1),
+    ]
+    logits, rows, expected = zip(*cases, strict=True)
+    assert kit.ops().sample(torch.tensor(logits).to(kit.place, kit.dtype), settings(*rows)).tolist() == list(expected)
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(1, 1), (21, 20), (21, 0), (20_011, 5)])
+def test_scores_match_their_twin_and_break_ties_by_token_id(kit, vocabulary, count):
+    logits, tokens = kit.rows(3, vocabulary).mul_(4).round_(), kit.ints([0, vocabulary - 1, vocabulary // 2])
+    got, expected = kit.ops().score(logits, tokens, count), kit.twins.score(logits, tokens, count)
+    torch.testing.assert_close(got[::2], expected[::2], rtol=1e-5, atol=1e-5)
+    assert torch.equal(got.top_ids, logits.argsort(descending=True, stable=True)[:, :count].int())
+    assert kit.ops().score(logits.fill_(math.nan), tokens, count).logprobs.isnan().all()

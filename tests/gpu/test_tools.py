@@ -1,0 +1,93 @@
+"""`doctor` and the GPU benchmark, which a bare checkout must be able to run."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from benchmarks import gpu as benchmark
+from benchmarks.workloads import Workload
+from tokenloom.errors import TokenloomError
+from tokenloom.options import DoctorOptions
+from tokenloom_worker import doctor
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import describe
+from tokenloom_worker.ops.cases import Shape
+from tokenloom_worker.ops.check import TRIALS
+from tokenloom_worker.ops.cuda.ops import CudaOps
+from tokenloom_worker.ops.timing import Ceilings
+
+ROOT = Path(__file__).parents[2]
+TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture
+def examine(place, monkeypatch):
+    open_device = doctor.open_device
+
+    def open_small(*arguments):
+        return dataclasses.replace(open_device(*arguments), batch_size=2, batch_tokens=5, free_memory=lambda: 1 << 20)
+
+    monkeypatch.setattr(doctor, "open_device", open_small)
+    monkeypatch.setattr(doctor, "LARGE", Shape("a toy", 2, 1, 16, 48, 100, context=300, uncached=1))
+    monkeypatch.setattr("tokenloom_worker.ops.cases._MOST_COPIES", 1)
+    monkeypatch.setattr("tokenloom_worker.ops.timing._SAMPLE", 1e-9)
+    return lambda: doctor.examine(DoctorOptions("cuda", "float16"))
+
+
+def test_doctor_checks_and_times_every_op(examine, capsys):
+    examine()
+    report = capsys.readouterr().out
+    assert re.search(r"triton kernels.*\nAt best [\d,.]+ GB/s, and [\d,]+ GFLOP/s", report)
+    assert set(re.findall(r"(?m)^(\w+) .* ok +[\d,.]+ ", report)) == set(TRIALS)
+
+
+def test_doctor_fails_on_a_wrong_kernel(examine, monkeypatch, capsys):
+    monkeypatch.setattr(CudaOps, "norm", lambda ops, x, norm: x)
+    with pytest.raises(TokenloomError, match=r"failed their checks: norm$"):
+        examine()
+    assert set(re.findall(r"(?m)^(\w+) .* FAILED ", capsys.readouterr().out)) == {"norm"}
+
+
+def test_the_ceiling_counts_the_weights_of_llama_8b_that_a_token_uses():
+    spec, _ = describe(Config(json.loads((benchmark.LLAMA_8B / "config.json").read_text())))
+    costs, used = benchmark.Costs(spec, 2), 8_030_261_248 - 128_256 * 4096 - 65 * 4096  # less embedding and norms
+    assert costs.token_bytes == 128 << 10
+    assert costs.least_seconds(Workload(1, 1, 1), Ceilings(1, 1e9)) == 2 * used + (128 << 10)
+    assert costs.least_seconds(Workload(3, 1, 1), Ceilings(1e9, 1)) == 3 * (2 * used + 4 * 32 * 4096)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    """Runs `scripts/gpu` in a copy of the sources, where the serving libraries and our own install cannot be seen."""
+    folder = tmp_path_factory.mktemp("bare")
+    for name in ("benchmarks", "router", "scripts", "shared", "tests", "worker"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    hidden = re.compile(r"tokenloom|grpc|google|protobuf|prometheus|uvloop|psutil|hypothesis|pytest_timeout")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "python"], check=True)
+    [packages] = folder.glob("python/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not hidden.search(entry.name):
+            (packages / entry.name).symlink_to(entry)
+    environment = os.environ | {"PYTHON": str(folder / "python/bin/python"), "HF_HUB_OFFLINE": "1"}
+    return lambda *arguments: subprocess.check_output([folder / "scripts/gpu", *arguments], env=environment, text=True)
+
+
+def test_a_bare_checkout_runs_the_benchmark_beside_transformers(bare, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "llama", "vocab_size": 99}))
+    report = bare("benchmark", "--model", tmp_path, "--device=cpu", "--workloads=solo", "--repeats=1", "--peer=eager")
+    assert re.findall(r"\| solo \| (\w+) \| [\d.]+ ", report) == ["tokenloom", "transformers", "ceiling"]
+    assert "reference kernels" in report
+
+
+def test_a_bare_checkout_has_doctor_and_runs_these_tests(bare):
+    assert "--batch-invariant" in bare("doctor", "--help")
+    assert " passed" in bare("test", "-q", "-k", "test_sampling_at_the_edges")

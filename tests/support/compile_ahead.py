@@ -1,0 +1,104 @@
+"""Compiles the Triton kernels for a GPU that is not there: python -m tests.support.compile_ahead 90
+
+Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
+It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.support.simulated_gpu import simulate_gpu
+from tokenloom.options import EngineOptions
+from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom_worker.ops.check import TRIALS, Inputs
+from tokenloom_worker.ops.cuda.kernels.attention import Chip
+from tokenloom_worker.ops.cuda.ops import CudaOps
+from tokenloom_worker.ops.cuda.queue import CudaQueue
+from tokenloom_worker.ops.interface import Probe
+from tokenloom_worker.startup import start_engine
+
+META = torch.device("meta")
+HEAD_SHAPES = [(9, 3, 64), (32, 32, 80), (48, 1, 128), (32, 32, 96), (16, 8, 256)]
+MODELS = {
+    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    | {"vocab_size": 128256, "num_hidden_layers": 2, "max_position_embeddings": 1 << 17, "dtype": "bfloat16"},
+    "gpt2": {"n_embd": 768, "n_head": 12, "n_layer": 2, "vocab_size": 50257, "dtype": "float16"},
+}
+
+
+class Compiler:
+    def __init__(self, patch, architecture):
+        self.phase, self._seen = "", set()
+        driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
+        target = GPUTarget("cuda", architecture, 32)
+        triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: target))
+        run = triton.JITFunction.run
+
+        def compile_only(function, *args, warmup, **options):
+            self._report(run(function, *args, warmup=True, **options))
+
+        patch.setattr(triton.JITFunction, "run", compile_only)
+
+    def _report(self, kernel):
+        if kernel.hash in self._seen:
+            return
+        self._seen.add(kernel.hash)
+        with tempfile.NamedTemporaryFile() as cubin:
+            Path(cubin.name).write_bytes(kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        sizes = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK):(\d+)", usage)}
+        found = {word: word in kernel.asm["ptx"] for word in ("mma", "tf32", "cp.async")}
+        print(json.dumps({"phase": self.phase, "name": kernel.name, "shared": kernel.metadata.shared} | sizes | found))
+
+
+def serve(compiler, family, invariant):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[family] | {"model_type": family}))
+        compiler.phase = f"starting {family}"
+        engine = start_engine(EngineOptions(folder, device="cuda", load_format="dummy", batch_invariant=invariant))
+    compiler.phase = "serving"
+    styles = [{}, {"top_p": 0.5, "logprobs": 1}, {"presence_penalty": 1}, {"prompt_logprobs": 16}, {"logprobs": 0}]
+    for key in range(330):
+        sampling = Sampling(max_tokens=1 + key % 23, **styles[key % 5 if key % 64 < 30 else 0])
+        engine.add(key, TokenRequest([key] * (1 + key * 37 % 700), sampling))
+        if key < 70:
+            engine.step()
+    while engine.step() is not None:
+        pass
+
+
+def main():
+    patch = pytest.MonkeyPatch()
+    compiler, chip = Compiler(patch, int(sys.argv[1])), Chip(int(sys.argv[1]) // 10, 132)
+    simulate_gpu(patch, META, chip.generation)
+    # Meta tensors have no values to check or to read.
+    patch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
+    patch.setattr("tokenloom_worker.ops.cuda.device.ignores_batch", lambda *_: True)
+    patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
+    patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
+    for family, invariant in [("llama", False), ("llama", True), ("gpt2", False)]:
+        serve(compiler, family, invariant)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        compiler.phase = str(dtype)
+        # The two 16-bit types have the same tiles, and float32 has few.
+        for index, shape in enumerate(HEAD_SHAPES[:: {torch.bfloat16: 1, torch.float16: 9, torch.float32: 2}[dtype]]):
+            probe = Probe(dtype, *shape, rotary_size=shape[2], context=4096)
+            for invariant in (False, True) if shape[2] in (64, 256) else (False,):
+                ops = CudaOps(META, CudaQueue(META), probe, chip, invariant)
+                for trial in [TRIALS["attention"]] if index else TRIALS.values():
+                    trial(ops, Inputs(probe, META, dtype))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""One of two ranks under torchrun, on GPUs or simulated ones: MODEL SHARDS STAGES. Rank 0 checks the answers."""
+
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+
+from tests.support.checkpoints import load_oracle
+from tests.support.engines import assert_matches_oracle, random_tokens
+from tests.support.simulated_gpu import mend_interpreter, simulate_gpu
+from tokenloom.options import EngineOptions
+from tokenloom_worker.follower import run_rank
+from tokenloom_worker.parallel.split import find_split
+from tokenloom_worker.startup import start_engine
+
+model, shards, stages = sys.argv[1:]
+if not torch.cuda.is_available():
+    warnings.simplefilter("ignore", RuntimeWarning)
+    mend_interpreter(patch := pytest.MonkeyPatch())
+    simulate_gpu(patch)
+sizes = {"tensor_parallel_size": int(shards), "pipeline_parallel_size": int(stages), "max_batch_size": 4}
+options = EngineOptions(model, device="cuda", kv_cache_memory=1 << 18, max_model_len=64, max_batch_tokens=16, **sizes)
+if (split := find_split(options)).rank:
+    os._exit(run_rank(options, split, 1))
+engine = start_engine(options)
+assert (engine.card.kernels, engine.fallbacks, len(engine.runner.stage.graphs)) == ("triton", (), 3)
+assert_matches_oracle(engine, load_oracle(model), [random_tokens(length) for length in (2, 3, 21)], new_tokens=4)
+engine.close(None)
+os._exit(0)

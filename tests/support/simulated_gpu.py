@@ -1,0 +1,127 @@
+"""Stands in for torch.cuda, so that the whole CUDA back end runs on another torch device.
+
+On the CPU the kernels run under Triton's interpreter. A graph replays the calls that it saw, with the tensors and
+numbers that they had then, as a real one does.
+"""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tokenloom_worker.ops import devices
+from tokenloom_worker.ops.cuda.device import tune_cuda
+
+
+class Marker:
+    """An event or a stream. Work is done when its call returns."""
+
+    def __init__(self, blocking=False):
+        self.record = self.synchronize = lambda: None
+
+
+class Graph(TorchDispatchMode):
+    capturing = None
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+        self.tensors = []
+
+    def capture_begin(self, pool, capture_error_mode):
+        Graph.capturing = self.__enter__()
+
+    def capture_end(self):
+        Graph.capturing = None
+        self.__exit__(None, None, None)
+
+    def replay(self):
+        Graph.replays += 1
+        for call in self.calls:
+            call()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        call = functools.partial(function, *args, **kwargs or {})
+        if function.is_view or "empty" in function.__name__ or "_unsafe_view" in function.__name__:
+            result = call()
+        elif function._schema.is_mutable:
+            result = args[0]
+            self.calls.append(call)
+        else:  # nothing is computed during a capture
+            outline = tree_map_only(torch.Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), args)
+            place = next((leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)), None)
+            result = function(*outline, **kwargs or {})
+            result = torch.empty_like(result, device=place)
+            self.calls.append(lambda: result.copy_(call()))
+        self.tensors += [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        return result
+
+
+def capturable(function):
+    """For launches and collectives, which do not reach a graph through torch's dispatcher."""
+
+    def wrapper(*args, **kwargs):
+        if not Graph.capturing:
+            return function(*args, **kwargs)
+        Graph.capturing.calls.append(functools.partial(function, *args, **kwargs))
+        Graph.capturing.tensors += [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        return None
+
+    return wrapper
+
+
+def mend_interpreter(patch):
+    from triton.runtime import interpreter
+
+    patch_tensor, patch_language, patched = interpreter._patch_lang_tensor, interpreter._patch_lang, set()
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # its own fails on numpy 2.5
+
+    def once_per_launch(function):  # it patches the language again for each call of a function, in milliseconds
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+        return None
+
+    def launch(*args, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
+    run = interpreter.InterpretedFunction.run
+    patch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    patch.setattr(interpreter, "_patch_lang", once_per_launch)
+    patch.setattr(interpreter.InterpretedFunction, "run", capturable(launch))
+
+
+def simulate_gpu(patch, place="cpu", generation=9):
+    """From here on, `--device cuda` opens the simulation."""
+    chip = SimpleNamespace(name="Simulated GPU", major=generation, multi_processor_count=1)
+    empty, open_device = torch.empty, devices.open_device
+    for name in ("set_device", "synchronize", "empty_cache", "graph_pool_handle", "set_sync_debug_mode"):
+        patch.setattr(torch.cuda, name, lambda *_: None)
+    patch.setattr(torch.cuda, "current_device", lambda: 0)
+    patch.setattr(torch.cuda, "get_device_properties", lambda _: chip)
+    patch.setattr(torch.cuda, "Event", Marker)
+    patch.setattr(torch.cuda, "Stream", Marker)
+    patch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    patch.setattr(torch.cuda, "CUDAGraph", Graph)
+    patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None, raising=False)
+    patch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
+    patch.setattr(torch.accelerator, "get_memory_info", lambda _: (80 << 30, 80 << 30))
+    patch.setattr(torch.accelerator, "memory_reserved", lambda _: 0)
+    patch.setattr(dist, "all_reduce", capturable(dist.all_reduce))
+
+    def open_simulation(claim, probe):
+        if not claim.name.startswith("cuda"):
+            return open_device(claim, probe)
+        return tune_cuda(devices.accelerator(torch.device(place), probe.dtype, claim.colocated), claim, probe)
+
+    for module in ("loading", "doctor"):
+        patch.setattr(f"tokenloom_worker.{module}.open_device", open_simulation)
