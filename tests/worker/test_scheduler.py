@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict, deque
+from dataclasses import astuple
 
 import pytest
 
@@ -95,7 +96,11 @@ class Bench:
             return SliceResult(prompt_logprobs=scores)
         assert piece.draw.position == len(prefix)
         known = prefix[:-1] if isinstance(piece.tokens, InFlight) else prefix
-        assert not piece.draw.sampling.penalizes or tuple(piece.draw.history) == known
+        if piece.draw.sampling.penalizes:
+            answered = Counter(known[piece.draw.prompt_length :])
+            assert list(zip(*astuple(piece.draw.seen)[:2], strict=True)) == [
+                (t, answered[t]) for t in dict.fromkeys(known)
+            ]
         return SliceResult([next_token(prefix, piece.draw.choice)], prompt_logprobs=scores)
 
 

@@ -57,7 +57,7 @@ class Runner:
         prompt = [0] * min(2, self.stage.limits.max_batch_tokens)
         edited, plain = Sampling(max_tokens=1, logit_bias={0: 1}, logprobs=1), Sampling(max_tokens=1)
         for tokens, sampling in ((prompt, edited), ([0], plain)):
-            self.start(StepPlan(-1, [Slice(0, tokens, [0], Draw(sampling, 0, len(tokens), len(tokens), ()))]))()
+            self.start(StepPlan(-1, [Slice(0, tokens, [0], Draw(sampling, 0, len(tokens), len(tokens)))]))()
 
     def recover(self, error: Exception) -> None:
         """After `start` has raised: returns if later steps can run, and otherwise raises."""
@@ -68,8 +68,9 @@ class Runner:
     def _draw(self, piece: Slice) -> Draw:
         draw, tokens = piece.draw, piece.tokens
         assert draw
-        if isinstance(tokens, InFlight) and draw.sampling.penalizes:
-            return replace(draw, history=[*draw.history, *self._recent[tokens.plan].results()[tokens.slice].token_ids])
+        if isinstance(tokens, InFlight) and draw.seen:
+            for token in self._recent[tokens.plan].results()[tokens.slice].token_ids:
+                draw.seen.add(token)
         return draw
 
 

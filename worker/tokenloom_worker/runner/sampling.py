@@ -3,8 +3,8 @@
 import hashlib
 import math
 import struct
-from collections import Counter
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -21,40 +21,42 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 def build_sampling(draws: Sequence[Draw]) -> SamplingBatch:
+    """Presence and frequency count the answer alone; the repetition penalty counts the prompt too."""
     settings, starts = [], [0]
-    ids: list[int] = []
-    offsets: list[float] = []
-    repeated: list[bool] = []
+    ids, counts = array("i"), array("i")  # a count is -1 for a token that is only biased
+    biases: dict[int, float] = {}  # by edit
     for draw in draws:
-        sampling = draw.sampling
+        sampling, seen = draw.sampling, draw.seen
         temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0
         number = uniform(sampling.seed, draw.choice, draw.position) if temperature else 0.0
         settings.append(
             (temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, number)
         )
-
-        seen = set(draw.history) if sampling.repetition_penalty != 1 else set()
-        edits = dict.fromkeys(seen, 0.0) | _offsets(draw)
-        ids += edits
-        offsets += edits.values()
-        repeated += [token in seen for token in edits]
+        if seen:
+            ids += seen.ids
+            counts += seen.counts
+        for token, bias in _biases(draw).items():
+            if seen and token in seen.places:
+                biases[starts[-1] + seen.places[token]] = bias
+            else:
+                biases[len(ids)] = bias
+                ids.append(token)
+                counts.append(-1)
         starts.append(len(ids))
-    return SamplingBatch(
-        np.array(settings, np.float64),
-        np.array(starts, np.int32),
-        np.array(ids, np.int32),
-        np.array(offsets, np.float32),
-        np.array(repeated, np.bool_),
-    )
+
+    counted, offsets = np.array(counts, np.int32), np.zeros(len(ids), np.float32)
+    if biases:
+        offsets[list(biases)] = list(biases.values())
+    for draw, start, end in zip(draws, starts, starts[1:], strict=False) if ids else ():
+        if draw.sampling.presence_penalty or draw.sampling.frequency_penalty:
+            answered = start + np.flatnonzero(counted[start:end] > 0)
+            offsets[answered] -= draw.sampling.presence_penalty + draw.sampling.frequency_penalty * counted[answered]
+    edits = (np.array(starts, np.int32), np.array(ids, np.int32), offsets, counted >= 0)
+    return SamplingBatch(np.array(settings, np.float64), *edits)
 
 
-def _offsets(draw: Draw) -> dict[int, float]:
-    """Presence and frequency count the answer alone; the repetition penalty counts the prompt too."""
+def _biases(draw: Draw) -> Mapping[int, float]:
     sampling = draw.sampling
-    offsets = dict(sampling.logit_bias)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        for token, count in Counter(draw.history[draw.prompt_length :]).items():
-            offsets[token] = offsets.get(token, 0.0) - sampling.presence_penalty - sampling.frequency_penalty * count
     if draw.position - draw.prompt_length < sampling.min_tokens:
-        offsets |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
-    return offsets
+        return {**sampling.logit_bias, **dict.fromkeys(sampling.stop_token_ids, -math.inf)}
+    return sampling.logit_bias

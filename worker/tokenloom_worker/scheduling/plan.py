@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenloom.tokens import Sampling, TokenScore
+from tokenloom_worker.scheduling.tally import Tally
 
 MAX_OUTSTANDING_PLANS = 8
 
@@ -24,7 +25,7 @@ class Draw:
     choice: int
     position: int
     prompt_length: int
-    history: Sequence[int]  # prompt and answer so far, but for a token in flight; empty unless there are penalties
+    seen: Tally | None = None  # if there are penalties; a copy of its own, which lacks a token in flight
 
 
 @dataclass(frozen=True, slots=True)

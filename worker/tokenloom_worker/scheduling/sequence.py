@@ -5,6 +5,7 @@ import hashlib
 from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.scheduling.block_pool import hash_block
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Scoring, Slice, SliceResult
+from tokenloom_worker.scheduling.tally import Tally
 
 
 class Sequence:
@@ -25,9 +26,10 @@ class Sequence:
         self.cached_tokens: int | None = None
         self._wants_scores = self.owes_report and self.sampling.prompt_logprobs is not None
         self._scored = 0  # prompt tokens whose scores have been reported
+        self._seen: Tally | None = None
         self._hashes = [hashlib.sha256(salt).digest()]
 
-        # How many tokens may be in flight while it goes on. The runner can add one to a draw's history.
+        # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally.
         self._most_ahead = (1 if self.sampling.penalizes else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
@@ -78,8 +80,9 @@ class Sequence:
                 scoring = Scoring(first - start, self.tokens[first + 1 : last + 1], self.sampling.prompt_logprobs or 0)
         draw = None
         if length == self.pending:
-            history = self.tokens[:] if self.sampling.penalizes else ()
-            draw = Draw(self.sampling, self.choice, end, self.prompt_length, history)
+            if self.sampling.penalizes and not self._seen:
+                self._seen = Tally.of(self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
+            draw = Draw(self.sampling, self.choice, end, self.prompt_length, self._seen and self._seen.copy())
             self._in_flight += 1
             self._last_draw = place
         self.planned = end
@@ -97,6 +100,8 @@ class Sequence:
         count, finish = 0, None
         for token in result.token_ids:
             self.tokens.append(token)
+            if self._seen:
+                self._seen.add(token)
             count += 1
             if token in self.sampling.stop_token_ids:
                 finish = FinishReason.STOP
