@@ -1,10 +1,21 @@
 import os
+import shutil
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    """Downloads stay where they are, but no test reads or fills the user's weight cache."""
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", f"{usual}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = str(folder := tmp_path_factory.mktemp("cache"))
+    yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

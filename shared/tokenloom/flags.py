@@ -20,6 +20,7 @@ class Option:
     parse: Callable[[str], Any]
     metavar: str
     positional: bool
+    secret: bool  # never put on a child's command line, where other users could read it
 
     @property
     def flag(self) -> str:
@@ -36,10 +37,17 @@ class Option:
         return "" if self.default in (None, (), "") else str(self.default)
 
 
-def option(default: T, help: str, parse: Callable[[str], Any] = str, metavar: str = "", positional: bool = False) -> T:
+def option(
+    default: T,
+    help: str,
+    parse: Callable[[str], Any] = str,
+    metavar: str = "",
+    positional: bool = False,
+    secret: bool = False,
+) -> T:
     """A bool default makes a switch, and a tuple a flag that takes several values."""
-    declared = {"help": help, "parse": parse, "metavar": metavar, "positional": positional}
-    return field(default=default, metadata=declared)
+    declared = {"help": help, "parse": parse, "metavar": metavar, "positional": positional, "secret": secret}
+    return field(default=default, repr=not secret, metadata=declared)
 
 
 def options_of(group: type) -> Iterator[Option]:
@@ -134,9 +142,15 @@ def to_arguments(*groups: Any) -> list[str]:
             arguments.append(value)
         elif isinstance(value, bool):
             arguments.append(opt.flag if value else f"--no-{opt.flag[2:]}")
-        elif value is not None:
+        elif value is not None and not opt.secret:
             arguments += [f"{opt.flag}={item}" for item in (value if isinstance(value, tuple) else (value,))]
     return arguments
+
+
+def secret_variables(group: Any) -> dict[str, str]:
+    """What `to_arguments` leaves for the child's environment."""
+    secrets = {opt.variable: getattr(group, opt.name) for opt in options_of(type(group)) if opt.secret}
+    return {variable: value for variable, value in secrets.items() if value is not None}
 
 
 @dataclass(frozen=True)

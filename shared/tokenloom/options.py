@@ -80,7 +80,7 @@ class EngineOptions:
     device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", _device, "DEVICE")
     dtype: str = option(
         "auto",
-        "Type of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's.",
+        "Type of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's (16 bits on a GPU).",
         _dtype,
         "TYPE",
     )
@@ -92,6 +92,26 @@ class EngineOptions:
     )
     load_format: str = option(
         "auto", "auto, or dummy for random weights from config.json alone.", one_of("auto", "dummy"), "FORMAT"
+    )
+    revision: str | None = option(None, "Branch, tag or commit of a hub model. Unset: main.", metavar="NAME")
+    subfolder: str | None = option(None, "Where in MODEL its config.json and weights are.", metavar="PATH")
+    variant: str | None = option(
+        None, "Which weight files to take, such as fp16 for model.fp16.safetensors.", metavar="NAME"
+    )
+    download_dir: str | None = option(None, "Cache for hub downloads. Unset: the hub client's.", metavar="FOLDER")
+    hub_token: str | None = option(
+        None, "For gated and private models. Unset: HF_TOKEN, or the stored login.", metavar="TOKEN", secret=True
+    )
+    offline: bool = option(False, "Take hub models from the download cache alone, as HF_HUB_OFFLINE=1 does.")
+    trust_remote_code: bool = option(
+        False, "Run a checkpoint's own Python code, if no family or transformers class fits."
+    )
+    weight_cache: bool = option(True, "Keep converted weights on disk, and map them at the next start.")
+    weight_cache_dir: str | None = option(
+        None, "Where. Unset: tokenloom/weights in the user's cache folder.", metavar="FOLDER"
+    )
+    weight_cache_size: int | None = option(
+        None, "The most that the weight cache may hold. Unset: 32GiB.", parse_size, "SIZE"
     )
     tensor_parallel_size: int = option(1, "Devices that each layer is divided over.", integer(1, 1024), "N")
     pipeline_parallel_size: int = option(1, "Stages that the layers are spread over.", integer(1, 1024), "N")

@@ -18,12 +18,22 @@ def hub(tiny, tmp_path):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             server.asked.append(self.path)
-            file = tiny / self.path.rpartition("/")[2]
+            revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+            file, commit = (
+                tiny / name.removeprefix(server.subfolder),
+                ("d" if revision in ("v2", "d" * 40) else "c") * 40,
+            )
             status = next((status for end, status in server.failing.items() if self.path.endswith(end)), None)
             missing = "RepoNotFound" if "/some/tiny/" not in self.path else None if file.is_file() else "EntryNotFound"
+            if revision not in ("main", "v2", commit):
+                missing = "RevisionNotFound"
+            elif not name.startswith(server.subfolder):
+                missing = "EntryNotFound"
+            if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
+                missing = "GatedRepo"
             body = b"" if status or missing else file.read_bytes()
-            self.send_response(status or (404 if missing else 200))
-            headers = {"X-Repo-Commit": "c" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+            self.send_response(status or (403 if missing == "GatedRepo" else 404 if missing else 200))
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for name, value in (headers | ({"X-Error-Code": missing} if missing and not status else {})).items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -33,7 +43,7 @@ def hub(tiny, tmp_path):
             self.wfile.write(self.do_HEAD())
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.failing, server.asked = {}, []
+        server.failing, server.asked, server.subfolder, server.token = {}, [], "", None
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -68,3 +78,36 @@ def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub):
     hub.failing = {"": 503}
     result = run_command("worker", "some/tiny", *ANY_PORTS, env=hub.environment)
     assert "the download of some/tiny is incomplete, and the hub is out of reach" in error_line(result)
+
+
+def test_a_gated_model_says_so_and_takes_a_token_that_no_child_shows(hub):
+    hub.token = "hf_secret"
+    assert "some/tiny is gated" in error_line(run_command("serve", "some/tiny", *ANY_PORTS, env=hub.environment))
+    arguments = ("--hub-token=hf_secret", "--device=cpu", "--tensor-parallel-size=2")
+    with Server("serve", "some/tiny", *arguments, env=hub.environment) as server:
+        children = server.ready().process.children(recursive=True)
+        assert "hf_secret" not in f"{[child.cmdline() for child in children]} {server.log}"
+
+
+def test_a_revision_and_subfolder_download_to_the_given_folder_and_then_start_offline(hub, served, tmp_path):
+    hub.subfolder, arguments = "a/b/", ["--revision=v2", "--subfolder=a/b", f"--download-dir={tmp_path / 'own'}"]
+    for more in ([], ["--offline"]):
+        hub.asked = []
+        with Server("serve", "some/tiny", "--device=cpu", *arguments, *more, env=hub.environment) as server:
+            assert server.ready().client.list_models()[0].fingerprint == served.client.list_models()[0].fingerprint
+            assert ("WARNING" in server.log, not hub.asked) == (False, bool(more))
+    assert [path.parents[2].name for path in tmp_path.rglob("model.safetensors")] == ["d" * 40]
+    assert not list(tmp_path.glob("hub/models*"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("--revision=v3", "--revision is 'v3', which some/tiny does not have"),
+        ("--subfolder=nowhere", "some/tiny has no nowhere/config.json"),
+        ("--variant=fp8", "has no weights: none of model.fp8.safetensors,"),
+        ("--offline", "neither a folder nor in the download cache"),
+    ],
+)
+def test_a_wrong_hub_option_gives_one_clear_line(hub, flag, complaint):
+    assert complaint in error_line(run_command("worker", "some/tiny", flag, *ANY_PORTS, env=hub.environment))

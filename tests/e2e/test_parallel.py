@@ -164,5 +164,16 @@ def test_a_rank_that_dies_before_the_ranks_meet_ends_the_start(tiny):
         assert "tokenloom: error: rank 1 was killed by SIGKILL" in worker.log
 
 
+def test_a_collective_that_hangs_at_its_first_use_ends_the_start(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time, tokenloom_worker.parallel.world as world\n"
+        "world.FIRST_STEPS_SECONDS, world.dist.all_reduce = 0, lambda *_, **__: time.sleep(999)"
+    )
+    arguments = (tiny, TENSOR, 2, "--device=cpu", "--step-timeout=1", "--port=0", "--http-port=0")
+    assert "have not ended after 1 s" in error_line(
+        run_command("worker", *arguments, env={"PYTHONPATH": str(tmp_path)})
+    )
+
+
 def test_an_impossible_split_is_one_line(tiny):
     assert "can be 1, 2, 6" in error_line(run_command("serve", tiny, TENSOR, 4, "--port=0", "--http-port=0"))

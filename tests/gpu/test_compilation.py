@@ -53,10 +53,10 @@ def test_sixteen_bit_products_use_tensor_cores_and_float32_is_never_cut_to_tf32(
 
 
 def test_in_real_shapes_keys_are_prefetched_and_no_register_spills(compiled):
-    real = [kernel for kernel in compiled[1] if kernel["phase"].startswith("starting")]
+    real = [kernel for kernel in compiled[1] if kernel["phase"].startswith("starting") and kernel["plain"]]
     assert all(kernel["cp.async"] for kernel in real if kernel["name"] == "_attend")
     assert [kernel for kernel in real if kernel["stack"]] == []
 
 
-def test_no_request_waits_for_the_compiler(compiled):
-    assert [kernel for kernel in compiled[1] if kernel["phase"] == "serving"] == []
+def test_all_that_serves_is_compiled_by_the_start_up_check(compiled):
+    assert [kernel for kernel in compiled[1] if kernel["phase"] in ("unchecked", "serving")] == []

@@ -3,15 +3,18 @@
 import math
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.support.architectures import ARCHITECTURES, prompts_for
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.cuda.ops import CudaOps
-from tokenloom_worker.ops.interface import DeviceLostError, Scores
+from tokenloom_worker.ops.devices import default_dtype
+from tokenloom_worker.ops.interface import Claim, DeviceLostError, Scores
 
 PROMPTS = [random_tokens(3), random_tokens(37), random_tokens(20, 1)]
 SAMPLED = request(
@@ -22,7 +25,7 @@ SMALL = {"max_batch_size": 4, "max_batch_tokens": 32, "kv_cache_memory": 1 << 19
 
 @pytest.fixture
 def on_gpu(place):
-    return lambda model, **options: engine_for(model, **{"device": "cuda"} | SMALL | options)
+    return lambda model, **options: engine_for(model, **{"device": "cuda", "dtype": "float32"} | SMALL | options)
 
 
 @pytest.fixture
@@ -41,6 +44,30 @@ def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family)
         cache.values.fill_(math.nan)
     assert_matches_oracle(engine, load_oracle(tmp_path), PROMPTS, new_tokens=4)
     assert run(engine, SAMPLED)[0].tokens == run(engine_for(tmp_path), SAMPLED)[0].tokens
+
+
+@pytest.mark.parametrize("name", ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "gemma2"])
+def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked, name):
+    oracle = ARCHITECTURES[name](tmp_path)
+    engine = on_gpu(tmp_path, max_batch_tokens=300, max_batch_size=2, kv_cache_memory=1 << 20)
+    assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), name != "gemma2")
+    assert_matches_oracle(engine, oracle, prompts_for(name, [random_tokens(22)]), new_tokens=3)
+
+
+def test_a_graph_that_replays_wrongly_is_not_used(tiny, on_gpu, unchecked, monkeypatch, caplog):
+    monkeypatch.setattr("tokenloom_worker.ops.cuda.graphs._Captured.__call__", lambda graph: graph.result.zero_())
+    assert on_gpu(tiny).fallbacks == ("graph",)
+    assert "does not give what an eager step does" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stored", "generation", "chosen"),
+    [("float32", 9, "bfloat16"), ("float16", 9, "float16"), ("bfloat16", 8, "bfloat16"), ("bfloat16", 7, "float16")],
+)
+def test_the_default_type_follows_checkpoint_and_chip(monkeypatch, stored, generation, chosen):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=generation))
+    assert default_dtype(Claim("cuda"), getattr(torch, stored)) == getattr(torch, chosen)
+    assert default_dtype(Claim("cpu"), getattr(torch, stored)) == getattr(torch, stored)
 
 
 def test_a_graph_serves_contexts_that_grow_past_a_split(tiny, on_gpu, unchecked):

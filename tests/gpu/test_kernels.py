@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom_worker.ops.cuda.kernels.attention import Chip
 from tokenloom_worker.ops.cuda.kernels.attention_work import Work
@@ -65,12 +66,16 @@ def attend(ops, queries, cache, sequences, rule):
     return ops.attention(queries, cache, ops.schedule(sequences, len(queries)), rule)
 
 
-def check_attention(kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False):
+def check_attention(
+    kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False, cap=None, opened=None
+):
     ops = kit.ops(heads, kv_heads, size, invariant)
     cache, sequences = kit.paged(ops, kv_heads, size, lengths)
     queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
-    rule = AttentionRule(size**-0.5, window, kit.floats(heads).abs() / 32 if alibi else None)
-    expected = kit.twins.attention(queries.float(), cache, sequences, rule)
+    rule = AttentionRule(size**-0.5, window, kit.floats(heads).abs() / 32 if alibi else None, cap)
+    sequences = sequences._replace(open_counts=opened and kit.ints(opened))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = kit.twins.attention(queries.float().contiguous(), cache, sequences, rule)
     kit.close(attend(ops, queries, cache, sequences, rule), expected)
 
 
@@ -87,6 +92,21 @@ def test_attention_on_a_mixed_batch_in_every_head_shape(kit, heads, kv_heads, si
 @pytest.mark.parametrize(("window", "alibi"), [(1, False), (64, False), (None, True), (100, True)])
 def test_attention_with_a_sliding_window_and_alibi(kit, window, alibi, invariant):
     check_attention(kit, 4, 2, 64, [(1, 600), (70, 170), (1, 256), (5, 5)], window, alibi, invariant)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_attention_with_capped_scores_and_with_open_prompts(kit, invariant):
+    lengths = [(100, 100), (1, 300), (5, 70), (1, 9), (3, 3)]
+    check_attention(kit, 4, 2, 64, lengths, invariant=invariant, cap=3.0, opened=[98, 20, 70, 9, 0])
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2), (11, 80), (9, 128)])
+@pytest.mark.parametrize("center", [False, True])
+def test_norm_of_each_head_copies_the_heads_past_its_weight(kit, heads, size, center):
+    x, width = kit.rows(3, (heads + 2) * size).add_(1), heads * size
+    norm = Norm(kit.floats(width), kit.floats(width) if center else None, 1e-5, center, size)
+    kit.close(result := kit.ops().norm(x, norm), kit.twins.norm(x.float(), norm))
+    assert torch.equal(result[:, width:], x[:, width:])
 
 
 @pytest.mark.parametrize("window", [None, 300])
@@ -106,7 +126,7 @@ def test_splits_lie_at_fixed_positions_and_cover_every_key_once(place):
         for row, count in enumerate(keys)
         for pair in itertools.pairwise([*(b for b in bounds if b < count), count])
     ]
-    assert splits[1 : 1 + splits[0, 0], [0, 4, 5]].tolist() == expected
+    assert sorted(splits[1 : 1 + splits[0, 0], [0, 4, 5]].tolist()) == expected
 
 
 @pytest.mark.parametrize("window", [None, 50])

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
-from tests.support.checkpoints import save_tiny
+from tests.support.architectures import FAMILIES
 from tests.support.engines import engine_for, random_tokens, request
 from tests.support.simulated_gpu import Graph, capturable, simulate_gpu
 from tokenloom_worker.ops.cuda.ops import CudaOps
@@ -42,14 +42,17 @@ def on_meta(monkeypatch):
     simulate_gpu(monkeypatch, "meta")
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: capturable(launch))
     monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
+    monkeypatch.setattr("tokenloom_worker.runner.stage.Stage.replays_rightly", lambda _: True)
+    monkeypatch.setattr("tokenloom_worker.fetching.Weights._cache", lambda _: None)
     monkeypatch.setattr(CudaQueue, "download", download)
     return downloads
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_captured_step_has_no_host_tensor_and_reads_no_value(tmp_path, on_meta, family):
-    graphs = engine_for(save_tiny(tmp_path, family), device="cuda", max_batch_size=16).runner.stage.graphs
-    assert sorted(graphs) == [1, 2, 4, 8, 16]
+    FAMILIES[family](tmp_path)
+    graphs = engine_for(tmp_path, device="cuda", max_batch_size=2).runner.stage.graphs
+    assert sorted(graphs) == [1, 2]
     for replay in graphs.values():
         assert {tensor.device.type for tensor in replay.graph.tensors} == {"meta"}
 

@@ -21,7 +21,9 @@ _SHAPES = {
 
 def save_tiny(folder, family, seed=0, shard_size="1GB", **options):
     settings = (
-        _SHAPES[family] | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS} | copy.deepcopy(options)
+        _SHAPES.get(family, {})
+        | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
+        | copy.deepcopy(options)
     )
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(seed)
@@ -47,7 +49,10 @@ def edit_tensors(folder, change):
 
 
 def load_oracle(model, dtype=torch.float32):
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    # Its sdpa path leaves Gemma 2's cap out, and adds Falcon's ALiBi in another way.
+    plain = transformers.AutoConfig.from_pretrained(model).model_type in ("gemma2", "falcon")
+    options = {"attn_implementation": "eager"} if plain else {}
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options).eval()
     for module in oracle.modules():
         if isinstance(module, Conv1D):  # the same values; in GPT-2's own order, 16 bits take minutes on a CPU
             module.weight.data = module.weight.data.T.contiguous().T

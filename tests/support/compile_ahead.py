@@ -59,7 +59,18 @@ class Compiler:
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         sizes = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK):(\d+)", usage)}
         found = {word: word in kernel.asm["ptx"] for word in ("mma", "tf32", "cp.async")}
-        print(json.dumps({"phase": self.phase, "name": kernel.name, "shared": kernel.metadata.shared} | sizes | found))
+        print(
+            json.dumps(
+                {
+                    "phase": self.phase,
+                    "plain": "%slopes" not in kernel.asm["ttir"],
+                    "name": kernel.name,
+                    "shared": kernel.metadata.shared,
+                }
+                | sizes
+                | found
+            )
+        )
 
 
 def serve(compiler, family, invariant):
@@ -82,8 +93,16 @@ def main():
     patch = pytest.MonkeyPatch()
     compiler, chip = Compiler(patch, int(sys.argv[1])), Chip(int(sys.argv[1]) // 10, 132)
     simulate_gpu(patch, META, chip.generation)
+
+    def run_trials(tuned, twins, inputs, tolerance):
+        for trial in TRIALS.values():
+            trial(tuned, inputs)
+        compiler.phase = "unchecked"
+        return []
+
     # Meta tensors have no values to check or to read.
-    patch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
+    patch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", run_trials)
+    patch.setattr("tokenloom_worker.runner.stage.Stage.replays_rightly", lambda _: True)
     patch.setattr("tokenloom_worker.ops.cuda.device.ignores_batch", lambda *_: True)
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)

@@ -21,7 +21,9 @@ if not torch.cuda.is_available():
     mend_interpreter(patch := pytest.MonkeyPatch())
     simulate_gpu(patch)
 sizes = {"tensor_parallel_size": int(shards), "pipeline_parallel_size": int(stages), "max_batch_size": 4}
-options = EngineOptions(model, device="cuda", kv_cache_memory=1 << 18, max_model_len=64, max_batch_tokens=16, **sizes)
+options = EngineOptions(
+    model, device="cuda", dtype="float32", kv_cache_memory=1 << 18, max_model_len=64, max_batch_tokens=16, **sizes
+)
 if (split := find_split(options)).rank:
     os._exit(run_rank(options, split, 1))
 engine = start_engine(options)

@@ -35,6 +35,7 @@ def test_each_family_matches_transformers_on_each_instruction_set(tmp_path, monk
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
         ("llama", {"rope_parameters": {"rope_type": "llama3", **LLAMA3}}),
         ("llama", {"rope_parameters": YARN}),
+        ("llama", {"rope_parameters": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5}}),
         (
             "llama",
             {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "mscale": 1.0, "mscale_all_dim": 0.5}},

@@ -12,12 +12,13 @@ from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, request, run
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
-from tokenloom_worker.loading import find_model
+from tokenloom_worker.discovery import find_model
 from tokenloom_worker.models.loader import Loader
 from tokenloom_worker.ops.devices import accelerator
 from tokenloom_worker.parallel.split import Split, find_split
+from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.formats.dense import DenseFormat
-from tokenloom_worker.weights.safetensors_files import SafetensorsCheckpoint
+from tokenloom_worker.weights.stored import StoredCheckpoint
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
@@ -25,7 +26,7 @@ def test_four_ranks_together_read_each_weight_once(tmp_path, family):
     save_tiny(tmp_path, family, tie_word_embeddings=False)
     device, reads = accelerator(torch.device("cpu"), torch.float32, 1), {}
 
-    class Counting(SafetensorsCheckpoint):
+    class Counting(StoredCheckpoint):
         def read(self, name, regions=((),)):
             for region in regions:
                 reads.setdefault(name, torch.zeros(shapes[name]))[region] += 1
@@ -33,12 +34,12 @@ def test_four_ranks_together_read_each_weight_once(tmp_path, family):
 
     for rank in range(4):
         model = find_model(EngineOptions(str(tmp_path)), Split(2, 2, rank))
-        checkpoint = Counting(model.source, model.names.prefix)
+        checkpoint = Counting("", find_weight_files(model.source, None), model.build.prefix)
         loader = Loader(
-            model.spec, model.names, model.share, checkpoint, DenseFormat(device.ops, torch.float32), device
+            model.spec, model.build, model.share, checkpoint, DenseFormat(device.ops, torch.float32), device
         )
         shapes = loader.shapes()
-        assert loader.load(16, None, lambda *_: None).nbytes == loader.nbytes()
+        assert loader.build(loader.convert(lambda *_: None), 16, None).nbytes == loader.nbytes()
     assert sum(map(torch.numel, reads.values())) == sum(
         map(torch.numel, load_file(tmp_path / "model.safetensors").values())
     )

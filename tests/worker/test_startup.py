@@ -55,13 +55,14 @@ def test_a_missing_or_truncated_shard_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "model_type in config.json is 'mamba'; it must be one of gpt2, gpt_neox, llama"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type in config.json is 'longrope'"),
+        ({"model_type": None}, "model_type in config.json is missing"),
+        ({"rope_scaling": {"type": "longrope"}}, "short_factor in config.json is missing; it must be a list of 8"),
         ({"rope_parameters": {"rope_type": "novel"}}, "rope_type in config.json is 'novel'"),
         ({"hidden_size": "96"}, "hidden_size in config.json is '96'; it must be a positive whole number"),
         ({"vocab_size": None}, "vocab_size in config.json is missing"),
         ({"hidden_act": "mish"}, "hidden_act in config.json is 'mish'"),
         ({"num_key_value_heads": 4}, "6 attention heads, which its 4 KV heads do not divide"),
+        ({"wbits": 4}, "has a wbits, and only unquantized"),
         ({"quantization_config": {"quant_method": "gptq"}}, "only unquantized checkpoints"),
     ],
     ids=lambda value: "" if isinstance(value, str) else str(value),
@@ -130,7 +131,7 @@ def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monke
 def test_progress_rises_to_the_whole(folder):
     seen = []
     start_engine(EngineOptions(str(folder), device="cpu"), progress=lambda done, total: seen.append(done / total))
-    assert (seen, seen[-1], len(seen)) == (sorted(seen), 1, 3)
+    assert (seen, seen[-1], len(seen)) == (sorted(seen), 1, 10)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ import threading
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, tell_supervisor
-from tokenloom_worker.loading import find_model, load_stage
+from tokenloom_worker.discovery import find_model
+from tokenloom_worker.loading import load_stage
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.relay import follow
@@ -23,11 +24,15 @@ def run_rank(options: EngineOptions, split: Split, colocated: int) -> int:
     endings: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # each a reason, or None if all is well
     world = World(split, lost=endings.put, stop=lambda: endings.put(None))
 
+    def fail(error: Exception) -> None:
+        world.leave(str(error))
+        endings.put(str(error))
+
     def work() -> None:
         try:
             with world.explaining():
                 world.join()
-                follow(load_stage(options, find_model(options, split), world, colocated, lambda *_: None).stage)
+                follow(load_stage(options, find_model(options, split), world, colocated, lambda *_: None).stage, fail)
         except StartupError as error:
             endings.put(str(error))
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""From options to one rank's loaded stage. Every rank runs this, and they agree on what must be equal."""
+"""From a model to one rank's loaded stage. Every rank runs this, and they agree on what must be equal."""
 
 import hashlib
 import logging
@@ -9,38 +9,18 @@ import torch
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
-from tokenloom.sizes import format_size
+from tokenloom_worker.discovery import Model
+from tokenloom_worker.fetching import Weights, open_checkpoint
 from tokenloom_worker.memory.cache_size import BLOCK_SIZE, count_blocks, fit_context
-from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import describe
-from tokenloom_worker.models.loader import Loader, Progress
-from tokenloom_worker.models.share import Share, share_of
-from tokenloom_worker.models.spec import ModelSpec, TensorNames
-from tokenloom_worker.ops.devices import open_device
-from tokenloom_worker.ops.interface import Claim, Device, Probe
-from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.models.loader import Progress
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.devices import default_dtype, open_device
+from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.scheduler import Limits
-from tokenloom_worker.weights.checkpoint import Checkpoint
-from tokenloom_worker.weights.dummy import DummyCheckpoint
-from tokenloom_worker.weights.formats.dense import DenseFormat
-from tokenloom_worker.weights.safetensors_files import SafetensorsCheckpoint
-from tokenloom_worker.weights.source import Source, open_source, read_json
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Model:
-    """What is known before any weight is fetched."""
-
-    source: Source
-    config: Config
-    spec: ModelSpec
-    names: TensorNames
-    share: Share
-    context: int
 
 
 @dataclass(frozen=True)
@@ -49,40 +29,25 @@ class Loaded:
 
     stage: Stage
     dtype: torch.dtype
-    digest: str  # of the weights' content
+    digest: str  # of the weights' content, and of how they are divided
     reproducible: bool
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
 
 
-def find_model(options: EngineOptions, split: Split) -> Model:
-    source = open_source(options.model)
-    config = Config(read_json(source, "config.json") or {})
-    if not config.values:
-        raise StartupError(f"model {options.model!r} has no config.json")
-    spec, names = describe(config)
-    context = options.max_model_len or spec.max_positions
-    if context > spec.max_positions:
-        raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
-    return Model(source, config, spec, names, share_of(spec, split), context)
-
-
 def load_stage(options: EngineOptions, model: Model, world: World, colocated: int, progress: Progress) -> Loaded:
-    spec, share, split = model.spec, model.share, world.split
-    checkpoint = _open_checkpoint(options, model)
-    dtype: torch.dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    rotary_size = spec.rotary.size if spec.rotary else 0
-    probe = Probe(dtype, len(share.heads), len(share.kv_heads), spec.attention.head_size, rotary_size, model.context)
+    split, checkpoint = world.split, open_checkpoint(options, model)
     claim = Claim(
         *(options.device, options.threads, colocated, split.local_rank, split.local_ranks),
         batch_invariant=options.batch_invariant,
-        graphs=options.cuda_graphs,
+        graphs=options.cuda_graphs and isinstance(model.build, TensorNames),
     )
-    device = open_device(claim, probe)
+    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
+    device = open_device(claim, _probe(model, dtype))
     _require_equal(
         world,
         {
-            "config.json": _digest(replace(spec, rotary=None), rotary_size),  # frequencies may round by CPU
+            "config.json": _digest(replace(model.spec, rotary=None)),  # frequencies may round by CPU
             "--dtype": str(dtype),
             "--device": device.place.type,
             "--load-format": options.load_format,
@@ -94,32 +59,26 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
         device = replace(device, capture=None)
     links = world.link(device.place, ordered=reproducible)
 
-    loader = Loader(spec, model.names, share, checkpoint, DenseFormat(device.ops, dtype), device)
-    checkpoint.expect(loader.shapes())
-    if (needed := loader.nbytes()) > (free := device.free_memory()):
-        raise StartupError(
-            f"the weights need {format_size(needed)}, but {device.place} has {format_size(free)} free; "
-            "--tensor-parallel-size or --pipeline-parallel-size would spread them"
-        )
-    decoder = loader.load(model.context, links.peers, progress)
+    weights = Weights(options, model, checkpoint, dtype, device, world, links.peers)
+    network, checksums = weights.load(progress)
     limits = Limits(*map(min, zip(*world.collect(astuple(_limits(options, model, dtype, device))), strict=True)))
-    stage = Stage(decoder, device, limits, dtype, split, links)
-    stage.capture()
+    stage = Stage(network, device, limits, dtype, split, links)
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
-    if not all(world.collect(bool(stage.graphs))) and device.capture:
-        stage.graphs = {}
-        fallbacks.add("graph")
-    checksums = {name: value for read in world.collect(dict(checkpoint.checksums)) for name, value in read.items()}
-    digest = _digest(sorted(checksums.items()))
-    return Loaded(stage, dtype, digest, reproducible, tuple(sorted(fallbacks)), world.collect(decoder.nbytes))
+    if device.capture:
+        log.info("capturing graphs")
+        with world.first_steps(options.step_timeout):
+            if not all(world.collect(stage.capture())) or not all(world.collect(stage.replays_rightly())):
+                stage.graphs = {}
+                fallbacks.add("graph")
+    read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
+    digest, sizes = _digest(sorted(read.items()), split.shards), world.collect(network.nbytes)
+    return Loaded(stage, dtype, digest, reproducible and network.recordable, tuple(sorted(fallbacks)), sizes)
 
 
-def _open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
-    if options.load_format != "dummy":
-        return SafetensorsCheckpoint(model.source, model.names.prefix)
-    log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
-    declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
-    return DummyCheckpoint(getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32)
+def _probe(model: Model, dtype: torch.dtype) -> Probe:
+    spec, share = model.spec, model.share
+    heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
+    return Probe(dtype, *heads, model.context, Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size))
 
 
 def _digest(*parts: object) -> str:
@@ -140,11 +99,13 @@ def _limits(options: EngineOptions, model: Model, dtype: torch.dtype, device: De
     if budget is None:
         budget = device.default_cache_memory(-(-model.context // BLOCK_SIZE) * block_bytes)
     blocks = count_blocks(budget, device.free_memory(), block_bytes)
-    tokens = options.max_batch_tokens or device.batch_tokens
-    return Limits(
-        blocks=blocks,
-        block_size=BLOCK_SIZE,
-        max_model_len=fit_context(options.max_model_len, spec.max_positions, blocks, block_bytes),
-        max_batch_tokens=tokens,
-        max_batch_size=min(options.max_batch_size or device.batch_size, tokens),
-    )
+    context = fit_context(options.max_model_len, spec.max_positions, blocks, block_bytes)
+    size = options.max_batch_size or device.batch_size
+    least = context + size if spec.open_prompt else 1  # a whole prompt, beside a token of every running stream
+    tokens = options.max_batch_tokens or max(device.batch_tokens, least)
+    if tokens < least:
+        raise StartupError(
+            f"--max-batch-tokens is {tokens}, but this model computes a prompt in one step, so it must be at least "
+            f"the context plus the batch size, {least}"
+        )
+    return Limits(blocks, BLOCK_SIZE, context, tokens, min(size, tokens))

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom.tokens import ModelCard
+from tokenloom_worker.discovery import find_model
 from tokenloom_worker.engine import Engine
-from tokenloom_worker.loading import find_model, load_stage
+from tokenloom_worker.loading import load_stage
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.text_files import read_text_files
 from tokenloom_worker.parallel.children import Children
@@ -49,7 +50,8 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         world.start(Children(options, colocated))
     loaded = load_stage(options, model, world, colocated, progress)
     runner, device, limits = Runner(loaded.stage), loaded.stage.device, loaded.stage.limits
-    runner.warm_up()
+    with world.first_steps(options.step_timeout):
+        runner.warm_up()
 
     identity = repr((loaded.digest, model.spec, loaded.dtype, text))
     card = ModelCard(
@@ -73,5 +75,5 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         " + ".join(map(format_size, loaded.weight_bytes)),
         *(card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
     )
-    scheduler = Scheduler(limits, options.prefix_cache, split.stages)
+    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt)
     return Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave)

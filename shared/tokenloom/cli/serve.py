@@ -1,11 +1,12 @@
 """`tokenloom serve`: one router and its workers on this machine."""
 
 import contextlib
+import os
 import socket
 from dataclasses import dataclass, replace
 
 from tokenloom.cli.supervisor import Child, supervise
-from tokenloom.flags import Command, integer, option, to_arguments
+from tokenloom.flags import Command, integer, option, secret_variables, to_arguments
 from tokenloom.options import EngineOptions, FleetOptions, ProcessOptions, RouterOptions, WorkerOptions
 from tokenloom.serving.logs import configure_logging
 
@@ -19,6 +20,7 @@ class ServeOptions:
 
 def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, router: RouterOptions) -> None:
     configure_logging("serve", process.log_level)
+    os.environ |= secret_variables(engine)
     ports = free_ports(serve.workers)
     fleet = FleetOptions(worker=tuple(f"{_LOOPBACK}:{port}" for port in ports), worker_metrics=True)
     # Only the router faces the network.

@@ -14,6 +14,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python": "gelu",
     "relu": "relu",
 }
 
@@ -23,10 +24,15 @@ class Config:
 
     def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = {key for key, value in values.items() if value is None}
         self._file = file
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
+
+    def aliased(self, **older: str) -> "Config":
+        """Each key falls back on the value of its older spelling."""
+        return Config({key: self.values.get(old) for key, old in older.items()} | self.values, self._file)
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.values.get(key, default)
@@ -39,6 +45,18 @@ class Config:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise self.error(key, "a number from 0 up")
         return float(value)
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.values.get(key)
+        if not isinstance(values, list) or len(values) != length:
+            raise self.error(key, f"a list of {length} numbers")
+        return [Config({key: value}, self._file).number(key) for value in values]
+
+    def token(self, key: str, default: int) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or value < 0:
+            raise self.error(key, "a token id")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.values.get(key, default)

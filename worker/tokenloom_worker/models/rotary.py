@@ -1,4 +1,4 @@
-"""Rotary position encoding: every spelling of its settings, and the table that the ops read."""
+"""Rotary position encoding: every spelling of its settings, and every kind of scaling."""
 
 import math
 from collections.abc import Callable
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.spec import RotarySpec
+from tokenloom_worker.models.spec import RotarySpec, Stretch
 
-# From plain frequencies and the settings, to scaled frequencies and the amplitude of cosine and sine.
-_Scaling = Callable[[Tensor, Config], tuple[Tensor, float]]
+_Scaling = Callable[[Tensor, Config], RotarySpec]  # from the plain frequencies and the settings
 
 
 def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction: float = 1.0) -> RotarySpec | None:
@@ -25,33 +24,30 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
     scaling = _SCALINGS.get(str(settings.values.get("rope_type")))
     if scaling is None:
         raise settings.error("rope_type", f"one of {', '.join(_SCALINGS)}")
-    size = int(head_size * settings.number("partial_rotary_factor", fraction))
+    size = (
+        head_size if scaling is _proportional else int(head_size * settings.number("partial_rotary_factor", fraction))
+    )
     if size % 2 or size > head_size:
         raise settings.error("partial_rotary_factor", f"such that an even part of the head size, {head_size}, rotates")
     if size == 0:
         return None
     # In float32, as models were trained: at long positions the rounding of a frequency shows.
     plain = 1.0 / settings.number("rope_theta") ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    frequencies, amplitude = scaling(plain, settings)
-    return RotarySpec(tuple(frequencies.tolist()), amplitude)
+    return scaling(plain, settings)
 
 
-def rotary_table(spec: RotarySpec, positions: int) -> Tensor:  # [positions, size]
-    table, frequencies = torch.empty(positions, spec.size), torch.tensor(spec.frequencies)
-    for rows in torch.arange(positions).split(4096):  # the temporaries are several times the size of their result
-        # Through float64, so that no entry depends on the table's length or on how threads divided it.
-        angles = torch.outer(rows.float(), frequencies).double()
-        table[rows] = (torch.cat([angles.cos(), angles.sin()], dim=1) * spec.amplitude).float()
-    return table
+def _listed(frequencies: Tensor) -> tuple[float, ...]:
+    return tuple(frequencies.tolist())
 
 
-def _llama3(plain: Tensor, settings: Config) -> tuple[Tensor, float]:
+def _llama3(plain: Tensor, settings: Config) -> RotarySpec:
     turns = settings.count("original_max_position_embeddings") * plain / (2 * math.pi)
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    return torch.lerp(plain / settings.number("factor"), plain, ((turns - low) / (high - low)).clamp(0, 1)), 1.0
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return RotarySpec(_listed(torch.lerp(plain / settings.number("factor"), plain, kept)))
 
 
-def _yarn(plain: Tensor, settings: Config) -> tuple[Tensor, float]:
+def _yarn(plain: Tensor, settings: Config) -> RotarySpec:
     factor, size = settings.number("factor"), 2 * len(plain)
     trained, theta = settings.count("original_max_position_embeddings"), settings.number("rope_theta")
 
@@ -68,12 +64,33 @@ def _yarn(plain: Tensor, settings: Config) -> tuple[Tensor, float]:
     stretched = ((torch.arange(len(plain)) - low) / max(high - low, 1e-3)).clamp(0, 1)
     own, overall = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     amplitude = settings.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
-    return torch.lerp(plain, plain / factor, stretched), amplitude
+    return RotarySpec(_listed(torch.lerp(plain, plain / factor, stretched)), amplitude, reach=int(trained * factor))
+
+
+def _dynamic(plain: Tensor, settings: Config) -> RotarySpec:
+    trained, factor = settings.count("max_position_embeddings"), settings.number("factor")
+    return RotarySpec(_listed(plain), stretch=Stretch(trained, "gradual", factor), reach=int(trained * factor))
+
+
+def _longrope(plain: Tensor, settings: Config) -> RotarySpec:
+    trained = settings.count("original_max_position_embeddings")
+    short, long = (plain / torch.tensor(settings.numbers(key, len(plain))) for key in ("short_factor", "long_factor"))
+    factor = max(settings.number("factor", settings.count("max_position_embeddings") / trained), 1)
+    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(trained, 2))))
+    return RotarySpec(_listed(short), amplitude, stretch=Stretch(trained, "switch", frequencies=_listed(long)))
+
+
+def _proportional(plain: Tensor, settings: Config) -> RotarySpec:
+    turning = torch.arange(len(plain)) < int(settings.number("partial_rotary_factor", 1) * len(plain))
+    return RotarySpec(_listed(plain * turning / settings.number("factor", 1)))
 
 
 _SCALINGS: dict[str, _Scaling] = {
-    "default": lambda plain, _: (plain, 1.0),
-    "linear": lambda plain, settings: (plain / settings.number("factor"), 1.0),
+    "default": lambda plain, _: RotarySpec(_listed(plain)),
+    "linear": lambda plain, settings: RotarySpec(_listed(plain / settings.number("factor"))),
+    "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -1,10 +1,14 @@
 """A model as data: its arithmetic, and where its checkpoint keeps each weight."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenloom.errors import InvalidArgumentError
 from tokenloom_worker.ops.interface import Activation
+
+ANCHOR_BITS = 16  # an open prompt's anchor is its length, shifted by this, plus the position of its mask
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,9 @@ class AttentionSpec:
     kv_heads: int
     head_size: int
     scales: Sequence[float] | None = None  # for each layer; None is 1 / sqrt(head_size)
+    windows: Sequence[int | None] | None = None  # for each layer; a window counts the token itself
+    alibi: float | None = None  # a factor on the standard slopes
+    log_scaled_past: int | None = None  # later queries grow with the logarithm of their position
 
 
 @dataclass(frozen=True)
@@ -27,18 +34,46 @@ class NormSpec:
     eps: float
     center: bool = False  # LayerNorm, not RMSNorm
     bias: bool = False
+    gain: bool = True
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Frequencies that depend on the length. That is the prompt's, so that no sequence mixes keys of two kinds."""
+
+    trained: int  # longer prompts are stretched
+    rule: Literal["gradual", "doubling", "switch"]
+    factor: float = 1.0  # of the gradual rule
+    frequencies: Sequence[float] = ()  # to switch to
+
+    def level(self, length: int) -> int:
+        if length <= self.trained:
+            return 0
+        doublings = math.ceil(math.log2(length / self.trained))
+        return {"gradual": length - self.trained, "doubling": doublings, "switch": 1}[self.rule]
 
 
 @dataclass(frozen=True)
 class RotarySpec:
-    """Element i of a head pairs with element i + len(frequencies)."""
+    """Element i of a head pairs with element i + len(frequencies), once loading has put it in that order."""
 
     frequencies: Sequence[float]
     amplitude: float = 1.0
+    stored: Literal["halves", "interleaved", "quarters"] = "halves"  # quarters: each half of a head is in halves
+    stretch: Stretch | None = None
+    reach: int = 0  # positions that the scaling is meant for
 
     @property
     def size(self) -> int:
         return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True)
+class OpenPrompt:
+    """Tokens before `start` see each other. Later ones rotate by the mask's position and by their distance from it."""
+
+    start: int
+    masks: Sequence[int]  # the first of these that the prompt has counts
 
 
 @dataclass(frozen=True)
@@ -52,6 +87,19 @@ class ModelSpec:
     norm: NormSpec
     rotary: RotarySpec | None = None
     parallel_residual: bool = False  # attention and MLP both read the layer's input
+    normed_residual: float | None = None  # if set, the residual is this times the normed input, not the input
+    embedding_size: int | None = None  # if not the hidden size
+    open_prompt: OpenPrompt | None = None
+
+    def read_prompt(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """The scheduler's `PromptRule`."""
+        if rule := self.open_prompt:
+            head = prompt[: prompt.index(rule.start)] if rule.start in prompt else ()
+            mask = next((head.index(token) for token in rule.masks if token in head), None)
+            if mask is None:
+                raise InvalidArgumentError(f"this model's prompts need token {rule.masks[0]}, and later {rule.start}")
+            return len(head) << ANCHOR_BITS | mask, len(head)
+        return self.rotary.stretch.level(len(prompt)) if self.rotary and self.rotary.stretch else 0, 0
 
 
 @dataclass(frozen=True)
@@ -64,20 +112,40 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class TensorNames:
-    """Module names, without `prefix`. Those from `attention_norm` on are relative to `layer`."""
+class LayerNames:
+    """Relative to `path`."""
 
-    prefix: str
-    embedding: str
-    final_norm: str
-    head: str
-    tied_head: bool
-    layer: str  # with {} for the index
+    path: str  # with {} for the index
     attention_norm: str
     qkv: Projection
     attention_out: Projection
-    mlp_norm: str
+    mlp_norm: str | None  # None in a parallel block with one norm
     mlp_in: Projection  # gate, then up
     mlp_out: Projection
-    qkv_layout: Literal["stacked", "grouped"] = "stacked"  # grouped: each KV head's queries, its key, its value
+    # grouped: each KV head's queries, its key, its value. quartered: four times some queries, values and keys.
+    qkv_layout: Literal["stacked", "grouped", "quartered"] = "stacked"
+    head_norms: tuple[str, str] | None = None  # of queries and keys; with {} if each head has its own
+    post_norm: bool = False  # each norm follows its residual sum
+
+
+@dataclass(frozen=True)
+class Head:
+    module: str
+    tied: bool = False  # to the embedding, unless it is stored and differs
+    bias: bool = False
+    unit_rows: bool = False
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """Module names, without `prefix`."""
+
+    prefix: str
+    embedding: str
+    layer: LayerNames
+    final_norm: str | None
+    head: Head
+    embedding_norm: str | None = None
     learned_positions: str | None = None
+    position_offset: int = 0  # unused rows at the start of that table
+    projections: tuple[str, str] | None = None  # from the embedding's size to the hidden size, and back

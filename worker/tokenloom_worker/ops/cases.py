@@ -18,6 +18,7 @@ from tokenloom_worker.ops.interface import (
     Probe,
     SamplingBatch,
     Sequences,
+    Sizes,
 )
 
 _MOST_COPIES = 16
@@ -35,7 +36,8 @@ class Shape:
     uncached: int = 256 << 20  # bytes; weights and keys are taken in turn from copies that add up to this
 
     def probe(self, dtype: torch.dtype) -> Probe:
-        return Probe(dtype, self.heads, self.kv_heads, self.head_size, self.head_size, self.context)
+        sizes = Sizes(self.heads * self.head_size, self.mlp, self.vocabulary)
+        return Probe(dtype, self.heads, self.kv_heads, self.head_size, self.head_size, self.context, sizes)
 
 
 @dataclass(frozen=True)

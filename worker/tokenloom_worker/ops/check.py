@@ -8,6 +8,8 @@ from typing import get_args
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -22,7 +24,7 @@ from tokenloom_worker.ops.interface import (
 
 log = logging.getLogger(__name__)
 
-LONGEST = 300  # keys in a trial: enough that a GPU splits them
+LONGEST = 380  # keys in a trial: enough that a GPU splits them, and uses each of its buffers twice
 _BLOCKS = 24
 
 
@@ -44,6 +46,12 @@ class Inputs:
     def rows(self, *shape: int) -> Tensor:
         return self.normal(*shape).to(self.place, self.activation_dtype)
 
+    def as_logits(self, values: Tensor) -> Tensor:
+        """With the aligned rows that a head gives them."""
+        return functional.pad(values, (0, -values.shape[1] % 16)).to(self.place, self.activation_dtype)[
+            :, : values.shape[1]
+        ]
+
     def indices(self, *values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.place)
 
@@ -56,21 +64,25 @@ class Inputs:
         cache.values.copy_(self.floats(*cache.values.shape))
         return cache
 
-    def sequences(self, ops: Ops, *lengths: tuple[int, int]) -> Sequences:
+    def sequences(self, ops: Ops, *lengths: tuple[int, int], open_count: int = 0) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
         queries, keys = zip(*lengths, strict=True)
         blocks = self.indices(*(7 * block % _BLOCKS for block in range(_BLOCKS)))
         listed = blocks.repeat(len(keys))
         starts = self.indices(*range(0, len(listed), _BLOCKS))
-        return ops.schedule(Sequences(self.indices(*queries), self.indices(*keys), starts, listed), sum(queries))
+        opened = self.indices(*(min(count, open_count) for count in keys))
+        return ops.schedule(
+            Sequences(self.indices(*queries), self.indices(*keys), starts, listed, opened), sum(queries)
+        )
 
 
 def failing_ops(tuned: Ops, twins: Ops, inputs: Inputs, tolerance: float) -> list[str]:
     """`tolerance` is a share of a result's largest value."""
     failing = []
     for name, trial in TRIALS.items():
-        try:
+        with sdpa_kernel(SDPBackend.MATH):  # the plainest, so that a difference is the tuned op's
             expected = trial(twins, replace(inputs))
+        try:
             for got, wanted in zip(trial(tuned, replace(inputs)), expected, strict=True):
                 # A value stored in 16 bits may round the other way.
                 allowed = max(tolerance, torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
@@ -105,15 +117,28 @@ def _add(ops: Ops, given: Inputs) -> list[Tensor]:
 
 
 def _norm(ops: Ops, given: Inputs) -> list[Tensor]:
-    rms, layer = Norm(given.floats(70), None, 1e-5, False), Norm(given.floats(70), given.floats(70), 1e-5, True)
-    x, update = given.rows(11, 70) + 1, given.rows(11, 70)
-    return [result for norm in (rms, layer) for result in (ops.norm(x, norm), *ops.add_norm(x, update, norm))]
+    probe, width, results = given.probe, given.probe.sizes.hidden, []
+    x, update = given.rows(11, width) + 1, given.rows(11, width)
+    qkv = given.rows(2, (probe.heads + 2 * probe.kv_heads) * probe.head_size) + 1
+    for center in (False, True):
+        norm = Norm(given.floats(width), given.floats(width) if center else None, 1e-5, center)
+        by_head = Norm(
+            given.floats((probe.heads + probe.kv_heads) * probe.head_size), None, 1e-5, center, probe.head_size
+        )
+        results += [ops.norm(x, norm), *ops.add_norm(x, update, norm), ops.norm(qkv, by_head)]
+    return results
 
 
 def _linear(ops: Ops, given: Inputs) -> list[Tensor]:
-    plain, gated = ops.pack(given.weight(70, 810), given.normal(70)), ops.pack(given.weight(140, 810), gated=True)
-    return [
-        ops.linear(given.rows(rows, 810), matrix, activation, given.rows(rows, 70))
+    sizes = given.probe.sizes
+    width, depth = sizes.mlp, sizes.depth
+    plain, gated = (
+        ops.pack(given.weight(width, depth), given.normal(width)),
+        ops.pack(given.weight(2 * width, depth), gated=True),
+    )
+    narrow = ops.pack(given.weight(sizes.hidden, depth))
+    return [ops.linear(given.rows(7, depth), narrow, residual=given.rows(7, sizes.hidden))] + [
+        ops.linear(given.rows(rows, depth), matrix, activation)
         for rows, activation in zip((1, 2, 5, 23, 101), get_args(Activation), strict=True)
         for matrix in (plain, gated)
     ]
@@ -123,15 +148,22 @@ def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     table = given.floats(9, probe.rotary_size) if probe.rotary_size else None
     qkv = given.rows(3, (probe.heads + 2 * probe.kv_heads) * probe.head_size)
-    return [ops.rotary(qkv, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache), cache.keys, cache.values]
+    by_position = ops.rotary(qkv, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache)
+    by_row = ops.rotary(qkv, None, given.indices(1, 2, 3), table if table is None else table[:3], cache)
+    return [by_position, by_row, cache.keys, cache.values]
 
 
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
-    sequences = given.sequences(ops, (1, 83), (41, 70), (1, LONGEST))
+    opened, causal = (
+        given.sequences(ops, (1, 83), (41, LONGEST - 9), (1, LONGEST), open_count=count) for count in (340, 0)
+    )
     queries, scale = given.rows(43, probe.heads * probe.head_size) * 2, probe.head_size**-0.5
-    rules = (AttentionRule(scale), AttentionRule(scale, 50, given.floats(probe.heads).abs() / 16))
-    return [part for rule in rules for part in ops.attention(queries, cache, sequences, rule).split([1, 41, 1])]
+    cases = (
+        (opened, AttentionRule(scale)),
+        (causal, AttentionRule(scale, 50, given.floats(probe.heads).abs() / 16, 5.0)),
+    )
+    return [part for case in cases for part in ops.attention(queries, cache, *case).split([1, 41, 1])]
 
 
 def _gather(ops: Ops, given: Inputs) -> list[Tensor]:
@@ -140,17 +172,19 @@ def _gather(ops: Ops, given: Inputs) -> list[Tensor]:
 
 def _sample(ops: Ops, given: Inputs) -> list[Tensor]:
     settings = [(0, 0, 1, 0, 1.5, 0), (0.7, 9, 1, 0, 1, 0.8), (1, 0, 0.6, 0, 1, 0.4), (1.2, 0, 1, 0.05, 1, 0.6)]
-    logits = given.normal(4, 9003) * 3
+    logits = given.normal(4, max(given.probe.sizes.vocabulary, 5)) * 3
     edited = logits[0].topk(2).indices.int().numpy()
     edits = (np.array([0, 2, 2, 2, 2], np.int32), edited, np.array([0, -4], np.float32), np.array([True, False]))
-    batch, logits = SamplingBatch(np.array(settings), *edits), logits.to(given.place, given.activation_dtype)
+    batch, logits = SamplingBatch(np.array(settings), *edits), given.as_logits(logits)
     return [ops.sample(logits, batch), ops.sample(logits[:3], batch.rows(1, 3))]
 
 
 def _score(ops: Ops, given: Inputs) -> list[Tensor]:
-    logits = given.normal(3, 9003)
-    logits[:, 2::2250] = torch.tensor([7.0, 9, 6, 8, 10])  # far apart, since twins may break a tie either way
-    return list(ops.score(logits.to(given.place, given.activation_dtype), given.indices(0, 9002, 77), 5))
+    last = max(given.probe.sizes.vocabulary, 5) - 1
+    logits = given.normal(3, last + 1)
+    # Far apart, since twins may break a tie either way.
+    logits[:, [last * index // 4 for index in range(5)]] = torch.tensor([8.0, 10, 7, 9, 11])
+    return list(ops.score(given.as_logits(logits), given.indices(0, last, last // 3), 5))
 
 
 TRIALS: dict[str, Callable[[Ops, Inputs], list[Tensor]]] = {

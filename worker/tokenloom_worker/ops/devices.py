@@ -20,6 +20,17 @@ def resolve(claim: Claim) -> Claim:
     return replace(claim, name="cuda" if torch.cuda.is_available() else "cpu") if claim.name == "auto" else claim
 
 
+def default_dtype(claim: Claim, stored: torch.dtype) -> torch.dtype:
+    """The checkpoint's, but a GPU gets the 16-bit type that its tensor cores have."""
+    name = resolve(claim).name
+    if not name.startswith("cuda") or stored == torch.float16:
+        return stored
+    try:
+        return torch.bfloat16 if torch.cuda.get_device_properties(name).major >= 8 else torch.float16
+    except (AssertionError, RuntimeError):  # opening the device will say why
+        return stored
+
+
 def open_device(claim: Claim, probe: Probe) -> Device:
     """The ranks on a machine share its CPU, or take consecutive devices from the named one on."""
     claim = resolve(claim)
@@ -60,6 +71,8 @@ def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Devi
         place=place,
         activation_dtype=dtype,
         kernels="reference",
+        layout="rows",
+        on_host=False,
         reproducible=False,
         fallbacks=(),
         batch_tokens=4096,

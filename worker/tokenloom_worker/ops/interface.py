@@ -21,6 +21,8 @@ class Sequences(NamedTuple):
     key_counts: Tensor  # [sequences]
     block_starts: Tensor  # [sequences] into block_ids
     block_ids: Tensor  # [blocks of all sequences]
+    # [sequences] how many of its first keys all its tokens see, causal or not; never with a window or slopes
+    open_counts: Tensor | None = None
     work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 
 
@@ -32,6 +34,7 @@ class ForwardBatch(NamedTuple):
     slots: Tensor  # [tokens] block * block size + offset
     sequences: Sequences
     logit_rows: Tensor  # [rows whose logits are wanted]
+    anchors: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
     adapters: Tensor | None = None  # [tokens] each row's adapter slot; None when all use the base model
 
@@ -53,6 +56,7 @@ class Norm:
     bias: Tensor | None
     eps: float
     center: bool  # LayerNorm, not RMSNorm
+    head_size: int | None = None  # if set, each head is normalized alone, and those past the weight are copied
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class AttentionRule:
     scale: float
     window: int | None = None  # how many keys a token sees, its own among them
     slopes: Tensor | None = None  # [heads] float32, for ALiBi
+    cap: float | None = None  # the scaled product x becomes cap * tanh(x / cap)
 
 
 @dataclass(frozen=True)
@@ -117,10 +122,13 @@ class Ops(Protocol):
     ) -> Tensor:
         """activation(x W + b) + residual. If gated, the activated first half multiplies the second."""
 
-    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    def rotary(
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+    ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and returns the queries.
 
-        `table` is [positions, rotary size] in float32: cosines, then sines.
+        `table` is [positions, rotary size] in float32: cosines, then sines. Without `positions` it has
+        a row for each token.
         """
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
@@ -130,8 +138,8 @@ class Ops(Protocol):
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
-    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        """Any torch code as one op, so that it can stand in a recording. It gives a row of `width` for each of x's."""
+    def call(self, function: Callable[..., Tensor], width: int, *inputs: Tensor) -> Tensor:
+        """Any torch code as one op, so that it can be recorded. It gives `width` values for each row of its inputs."""
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """One int32 token for each row; -1 where the logits allow none."""
@@ -174,6 +182,16 @@ class Queue(Protocol):
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The defaults are ragged on purpose."""
+
+    hidden: int = 70
+    mlp: int = 70
+    vocabulary: int = 9003
+    depth: int = 810  # of a matmul, which no kernel is compiled for
+
+
+@dataclass(frozen=True)
 class Probe:
     """What of a model decides which code its ops run."""
 
@@ -183,6 +201,7 @@ class Probe:
     head_size: int
     rotary_size: int
     context: int  # the most keys in a sequence
+    sizes: Sizes = Sizes()
 
 
 @dataclass(frozen=True)
@@ -209,6 +228,8 @@ class Device:
     place: torch.device
     activation_dtype: torch.dtype
     kernels: str  # for people: which implementation `ops` is
+    layout: str  # names how `ops.pack` lays weights out
+    on_host: bool  # whether it computes on the host's own memory
     reproducible: bool
     fallbacks: Collection[str]  # tuned ops that failed their check, and run as their twins
     batch_tokens: int  # defaults that suit this device

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from tokenloom.flags import to_arguments
+from tokenloom.flags import secret_variables, to_arguments
 from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, describe_exit
 
@@ -23,6 +23,7 @@ class Children:
     def __init__(self, options: EngineOptions, colocated: int) -> None:
         level = "debug" if log.isEnabledFor(logging.DEBUG) else "warning"  # rank 0 tells the progress for all
         self._arguments = to_arguments(options, ProcessOptions(log_level=level), WorkerOptions(colocated=colocated))
+        self._secrets = secret_variables(options)
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self, ranks: int, port: int, ended: Callable[[str], None]) -> None:
@@ -34,7 +35,7 @@ class Children:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "tokenloom", "worker", *self._arguments],
                     stdin=subprocess.DEVNULL,
-                    env=os.environ | {name: str(value) for name, value in variables.items()},
+                    env=os.environ | self._secrets | {name: str(value) for name, value in variables.items()},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # a Ctrl-C is for rank 0 alone
                 )

@@ -23,6 +23,7 @@ from tokenloom_worker.parallel.split import Split
 
 T = TypeVar("T")
 
+FIRST_STEPS_SECONDS = 120.0  # at least
 _JOIN_TIMEOUT = timedelta(minutes=3)
 _NO_TIMEOUT = timedelta(days=3650)  # an idle worker's ranks wait for the next step; the heartbeat finds the dead
 _DEVICE_TIMEOUT = timedelta(days=1)  # --step-timeout ends a stuck worker in better order than NCCL does
@@ -119,11 +120,28 @@ class World:
         """Tells the other ranks of a failure here. One that only follows from a lost rank gives way to its cause."""
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            reason = f"{str(error).partition(' GPU ')[0]} Lower --kv-cache-memory or --max-batch-tokens"
+            self.leave(reason)
+            raise StartupError(reason) from None
         except Exception as error:
             if isinstance(error, RuntimeError) and self._heartbeat and self._explained.wait(1.0):
                 raise StartupError(self._reason) from None
             self.leave(str(error) or repr(error))
             raise
+
+    @contextlib.contextmanager
+    def first_steps(self, step_timeout: float) -> Iterator[None]:
+        """They are the first use of the links between devices, and no step loop watches them yet."""
+        seconds = max(step_timeout, FIRST_STEPS_SECONDS)
+        advice = "; if ranks cannot reach each other, NCCL_DEBUG=INFO shows why" if self.split.ranks > 1 else ""
+        timer = threading.Timer(seconds, self._hear, [f"the first steps have not ended after {seconds:g} s{advice}"])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def ask_to_stop(self) -> bool:
         """Has rank 0 drain the worker. False if the ranks have not met."""

@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 
     @property
     def columns(self) -> list[int]:
-        return [self.tokens] * 3 + [self.sequences] * 3 + [self.logit_rows] * 2 + [self.block_ids]
+        return [self.tokens] * 4 + [self.sequences] * 4 + [self.logit_rows] * 2 + [self.block_ids]
 
 
 class Wanted(NamedTuple):
@@ -73,6 +73,7 @@ def build_step(
     """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
     slots: list[int] = []
+    anchors: list[int] = []
     block_ids: list[int] = []
     scored_rows: list[int] = []
     targets = [0] * len(order)
@@ -83,6 +84,7 @@ def build_step(
         span = range(piece.start, piece.start + length)
         positions += span
         slots += [blocks[index // block_size] * block_size + index % block_size for index in span]
+        anchors += [piece.anchor] * length
         query_counts.append(length)
         key_counts.append(span.stop)
         block_starts.append(len(block_ids))
@@ -99,13 +101,25 @@ def build_step(
     logit_rows = [last_rows[index] for index in order] + scored_rows
     wanted = Wanted(unscored, len(order), len(logit_rows), alternatives)
 
-    columns = [token_ids, positions, slots, query_counts, key_counts, block_starts, logit_rows, targets]
+    opened = [piece.open_tokens for piece in slices]
+    columns = [
+        token_ids,
+        positions,
+        slots,
+        anchors,
+        query_counts,
+        key_counts,
+        block_starts,
+        opened,
+        logit_rows,
+        targets,
+    ]
     if buckets and len(positions) == len(slices) <= buckets[-1]:
         size = buckets[bisect.bisect_left(buckets, len(slices))]
-        fillers = (0, 0, limits.blocks * block_size, 1, 1, len(block_ids), 0, 0)
+        fillers = (0, 0, limits.blocks * block_size, 0, 1, 1, len(block_ids), 0, 0, 0)
         columns = [column + [filler] * (size - len(column)) for column, filler in zip(columns, fillers, strict=True)]
         block_ids.append(limits.blocks)
-    extent = Extent(len(columns[0]), len(columns[3]), len(columns[6]), len(block_ids))
+    extent = Extent(len(columns[0]), len(columns[4]), len(columns[8]), len(block_ids))
     joined: list[int] = []
     for column in (*columns, block_ids):
         joined += column
@@ -119,5 +133,6 @@ def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:
 def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
     """The batch, and for each logit row the token to score."""
     sizes = extent.columns
-    ids, positions, slots, queries, keys, starts, rows, targets, blocks = indices[: sum(sizes)].split_with_sizes(sizes)
-    return ForwardBatch(ids, positions, slots, Sequences(queries, keys, starts, blocks), rows), targets
+    columns = indices[: sum(sizes)].split_with_sizes(sizes)
+    ids, positions, slots, anchors, queries, keys, starts, opened, rows, targets, blocks = columns
+    return ForwardBatch(ids, positions, slots, Sequences(queries, keys, starts, blocks, opened), rows, anchors), targets

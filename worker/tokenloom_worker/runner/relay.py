@@ -1,6 +1,7 @@
 """A step's way between hosts: from rank 0 to all, its sampling to the last stage, and its results back."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import numpy as np
@@ -32,10 +33,19 @@ def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Cal
     return stage.device.queue.download(stage.finish(step, *outputs, batch))
 
 
-def follow(stage: Stage) -> NoReturn:
-    """The life of every rank but 0."""
+def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
+    """The life of every rank but 0. Another thread calls `failed` if a result cannot be had or sent."""
     split, control = stage.split, stage.links.control
     assert control
+    # A thread waits for each result, so that the next step is launched meanwhile.
+    sender = ThreadPoolExecutor(1)
+
+    def send(collect: Callable[[], NDArray[np.int32]]) -> None:
+        try:
+            control.send(torch.from_numpy(collect()), 0)
+        except Exception as error:
+            failed(error)
+
     while True:
         header, indices = control.receive_arrays([np.int64, np.int32], 0)
         number, names_tokens, *sizes = header.tolist()
@@ -45,4 +55,4 @@ def follow(stage: Stage) -> NoReturn:
             settings, *edits = control.receive_arrays([np.float64, np.int32, np.int32, np.float32, np.bool_], 0)
             results = stage.finish(step, *outputs, SamplingBatch(settings.reshape(-1, 6), *edits))
             if split.stage and split.shard == 0:
-                control.send(torch.from_numpy(stage.device.queue.download(results)()), 0)
+                sender.submit(send, stage.device.queue.download(results))

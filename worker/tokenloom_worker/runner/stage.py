@@ -1,11 +1,13 @@
 """What every rank does in a step. Nothing here waits for the device."""
 
+import logging
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.decoder import Decoder
+from tokenloom_worker.models.network import Network
 from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, Replay, SamplingBatch
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
@@ -13,10 +15,12 @@ from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
+log = logging.getLogger(__name__)
+
 
 class Stage:
     def __init__(
-        self, decoder: Decoder, device: Device, limits: Limits, cache_dtype: torch.dtype, split: Split, links: Links
+        self, decoder: Network, device: Device, limits: Limits, cache_dtype: torch.dtype, split: Split, links: Links
     ) -> None:
         spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
@@ -32,18 +36,34 @@ class Stage:
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
         self._received = rows(largest.tokens, spec.hidden_size) if split.stage else None
         self._drawn = self._indices.new_zeros(MAX_OUTSTANDING_PLANS * limits.max_batch_size)
-        forward = partial(decoder.forward, caches=self.caches, layers=share.layers)
-        self._forward = ops.record(forward, self._view(largest)[0])
-        if self.last:
-            self._logits = ops.record(decoder.logits, rows(device.logit_rows, spec.hidden_size))
+        self._forward: Callable[[ForwardBatch], Tensor] = partial(
+            decoder.forward, caches=self.caches, layers=share.layers
+        )
+        self._logits: Callable[[Tensor], Tensor] = decoder.logits
+        if decoder.recordable:
+            self._forward = ops.record(self._forward, self._view(largest)[0])
+        if decoder.recordable and self.last:
+            self._logits = ops.record(self._logits, rows(device.logit_rows, spec.hidden_size))
 
-    def capture(self) -> None:
-        """Fills `graphs`, if the device can."""
+    def capture(self) -> bool:
+        """Fills `graphs`, and says whether that worked."""
         if self.device.capture:
             sizes = bucket_sizes(self.limits.max_batch_size)[::-1]
             self.graphs = dict(
                 zip(sizes, self.device.capture([self._capturable(size) for size in sizes]), strict=False)
             )
+        return bool(self.graphs)
+
+    def replays_rightly(self) -> bool:
+        """Whether a graph gives what an eager step does. All peers must ask together."""
+        function = self._capturable(size := max(self.graphs))
+        function.prepare()
+        if self._received is not None:
+            self._received.copy_(torch.linspace(-1, 1, self._received.shape[1], device=self.device.place))
+        eager, replayed = function.run().float(), self.graphs[size]().float()
+        if not (same := bool((eager - replayed).norm() <= 0.1 * eager.norm())):
+            log.error("a graph does not give what an eager step does, so steps run eagerly and slower")
+        return same
 
     def drawn_at(self, number: int) -> int:
         """Where the tokens that a step draws are kept for later steps."""

@@ -1,12 +1,16 @@
 """What the scheduler asks of the runner, and what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenloom.tokens import Sampling, TokenScore
 from tokenloom_worker.scheduling.tally import Tally
 
 MAX_OUTSTANDING_PLANS = 8
+
+# From a prompt, two numbers that its keys depend on: an anchor, which only the model reads, and how many of its first
+# tokens are open, which is to say see each other. It may raise `InvalidArgumentError`.
+PromptRule = Callable[[Sequence[int]], tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,8 @@ class Slice:
     blocks: Sequence[int]
     draw: Draw | None = None
     scoring: Scoring | None = None
+    anchor: int = 0  # these two as `PromptRule` gives them
+    open_tokens: int = 0
 
     @property
     def length(self) -> int:

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.scheduling.block_pool import BlockPool
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, InFlight, Slice, SliceResult, StepPlan
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, InFlight, PromptRule, Slice, SliceResult, StepPlan
 from tokenloom_worker.scheduling.sequence import Sequence
 
 _rank = attrgetter("rank")
@@ -34,9 +34,12 @@ class Totals:
 class Scheduler:
     """The best-ranked sequence is never preempted, so every request ends."""
 
-    def __init__(self, limits: Limits, prefix_cache: bool = True, stages: int = 1) -> None:
+    def __init__(
+        self, limits: Limits, prefix_cache: bool = True, stages: int = 1, rule: PromptRule = lambda _: (0, 0)
+    ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self._stages = stages
+        self._rule = rule
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
         self.totals = Totals()
@@ -55,11 +58,12 @@ class Scheduler:
         return Load(running, self._unfinished - running, 1 - self.pool.available / self.pool.size)
 
     def add(self, key: int, request: TokenRequest) -> None:
-        arrival = next(self._arrivals)
+        traits, arrival = self._rule(request.prompt), next(self._arrivals)
         # With the cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
+        salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
         sequences = {
-            choice: Sequence(key, request, choice, arrival, salt.encode(), runs_ahead=self._stages == 1)
+            choice: Sequence(key, request, choice, arrival, salt.encode(), self._stages == 1, traits)
             for choice in request.choices
         }
         self._requests[key] = sequences
@@ -83,7 +87,9 @@ class Scheduler:
         owners = []
         # Single tokens go first, so that a long prompt slows running streams but never stops them.
         for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
-            if len(slices) < seats and (length := min(sequence.pending, budget)):
+            length = min(sequence.pending, budget)
+            # Open tokens are computed in one step.
+            if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
                 budget -= length
                 slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices))))
                 owners.append((sequence, sequence.stint))

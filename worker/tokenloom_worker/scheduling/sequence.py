@@ -10,8 +10,16 @@ from tokenloom_worker.scheduling.tally import Tally
 
 class Sequence:
     def __init__(
-        self, key: int, request: TokenRequest, choice: int, arrival: int, salt: bytes, runs_ahead: bool
+        self,
+        key: int,
+        request: TokenRequest,
+        choice: int,
+        arrival: int,
+        salt: bytes,
+        runs_ahead: bool,
+        traits: tuple[int, int],
     ) -> None:
+        self.anchor, self.open_tokens = traits
         self.key = key
         self.choice = choice
         self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
@@ -86,7 +94,7 @@ class Sequence:
             self._in_flight += 1
             self._last_draw = place
         self.planned = end
-        return Slice(start, tokens, self.blocks[:], draw, scoring)
+        return Slice(start, tokens, self.blocks[:], draw, scoring, self.anchor, self.open_tokens)
 
     def accept(self, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens."""

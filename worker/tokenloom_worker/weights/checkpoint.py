@@ -1,6 +1,7 @@
 """Where a model's tensors come from."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -15,6 +16,10 @@ class Checkpoint(Protocol):
 
     @property
     def dtype(self) -> torch.dtype: ...
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        """Of its files, if it has any."""
 
     @property
     def checksums(self) -> Mapping[str, int]:

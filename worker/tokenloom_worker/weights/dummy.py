@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ class DummyCheckpoint:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self.paths: Sequence[Path] = ()
         self.checksums = {"dummy": 0}
         self._shapes: Shapes = {}
         self._pool = torch.empty(0)

@@ -21,6 +21,8 @@ class LinearSource:
     bias: bool = False
     gated: bool = False  # the first half of the wanted outputs gates the second
     transposed: bool = False  # stored as [inputs, outputs]
+    order: Tensor | None = None  # [wanted outputs] a last shuffle of them
+    unit_rows: bool = False  # each output's weights are scaled to length 1
 
     @property
     def width(self) -> int:
@@ -59,4 +61,7 @@ class WeightFormat(Protocol):
     def nbytes(self, source: LinearSource) -> int:
         """Of this rank's part, once loaded."""
 
-    def load(self, source: LinearSource, checkpoint: Checkpoint) -> LinearWeight: ...
+    def convert(self, source: LinearSource, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """Reads this rank's part, and lays it out on the device. The weight cache stores these tensors."""
+
+    def build(self, source: LinearSource, tensors: Mapping[str, Tensor]) -> LinearWeight: ...

@@ -1,18 +1,18 @@
 """A model's files, in a folder or on the Hugging Face hub, asked for by name."""
 
 import json
-import logging
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from tokenloom.errors import StartupError
-
-log = logging.getLogger(__name__)
+from tokenloom_worker.weights.hub import Hub, HubSettings
 
 
 class Source(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def find(self, file: str, essential: bool = False) -> Path | None:
         """The file on this machine, or None if the model has no such file.
@@ -21,15 +21,23 @@ class Source(Protocol):
         """
 
 
-def open_source(model: str) -> Source:
-    path = Path(model).expanduser()
+def open_source(
+    model: str, settings: HubSettings | None = None, subfolder: str | None = None, first: str = "config.json"
+) -> Source:
+    """`first` is a file that a hub repository must have."""
+    path, folder = Path(model).expanduser(), (subfolder or "").strip("/")
+    source: Source
     if path.is_dir():
-        return _Folder(model, path)
-    if path.exists():
+        if not (path / folder).is_dir():
+            raise StartupError(f"--subfolder is {subfolder!r}, but {model} has no such folder")
+        source = _Folder(model, path)
+    elif path.exists():
         raise StartupError(f"model {model!r} is a file; give the folder that holds config.json")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise StartupError(f"model {model!r} is neither a folder nor a hub name such as owner/model")
-    return _Hub(model)
+    else:
+        source = Hub(model, settings or HubSettings(), f"{folder}/{first}".lstrip("/"))
+    return _Subfolder(f"{model}/{folder}", source, folder) if folder else source
 
 
 def read_text(source: Source, file: str) -> str | None:
@@ -62,58 +70,14 @@ class _Folder:
         return self._path / file if (self._path / file).is_file() else None
 
 
-class _Hub:
-    """Never lists the repository, which mirrors often do not allow."""
+@dataclass(frozen=True)
+class _Subfolder:
+    """Tokenizers and the like may also lie at the top."""
 
-    def __init__(self, name: str) -> None:
-        import huggingface_hub as hub
-
-        self.name = name
-        self._commit: str | None = None  # all files come from this one; None if the hub is out of reach
-        try:
-            # Asked once and without retries: the client would spend half a minute on each absent file.
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
-            # By branch, so that the cache notes which commit that is.
-            self._commit = Path(hub.hf_hub_download(name, "config.json")).parent.name
-        except Exception as error:  # the hub client passes on the errors of its HTTP library
-            if not isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
-                raise self._failure("config.json", error) from None
-            log.warning("using the cached copy of %s, since the hub did not answer for it: %s", name, _reason(error))
+    name: str
+    whole: Source
+    folder: str
 
     def find(self, file: str, essential: bool = False) -> Path | None:
-        import huggingface_hub as hub
-
-        if self._commit is None:
-            cached = hub.try_to_load_from_cache(self.name, file)  # a path, a recorded absence, or None
-            if cached is None and essential:
-                raise StartupError(f"the download of {self.name} is incomplete, and the hub is out of reach")
-            if cached is None:
-                log.warning("%s is not in the cache; going on as if %s had none", file, self.name)
-            return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(hub.hf_hub_download(self.name, file, revision=self._commit))
-        except Exception as error:
-            if _status(error) == 404:
-                return None
-            raise self._failure(file, error) from None
-
-    def _failure(self, file: str, error: Exception) -> StartupError:
-        from huggingface_hub.errors import GatedRepoError
-
-        if isinstance(error, GatedRepoError):
-            return StartupError(f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN")
-        if file == "config.json" and _status(error) in (401, 403, 404):
-            return StartupError(
-                f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {_status(error)}); "
-                "check the name, or set HF_TOKEN if it is private"
-            )
-        return StartupError(f"cannot download {file} of {self.name}: {_reason(error)}")
-
-
-def _status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", None)
-
-
-def _reason(error: BaseException) -> str:
-    return str(error.__cause__ or error).strip().partition("\n")[0]
+        found = self.whole.find(f"{self.folder}/{file}", essential)
+        return found or (None if essential or file == "config.json" else self.whole.find(file))

@@ -1,29 +1,86 @@
 """The registry of families, by the `model_type` in config.json."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from importlib import metadata
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import gpt2, gpt_neox, llama
+from tokenloom_worker.models.families import (
+    baichuan,
+    bloom,
+    chatglm,
+    falcon,
+    gpt2,
+    gpt_bigcode,
+    gpt_neox,
+    internlm,
+    llama,
+    mistral,
+    moss,
+    opt,
+    qwen,
+    qwen2,
+    stablelm,
+)
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
-FAMILIES: dict[str, Callable[[Config], tuple[ModelSpec, TensorNames]]] = {
+Family = Callable[[Config], tuple[ModelSpec, TensorNames]]
+
+ENTRY_POINTS = "tokenloom.families"
+FAMILIES: dict[str, Family] = {
+    "aquila": llama.describe,
+    "baichuan": baichuan.describe,
+    "bloom": bloom.describe,
+    "chatglm": chatglm.describe,
+    "codegen": moss.describe,
+    "falcon": falcon.describe,
     "gpt2": gpt2.describe,
+    "gpt_bigcode": gpt_bigcode.describe,
     "gpt_neox": gpt_neox.describe,
+    "internlm": internlm.describe,
+    "internlm2": internlm.describe,
     "llama": llama.describe,
+    "mistral": mistral.describe,
+    "moss": moss.describe,
+    "opt": opt.describe,
+    "qwen": qwen.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen2.describe,
+    "RefinedWeb": falcon.describe,
+    "RefinedWebModel": falcon.describe,
+    "stablelm": stablelm.describe,
+    "stablelm_epoch": stablelm.describe,
+    "xverse": llama.describe,
 }
 
 
+def find_family(config: Config) -> Family | None:
+    """An installed package's entry point wins over a family of ours."""
+    name = config.values.get("model_type")
+    if not isinstance(name, str):
+        raise config.error("model_type", "the name of an architecture")
+    # The older two are ChatGLM's and MOSS's.
+    bits = {key: config.values.get(key) for key in ("quantization_config", "quantization_bit", "wbits")}
+    if key := next((key for key, value in bits.items() if value not in (None, 0, 32)), None):
+        raise StartupError(f"config.json has a {key}, and only unquantized checkpoints can be loaded")
+    for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
+        try:
+            family: Family = entry.load()
+        except Exception as error:
+            raise StartupError(f"the installed family {name} ({entry.value}) cannot be imported: {error!r}") from None
+        return family
+    return FAMILIES.get(name)
+
+
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    family = FAMILIES.get(str(config.values.get("model_type")))
+    family = find_family(config)
     if family is None:
         raise config.error("model_type", f"one of {', '.join(FAMILIES)}")
-    if "quantization_config" in config:
-        raise StartupError("config.json has a quantization_config, and only unquantized checkpoints can be loaded")
     spec, names = family(config)
     if spec.attention.heads % spec.attention.kv_heads:
         raise StartupError(
             f"config.json has {spec.attention.heads} attention heads, "
             f"which its {spec.attention.kv_heads} KV heads do not divide"
         )
-    return spec, names
+    return replace(spec, max_positions=max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)), names

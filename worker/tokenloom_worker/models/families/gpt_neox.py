@@ -1,8 +1,9 @@
 """GPT-NeoX: Pythia and StableLM-alpha."""
 
 from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import bloom
 from tokenloom_worker.models.rotary import read_rotary
-from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec, Projection, TensorNames
+from tokenloom_worker.models.spec import AttentionSpec, Head, MlpSpec, ModelSpec, NormSpec, TensorNames
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
@@ -20,18 +21,6 @@ def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
         rotary=read_rotary(config, hidden // heads, theta, fraction),
         parallel_residual=config.flag("use_parallel_residual", True),
     )
-    return spec, TensorNames(
-        prefix="gpt_neox.",
-        embedding="embed_in",
-        final_norm="final_layer_norm",
-        head="embed_out",
-        tied_head=config.flag("tie_word_embeddings", False),
-        layer="layers.{}",
-        attention_norm="input_layernorm",
-        qkv=Projection(["attention.query_key_value"], attention_bias),
-        qkv_layout="grouped",
-        attention_out=Projection(["attention.dense"], attention_bias),
-        mlp_norm="post_attention_layernorm",
-        mlp_in=Projection(["mlp.dense_h_to_4h"], bias=True),
-        mlp_out=Projection(["mlp.dense_4h_to_h"], bias=True),
-    )
+    layer = bloom.layer_names("layers.{}", "attention", attention_bias, mlp_bias=True)
+    head = Head("embed_out", config.flag("tie_word_embeddings", False))
+    return spec, TensorNames("gpt_neox.", "embed_in", layer, "final_layer_norm", head)

@@ -2,13 +2,14 @@
 
 import logging
 import os
+from dataclasses import replace
 
 import torch
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.check import Inputs, failing_ops
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
-from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe
+from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Sizes
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
 
@@ -26,6 +27,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
     place = torch.device("cpu")
     ops: Ops = ReferenceOps(place, torch.float32)
     fallbacks: list[str] = []
+    layout = "rows"
     kernels = _choose_kernels()
     if kernels != _REFERENCE:
         from tokenloom_worker.ops.cpu import _native
@@ -33,8 +35,11 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
 
         machine = _native.Machine(kernels, threads)
         rounded = machine.rounds_bf16_inputs and probe.dtype == torch.bfloat16
-        fallbacks = failing_ops(CpuOps(machine), ops, Inputs(probe, place, torch.float32), 1e-2 if rounded else 1e-4)
+        fallbacks = failing_ops(
+            CpuOps(machine), ops, Inputs(replace(probe, sizes=Sizes()), place, torch.float32), 1e-2 if rounded else 1e-4
+        )
         ops = CpuOps(machine, fallbacks)
+        layout = layout if {"embed", "linear"} & {*fallbacks} else f"panels of {machine.panel_width}"
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
     return Device(
         ops=ops,
@@ -44,6 +49,8 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         place=place,
         activation_dtype=torch.float32,
         kernels=kernels,
+        layout=layout,
+        on_host=True,
         reproducible=kernels != _REFERENCE and not fallbacks,
         fallbacks=fallbacks,
         batch_tokens=384,

@@ -54,7 +54,8 @@ class CpuOps:
         return self._call("add", x, x.shape[1], (x, update), (x, update))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._call("norm", x, x.shape[1], (x, norm.weight, norm.bias, norm.eps, norm.center), (x, norm))
+        native = (x, norm.weight, norm.bias, norm.eps, norm.center, norm.head_size or x.shape[1])
+        return self._call("norm", x, x.shape[1], native, (x, norm))
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         total = self.add(x, update)
@@ -66,7 +67,9 @@ class CpuOps:
         native = (x, matrix.data, matrix.bias, _native.Activation[activation], matrix.gated, residual)
         return self._call("linear", x, matrix.width, native, (x, matrix, activation, residual))
 
-    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    def rotary(
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+    ) -> Tensor:
         _, kv_heads, _, head_size = cache.keys.shape
         native = (qkv, positions, slots, table, cache.keys.mT, cache.values)
         width = qkv.shape[1] - 2 * kv_heads * head_size
@@ -76,16 +79,25 @@ class CpuOps:
         return sequences
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
-        native = (queries, cache.keys.mT, cache.values, *sequences[:4], rule.scale, rule.window, rule.slopes)
+        native = (
+            queries,
+            cache.keys.mT,
+            cache.values,
+            *sequences[:5],
+            rule.scale,
+            rule.window,
+            rule.slopes,
+            rule.cap or 0.0,
+        )
         twin = (queries, cache, sequences, rule)
         return self._call("attention", queries, queries.shape[1], native, twin, sequences.query_counts)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
 
-    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        out = self._tape.output(x, width)
-        self._tape.add_torch(function, (x,), out)
+    def call(self, function: Callable[..., Tensor], width: int, *inputs: Tensor) -> Tensor:
+        out = self._tape.output(inputs[0], width)
+        self._tape.add_torch(function, inputs, out)
         return out
 
     # These two run in every step and are never recorded. Arrays cross into C++ faster than tensors.

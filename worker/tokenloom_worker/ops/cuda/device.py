@@ -36,7 +36,8 @@ def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
     log.info("checking the Triton kernels; the first start with a model's shape compiles them")
     longer = replace(probe, context=max(probe.context, LONGEST))
     ops = CudaOps(plain.place, queue, longer, Chip(chip.major, chip.multi_processor_count), claim.batch_invariant)
-    inputs = Inputs(probe, plain.place, probe.dtype)
+    # In the model's sizes, so that the compiled kernels which are checked are those that serve.
+    inputs = Inputs(replace(probe, sizes=replace(probe.sizes, depth=816)), plain.place, probe.dtype)
     fallbacks = failing_ops(ops, plain.ops, inputs, TOLERANCES[probe.dtype])
     try:
         queue.wait()
@@ -52,6 +53,7 @@ def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
         ops=ops,
         capture=Graphs(queue).capture if capturable else None,
         kernels="triton",
+        layout="padded rows",
         reproducible=reproducible,
         fallbacks=fallbacks,
     )

@@ -1,10 +1,12 @@
 """Captures functions as CUDA graphs, so that a step costs the host one launch."""
 
 import contextlib
+import gc
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +41,7 @@ class Graphs:
                 function.prepare()
                 function.run()
             self._queue.wait()
+            gc.collect()
             torch.cuda.empty_cache()
             pool, graph = torch.cuda.graph_pool_handle(), None
             replays: list[Replay] = []
@@ -47,7 +50,7 @@ class Graphs:
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog polls meanwhile
                     try:
-                        with _refusing_waits():
+                        with _undisturbed():
                             result = function.run()
                     finally:
                         graph.capture_end()
@@ -57,19 +60,31 @@ class Graphs:
                     "capturing a CUDA graph failed, so steps run eagerly and slower: %s", error.__context__ or error
                 )
                 self._failed += [graph] if graph else []
-                with contextlib.suppress(RuntimeError):  # a capture that CUDA broke off leaves this undone
-                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                self._tidy(pool)
                 replays = []
         self._queue.wait()
         return replays
 
+    def _tidy(self, pool: Any) -> None:
+        """A capture that CUDA broke off leaves torch's allocator and random numbers as if it went on."""
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # that it is empty
+            self._failed.append(empty := torch.cuda.CUDAGraph())
+            empty.capture_begin(torch.cuda.graph_pool_handle(), capture_error_mode="thread_local")
+            empty.capture_end()
+
 
 @contextlib.contextmanager
-def _refusing_waits() -> Iterator[None]:
-    """Makes torch raise before a call that waits for the GPU, while the capture can still end in good order."""
+def _undisturbed() -> Iterator[None]:
+    """Keeps off what would break a capture: a wait for the GPU, which then raises, and collecting an older graph."""
+    collecting = gc.isenabled()
+    gc.disable()
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+        if collecting:
+            gc.enable()

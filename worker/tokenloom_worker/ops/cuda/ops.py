@@ -57,7 +57,7 @@ class CudaOps(ReferenceOps):
         return LayerCache(*(torch.empty(shape, dtype=dtype, device=self._place) for _ in range(2)))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return norms.add_norm(x, None, norm)[1]
+        return norms.norm_heads(x, norm, norm.head_size) if norm.head_size else norms.add_norm(x, None, norm)[1]
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         return norms.add_norm(x, update, norm)
@@ -70,7 +70,9 @@ class CudaOps(ReferenceOps):
             return activations.activate(y, matrix.width, activation, matrix.gated, residual)
         return y if y.shape[1] == matrix.width else y[:, : matrix.width]
 
-    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    def rotary(
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+    ) -> Tensor:
         return rotary.rotary(qkv, positions, slots, table, cache)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:

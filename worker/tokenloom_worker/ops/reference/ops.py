@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -52,6 +53,11 @@ class ReferenceOps:
         return x + update
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.head_size:
+            unit = replace(norm, weight=norm.weight.new_ones(norm.head_size), bias=None, head_size=None)
+            heads = torch.unflatten(x[:, : len(norm.weight)].float(), 1, (-1, norm.head_size))
+            y = ReferenceOps.norm(self, heads, unit).flatten(1) * norm.weight
+            return torch.cat([(y if norm.bias is None else y + norm.bias).to(x.dtype), x[:, y.shape[1] :]], dim=1)
         if norm.center:
             return functional.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
         y = functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
@@ -74,12 +80,14 @@ class ReferenceOps:
         out = out * y[:, matrix.width :] if matrix.gated else out
         return out if residual is None else out + residual
 
-    def rotary(self, qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    def rotary(
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+    ) -> Tensor:
         _, kv_heads, block_size, head_size = cache.keys.shape
         heads = torch.unflatten(qkv, 1, (-1, head_size))
         rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
         if table is not None:
-            cos, sin = table[positions, None].chunk(2, dim=2)
+            cos, sin = (table if positions is None else table[positions])[:, None].chunk(2, dim=2)
             first, second = rotated[..., : table.shape[1]].float().chunk(2, dim=2)
             pairs = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
             rotated = torch.cat([pairs.to(qkv.dtype), rotated[..., table.shape[1] :]], dim=2)
@@ -95,7 +103,9 @@ class ReferenceOps:
         _, _, block_size, head_size = cache.keys.shape
         counts, key_counts, block_starts = torch.stack(sequences[:3]).tolist()
         outputs = []
-        for rows, key_count, first in zip(queries.split(counts), key_counts, block_starts, strict=True):
+        for index, (rows, key_count, first) in enumerate(
+            zip(queries.split(counts), key_counts, block_starts, strict=True)
+        ):
             blocks = sequences.block_ids[first : first + -(-key_count // block_size)]
             # Cut before use: the slots past the end may hold NaN, which no mask would hide.
             keys, values = (
@@ -105,20 +115,20 @@ class ReferenceOps:
             positions = torch.arange(key_count, dtype=torch.int32, device=self._place)
             ages = positions[key_count - len(rows) :, None] - positions
             mask = (ages >= 0) & (ages < (rule.window or key_count))
+            if sequences.open_counts is not None:
+                mask = mask | (positions < sequences.open_counts[index])
             if rule.slopes is not None:
                 mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
             heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
-            mixed = functional.scaled_dot_product_attention(
-                heads, keys, values, mask, scale=rule.scale, enable_gqa=True
-            )
+            mixed = _mix(heads, keys, values, mask, rule)
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        return function(x)
+    def call(self, function: Callable[..., Tensor], width: int, *inputs: Tensor) -> Tensor:
+        return function(*inputs)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return torch.stack([sample_row(row, batch, index) for index, row in enumerate(logits)]).int()
@@ -130,3 +140,13 @@ class ReferenceOps:
 
     def record(self, function: Callable[[Inputs], Tensor], largest: Inputs) -> Callable[[Inputs], Tensor]:
         return function
+
+
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+    """[1, heads, tokens, head size] each. The mask says what is visible, or is added to the scores."""
+    if not rule.cap:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=rule.scale, enable_gqa=True)
+    keys, values = (each.repeat_interleave(queries.shape[1] // keys.shape[1], 1).float() for each in (keys, values))
+    scores = (queries.float() @ keys.mT * (rule.scale / rule.cap)).tanh() * rule.cap
+    scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+    return (scores.softmax(-1) @ values).to(queries.dtype)

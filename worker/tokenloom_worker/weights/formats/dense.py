@@ -1,14 +1,18 @@
 """Unquantized weights, kept in the dtype that the model is served in."""
 
 import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom_worker.ops.interface import Activation, Matrix, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 from tokenloom_worker.weights.linear import LinearSource
+
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -43,17 +47,38 @@ class DenseFormat:
     def nbytes(self, source: LinearSource) -> int:
         return source.width * len(source.inputs) * self.dtype.itemsize
 
-    def load(self, source: LinearSource, checkpoint: Checkpoint) -> DenseWeight:
-        def stacked(suffix: str, dtype: torch.dtype, *columns: slice) -> Tensor:
-            parts = []
-            for module, runs in itertools.groupby(source.runs(), key=lambda run: run[0]):
-                regions = [(*columns, rows) if source.transposed else (rows, *columns) for _, rows in runs]
-                read = checkpoint.read(f"{module}.{suffix}", regions)
-                parts += [(part.t() if source.transposed else part).to(dtype) for part in read]
-            if missing := source.width - sum(map(len, parts)):
-                parts.append(torch.zeros((missing, len(source.inputs))[: 1 + len(columns)], dtype=dtype))
-            return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def convert(self, source: LinearSource, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        weight = _stack(source, checkpoint, "weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
+        bias = _stack(source, checkpoint, "bias", torch.float32) if source.adds_bias else None
+        matrix = self.ops.pack(weight, bias, source.gated)
+        return {"data": matrix.data} | ({} if matrix.bias is None else {"bias": matrix.bias})
 
-        weight = stacked("weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
-        bias = stacked("bias", torch.float32) if source.adds_bias else None
-        return DenseWeight(self.ops, self.ops.pack(weight, bias, source.gated))
+    def build(self, source: LinearSource, tensors: Mapping[str, Tensor]) -> DenseWeight:
+        width = source.width // (2 if source.gated else 1)
+        return DenseWeight(
+            self.ops, Matrix(tensors["data"], tensors.get("bias"), width, len(source.inputs), source.gated)
+        )
+
+
+def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch.dtype, *columns: slice) -> Tensor:
+    """One stored module at a time goes straight to its place, so that there is no more than one copy."""
+
+    def read() -> Iterator[Tensor]:
+        for module, runs in itertools.groupby(source.runs(), key=lambda run: run[0]):
+            regions = [(*columns, rows) if source.transposed else (rows, *columns) for _, rows in runs]
+            yield from (
+                part.t() if source.transposed else part for part in checkpoint.read(f"{module}.{kind}", regions)
+            )
+
+    normalized = source.unit_rows and bool(columns)
+    places = None if source.order is None else source.order.argsort()
+    stacked, first = torch.empty((source.width, len(source.inputs))[: 1 + len(columns)], dtype=dtype), 0
+    for part in read():
+        if len(part) == source.width and part.dtype == dtype and places is None and not normalized:
+            return part
+        for piece in part.split(_ROWS_AT_ONCE):
+            piece = functional.normalize(piece.float()) if normalized else piece
+            rows = slice(first, first := first + len(piece))
+            stacked[rows if places is None else places[rows]] = piece.to(dtype)
+    stacked[first:] = 0
+    return stacked

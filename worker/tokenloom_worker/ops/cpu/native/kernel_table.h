@@ -48,7 +48,7 @@ struct EmbedArgs {
 struct NormArgs {
   Rows x, out;
   const float *weight, *bias;  // bias may be null
-  long width;
+  long width, normed, size;  // the first `normed` columns are normalized `size` at a time, and the rest copied
   float eps;
   bool center;
 };
@@ -63,8 +63,8 @@ struct Cache {
 struct RotaryArgs {
   Rows qkv, queries;
   Cache cache;
-  const int32_t *positions, *slots;
-  const float* table;  // [positions, rotary_size]: cosines, then sines
+  const int32_t *positions, *slots;  // without positions, the table has a row for each token
+  Rows table;  // [positions, rotary_size]: cosines, then sines
   long rotary_size, query_heads;
 };
 
@@ -72,7 +72,7 @@ struct AttentionArgs {
   Rows queries, out;
   Cache cache;
   long group;  // query heads per KV head
-  float scale;
+  float scale, cap;  // a cap of 0 is none
   long window;  // how many keys a token sees, its own among them
   const float* slopes;  // ALiBi, by query head; may be null
 };
@@ -81,6 +81,7 @@ struct AttentionArgs {
 struct AttentionTile {
   const int32_t* blocks;
   long first_row, tokens, first_key_count, kv_head, first_head, heads;
+  long open_count;  // keys that every token sees
 };
 
 struct SampleArgs {

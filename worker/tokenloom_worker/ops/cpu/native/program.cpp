@@ -103,11 +103,12 @@ void Program::add(Count rows, Matrix x, Matrix update, Matrix out) {
 }
 
 void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
-                   Matrix out) {
-  const long capacity = x.shape(0), width = weight.size();
+                   long size, Matrix out) {
+  const long capacity = x.shape(0), width = x.shape(1), normed = weight.size();
+  require(size > 0 && normed % size == 0 && normed <= width, "the weight must cover whole parts of a row");
   require(!bias || bias->size() == weight.size(), "bias and weight must have one length");
   const NormArgs a = {rows_of(x, width, capacity, "x"), rows_of(out, width, capacity, "out"), hold(weight),
-                      bias ? hold(*bias) : nullptr, width, (float)eps, center};
+                      bias ? hold(*bias) : nullptr, width, normed, size, (float)eps, center};
   add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->norm](long row) { kernel(a, row); });
 }
 
@@ -126,53 +127,55 @@ void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<flo
                      [a, kernel = kernels_->linear](long tile, float* scratch) { kernel(*a, tile, scratch); }});
 }
 
-void Program::rotary(Count rows, Matrix qkv, Indices positions, Indices slots, std::optional<Dense<float, 2>> table,
+void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
                      Array keys, Array values, Matrix queries) {
   const Cache cache = cache_of(keys, values);
   const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = keys.shape(0) * cache.block_size;
   const long rotary_size = table ? table->shape(1) : 0, position_count = table ? table->shape(0) : 0;
   require(width % cache.head_size == 0 && rotary_size % 2 == 0 && rotary_size <= cache.head_size,
           "queries, rotary table and cache disagree on the head size");
-  require((long)positions.size() >= capacity && (long)slots.size() >= capacity, "each row needs a position and a slot");
+  require((!positions || (long)positions->size() >= capacity) && (long)slots.size() >= capacity, "each row needs a position and a slot");
   const RotaryArgs a = {rows_of(qkv, width + 2 * cache.heads * cache.head_size, capacity, "qkv"),
-                        rows_of(queries, width, capacity, "queries"), cache, hold(positions), hold(slots),
-                        table ? hold(*table) : nullptr, rotary_size, width / cache.head_size};
+                        rows_of(queries, width, capacity, "queries"), cache, positions ? hold(*positions) : nullptr, hold(slots),
+                        table ? rows_of(*table, rotary_size, positions ? 0 : capacity, "table") : Rows{}, rotary_size, width / cache.head_size};
   auto check = [=](long count) {
     all_below(a.slots, count, slot_count, "a cache slot");
-    if (rotary_size) all_below(a.positions, count, position_count, "a position");
+    if (rotary_size && a.positions) all_below(a.positions, count, position_count, "a position");
   };
   add_by_row(rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
 }
 
 void Program::attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts,
-                        Indices key_counts, Indices block_starts, Indices block_ids, double scale,
-                        std::optional<long> window, std::optional<Dense<float>> slopes, Matrix out) {
+                        Indices key_counts, Indices block_starts, Indices block_ids, std::optional<Indices> open_counts,
+                        double scale, std::optional<long> window, std::optional<Dense<float>> slopes, double cap, Matrix out) {
   const Cache cache = cache_of(keys, values);
   const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
   require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
   require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
           "each sequence needs a query count, a key count and a block start");
+  require(!open_counts || open_counts->size() == query_counts.size(), "each sequence needs an open count");
   require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
   const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
-                           (float)scale, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
+                           (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
                            slopes ? hold(*slopes) : nullptr};
   auto tiles = std::make_shared<std::vector<AttentionTile>>();
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)keys.shape(0),
                query_counts = hold(query_counts), key_counts = hold(key_counts), block_starts = hold(block_starts),
-               block_ids = hold(block_ids)] {
+               block_ids = hold(block_ids), open_counts = open_counts ? hold(*open_counts) : nullptr] {
     const long heads = std::min(group, kMaxAttentionRows), tokens = kMaxAttentionRows / heads;
     tiles->clear();
     for (long s = 0, row = 0, count = in_range(sequences->value, 0, most, "the sequence count"); s < count; s++) {
       const long length = in_range(query_counts[s], 0, capacity - row, "a query count");
       const long start = in_range(block_starts[s], 0, listed, "a block start");
       const long context = in_range(key_counts[s], length, (listed - start) * cache.block_size, "a key count");
+      const long open = open_counts ? in_range(open_counts[s], 0, context, "an open count") : 0;
       all_below(block_ids + start, (context + cache.block_size - 1) / cache.block_size, blocks, "a block id");
       for (long kv_head = 0; kv_head < cache.heads; kv_head++)
         for (long head = 0; head < group; head += heads)
           for (long t = 0; t < length; t += tokens)
             tiles->push_back({block_ids + start, row + t, std::min(tokens, length - t), context - length + t + 1, kv_head,
-                              head, std::min(heads, group - head)});
+                              head, std::min(heads, group - head), open});
       row += length;
     }
     return (long)tiles->size();

@@ -37,14 +37,15 @@ class Program {
 
   void embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out);
   void add(Count rows, Matrix x, Matrix update, Matrix out);
-  void norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center, Matrix out);
+  void norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
+            long size, Matrix out);
   void linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation, bool gated,
               std::optional<Matrix> residual, Matrix out);
-  void rotary(Count rows, Matrix qkv, Indices positions, Indices slots, std::optional<Dense<float, 2>> table, Array keys,
-              Array values, Matrix queries);
+  void rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
+              Array keys, Array values, Matrix queries);
   void attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts, Indices key_counts,
-                 Indices block_starts, Indices block_ids, double scale, std::optional<long> window,
-                 std::optional<Dense<float>> slopes, Matrix out);
+                 Indices block_starts, Indices block_ids, std::optional<Indices> open_counts, double scale,
+                 std::optional<long> window, std::optional<Dense<float>> slopes, double cap, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
   void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
               Dense<bool> edit_repeated, Indices out);

@@ -6,7 +6,7 @@ share each load of keys and values. Head sizes are padded to a power of two in r
 
 Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
 cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
-of one row are merged first to last.
+of one row are merged in the order of their items.
 """
 
 import math
@@ -39,6 +39,7 @@ def _attend(
     masses: tl.tensor,  # [items, heads] the logarithm of each part's weight
     scale: tl.tensor,
     window: tl.tensor,  # or None
+    cap: tl.tensor,  # or None
     stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -58,6 +59,7 @@ def _attend(
         row, position = (tl.load(item) + token).to(tl.int64), tl.load(item + 2)
         used = (token < tl.load(item + 1)) & (member < GROUP)
         blocks, begin, end = block_ids + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        last = tl.maximum(position + token, tl.load(item + 7) - 1)[:, None]  # of the keys that each row sees
         if window is not None:
             begin = tl.maximum(begin, position + 1 - window)
         inside = used[:, None] & (columns < SIZE)
@@ -74,7 +76,9 @@ def _attend(
             stored = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * SIZE)[:, None] + columns
             loaded = present[:, None] & (columns < SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys + stored, loaded, 0.0)), input_precision="ieee") * scale
-            age = (position + token)[:, None] - key[None, :]
+            if cap is not None:
+                scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
+            age = last - key[None, :]
             visible = age >= 0
             if window is not None:
                 visible &= age < window
@@ -178,7 +182,8 @@ class Attention:
             tile_heads = min(self._group, tile.rows)
             _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
                 *(items, queries, cache.keys, cache.values, sequences.block_ids, rule.slopes, out, parts, masses),
-                *(rule.scale * _LOG2_E.value, rule.window, queries.stride(0), probe.kv_heads, self._group),
+                *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
+                *(queries.stride(0), probe.kv_heads, self._group),
                 *(probe.head_size, self._padded, _BLOCK_SIZE, tile.rows, tile_heads, tile.span),
                 num_warps=tile.warps,
                 num_stages=tile.stages,

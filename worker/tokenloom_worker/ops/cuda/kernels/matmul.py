@@ -20,8 +20,8 @@ def _matmul(
     out: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    width: tl.tensor,
+    depth: tl.tensor,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -29,16 +29,16 @@ def _matmul(
     row = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
     output = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
     inputs = tl.arange(0, STEP)
-    left, right = x + row * stride + inputs[None, :], weight + output * DEPTH + inputs[:, None]
+    left, right = x + row * stride + inputs[None, :], weight + output * depth + inputs[:, None]
     total = tl.zeros((TILE, TILE), tl.float32)
-    for first in range(0, DEPTH, STEP):
-        inside = first + inputs < DEPTH
+    for first in range(0, depth, STEP):
+        inside = first + inputs < depth
         a = tl.load(left + first, (row < rows) & inside[None, :], 0.0)
-        b = tl.load(right + first, (output < WIDTH) & inside[:, None], 0.0)
+        b = tl.load(right + first, (output < width) & inside[:, None], 0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
     if bias is not None:
-        total += tl.load(bias + output, output < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + output, total, (row < rows) & (output < WIDTH))
+        total += tl.load(bias + output, output < width, 0.0).to(tl.float32)
+    tl.store(out + row * width + output, total, (row < rows) & (output < width))
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,7 +17,7 @@ _ELEMENTS = 1024  # for each program
 @triton.jit(do_not_specialize=["positions", "slots"])
 def _rotary(
     qkv: tl.tensor,
-    positions: tl.tensor,
+    positions: tl.tensor,  # or None
     slots: tl.tensor,
     table: tl.tensor,  # or None
     queries: tl.tensor,
@@ -41,7 +41,8 @@ def _rotary(
     x = tl.load(source + columns, inside, 0.0)
     if table is not None:
         turning = columns < 2 * HALF
-        angles = table + tl.load(positions + row).to(tl.int64) * (2 * HALF) + columns % HALF
+        position = row if positions is None else tl.load(positions + row).to(tl.int64)
+        angles = table + position * (2 * HALF) + columns % HALF
         cos, sin = tl.load(angles, turning, 0.0), tl.load(angles + HALF, turning, 0.0)
         partner = tl.load(source + (columns + HALF) % (2 * HALF), inside & turning, 0.0).to(tl.float32)
         turned = x.to(tl.float32) * cos + partner * tl.where(columns < HALF, -sin, sin)
@@ -54,7 +55,7 @@ def _rotary(
     tl.store(values + cached, x, inside & (heads >= HEADS + KV_HEADS))
 
 
-def rotary(qkv: Tensor, positions: Tensor, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+def rotary(qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
     _, kv_heads, block_size, size = cache.keys.shape
     all_heads, padded = qkv.shape[1] // size, triton.next_power_of_2(size)
     heads, tile_heads = all_heads - 2 * kv_heads, max(_ELEMENTS // padded, 1)

@@ -138,6 +138,7 @@ TL_INLINE float weigh(const AttentionArgs& a, float* scores, long visible, float
   TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
     const Ints keys = lane_numbers() + (int32_t)(v * kLanes);
     scaled[v] = load(scores + v * kLanes) * a.scale;
+    if (a.cap) scaled[v] = (sigmoid(scaled[v] * (2 / a.cap)) * 2.f - 1.f) * a.cap;
     if (a.slopes) scaled[v] = madd(__builtin_convertvector(keys - (int32_t)(visible - 1), Vec), splat(slope), scaled[v]);
     if (expired > 0) scaled[v] = keys < (int32_t)expired ? splat(-INFINITY) : scaled[v];
     if (visible < kSpan) scaled[v] = keep_first(scaled[v], visible - v * kLanes, -INFINITY);
@@ -176,7 +177,7 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
       memcpy(queries + row * padded, from + head * size, size * sizeof(float));
       peaks[row] = -INFINITY;
       slopes[row] = a.slopes ? a.slopes[first_column / size + head] : 0.f;
-      key_counts[row] = tile.first_key_count + token;
+      key_counts[row] = greater(tile.first_key_count + token, tile.open_count);
     }
   }
 

@@ -1,4 +1,4 @@
-// RMSNorm and LayerNorm of one row.
+// RMSNorm and LayerNorm of one row, or of each head in it.
 //
 // Order. Lane i sums elements i, i + kLanes, ... and the lanes are folded at the end. LayerNorm
 // subtracts the mean before it squares.
@@ -9,10 +9,10 @@
 namespace tokenloom {
 namespace {
 
-void norm(const NormArgs& a, long row) {
-  const float* x = a.x.data + row * a.x.stride;
-  float* out = a.out.data + row * a.out.stride;
-  const long width = a.width;
+void norm_part(const NormArgs& a, long row, long first) {
+  const float* x = a.x.data + row * a.x.stride + first;
+  float* out = a.out.data + row * a.out.stride + first;
+  const long width = a.size;
 
   Vec total = {}, squares = {};
   if (a.center)
@@ -24,10 +24,15 @@ void norm(const NormArgs& a, long row) {
   }
   const float scale = 1.f / sqrtf(sum_of(squares) / width + a.eps);
   for (long i = 0; i < width; i += kLanes) {
-    Vec value = (load_up_to(x + i, width - i) - mean) * scale * load_up_to(a.weight + i, width - i);
-    if (a.bias) value += load_up_to(a.bias + i, width - i);
+    Vec value = (load_up_to(x + i, width - i) - mean) * scale * load_up_to(a.weight + first + i, width - i);
+    if (a.bias) value += load_up_to(a.bias + first + i, width - i);
     store_up_to(out + i, value, width - i);
   }
+}
+
+void norm(const NormArgs& a, long row) {
+  for (long first = 0; first < a.normed; first += a.size) norm_part(a, row, first);
+  memcpy(a.out.data + row * a.out.stride + a.normed, a.x.data + row * a.x.stride + a.normed, (a.width - a.normed) * sizeof(float));
 }
 
 }  // namespace

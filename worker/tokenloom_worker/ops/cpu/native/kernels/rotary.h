@@ -26,7 +26,7 @@ void rotary(const RotaryArgs& a, long row) {
   const long size = cache.head_size, block_size = cache.block_size;
   const float* queries = a.qkv.data + row * a.qkv.stride;
   const float *keys = queries + a.query_heads * size, *values = keys + cache.heads * size;
-  const float* angles = a.table + a.positions[row] * a.rotary_size;
+  const float* angles = a.table.data + (a.positions ? a.positions[row] : row) * a.table.stride;
   for (long head = 0; head < a.query_heads; head++)
     rotate_head(queries + head * size, a.queries.data + row * a.queries.stride + head * size, angles, a.rotary_size, size);
 

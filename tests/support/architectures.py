@@ -1,0 +1,234 @@
+"""A tiny checkpoint of every architecture and layout, each with an independent oracle.
+
+Where transformers has no class, a model of one that it has is rewritten in the family's own names and layout.
+"""
+
+import json
+import math
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support import chatglm1
+from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, load_oracle, save_tiny
+
+WIDE = {"hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "max_position_embeddings": 512}
+GROUPED = WIDE | {"num_attention_heads": 6, "num_key_value_heads": 2, "pad_token_id": None}
+UNGROUPED = GROUPED | {"num_key_value_heads": 6}
+SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
+GPT = {"n_embd": 128, "n_head": 8, "n_layer": 2, "n_positions": 512}
+OPT = SIZES | {"ffn_dim": 136, "max_position_embeddings": 512, "word_embed_proj_dim": 96}
+FALCON = SIZES | {"max_position_embeddings": 512}
+
+
+def native(family, config=None, drop=(), **options):
+    """Saved by transformers, perhaps with its config.json then spelled another way."""
+
+    def save(folder):
+        oracle = load_oracle(save_tiny(folder, family, **options))
+        edit_json(folder / "config.json", drop=drop, **config or {})
+        return oracle
+
+    return save
+
+
+def rewritten(family, options, config, fused=None, renamed=(), prepare=lambda oracle: oracle):
+    """`fused` is a module name, and a function of the query, key and value tensors."""
+
+    def rewrite(tensors):
+        for name in [name for name in tensors if fused and "q_proj" in name]:
+            parts = [tensors.pop(name.replace("q_proj", f"{kind}_proj")) for kind in "qkv"]
+            tensors[name.replace("q_proj", fused[0])] = fused[1](*parts)
+        for old, new in renamed:
+            tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+        return tensors
+
+    def save(folder):
+        oracle = prepare(load_oracle(save_tiny(folder, family, **options)))
+        edit_tensors(folder, rewrite)
+        (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 1} | config))
+        return oracle
+
+    return save
+
+
+def stacked(*parts):
+    return torch.cat(parts)
+
+
+def grouped(*parts, groups):
+    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+
+
+def unit_head(oracle):
+    oracle.lm_head.weight.data /= oracle.lm_head.weight.data.norm(dim=1, keepdim=True)
+    return oracle
+
+
+def with_alibi(oracle):
+    """Position 0 turns nothing. These are the slopes of six heads."""
+    slopes = 2 ** -torch.tensor([2.0, 4, 6, 8, 1, 3])
+
+    def call(ids):
+        distance = torch.arange(ids.shape[1]) - torch.arange(ids.shape[1])[:, None]
+        mask = (slopes[:, None, None] * distance).masked_fill(distance > 0, -math.inf)
+        return oracle(ids, position_ids=torch.zeros_like(ids), attention_mask=mask[None])
+
+    return call
+
+
+def at_positions(scale):
+    return lambda oracle: lambda ids: oracle(ids, position_ids=torch.arange(ids.shape[1])[None] * scale)
+
+
+def baichuan(prepare=lambda oracle: oracle, **config):
+    base = WIDE | {"model_type": "baichuan", "num_attention_heads": 6, "architectures": ["BaichuanForCausalLM"]}
+    return rewritten("llama", UNGROUPED, base | config, ("W_pack", stacked), prepare=prepare)
+
+
+def chatglm(theta=10000, prepare=lambda oracle: oracle, kv_heads=2, **config):
+    rope = {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.5}
+    options = GROUPED | {"head_dim": 16, "num_key_value_heads": kv_heads, "rms_norm_eps": 1e-5, "rope_parameters": rope}
+    base = {"model_type": "chatglm", "hidden_size": 96, "num_layers": 2, "ffn_hidden_size": 136, "kv_channels": 16}
+    base |= {"num_attention_heads": 6, "padded_vocab_size": VOCAB_SIZE, "seq_length": 512, "add_qkv_bias": True}
+    base |= {"multi_query_attention": kv_heads < 6, "multi_query_group_num": 2}
+    names = {"model.embed_tokens": "transformer.embedding.word_embeddings", "model.norm": "model.final_layernorm"}
+    names |= {r"^model\.": "transformer.encoder.", "self_attn": "self_attention", "o_proj": "dense"}
+    names |= {"gate_up_proj": "dense_h_to_4h", "down_proj": "dense_4h_to_h", "lm_head": "transformer.output_layer"}
+    layout = stacked if kv_heads < 6 else partial(grouped, groups=6)
+    return rewritten("glm", options, base | config, ("query_key_value", layout), names.items(), prepare)
+
+
+def internlm2(**config):
+    names = {"embed_tokens": "tok_embeddings", "input_layernorm": "attention_norm", "self_attn": "attention"}
+    names |= {"o_proj": "wo", "post_attention_layernorm": "ffn_norm", "mlp": "feed_forward", "lm_head": "output"}
+    names |= {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+    options, fused = GROUPED | {"rope_parameters": {"rope_theta": 1e6}}, ("wqkv", partial(grouped, groups=2))
+    return rewritten("llama", options, GROUPED | {"rope_theta": 1000000, "bias": False} | config, fused, names.items())
+
+
+def qwen(**config):
+    names = {"model.embed_tokens": "model.wte", "model.norm": "model.ln_f", "model.layers": "model.h"}
+    names |= {r"^model\.": "transformer.", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}
+    names |= {"self_attn": "attn", "o_proj|down_proj": "c_proj", "gate_proj": "w2", "up_proj": "w1"}
+    base = SIZES | {"model_type": "qwen", "intermediate_size": 272, "kv_channels": 16, "seq_length": 256}
+    return rewritten(
+        "qwen2", UNGROUPED, base | {"max_position_embeddings": 512} | config, ("c_attn", stacked), names.items()
+    )
+
+
+def first_chatglm(folder):
+    save_tiny(folder, "llama")  # for its tokenizer
+    tensors = chatglm1.random_weights()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(chatglm1.CONFIG))
+    return lambda ids: SimpleNamespace(logits=chatglm1.logits(tensors, ids[0].tolist())[None])
+
+
+OLD_FALCON = {"drop": ["num_hidden_layers", "num_attention_heads", "new_decoder_architecture", "num_kv_heads"]}
+FAMILIES = {
+    "llama": native("llama"),
+    "gpt2": native("gpt2"),
+    "gpt_neox": native("gpt_neox"),
+    "mistral": native("mistral", **GROUPED, sliding_window=20),
+    "mistral with no window": native("mistral", **GROUPED, sliding_window=None, head_dim=24),
+    "qwen2": native("qwen2", **GROUPED, tie_word_embeddings=True),
+    "qwen2 with an unused window": native("qwen2", {"sliding_window": 9}, ["layer_types"], **GROUPED),
+    "qwen2 with a late window": native(
+        "qwen2", drop=["layer_types"], **GROUPED, use_sliding_window=True, sliding_window=9, max_window_layers=1
+    ),
+    "qwen3": native("qwen3", **GROUPED, head_dim=24),
+    "qwen3 with biases and layer types": native(
+        "qwen3",
+        **GROUPED,
+        head_dim=8,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=70,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
+    "opt": native("opt", **OPT),
+    "opt 350m": native("opt", **OPT | {"word_embed_proj_dim": 40}, do_layer_norm_before=False),
+    "opt with nothing spare": native(
+        "opt", **OPT, enable_bias=False, layer_norm_elementwise_affine=False, _remove_final_layer_norm=True
+    ),
+    "stablelm": native("stablelm", **GROUPED),
+    "stablelm 2": native("stablelm", **GROUPED, use_qkv_bias=True, qk_layernorm=True, use_parallel_residual=True),
+    "stablelm_epoch": native(
+        "stablelm",
+        {"model_type": "stablelm_epoch", "rope_pct": 0.5, "norm_eps": 0.1},
+        ["rope_parameters", "partial_rotary_factor", "layer_norm_eps"],
+        **GROUPED,
+        partial_rotary_factor=0.5,
+        layer_norm_eps=0.1,
+    ),
+    "bloom": native("bloom", **SIZES),
+    "bloom with normed residuals": native(
+        "bloom",
+        {"n_embed": 96, "num_attention_heads": 6},
+        ["hidden_size", "n_head"],
+        **SIZES,
+        apply_residual_connection_post_layernorm=True,
+    ),
+    "falcon 7b": native("falcon", **FALCON),
+    "falcon 40b": native("falcon", **FALCON, new_decoder_architecture=True, num_kv_heads=2),
+    "falcon 11b": native("falcon", **FALCON, new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
+    "falcon rw": native("falcon", **FALCON, multi_query=False, parallel_attn=False, alibi=True, bias=True),
+    "RefinedWebModel": native(
+        "falcon", {"model_type": "RefinedWebModel", "n_layer": 2, "n_head": 6}, **OLD_FALCON, **FALCON
+    ),
+    "RefinedWeb": native(
+        "falcon",
+        {"model_type": "RefinedWeb", "n_layer": 2, "n_head": 6, "n_head_kv": 2},
+        **OLD_FALCON,
+        **FALCON,
+        new_decoder_architecture=True,
+        num_kv_heads=2,
+    ),
+    "starcoder": native("gpt_bigcode", **GPT),
+    "gpt_bigcode with every head": native("gpt_bigcode", **GPT, multi_query=False),
+    "moss": native("codegen", {"model_type": "moss", "wbits": 32}, **GPT, rotary_dim=8),
+    "chatglm1": first_chatglm,
+    "chatglm2": chatglm(),
+    "chatglm2 32k": chatglm(prepare=at_positions(1 / 16), rope_ratio=16, seq_length=32768),
+    "chatglm3 32k": chatglm(theta=500000, rope_ratio=50, seq_length=32768),
+    "chatglm2 with every head": chatglm(kv_heads=6),
+    "baichuan 7b": baichuan(architectures=["BaiChuanForCausalLM"]),
+    "baichuan 13b": baichuan(with_alibi, model_max_length=512, max_position_embeddings=None),
+    "baichuan2 7b": baichuan(unit_head, alibi=False, norm_head=True),
+    "baichuan2 13b": baichuan(lambda oracle: with_alibi(unit_head(oracle)), norm_head=True),
+    "internlm": rewritten(
+        "llama",
+        UNGROUPED | {"attention_bias": True, "rope_parameters": {"rope_theta": 500}},
+        UNGROUPED | {"model_type": "internlm", "rotary": {"base": 500, "type": "dynamic"}},
+    ),
+    "internlm2": internlm2(model_type="internlm2", rope_scaling={"type": "dynamic", "factor": 2.0}),
+    "early internlm2": internlm2(model_type="internlm", architectures=["InternLM2ForCausalLM"]),
+    "aquila": rewritten("llama", GROUPED, GROUPED | {"model_type": "aquila"}),
+    "xverse": rewritten("llama", UNGROUPED, WIDE | {"model_type": "xverse", "num_attention_heads": 6}),
+    "qwen": qwen(),
+}
+MODULES = {
+    "gemma": native("gemma", **GROUPED, head_dim=24),
+    "gemma2": native(
+        "gemma2", **GROUPED, head_dim=16, sliding_window=20, attn_logit_softcapping=2.0, query_pre_attn_scalar=9
+    ),
+    "phi": native("phi", **GROUPED),
+    "mixtral": native("mixtral", **GROUPED, num_local_experts=4, sliding_window=30),
+}
+ARCHITECTURES = FAMILIES | MODULES
+# transformers rounds this one's ALiBi to bfloat16.
+TOLERANCES = {"falcon rw": 0.05}
+
+
+def prompts_for(name, prompts):
+    if name != "chatglm1":
+        return prompts
+    plain = [[token for token in prompt if token < chatglm1.MASK] for prompt in prompts]
+    *others, last = plain
+    return [[*each, chatglm1.GMASK, chatglm1.SOP] for each in others] + [
+        [*last[:9], chatglm1.MASK, *last[9:], chatglm1.SOP, 5]
+    ]

@@ -1,0 +1,94 @@
+"""Gets a rank's weights onto its device: from the checkpoint, from the weight cache, or as a transformers module."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom.sizes import format_size
+from tokenloom_worker.discovery import Model
+from tokenloom_worker.models.loader import Loader, Progress
+from tokenloom_worker.models.network import Network
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.parallel.peers import Peers
+from tokenloom_worker.parallel.world import World
+from tokenloom_worker.weights.cache import Converted, WeightCache, default_folder
+from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.dummy import DummyCheckpoint
+from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.formats.dense import DenseFormat
+from tokenloom_worker.weights.stored import StoredCheckpoint
+
+log = logging.getLogger(__name__)
+
+_CACHE_SIZE = 32 << 30
+
+
+@dataclass(frozen=True)
+class Weights:
+    options: EngineOptions
+    model: Model
+    checkpoint: Checkpoint
+    dtype: torch.dtype
+    device: Device
+    world: World
+    peers: Peers | None
+
+    def load(self, progress: Progress) -> tuple[Network, Mapping[str, int]]:
+        """The network, and the checksums of what it was made from."""
+        model, checkpoint, split = self.model, self.checkpoint, self.world.split
+        if not isinstance(model.build, TensorNames):
+            from tokenloom_worker.models.fallback import loader as fallback
+
+            module = fallback.read_module(model.build, checkpoint.paths, self.options.variant, self.dtype)
+            self._require_room(sum(parameter.nbytes for parameter in module.parameters()) // split.shards)
+            checksums = self.world.collect(fallback.checksums(module))[0]
+            with self.world.first_steps(self.options.step_timeout):
+                return fallback.serve_module(
+                    model.build, module, model.share, self.device, split.shard, self.peers
+                ), checksums
+
+        loader = Loader(
+            model.spec, model.build, model.share, checkpoint, DenseFormat(self.device.ops, self.dtype), self.device
+        )
+        checkpoint.expect(loader.shapes())
+        self._require_room(loader.nbytes())
+
+        def convert() -> Converted:
+            return Converted(loader.convert(progress), checkpoint.checksums)
+
+        cache = self._cache()
+        recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
+        converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
+        return loader.build(converted.tensors, model.context, self.peers), converted.checksums
+
+    def _require_room(self, needed: int) -> None:
+        if needed > (free := self.device.free_memory()):
+            raise StartupError(
+                f"the weights need {format_size(needed)}, but {self.device.place} has {format_size(free)} free; "
+                "--tensor-parallel-size or --pipeline-parallel-size would spread them"
+            )
+
+    def _cache(self) -> WeightCache | None:
+        options, paths = self.options, self.checkpoint.paths
+        # Such files are already what the cache would hold, and a device with memory of its own shares no pages.
+        ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1
+        ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
+        if not options.weight_cache or not paths or ready:
+            return None
+        folder = Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
+        return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE)
+
+
+def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
+    if options.load_format != "dummy":
+        prefix = model.build.prefix if isinstance(model.build, TensorNames) else ""
+        return StoredCheckpoint(model.source.name, find_weight_files(model.source, options.variant), prefix)
+    log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
+    declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
+    return DummyCheckpoint(getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32)

@@ -1,0 +1,114 @@
+"""Finds an architecture's transformers class, and refuses from its config what paged attention cannot serve."""
+
+import json
+import logging
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import transformers
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec
+from tokenloom_worker.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: Any
+    module_class: Any
+    spec: ModelSpec  # its sizes and windows; the arithmetic is the module's
+
+    def refusal(self, reason: str) -> StartupError:
+        return _refusal(self.name, reason)
+
+
+def _refusal(name: str, reason: str) -> StartupError:
+    return StartupError(f"model_type {name!r} has no family here, and cannot run as a transformers module: {reason}")
+
+
+def find_architecture(source: Source, given: Config, options: EngineOptions) -> Architecture:
+    name = given.values["model_type"]
+    try:
+        config, module_class = _classes(source, given, options.trust_remote_code)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise _refusal(name, f"{type(error).__name__}: {error}") from None
+    text = config.get_text_config()
+    if config.is_encoder_decoder:
+        raise _refusal(name, "it is an encoder-decoder model")
+    if other := sorted(set(getattr(text, "layer_types", None) or ()) - set(_LAYER_TYPES)):
+        raise _refusal(name, f"it has layers of type {', '.join(other)}")
+    if getattr(text, "kv_lora_rank", None):
+        raise _refusal(name, "it has latent attention")
+    if not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in _files(module_class)):
+        raise _refusal(name, f"{module_class.__name__} has no standard attention that ours could stand in for")
+    return Architecture(name, config, module_class, _read_spec(name, text, module_class))
+
+
+def _classes(source: Source, given: Config, trusted: bool) -> tuple[Any, Any]:
+    name, remote = given.values["model_type"], given.section("auto_map")
+    # transformers writes infinity as an object.
+    text = json.dumps(given.values | dict.fromkeys(given.nulls))
+    values = json.loads(text, object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each)
+    if name in transformers.CONFIG_MAPPING:
+        config = transformers.CONFIG_MAPPING[name].from_dict(values)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise _refusal(name, "it is not a causal language model")
+        return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not {"AutoConfig", "AutoModelForCausalLM"} <= remote.keys():
+        raise _refusal(name, f"transformers {transformers.__version__} does not know it")
+    if not trusted:
+        raise _refusal(name, "it brings its own code, which runs only with --trust-remote-code")
+    config_class, module_class = (_remote_class(source, remote[key]) for key in ("AutoConfig", "AutoModelForCausalLM"))
+    return config_class.from_dict(values), module_class
+
+
+def _remote_class(source: Source, reference: str) -> Any:
+    """Its files are fetched by name, so that they come from the same commit as the weights."""
+    from transformers import dynamic_module_utils as dynamic
+
+    wanted, paths = [reference.rpartition(".")[0]], {}
+    for module in wanted:
+        if not (path := source.find(f"{module}.py", essential=True)):
+            raise StartupError(f"{source.name} lacks {module}.py, which its auto_map needs")
+        paths[module] = path
+        wanted += set(dynamic.get_relative_imports(path)) - set(wanted)
+    return dynamic.get_class_from_dynamic_module(reference, paths[wanted[0]].parent)
+
+
+def _files(module_class: type) -> list[ModuleType]:
+    """That define it, short of what all models inherit."""
+    own = set(module_class.__mro__) - {*transformers.PreTrainedModel.__mro__, transformers.GenerationMixin}
+    return [sys.modules[each.__module__] for each in own]
+
+
+def _read_spec(name: str, text: Any, module_class: type) -> ModelSpec:
+    keys = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
+    config = Config({key: getattr(text, key, None) for key in (*keys, "max_position_embeddings")})
+    hidden, heads, layers = (config.count(key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+    positions, rope = config.count("max_position_embeddings", 2048), getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        positions = rope["original_max_position_embeddings"]
+        log.warning(
+            "past %d positions %s would rotate a batch by its longest request, so that is the limit", positions, name
+        )
+    window = getattr(text, "sliding_window", None) if getattr(text, "use_sliding_window", True) else None
+    if not any(hasattr(file, "create_sliding_window_causal_mask") for file in _files(module_class)):
+        window = None  # some configs have one that their model ignores
+    types = getattr(text, "layer_types", None) or _LAYER_TYPES[1:] * layers
+    windows = tuple(window if kind == "sliding_attention" else None for kind in types)
+    head_size = config.count("head_dim", hidden // heads)
+    attention = AttentionSpec(heads, config.count("num_key_value_heads", heads), head_size, windows=windows)
+    return ModelSpec(
+        config.count("vocab_size"), hidden, layers, positions, attention, MlpSpec(hidden, "none"), NormSpec(0)
+    )

@@ -1,0 +1,108 @@
+"""Runs a transformers module on a batch, as one long sequence whose attention is ours."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+
+from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.ops.interface import AttentionRule, Device, ForwardBatch, LayerCache
+
+ATTENTION = "tokenloom"
+_HARMLESS = ("position_ids", "cache_position")  # tensors that modules hand to every attention function
+
+
+class UnsupportedError(Exception):
+    """The module does what paged attention cannot."""
+
+
+@dataclass
+class _Pass:
+    network: "ModuleNetwork"
+    batch: ForwardBatch
+    caches: Mapping[int, LayerCache]
+    layer: int = 0
+
+
+def _attend(
+    module: Any,
+    queries: Tensor,  # [1, heads, tokens, head size], rotated
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    paged: _Pass = module.paged
+    if paged.layer not in paged.caches:
+        raise UnsupportedError("it attends more than once in a layer")
+    (device, spec, share), batch = (paged.network.device, paged.network.spec, paged.network.share), paged.batch
+    cache, size = paged.caches[paged.layer], spec.attention.head_size
+    extra = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS]
+    if extra or attention_mask is not None:
+        raise UnsupportedError(f"its attention takes {', '.join(extra) or 'a mask of its own'}")
+    if False in (options.get("is_causal"), getattr(module, "is_causal", True)):
+        raise UnsupportedError("its attention is not causal")
+    shapes = [(each.shape[1], each.shape[3]) for each in (queries, keys, values)]
+    if shapes != [(len(heads), size) for heads in (share.heads, share.kv_heads, share.kv_heads)]:
+        raise UnsupportedError(f"the heads of layer {paged.layer}, {shapes}, are not those that its config gives")
+
+    window = options.get("sliding_window", spec.attention.windows and spec.attention.windows[paged.layer])
+    rule = AttentionRule(options.get("scaling") or size**-0.5, window, cap=options.get("softcap"))
+    qkv = torch.cat([each[0].transpose(0, 1) for each in (queries, keys, values)], 1).flatten(1)
+    own = device.ops.rotary(qkv.to(device.activation_dtype), None, batch.slots, None, cache)
+    paged.layer += 1
+    return device.ops.attention(own, cache, batch.sequences, rule).to(queries.dtype).reshape(
+        1, len(own), -1, size
+    ), None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attend)
+
+
+@dataclass
+class ModuleNetwork:
+    recordable: ClassVar[bool] = False
+
+    spec: ModelSpec
+    share: Share
+    device: Device
+    module: Any
+    _output_type: Any = field(default=None, init=False)
+
+    @cached_property
+    def _attending(self) -> list[Any]:
+        return [block for block in self.module.get_decoder().modules() if hasattr(block, "config")]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.module.parameters())
+
+    def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
+        batch = batch._replace(sequences=self.device.ops.schedule(batch.sequences, len(batch.positions)))
+        ids, positions, paged = batch.token_ids[None].long(), batch.positions[None].long(), _Pass(self, batch, caches)
+        for block in self._attending:  # not every module hands a caller's arguments down to its attention
+            block.paged = paged
+        output = self.module.get_decoder()(input_ids=ids, position_ids=positions, use_cache=False)
+        if paged.layer != len(layers):
+            raise UnsupportedError(f"only {paged.layer} of its {len(layers)} layers have attention")
+        self._output_type = type(output)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden.index_select(0, batch.logit_rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The module's own forward pass with its layers stood in for, since many scale or cap their logits there."""
+        decoder = self.module.get_decoder()
+        decoder.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden[None])
+        try:
+            ids = torch.zeros((1, len(hidden)), dtype=torch.int64, device=hidden.device)
+            logits: Tensor = self.module(input_ids=ids, use_cache=False).logits[0]
+        finally:
+            del decoder.forward
+        if padding := -logits.shape[1] % 16:  # rows start where the kernels were compiled for
+            logits = torch.nn.functional.pad(logits, (0, padding))
+        return logits.to(self.device.activation_dtype)

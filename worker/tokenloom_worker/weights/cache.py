@@ -1,0 +1,137 @@
+"""Keeps converted weights on disk, so that a later start maps them instead, and workers share their pages."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from tokenloom.sizes import format_size
+from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 64  # pages of each source file that count towards its state
+
+
+@dataclass(frozen=True)
+class Converted:
+    tensors: Mapping[str, Tensor]
+    checksums: Mapping[str, int]  # of what was read to make them
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tokenloom/weights"
+
+
+@dataclass(frozen=True)
+class WeightCache:
+    """Whatever goes wrong here costs time, and never the start."""
+
+    folder: Path
+    limit: int  # bytes
+
+    def get(self, sources: Sequence[Path], recipe: str, convert: Callable[[], Converted]) -> Converted:
+        """`recipe` names all else that the result depends on. A change to the sources replaces their entry."""
+        path, state = self.folder / f"{entry_name(sources, recipe)}.weights", source_state(sources)
+        with contextlib.ExitStack() as held:
+            # Before the lock too, since the folder may be read-only.
+            if found := self._open(path, state, quiet=True):
+                return found
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_locked(path))  # a worker that starts beside this one waits, then shares
+            except OSError as error:
+                log.warning("the weight cache in %s cannot be used (%s); see --weight-cache-dir", self.folder, error)
+                return convert()
+            if found := self._open(path, state, quiet=False):
+                return found
+            converted = convert()
+            if not self._write(path, state, converted):
+                return converted
+            checksums = converted.checksums
+            del converted
+            return Converted(MappedTensors(path).tensors, checksums)
+
+    def _open(self, path: Path, state: str, quiet: bool) -> Converted | None:
+        try:
+            mapped = MappedTensors(path)
+            if mapped.notes["state"] != state:
+                raise UnusableError("is of other weights than the model has now")
+            mapped.verify()
+        except (UnusableError, OSError) as error:
+            if not quiet and not isinstance(error, FileNotFoundError):
+                log.warning("rebuilding %s, which %s", path, error)
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()  # for eviction
+        log.info("mapped the converted weights in %s", path)
+        return Converted(mapped.tensors, mapped.notes["checksums"])
+
+    def _write(self, path: Path, state: str, converted: Converted) -> bool:
+        size, partial = sum(tensor.nbytes for tensor in converted.tensors.values()), path.with_suffix(".partial")
+        try:
+            path.unlink(missing_ok=True)
+            if size > self.limit:
+                log.info("not caching %s of weights, which is over --weight-cache-size", format_size(size))
+                return False
+            self._evict(self.limit - size, path)
+            if size > shutil.disk_usage(self.folder).free // 2:
+                log.warning("not caching the weights, which would take over half the free space of %s", self.folder)
+                return False
+            with partial.open("wb") as file:
+                write_tensors(file, converted.tensors, {"state": state, "checksums": converted.checksums})
+            partial.replace(path)  # with no fsync: checksums find what a power cut leaves
+        except OSError as error:
+            log.warning("the weights could not be cached in %s (%s); see --weight-cache-dir", self.folder, error)
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            return False
+        return True
+
+    def _evict(self, room: int, own: Path) -> None:
+        """The least recently used go first. A worker that has one mapped keeps it until it ends."""
+        entries = []
+        for path in (*self.folder.glob("*.weights"), *self.folder.glob("*.partial")):
+            with contextlib.suppress(FileNotFoundError, BlockingIOError):
+                if path.suffix == ".weights":
+                    entries.append((path.stat(), path))
+                elif path.stem != own.stem:
+                    with _locked(path, fcntl.LOCK_NB):  # so its writer has died
+                        path.unlink()
+        for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
+            if (room := room - status.st_size) < 0:
+                path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        yield
+
+
+def entry_name(sources: Sequence[Path], recipe: str) -> str:
+    return hashlib.sha256(b"\n".join([recipe.encode(), *map(_location, sources)])).hexdigest()[:32]
+
+
+def _location(path: Path) -> bytes:
+    return bytes(path.resolve())
+
+
+def source_state(sources: Sequence[Path]) -> str:
+    """Sizes, times and a sample of the content, since images and archives may give all files one time."""
+    states = []
+    for path in sources:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            pages = (os.pread(file.fileno(), 4096, status.st_size * index // _SAMPLES) for index in range(_SAMPLES))
+            states.append(f"{status.st_size} {status.st_mtime_ns} {zlib.crc32(b''.join(pages))}")
+    return ", ".join(states)

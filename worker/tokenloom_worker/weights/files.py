@@ -1,0 +1,132 @@
+"""Finds a model's weight files, and opens safetensors and PyTorch ones alike."""
+
+import contextlib
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.weights.hub import NotCachedError
+from tokenloom_worker.weights.source import Source, read_json
+
+_NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
+_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    shape: tuple[int, ...]
+    dtype: str  # torch's name, for the types that can be loaded
+
+
+class WeightFile(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    def outlines(self) -> Mapping[str, Outline]: ...
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        """Gives something to slice. The file is mapped anew, since pages that stayed mapped would count as memory."""
+
+
+def find_weight_files(source: Source, variant: str | None) -> list[WeightFile]:
+    """Safetensors win over PyTorch files, and a single file over shards."""
+    tag, unknown = f".{variant}" if variant else "", None
+    names = [
+        (name, kind) for stem, kind in _NAMES for name in (f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json")
+    ]
+    for name, kind in names:
+        try:
+            path = source.find(name, essential=True)
+        except NotCachedError as error:  # a later form may be
+            path, unknown = None, error
+        if path:
+            return [_weight_file(each, kind) for each in (_shards(source, name) if name.endswith(".json") else [path])]
+    raise unknown or StartupError(f"{source.name} has no weights: none of {', '.join(name for name, _ in names)}")
+
+
+def _shards(source: Source, index: str) -> list[Path]:
+    places = (read_json(source, index) or {}).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+        raise StartupError(f"{index} of {source.name} has no usable weight_map")
+    shards = {name: source.find(name, essential=True) for name in sorted(set(places.values()))}
+    if missing := [name for name, path in shards.items() if path is None]:
+        raise StartupError(f"{source.name} lacks shards that its index names: {', '.join(missing)}")
+    return [path for path in shards.values() if path]
+
+
+def _weight_file(path: Path, extension: str) -> WeightFile:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
+    return _Safetensors(path) if extension == "safetensors" else _Pickled(path)
+
+
+@dataclass(frozen=True)
+class _Safetensors:
+    path: Path
+
+    def outlines(self) -> dict[str, Outline]:
+        try:
+            with safe_open(self.path, "pt") as file:
+                views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                return {
+                    name: Outline(tuple(view.get_shape()), _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype()))
+                    for name, view in views.items()
+                }
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"{self.path} is not a whole safetensors file ({error}); download it again") from None
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        with safe_open(self.path, "pt") as file:
+            yield file.get_slice(name)
+
+
+class _Pickled:
+    """Read weights-only: a file that names any code but torch's own tensor builders is refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._rewritten: Any = None
+
+    def outlines(self) -> dict[str, Outline]:
+        try:
+            content = self._load()
+        except Exception as error:  # torch has no one type for this
+            if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
+                raise StartupError(
+                    f"{self.path} holds more than weights, and is not run (it names {code[1]})"
+                ) from None
+            reason = str(error).partition(". ")[0][:100] or type(error).__name__
+            raise StartupError(f"{self.path} is not a whole PyTorch file ({reason}); download it again") from None
+        if not isinstance(content, Mapping):
+            raise StartupError(f"{self.path} holds a {type(content).__name__}, not tensors by name")
+        tensors = {name: each for name, each in content.items() if isinstance(each, Tensor)}
+        return {
+            name: Outline(tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()
+        }
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[Tensor]:
+        if not self._rewritten and not zipfile.is_zipfile(self.path):
+            # The format before torch 1.6 cannot be mapped, and would be read whole for each tensor.
+            content, self._rewritten = self._load(), tempfile.NamedTemporaryFile()  # noqa: SIM115
+            torch.save(content, self._rewritten.name)
+            del content
+        return contextlib.nullcontext(self._load()[name].detach())
+
+    def _load(self) -> Any:
+        path = self._rewritten.name if self._rewritten else self.path
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

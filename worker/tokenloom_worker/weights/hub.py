@@ -1,0 +1,109 @@
+"""Files on the Hugging Face hub. A repository is never listed, which mirrors often do not allow."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+
+class NotCachedError(StartupError):
+    """Whether the model has a file cannot be found out."""
+
+
+@dataclass(frozen=True)
+class HubSettings:
+    """What is unset follows the hub client's variables and its stored login."""
+
+    revision: str | None = None
+    folder: str | None = None
+    token: str | None = field(default=None, repr=False)
+    offline: bool = False
+
+    @staticmethod
+    def of(options: EngineOptions) -> "HubSettings":
+        return HubSettings(options.revision, options.download_dir, options.hub_token, options.offline)
+
+
+class Hub:
+    def __init__(self, name: str, settings: HubSettings, first: str) -> None:
+        import huggingface_hub as hub
+
+        self.name = name
+        self._settings, self._first = settings, first
+        self._offline = settings.offline or hub.is_offline_mode()
+        self._commit: str | None = None  # all files come from this one; None if the hub is out of reach
+        if self._offline:
+            if not isinstance(self._cached(first), str):
+                raise StartupError(f"model {name!r} is neither a folder nor in the download cache, and this is offline")
+            return
+        try:
+            # Asked once and without retries: the client would spend half a minute on each absent file.
+            hub.get_hf_file_metadata(
+                hub.hf_hub_url(name, first, revision=settings.revision), settings.token, timeout=10
+            )
+            # By branch, so that the cache notes which commit that is.
+            self._commit = self._download(first, settings.revision).parents[first.count("/")].name
+        except Exception as error:  # the hub client passes on the errors of its HTTP library
+            if not isinstance(self._cached(first), str):
+                raise self._failure(first, error) from None
+            log.warning("using the cached copy of %s, since the hub did not answer for it: %s", name, _reason(error))
+
+    def find(self, file: str, essential: bool = False) -> Path | None:
+        if self._commit is None:
+            cached = self._cached(file)
+            # Offline, the cache is all there is, and other tools fill it without recording what is absent.
+            if cached is None and not self._offline:
+                if essential:
+                    raise NotCachedError(f"the download of {self.name} is incomplete, and the hub is out of reach")
+                log.warning("%s is not in the cache; going on as if %s had none", file, self.name)
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return self._download(file, self._commit)
+        except Exception as error:
+            if _status(error) == 404:
+                return None
+            raise self._failure(file, error) from None
+
+    def _download(self, file: str, revision: str | None) -> Path:
+        import huggingface_hub as hub
+
+        settings = self._settings
+        return Path(
+            hub.hf_hub_download(self.name, file, revision=revision, cache_dir=settings.folder, token=settings.token)
+        )
+
+    def _cached(self, file: str) -> object:
+        """A path, a recorded absence, or None."""
+        import huggingface_hub as hub
+
+        return hub.try_to_load_from_cache(self.name, file, self._settings.folder, self._settings.revision)
+
+    def _failure(self, file: str, error: Exception) -> StartupError:
+        from huggingface_hub import errors
+
+        causes = (error, error.__cause__)
+        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+            return StartupError(f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or --hub-token")
+        if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
+            return StartupError(f"--revision is {self._settings.revision!r}, which {self.name} does not have")
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return StartupError(f"{self.name} has no {file}")
+        if file == self._first and _status(error) in (401, 403, 404):
+            return StartupError(
+                f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {_status(error)}); "
+                "check the name, or set HF_TOKEN if it is private"
+            )
+        return StartupError(f"cannot download {file} of {self.name}: {_reason(error)}")
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]

@@ -1,0 +1,88 @@
+"""A checkpoint in files, read one tensor at a time."""
+
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.weights.checkpoint import Region, Shapes
+from tokenloom_worker.weights.files import Outline, WeightFile
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_LISTED_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class _Entry:
+    file: WeightFile
+    name: str  # as stored
+    outline: Outline
+
+
+class StoredCheckpoint:
+    def __init__(self, name: str, files: Sequence[WeightFile], prefix: str) -> None:
+        self._name = name
+        self._entries = {
+            stored.removeprefix(prefix): _Entry(file, stored, outline)
+            for file in files
+            for stored, outline in file.outlines().items()
+        }
+        self.paths = [file.path for file in files]
+        self.checksums: dict[str, int] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest weight."""
+        weights = [entry.outline for name, entry in self._entries.items() if not name.endswith("bias")]
+        floats = [outline for outline in weights if outline.dtype in _DTYPES]
+        largest = max(floats, key=lambda outline: math.prod(outline.shape), default=Outline((), "float32"))
+        dtype: torch.dtype = getattr(torch, largest.dtype)
+        return dtype
+
+    def expect(self, shapes: Shapes) -> None:
+        problems = []
+        for name, shape in shapes.items():
+            entry = self._entries.get(name)
+            if entry is None:
+                problems.append(f"{name} is missing")
+            elif entry.outline.shape != shape:
+                problems.append(f"{entry.name} is {list(entry.outline.shape)}, not {list(shape)}")
+            elif entry.outline.dtype not in _DTYPES:
+                problems.append(f"{entry.name} is {entry.outline.dtype}, not a 16- or 32-bit float")
+        # Saved masks, rotary tables and extra heads are skipped. Skipping a bias or a layer would change the model.
+        modules = {name.rpartition(".")[0] for name in shapes}
+        extra = (name for name in self._entries if name not in shapes)
+        problems += [
+            f"{self._entries[name].name} has no place"
+            for name in extra
+            if name.removesuffix(".bias") in modules or re.search(r"\.\d+\..*\.weight$", name)
+        ]
+        refuse_weights(self._name, problems)
+
+    def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
+        entry = self._entries[name]
+        with entry.file.open(entry.name) as stored:
+            tensors: list[Tensor] = [stored[region or slice(None)].contiguous() for region in regions]
+        for region, tensor in zip(regions, tensors, strict=True):
+            self.checksums[f"{name}{region}"] = checksum(tensor)
+        return tensors
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
+
+
+def refuse_weights(model: str, problems: Sequence[str]) -> None:
+    """Raises if there are any."""
+    if problems:
+        more = f"; and {len(problems) - _LISTED_PROBLEMS} more" if len(problems) > _LISTED_PROBLEMS else ""
+        listed = "; ".join(problems[:_LISTED_PROBLEMS])
+        raise StartupError(f"the weights of {model} do not match its config.json: {listed}{more}")
