@@ -14,7 +14,9 @@ A flag wins over its variable. In a variable, commas separate the items of a lis
 `scripts/options_page.py` writes this page."""
 )
 for name, command in commands().items():
-    print(f"\n## `tokenloom {name}`\n\n{command.help}\n\n| option | default | meaning |\n|---|---|---|")
+    print(f"\n## `tokenloom {name}`\n\n{command.help}")
+    if command.groups:
+        print("\n| option | default | meaning |\n|---|---|---|")
     for option in (option for group in command.groups for option in options_of(group)):
-        usage = option.flag if option.positional else f"{option.flag} {option.metavar}".strip()
+        usage = option.flag if option.positional else f"{option.flag} {option.metavar}".strip().replace("|", "\\|")
         print(f"| `{usage}` | {option.shown_default} | {option.help} |")

@@ -103,7 +103,8 @@ class Pipeline:
         tokens = TokenRequest(
             prompt, sampling, dict.fromkeys(range(request.n), ()), request.priority, request.cache_salt
         )
-        return Prepared(request.request_id or uuid.uuid4().hex, model, tokens, tuple(request.stop), arrived)
+        stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
+        return Prepared(request.request_id or uuid.uuid4().hex, model, tokens, stops, arrived)
 
     async def _encode(
         self, model: ServedModel, prompt: str | None, messages: Sequence[Message], limit: int, special: bool = True

@@ -75,8 +75,12 @@ class DoctorOptions:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(DEFAULT_MODEL, "A hub name or a folder.", metavar="MODEL", positional=True)
+    model: str = option(DEFAULT_MODEL, "A hub name, a folder or a preset.", metavar="MODEL", positional=True)
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
+    chat_template: str | None = option(
+        None, "A built-in chat format or a Jinja file. Unset: the checkpoint's own.", metavar="NAME|FILE"
+    )
+    tokenizer: str | None = option(None, "Where the tokenizer's files are. Unset: in MODEL.", metavar="NAME|FOLDER")
     device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", _device, "DEVICE")
     dtype: str = option(
         "auto",

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
+
 
 class FinishReason(enum.IntEnum):
     """Numbered as on the wire."""
@@ -88,8 +90,11 @@ class ModelCard:
     vocab_size: int
     eos_token_ids: Sequence[int]
     sampling_defaults: Mapping[str, float]
-    tokenizer: str  # the text of tokenizer.json, or empty
-    chat_template: str
+    tokenizer: str  # in the form of tokenizer.json; or else
+    sentencepiece: SentencePieceRules | None  # or neither
+    chat_template: str  # Jinja; or else
+    chat_format: ChatFormat | None  # or neither
+    infilling: Infilling | None
     special_tokens: Mapping[str, str]
     device: str
     kernels: str

@@ -1,9 +1,10 @@
 """Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, TypeVar, cast
 
+from tokenloom.text_rules import AddedToken, ChatFormat, Infilling, SentencePieceRules
 from tokenloom.tokens import FinishReason, Load, ModelCard, Sampling, TokenEvent, TokenRequest, TokenScore
 from tokenloom.v1 import inference_pb2
 from tokenloom.worker.v1 import worker_pb2
@@ -117,7 +118,30 @@ def decode_load(message: worker_pb2.Load) -> Load:
 
 
 def encode_card(card: ModelCard) -> worker_pb2.ModelCard:
-    return worker_pb2.ModelCard(**_fields_of(ModelCard, card))
+    return worker_pb2.ModelCard(**asdict(card))
+
+
+def _decode_sentencepiece(message: worker_pb2.SentencePieceRules) -> SentencePieceRules:
+    containers: dict[str, Any] = {
+        "added": tuple(AddedToken(**_fields_of(AddedToken, token)) for token in message.added),
+        "before": tuple(message.before),
+        "after": tuple(message.after),
+        "stand_ins": dict(message.stand_ins),
+    }
+    return SentencePieceRules(**_fields_of(SentencePieceRules, message) | containers)
+
+
+def _decode_chat_format(message: worker_pb2.ChatFormat) -> ChatFormat:
+    others: dict[str, Any] = {
+        "default_system": message.default_system if message.HasField("default_system") else None,
+        "stops": tuple(message.stops),
+    }
+    return ChatFormat(**_fields_of(ChatFormat, message) | others)
+
+
+def _decode_infilling(message: worker_pb2.Infilling) -> Infilling:
+    containers: dict[str, Any] = {"opening": tuple(message.opening)}
+    return Infilling(**_fields_of(Infilling, message) | containers)
 
 
 def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
@@ -125,5 +149,8 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
         "eos_token_ids": tuple(message.eos_token_ids),
         "sampling_defaults": dict(message.sampling_defaults),
         "special_tokens": dict(message.special_tokens),
+        "sentencepiece": _decode_sentencepiece(message.sentencepiece) if message.HasField("sentencepiece") else None,
+        "chat_format": _decode_chat_format(message.chat_format) if message.HasField("chat_format") else None,
+        "infilling": _decode_infilling(message.infilling) if message.HasField("infilling") else None,
     }
     return ModelCard(**_fields_of(ModelCard, message) | containers)

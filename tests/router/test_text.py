@@ -11,8 +11,8 @@ from tokenloom.request import Message
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
 from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.json_tokenizer import JsonTokenizer
 from tokenloom_router.text.stop_strings import StopScanner
-from tokenloom_router.text.tokenizer import Tokenizer
 
 BYTES = byte_level()
 both_kinds = pytest.mark.parametrize("library", [BYTES, sentencepiece()], ids=["byte-level", "sentencepiece"])
@@ -27,7 +27,7 @@ def ids(library, text):
 def stream(library, tokens, prompt=(BOS,), stops=(), tokenizer=None, **sampling):
     """The deltas of a choice whose worker sends `tokens` one by one, the last at the token limit."""
     request = TokenRequest(prompt, Sampling(max_tokens=len(tokens), **sampling))
-    choice, deltas = Choice(0, request, tokenizer or Tokenizer(library.to_str()), stops), []
+    choice, deltas = Choice(0, request, tokenizer or JsonTokenizer(library.to_str()), stops), []
     for count, token in enumerate(tokens, 1):
         if not choice.finish_reason:
             choice.add(TokenEvent(0, 0, [token], finish_reason=FinishReason.LENGTH if count == len(tokens) else None))
@@ -77,7 +77,7 @@ def test_a_stop_token_is_counted_but_adds_no_text():
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"])
 def test_streamed_text_equals_the_librarys_decoding_of_any_tokens(model):
     library = Library.from_file(hf_hub_download(model, "tokenizer.json"))
-    tokenizer, size = Tokenizer(library.to_str()), library.get_vocab_size()
+    tokenizer, size = JsonTokenizer(library.to_str()), library.get_vocab_size()
 
     # The first ids are single bytes, and the last are added tokens.
     @given(st.lists(st.integers(0, 300) | st.integers(0, size) | st.integers(size - 30, size + 30), min_size=1))
@@ -138,11 +138,11 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_not_applied():
     library = byte_level()
     library.enable_truncation(4)
     library.enable_padding(length=20)
-    assert Tokenizer(library.to_str()).encode("abcdefgh", True) == BYTES.encode("abcdefgh").ids
+    assert JsonTokenizer(library.to_str()).encode("abcdefgh", True) == BYTES.encode("abcdefgh").ids
 
 
 def test_a_text_far_past_the_limit_is_recognised_without_encoding_it_all(monkeypatch):
-    tokenizer, encoded = Tokenizer(BYTES.to_str()), []
+    tokenizer, encoded = JsonTokenizer(BYTES.to_str()), []
     assert not tokenizer.surely_exceeds("ENDING" * 10_000, 10_000)  # exactly at the limit, with cuts inside tokens
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, special: encoded.append(len(text)) or encode(text, special))

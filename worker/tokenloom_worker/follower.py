@@ -9,6 +9,7 @@ import threading
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
+from tokenloom.presets import apply_preset
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, tell_supervisor
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.loading import load_stage
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 def run_rank(options: EngineOptions, split: Split, colocated: int) -> int:
     """Returns the exit status. The work runs on another thread, which may be blocked for good by then."""
+    options = apply_preset(options)
     endings: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # each a reason, or None if all is well
     world = World(split, lost=endings.put, stop=lambda: endings.put(None))
 

@@ -7,18 +7,19 @@ import signal
 from collections.abc import Callable
 
 from tokenloom.options import EngineOptions
+from tokenloom.presets import apply_preset, find_preset
 from tokenloom.sizes import format_size
 from tokenloom.tokens import ModelCard
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.engine import Engine
 from tokenloom_worker.loading import load_stage
 from tokenloom_worker.models.loader import Progress
-from tokenloom_worker.models.text_files import read_text_files
 from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.scheduler import Scheduler
+from tokenloom_worker.text.files import read_text_files
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +42,11 @@ def start_engine(
 
 
 def _start(options: EngineOptions, world: World, colocated: int, progress: Progress) -> Engine:
-    split = world.split
+    split, preset, options = world.split, find_preset(options.model), apply_preset(options)
     if split.launched and split.ranks > 1:
         world.join()  # first, so that other machines hear of whatever goes wrong
     model = find_model(options, split)
-    text = read_text_files(model.source, model.config, model.spec.vocab_size)
+    text = read_text_files(model.source, model.config, model.spec.vocab_size, options, preset)
     if not split.launched and split.ranks > 1:
         world.start(Children(options, colocated))
     loaded = load_stage(options, model, world, colocated, progress)
@@ -63,7 +64,10 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         eos_token_ids=text.eos_token_ids,
         sampling_defaults=text.sampling_defaults,
         tokenizer=text.tokenizer,
+        sentencepiece=text.sentencepiece,
         chat_template=text.chat_template,
+        chat_format=text.chat_format,
+        infilling=text.infilling,
         special_tokens=text.special_tokens,
         device=str(device.place),
         kernels=device.kernels,

@@ -107,7 +107,8 @@ class WorkerLink:
             async for update in call:
                 if update.HasField("model"):
                     card = wire.decode_card(update.model)
-                    self._set_model(ServedModel(replace(card, tokenizer=""), await self._text_for(card)))
+                    slim = replace(card, tokenizer="", sentencepiece=None)
+                    self._set_model(ServedModel(slim, await self._text_for(card)))
                 if update.draining and self.model:
                     log.info("worker %s is draining", self.address)
                     self._set_model(None)

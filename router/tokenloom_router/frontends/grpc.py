@@ -79,7 +79,7 @@ class InferenceService(InferenceServicer):
                 max_model_len=card.max_model_len,
                 vocab_size=card.vocab_size,
                 has_tokenizer=served.text.tokenizer is not None,
-                has_chat_template=served.text.template is not None,
+                has_chat_template=served.text.can_chat,
                 reproducible=True,
             )
             model = models.setdefault((card.name, card.fingerprint), described)

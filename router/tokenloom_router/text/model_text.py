@@ -3,10 +3,14 @@
 import logging
 from collections.abc import Sequence
 
-from tokenloom.errors import InvalidArgumentError
+from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message
 from tokenloom.tokens import ModelCard
+from tokenloom_router.text.chat_format import lay_out
 from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.infilling import encode_infilling
+from tokenloom_router.text.json_tokenizer import JsonTokenizer
+from tokenloom_router.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from tokenloom_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -17,18 +21,25 @@ class ModelText:
 
     def __init__(self, card: ModelCard) -> None:
         self.tokenizer: Tokenizer | None = None
-        self.template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        self.can_chat = bool(card.chat_template or card.chat_format)
+        self.chat_stops = tuple(card.chat_format.stops) if card.chat_format else ()
+        self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        self._format = card.chat_format
+        self._infilling = card.infilling
         self._name = card.name
+        self._lack = "has none"
         try:
-            self.tokenizer = Tokenizer(card.tokenizer) if card.tokenizer else None
-        except Exception as error:  # the library raises nothing more specific
-            log.error(
-                "the tokenizer.json of %s cannot be read, so it is served as token ids only: %s", card.name, error
-            )
+            if card.sentencepiece:
+                self.tokenizer = SentencePieceTokenizer(card.sentencepiece)
+            elif card.tokenizer:
+                self.tokenizer = JsonTokenizer(card.tokenizer, literal=card.chat_format is not None)
+        except Exception as error:  # the libraries raise nothing more specific
+            self._lack = f"has one that cannot be read: {quote(str(error), 200)}"
+            log.error("the tokenizer of %s cannot be read, so it is served as token ids only: %s", card.name, error)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidArgumentError(f"{field} needs a tokenizer, and {self._name} has none; use token ids")
+            raise InvalidArgumentError(f"{field} needs a tokenizer, and {self._name} {self._lack}; use token ids")
         return self.tokenizer
 
     def encode(
@@ -37,10 +48,24 @@ class ModelText:
         """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
         field = "messages" if prompt is None else "prompt"
         tokenizer = self.need_tokenizer(field)
-        if prompt is None:
-            if self.template is None:
-                raise InvalidArgumentError(f"messages needs a chat template, and {self._name} has none; send a prompt")
-            prompt, add_special_tokens = self.template.render(messages), False  # the template has them
-        if tokenizer.surely_exceeds(prompt, limit):
-            raise InvalidArgumentError(f"{field} has {len(prompt)} characters, which make more than {limit} tokens")
-        return tokenizer.encode(prompt, add_special_tokens)
+
+        def fitting(text: str, literal: bool = False) -> str:
+            if tokenizer.surely_exceeds(text, limit, literal):
+                raise InvalidArgumentError(f"{field} has {len(text)} characters, which make more than {limit} tokens")
+            return text
+
+        if prompt is not None:
+            if self._infilling and self._infilling.marker in prompt:
+                return encode_infilling(tokenizer, self._infilling, fitting(prompt), add_special_tokens)
+            return tokenizer.encode(fitting(prompt), add_special_tokens)
+        if self._template:
+            return tokenizer.encode(fitting(self._template.render(messages)), False)  # the template has the markers
+        if self._format is None:
+            raise InvalidArgumentError(
+                f"messages needs a chat template, and {self._name} has none; "
+                "send a prompt, or start the server with --chat-template NAME|FILE"
+            )
+        items = lay_out(self._format, messages)
+        fitting("".join(item for item in items if isinstance(item, str)), literal=True)
+        encoded = (tokenizer.encode_literal(item) if isinstance(item, str) else [item] for item in items)
+        return [token for ids in encoded for token in ids]

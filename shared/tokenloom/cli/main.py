@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from tokenloom.cli import bench, calls, serve
+from tokenloom.cli import bench, calls, models, serve
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command, add_flags, read_flags
 from tokenloom.serving.lifecycle import report_error
@@ -36,7 +36,7 @@ def commands() -> dict[str, Command]:
     """The router's and the worker's commands arrive as entry points, since this package may not import them."""
     servers = {entry.name: entry.load() for entry in _distribution()[1]}
     clients = {"generate": calls.GENERATE, "chat": calls.CHAT, "status": calls.STATUS, "bench": bench.COMMAND}
-    return {"serve": serve.COMMAND, **servers, **clients}
+    return {"serve": serve.COMMAND, **servers, "models": models.COMMAND, **clients}
 
 
 def main() -> None:

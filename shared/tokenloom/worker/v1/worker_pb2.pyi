@@ -395,14 +395,18 @@ class ModelCard(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     REPRODUCIBLE_FIELD_NUMBER: _builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    SENTENCEPIECE_FIELD_NUMBER: _builtins.int
+    CHAT_FORMAT_FIELD_NUMBER: _builtins.int
+    INFILLING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
     max_model_len: _builtins.int
     vocab_size: _builtins.int
     tokenizer: _builtins.str
-    """The text of tokenizer.json; empty if the model has none."""
+    """In the form of tokenizer.json. A model has this, or sentencepiece, or neither."""
     chat_template: _builtins.str
+    """Jinja. A model has this, or chat_format, or neither."""
     device: _builtins.str
     kernels: _builtins.str
     reproducible: _builtins.bool
@@ -417,6 +421,12 @@ class ModelCard(_message.Message):
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Variables for the chat template, such as bos_token."""
 
+    @_builtins.property
+    def sentencepiece(self) -> Global___SentencePieceRules: ...
+    @_builtins.property
+    def chat_format(self) -> Global___ChatFormat: ...
+    @_builtins.property
+    def infilling(self) -> Global___Infilling: ...
     def __init__(
         self,
         *,
@@ -434,14 +444,207 @@ class ModelCard(_message.Message):
         kernels: _builtins.str = ...,
         reproducible: _builtins.bool = ...,
         max_batch_size: _builtins.int = ...,
+        sentencepiece: Global___SentencePieceRules | None = ...,
+        chat_format: Global___ChatFormat | None = ...,
+        infilling: Global___Infilling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "infilling", b"infilling", "sentencepiece", b"sentencepiece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "infilling", b"infilling", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelCard: _TypeAlias = ModelCard  # noqa: Y015
+
+@_typing.final
+class SentencePieceRules(_message.Message):
+    """The next four are the types of tokenloom/text_rules.py, which explains their fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StandInsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    ID_OFFSET_FIELD_NUMBER: _builtins.int
+    STAND_INS_FIELD_NUMBER: _builtins.int
+    SPACE_AT_START_FIELD_NUMBER: _builtins.int
+    SPACE_AFTER_ADDED_FIELD_NUMBER: _builtins.int
+    model: _builtins.bytes
+    id_offset: _builtins.int
+    space_at_start: _builtins.bool
+    space_after_added: _builtins.bool
+    @_builtins.property
+    def added(self) -> _containers.RepeatedCompositeFieldContainer[Global___AddedToken]: ...
+    @_builtins.property
+    def before(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stand_ins(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.bytes = ...,
+        added: _abc.Iterable[Global___AddedToken] | None = ...,
+        before: _abc.Iterable[_builtins.int] | None = ...,
+        after: _abc.Iterable[_builtins.int] | None = ...,
+        id_offset: _builtins.int = ...,
+        stand_ins: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        space_at_start: _builtins.bool = ...,
+        space_after_added: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "after", b"after", "before", b"before", "id_offset", b"id_offset", "model", b"model", "space_after_added", b"space_after_added", "space_at_start", b"space_at_start", "stand_ins", b"stand_ins"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SentencePieceRules: _TypeAlias = SentencePieceRules  # noqa: Y015
+
+@_typing.final
+class AddedToken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    SPECIAL_FIELD_NUMBER: _builtins.int
+    MATCHED_FIELD_NUMBER: _builtins.int
+    ONLY_AFTER_FIELD_NUMBER: _builtins.int
+    SINGLE_WORD_FIELD_NUMBER: _builtins.int
+    LSTRIP_FIELD_NUMBER: _builtins.int
+    RSTRIP_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    text: _builtins.str
+    special: _builtins.bool
+    matched: _builtins.bool
+    only_after: _builtins.str
+    single_word: _builtins.bool
+    lstrip: _builtins.bool
+    rstrip: _builtins.bool
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        text: _builtins.str = ...,
+        special: _builtins.bool = ...,
+        matched: _builtins.bool = ...,
+        only_after: _builtins.str = ...,
+        single_word: _builtins.bool = ...,
+        lstrip: _builtins.bool = ...,
+        rstrip: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "lstrip", b"lstrip", "matched", b"matched", "only_after", b"only_after", "rstrip", b"rstrip", "single_word", b"single_word", "special", b"special", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddedToken: _TypeAlias = AddedToken  # noqa: Y015
+
+@_typing.final
+class ChatFormat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    DEFAULT_SYSTEM_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LONE_USER_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    ASSISTANT_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    FIRST_ROUND_FIELD_NUMBER: _builtins.int
+    STOPS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    opening: _builtins.str
+    system: _builtins.str
+    default_system: _builtins.str
+    user: _builtins.str
+    lone_user: _builtins.str
+    tool: _builtins.str
+    assistant: _builtins.str
+    closing: _builtins.str
+    first_round: _builtins.int
+    @_builtins.property
+    def stops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        opening: _builtins.str = ...,
+        system: _builtins.str = ...,
+        default_system: _builtins.str | None = ...,
+        user: _builtins.str = ...,
+        lone_user: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        assistant: _builtins.str = ...,
+        closing: _builtins.str = ...,
+        first_round: _builtins.int = ...,
+        stops: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_system", b"_default_system", "default_system", b"default_system"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_system", b"_default_system", "assistant", b"assistant", "closing", b"closing", "default_system", b"default_system", "first_round", b"first_round", "lone_user", b"lone_user", "name", b"name", "opening", b"opening", "stops", b"stops", "system", b"system", "tool", b"tool", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__default_system: _TypeAlias = _typing.Literal["default_system"]  # noqa: Y015
+    _WhichOneofArgType__default_system: _TypeAlias = _typing.Literal["_default_system", b"_default_system"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_system) -> _WhichOneofReturnType__default_system | None: ...
+
+Global___ChatFormat: _TypeAlias = ChatFormat  # noqa: Y015
+
+@_typing.final
+class Infilling(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MARKER_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    MIDDLE_FIELD_NUMBER: _builtins.int
+    marker: _builtins.str
+    prefix: _builtins.int
+    suffix: _builtins.int
+    middle: _builtins.int
+    @_builtins.property
+    def opening(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        marker: _builtins.str = ...,
+        opening: _abc.Iterable[_builtins.int] | None = ...,
+        prefix: _builtins.int = ...,
+        suffix: _builtins.int = ...,
+        middle: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["marker", b"marker", "middle", b"middle", "opening", b"opening", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Infilling: _TypeAlias = Infilling  # noqa: Y015
 
 @_typing.final
 class GetMetricsRequest(_message.Message):

@@ -1,0 +1,59 @@
+"""Lays messages out in a built-in chat format, as token ids and the texts between them."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.request import Message
+from tokenloom.text_rules import ChatFormat
+
+_FIELD = re.compile(r"\{(text|stripped|round|\||\d+)\}")
+
+
+def lay_out(form: ChatFormat, messages: Sequence[Message]) -> list[str | int]:
+    """Each text is to be encoded on its own."""
+    laid: list[str | int | None] = []
+    items = (item for part in _parts(form, messages) for item in _fill(*part))
+    for is_text, group in itertools.groupby(items, lambda item: isinstance(item, str)):
+        run = list(group)
+        laid += ["".join(map(str, run))] if is_text else run
+    return [item for item in laid if item is not None and item != ""]
+
+
+def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str, str, int]]:
+    """Each with its message's text and the number of its exchange."""
+
+    def refuse(index: int, reason: str) -> InvalidArgumentError:
+        role = messages[index].role
+        return InvalidArgumentError(f"messages[{index}].role is {role!r}, but the chat format {form.name} {reason}")
+
+    yield form.opening, "", 0
+    first = int(messages[0].role in ("system", "developer"))
+    system = messages[0].content if first else form.default_system
+    if system and not form.system:
+        raise refuse(0, "has no system text")
+    if system or form.default_system is not None:
+        yield form.system, system or "", 0
+
+    asking = {"user": (len(messages) - first == 1 and form.lone_user) or form.user, "tool": form.tool}
+    for turn, message in enumerate(messages[first:]):
+        if message.role in ("system", "developer"):
+            raise refuse(first + turn, "takes a system text only as the first message")
+        if message.role == "tool" and not form.tool:
+            raise refuse(first + turn, "has no tool results")
+        if message.role == "assistant" and not form.assistant:
+            raise refuse(first + turn, "takes one question and no history")
+        if (message.role == "assistant") != (turn % 2 == 1):
+            raise refuse(first + turn, "needs user and assistant to take turns, the user first")
+        yield asking.get(message.role, form.assistant), message.content, form.first_round + turn // 2
+    if messages[-1].role not in asking:
+        raise refuse(len(messages) - 1, "needs the last message to be the user's")
+    yield form.closing, "", 0
+
+
+def _fill(part: str, text: str, exchange: int) -> Iterator[str | int | None]:
+    """None divides two texts."""
+    values = {"text": text, "stripped": text.strip(), "round": str(exchange), "|": None}
+    for index, piece in enumerate(_FIELD.split(part)):
+        yield piece if index % 2 == 0 else int(piece) if piece.isdecimal() else values[piece]

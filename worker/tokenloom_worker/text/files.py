@@ -1,0 +1,173 @@
+"""Reads what a router needs to know of a model: tokenizer, chat template, stop ids and sampling defaults."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom.errors import StartupError, quote
+from tokenloom.options import EngineOptions
+from tokenloom.presets import UNTUNED, Preset
+from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.text.chat import Binding, implied_format
+from tokenloom_worker.text.formats import FORMATS, LLAMA_FORMATS
+from tokenloom_worker.text.json_files import read_tiktoken, read_tokenizer_json, read_vocab_and_merges
+from tokenloom_worker.text.sentencepiece_files import read_ice_text, read_tokenizer_model
+from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary
+from tokenloom_worker.weights.source import Source, open_source, read_json, read_text
+
+log = logging.getLogger(__name__)
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# The first file that exists decides.
+_READERS = {
+    "tokenizer.json": read_tokenizer_json,
+    "tokenizer.model": read_tokenizer_model,
+    "ice_text.model": read_ice_text,
+    "qwen.tiktoken": read_tiktoken,
+    "vocab.json": read_vocab_and_merges,
+}
+_KNOWN_CODE = ("baichuan", "chatglm", "internlm", "internlm2", "moss", "qwen")
+_INFILLING_TOKENS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFiles:
+    """Its repr goes into the fingerprint, so it holds contents and no paths."""
+
+    tokenizer: str = ""
+    sentencepiece: SentencePieceRules | None = None
+    chat_template: str = ""
+    chat_format: ChatFormat | None = None
+    infilling: Infilling | None = None
+    special_tokens: Mapping[str, str]
+    eos_token_ids: Sequence[int]
+    sampling_defaults: Mapping[str, float]
+
+
+def read_text_files(
+    source: Source, config: Config, vocab_size: int, options: EngineOptions, preset: Preset | None = None
+) -> TextFiles:
+    """Chat follows the first of: --chat-template, the checkpoint's template, the preset, what the files imply."""
+    generation = Config(read_json(source, "generation_config.json") or {}, "generation_config.json")
+    defaults = {key: generation.number(key) for key in _SAMPLING_DEFAULTS if key in generation}
+    if not generation.flag("do_sample", True):
+        defaults["temperature"] = 0.0
+    ends = {token for file in (config, generation) for token in _eos(file) if 0 <= token < vocab_size}
+
+    if preset and preset.note == UNTUNED:
+        log.warning("%s is not tuned for chat; give tuned weights as MODEL, with --chat-template", preset.checkpoint)
+    chosen, template = _chat_option(options.chat_template)
+    name = chosen or (preset.chat_format if preset else "")
+    files = _tokenizer_files(source, config, options, name)
+    vocabulary = _read_vocabulary(files)
+    if vocabulary is None:
+        lack = f"{files.source.name} has no tokenizer (none of {', '.join(_READERS)})"
+        if options.tokenizer or options.chat_template:
+            raise StartupError(f"{lack}; give --tokenizer a folder or a hub name that has one")
+        log.warning("%s, so it takes and gives token ids only", lack)
+        return TextFiles(special_tokens={}, eos_token_ids=sorted(ends), sampling_defaults=defaults)
+
+    if not chosen and not template:
+        template = _own_template(files.source) or (_own_template(source) if options.tokenizer else "")
+    chat_format = None
+    if found := name or implied_format(files, vocabulary, generation, ends):
+        binding = Binding(found, vocabulary, generation, vocab_size)
+        ends.update(binding.stop_token_ids())  # the model ends its turns with these under any template
+        chat_format = None if template else _built_in(binding, found, asked_for=bool(name))
+    infilling = _infilling(vocabulary, vocab_size)
+    # Some configs have the wrong end-of-sequence id, so the tokenizer's counts too.
+    closers = (vocabulary.names.get("eos_token", ""), _INFILLING_TOKENS[-1] if infilling else "")
+    ends.update(vocabulary.ids[text] for text in closers if text and vocabulary.ids.get(text, vocab_size) < vocab_size)
+    return TextFiles(
+        tokenizer=vocabulary.definition,
+        sentencepiece=vocabulary.sentencepiece,
+        chat_template=template,
+        chat_format=chat_format,
+        infilling=infilling,
+        special_tokens=vocabulary.names,
+        eos_token_ids=sorted(ends),
+        sampling_defaults=defaults,
+    )
+
+
+def _built_in(binding: Binding, name: str, asked_for: bool) -> ChatFormat | None:
+    if missing := binding.missing_tokens():
+        lack = f"the chat format {name} needs the tokens {', '.join(missing)}, which this model lacks"
+        if asked_for:
+            raise StartupError(f"{lack}; choose another with --chat-template")
+        log.warning("%s, so it takes no messages", lack)
+        return None
+    log.info("chat requests use the built-in format %s", name)
+    return binding.chat_format()
+
+
+def _chat_option(given: str | None) -> tuple[str, str]:
+    """A built-in format's name, or a template's text."""
+    if given is None or given in FORMATS:
+        return given or "", ""
+    path = os.path.expanduser(given)
+    if not os.path.exists(path):
+        raise StartupError(
+            f"--chat-template is {quote(given, 200)}, which is neither a file nor one of the formats "
+            + ", ".join(FORMATS)
+        )
+    try:
+        template = Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--chat-template is {given!r}, which cannot be read: {error}") from None
+    if "messages" not in template:
+        raise StartupError(f"--chat-template is {given!r}, which is no Jinja chat template: it never uses `messages`")
+    return "", template
+
+
+def _tokenizer_files(source: Source, config: Config, options: EngineOptions, chat_format: str) -> TokenizerFiles:
+    if options.tokenizer:
+        try:
+            source = open_source(options.tokenizer)
+        except StartupError as error:
+            raise StartupError(f"--tokenizer cannot be opened: {error}") from None
+        config = Config(read_json(source, "config.json") or config.values)
+    given = Config(read_json(source, "tokenizer_config.json") or {}).values
+    settings = Config((read_json(source, "special_tokens_map.json") or {}) | given, "tokenizer_config.json")
+    return TokenizerFiles(source, settings, config, chat_format, llama_names=chat_format in LLAMA_FORMATS)
+
+
+def _read_vocabulary(files: TokenizerFiles) -> Vocabulary | None:
+    for file, read in _READERS.items():
+        if vocabulary := read(files):
+            if file != "tokenizer.json" and "auto_map" in files.settings and files.kind not in _KNOWN_CODE:
+                log.warning("%s has tokenizer code of its own, which is not run; ids may differ", files.source.name)
+            return vocabulary
+    return None
+
+
+def _infilling(vocabulary: Vocabulary, vocab_size: int) -> Infilling | None:
+    """Some Code Llamas cannot fill in: their tokenizer may list the markers, but the model has no rows for them."""
+    prefix, suffix, middle, end = (vocabulary.ids.get(text, vocab_size) for text in _INFILLING_TOKENS)
+    if max(prefix, suffix, middle, end) >= vocab_size:
+        return None
+    marker = vocabulary.names.get("fill_token", "<FILL_ME>")
+    return Infilling(marker=marker, opening=vocabulary.before, prefix=prefix, suffix=suffix, middle=middle)
+
+
+def _own_template(source: Source) -> str:
+    if text := read_text(source, "chat_template.jinja"):
+        return text
+    settings = Config(read_json(source, "tokenizer_config.json") or {}, "tokenizer_config.json")
+    template = settings.values.get("chat_template", "")
+    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+        template = next((entry.get("template") for entry in template if entry.get("name") == "default"), "")
+    if not isinstance(template, str):
+        raise settings.error("chat_template", "a string or a list of named templates")
+    return template
+
+
+def _eos(config: Config) -> list[int]:
+    value = config.values.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in tokens):
+        raise config.error("eos_token_id", "a token id or a list of them")
+    return tokens

@@ -1,0 +1,147 @@
+"""Reads tokenizer.json, and rewrites the byte-level vocabularies (vocab.json, qwen.tiktoken) in its form."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenloom.byte_alphabet import BYTE_OF
+from tokenloom.text_rules import AddedToken
+from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary, is_id
+from tokenloom_worker.weights.source import read_json
+
+_QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_END = "<|endoftext|>"
+_QWEN_SPECIAL = (_END, "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
+
+
+def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
+    if (text := files.text("tokenizer.json")) is None:
+        return None
+    try:
+        definition = json.loads(text)
+        vocab, added = definition["model"]["vocab"], definition.get("added_tokens") or []
+        ids = dict(vocab) if isinstance(vocab, dict) else {piece: token for token, (piece, _) in enumerate(vocab)}
+        ids |= {entry["content"]: entry["id"] for entry in added}
+        if not all(map(is_id, ids.values())):
+            raise ValueError("its vocabulary must map tokens to ids")
+        before = _opening_ids(definition.get("post_processor"))
+    except ValueError as error:
+        raise files.damaged("tokenizer.json", error) from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise files.damaged("tokenizer.json", f"it does not describe a tokenizer ({error!r})") from None
+    names = files.names(ids, {})
+    if files.llama_names and before and (bos := ids.get(names.get("bos_token", ""), before[0])) != before[0]:
+        before = (bos,)
+        text = json.dumps(definition | {"post_processor": _post_processor(before, ())})
+    special = [entry["content"] for entry in added if entry.get("special")]
+    return Vocabulary(ids=ids, special=special, names=names, before=before, definition=text)
+
+
+def read_vocab_and_merges(files: TokenizerFiles) -> Vocabulary | None:
+    """GPT-2's files, which OPT, MOSS and Qwen2 have too."""
+    if files.read("vocab.json") is None:
+        return None
+    ids = read_json(files.source, "vocab.json") or {}
+    if not ids or not all(map(is_id, ids.values())):
+        raise files.damaged("vocab.json", "it must map tokens to ids")
+    if (lines := files.text("merges.txt")) is None:
+        raise files.damaged("vocab.json", "merges.txt is missing")
+    merges = []
+    for number, line in enumerate(lines.split("\n"), 1):
+        if not line or (number == 1 and line.startswith("#version")):
+            continue
+        pair = line.split(" ")
+        if len(pair) != 2 or any(token not in ids for token in (*pair, "".join(pair))):
+            raise files.damaged("merges.txt", f"line {number} is not a pair of tokens that vocab.json joins")
+        merges.append(pair)
+    if not merges:
+        raise files.damaged("merges.txt", "it is empty")
+    qwen, opt = files.kind.startswith("qwen"), files.config.values.get("model_type") == "opt"
+    keys = ("eos_token", "unk_token") if qwen else ("bos_token", "eos_token", "unk_token")
+    names = files.names(ids, dict.fromkeys(keys, "</s>" if opt else _END))
+    model = {"vocab": ids, "merges": merges}
+    return _byte_level(files, model, files.added_tokens(ids, names), names, qwen, adds_bos=opt)
+
+
+def read_tiktoken(files: TokenizerFiles) -> Vocabulary | None:
+    """Qwen 1's file: a token's bytes in base64 and its rank, on each line. The special tokens follow the last."""
+    if (content := files.read("qwen.tiktoken")) is None:
+        return None
+    alphabet = {byte: character for character, byte in BYTE_OF.items()}
+    ids: dict[str, int] = {}
+    for line in filter(None, content.splitlines()):
+        try:
+            token, rank = line.split()
+            if int(rank) != len(ids):
+                raise ValueError
+            ids[base64.b64decode(token, validate=True).decode("latin-1").translate(alphabet)] = int(rank)
+        except ValueError:
+            raise files.damaged("qwen.tiktoken", f"line {len(ids) + 1} is not a token and its rank") from None
+    if not ids.keys() >= BYTE_OF.keys():
+        raise files.damaged("qwen.tiktoken", "some bytes have no token")
+    # tiktoken joins the neighbours whose join has the lowest rank, so every way to cut a token in two is a merge.
+    cuts = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
+    merges = [pair for pair in cuts if pair[0] in ids and pair[1] in ids]
+    special = {text: token for token, text in enumerate(_QWEN_SPECIAL, len(ids))}
+    names = files.names(ids | special, {"eos_token": _END})
+    added = {text: AddedToken(id=token, text=text) for text, token in special.items()}
+    added = {token.text: token for token in files.added_tokens(ids, names)} | added
+    model = {"vocab": ids, "merges": merges, "ignore_merges": True}
+    return _byte_level(files, model, list(added.values()), names, qwen=True, adds_bos=False)
+
+
+def _byte_level(
+    files: TokenizerFiles,
+    model: Mapping[str, Any],
+    added: Sequence[AddedToken],
+    names: Mapping[str, str],
+    qwen: bool,
+    adds_bos: bool,
+) -> Vocabulary:
+    # The library keeps an added token's id only if the model has the token too.
+    ids = model["vocab"] | {token.text: token.id for token in added}
+    if len(set(ids.values())) < len(ids):
+        raise files.damaged("the vocabulary", "two of its tokens, added ones included, have one id")
+    before, after = files.marker("bos_token", adds_bos, ids, names), files.marker("eos_token", False, ids, names)
+    space = files.settings.flag("add_prefix_space", False)
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": space and not qwen, "trim_offsets": False}
+    split = {"type": "Split", "pattern": {"Regex": _QWEN_PATTERN}, "behavior": "Isolated", "invert": False}
+    steps = [split, to_bytes | {"use_regex": False}] if qwen else [to_bytes | {"use_regex": True}]
+    definition = {
+        "model": {"type": "BPE", **model, "vocab": ids},
+        "added_tokens": [_added_entry(token) for token in added],
+        "normalizer": {"type": "NFC"} if qwen else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "post_processor": _post_processor(before, after),
+        "decoder": to_bytes,
+    }
+    special = [token.text for token in added if token.special]
+    return Vocabulary(ids=ids, special=special, names=names, before=before, definition=json.dumps(definition))
+
+
+def _added_entry(token: AddedToken) -> dict[str, Any]:
+    flags = {"special": token.special, "lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
+    return {"id": token.id, "content": token.text, "normalized": False, **flags}
+
+
+def _post_processor(before: Sequence[int], after: Sequence[int]) -> dict[str, Any]:
+    opening, closing = ([{"SpecialToken": {"id": str(id), "type_id": 0}} for id in ids] for ids in (before, after))
+    single = [*opening, {"Sequence": {"id": "A", "type_id": 0}}, *closing]
+    markers = {str(id): {"id": str(id), "ids": [id], "tokens": [str(id)]} for id in (*before, *after)}
+    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": markers}
+
+
+def _opening_ids(processor: Mapping[str, Any] | None) -> tuple[int, ...]:
+    if not processor:
+        return ()
+    if "cls" in processor:
+        return (processor["cls"][1],)
+    ids = [token for inner in processor.get("processors", ()) for token in _opening_ids(inner)]
+    for piece in processor.get("single", ()):
+        if "SpecialToken" not in piece:
+            break
+        ids += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    return tuple(ids)
