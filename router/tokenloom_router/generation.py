@@ -6,7 +6,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tokenloom.errors import InternalError, ResourceExhaustedError, TokenloomError, UnavailableError
+from tokenloom.errors import (
+    InternalError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TokenloomError,
+    UnavailableError,
+)
 from tokenloom.request import Delta, Usage
 from tokenloom.tokens import TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.choice import Choice
@@ -76,7 +82,7 @@ class Generation:
 
     def on_event(self, event: TokenEvent) -> None:
         if event.error is not None:
-            self.stop(InternalError(event.error))
+            self.stop((InvalidArgumentError if event.refused else InternalError)(event.error))
             return
         try:
             self._take(event)

@@ -70,6 +70,7 @@ class TokenEvent:
     cached_tokens: int | None = None  # comes with a request's first token
     prompt_logprobs: Sequence[TokenScore] = ()  # an engine gives them chunk by chunk, a worker with the first token
     error: str | None = None  # ends the whole request
+    refused: bool = False  # the error is the request's fault
 
 
 @dataclass(frozen=True, slots=True)

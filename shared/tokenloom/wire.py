@@ -93,6 +93,7 @@ def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
         cached_tokens=event.cached_tokens,
         prompt_logprobs=encode_scores(event.prompt_logprobs),
         error=event.error,
+        refused=event.refused,
     )
 
 
@@ -106,6 +107,7 @@ def decode_event(message: worker_pb2.Event) -> TokenEvent:
         message.cached_tokens if message.HasField("cached_tokens") else None,
         Lazy(message.prompt_logprobs, _decode_score) if message.prompt_logprobs else (),
         message.error if message.HasField("error") else None,
+        message.refused,
     )
 
 

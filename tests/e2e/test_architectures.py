@@ -7,6 +7,7 @@ from tests.support.architectures import ARCHITECTURES, TOLERANCES, prompts_for
 from tests.support.checkpoints import oracle_logprobs
 from tests.support.engines import random_tokens
 from tests.support.servers import Server
+from tokenloom.errors import InvalidArgumentError
 
 QUICK = {("chatglm1", 1), ("falcon 40b", 2), ("mixtral", 2)}
 CASES = [
@@ -31,3 +32,6 @@ def test_served_logprobs_are_the_oracles(tmp_path, name, shards):
             expected = oracle_logprobs(oracle, tokens)[range(len(tokens) - 1), tokens[1:]]
             got = torch.tensor([score.logprob for score in scores]).double()
             torch.testing.assert_close(got, expected, rtol=0, atol=TOLERANCES.get(name, 1e-3))
+        if name == "chatglm1":
+            with pytest.raises(InvalidArgumentError, match="prompts need token"):
+                server.client.generate(prompt_token_ids=[5, 6])

@@ -81,7 +81,7 @@ class StepLoop:
                 try:
                     engine.add(key, command)
                 except InvalidArgumentError as error:
-                    events.append(TokenEvent(key, 0, error=str(error)))
+                    events.append(TokenEvent(key, 0, error=str(error), refused=True))
             stepped = engine.step()
             self._step_started = None
             idle, load = stepped is None, engine.scheduler.load

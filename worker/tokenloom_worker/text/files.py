@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.errors import StartupError, quote
@@ -16,6 +16,7 @@ from tokenloom_worker.text.formats import FORMATS, LLAMA_FORMATS
 from tokenloom_worker.text.json_files import read_tiktoken, read_tokenizer_json, read_vocab_and_merges
 from tokenloom_worker.text.sentencepiece_files import read_ice_text, read_tokenizer_model
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary
+from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.source import Source, open_source, read_json, read_text
 
 log = logging.getLogger(__name__)
@@ -125,8 +126,9 @@ def _chat_option(given: str | None) -> tuple[str, str]:
 
 def _tokenizer_files(source: Source, config: Config, options: EngineOptions, chat_format: str) -> TokenizerFiles:
     if options.tokenizer:
+        hub = replace(HubSettings.of(options), revision=None)  # that is the model's
         try:
-            source = open_source(options.tokenizer)
+            source = open_source(options.tokenizer, hub, first="tokenizer_config.json")
         except StartupError as error:
             raise StartupError(f"--tokenizer cannot be opened: {error}") from None
         config = Config(read_json(source, "config.json") or config.values)

@@ -18,6 +18,7 @@ from tokenloom_worker.weights.hub import NotCachedError
 from tokenloom_worker.weights.source import Source, read_json
 
 _NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
+_REMAP_AFTER = 24 << 20  # bytes
 _SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
@@ -101,6 +102,8 @@ class _Pickled:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._rewritten: Any = None
+        self._mapped: Any = None
+        self._touched = 0  # bytes of it
 
     def outlines(self) -> dict[str, Outline]:
         try:
@@ -125,7 +128,11 @@ class _Pickled:
             content, self._rewritten = self._load(), tempfile.NamedTemporaryFile()  # noqa: SIM115
             torch.save(content, self._rewritten.name)
             del content
-        return contextlib.nullcontext(self._load()[name].detach())
+        content = self._mapped or self._load()
+        # Mapping takes as long as reading many small tensors, so those share one.
+        self._touched += content[name].nbytes + (2 << 20)  # the system may map a huge page's worth around it
+        self._mapped, self._touched = (content, self._touched) if self._touched < _REMAP_AFTER else (None, 0)
+        return contextlib.nullcontext(content[name].detach())
 
     def _load(self) -> Any:
         path = self._rewritten.name if self._rewritten else self.path

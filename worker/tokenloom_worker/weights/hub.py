@@ -95,7 +95,7 @@ class Hub:
         if file == self._first and _status(error) in (401, 403, 404):
             return StartupError(
                 f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {_status(error)}); "
-                "check the name, or set HF_TOKEN if it is private"
+                "check the name, or set HF_TOKEN if it is private; `tokenloom models` lists the presets"
             )
         return StartupError(f"cannot download {file} of {self.name}: {_reason(error)}")
 

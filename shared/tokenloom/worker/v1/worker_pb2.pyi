@@ -270,6 +270,7 @@ class Event(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     choice: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
@@ -277,6 +278,8 @@ class Event(_message.Message):
     """These two come with a request's first event."""
     error: _builtins.str
     """Ends the whole request."""
+    refused: _builtins.bool
+    """The error is the request's fault."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -294,10 +297,11 @@ class Event(_message.Message):
         cached_tokens: _builtins.int | None = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprob] | None = ...,
         error: _builtins.str | None = ...,
+        refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,17 +14,19 @@ _ALIGNMENT = 4096
 
 
 class Arena:
-    """Hands out zeroed tensors. A page costs memory only once it is written."""
+    """Hands out zeroed tensors. A page costs memory only once it is written, and a chunk goes with its last tensor."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._chunk: Callable[[], mmap.mmap | None] = lambda: None
+        self._used = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
+        size, pages = math.prod(shape) * dtype.itemsize, self._chunk()
+        if pages is None or self._used + size >= len(pages):
             pages = mmap.mmap(-1, max(size, _CHUNK), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # not every system has them
                 pages.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(pages, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
+            self._chunk, self._used = weakref.ref(pages), 0
+        taken = torch.frombuffer(pages, dtype=torch.uint8, offset=self._used)[:size]
+        self._used += size + -size % _ALIGNMENT
         return taken.view(dtype).view(shape)

@@ -1,6 +1,8 @@
 """Unquantized weights, kept in the dtype that the model is served in."""
 
 import itertools
+import math
+import mmap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -72,7 +74,7 @@ def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch
 
     normalized = source.unit_rows and bool(columns)
     places = None if source.order is None else source.order.argsort()
-    stacked, first = torch.empty((source.width, len(source.inputs))[: 1 + len(columns)], dtype=dtype), 0
+    stacked, first = _scratch((source.width, len(source.inputs))[: 1 + len(columns)], dtype), 0
     for part in read():
         if len(part) == source.width and part.dtype == dtype and places is None and not normalized:
             return part
@@ -80,5 +82,10 @@ def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch
             piece = functional.normalize(piece.float()) if normalized else piece
             rows = slice(first, first := first + len(piece))
             stacked[rows if places is None else places[rows]] = piece.to(dtype)
-    stacked[first:] = 0
     return stacked
+
+
+def _scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros on pages of their own. From the heap, each would stay behind as a hole that still counts as memory."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
