@@ -45,7 +45,7 @@ def assert_matches_one_process(server, model):
     ("family", "shape", "shards", "stages"),
     [
         ("llama", {}, 2, 1),
-        ("llama", {"num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}, 1, 2),
+        ("llama", {"num_attention_heads": 3, "num_key_value_heads": 3, "tie_word_embeddings": True}, 1, 2),
         ("gpt_neox", {}, 2, 2),
         ("gpt2", {"n_inner": 101}, 2, 1),
         ("llama", {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True}, 4, 1),

@@ -1,5 +1,6 @@
 """Checkpoints with no tokenizer.json. The oracles are sentencepiece, tiktoken and transformers."""
 
+import json
 import unicodedata
 
 import pytest
@@ -272,3 +273,10 @@ def test_the_tokenizer_option_brings_its_own_kind_and_keeps_the_models_template(
         card_of(model, tokenizer=str(tmp_path))
     with pytest.raises(StartupError, match=r"--tokenizer cannot be opened.*neither a folder"):
         card_of(model, tokenizer=str(tmp_path / "absent"))
+
+
+def test_the_older_spelling_of_no_prefix_space_is_read(tmp_path):
+    older = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": False}
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "▁": 2}, "merges": []}
+    definition = {"model": model, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [older]}, "decoder": older}
+    assert encode(text_of(write(tmp_path, {"tokenizer.json": json.dumps(definition).encode()})), "a b") == [0, 2, 1]

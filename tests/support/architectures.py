@@ -174,6 +174,7 @@ FAMILIES = {
         apply_residual_connection_post_layernorm=True,
     ),
     "falcon 7b": native("falcon", **FALCON),
+    "falcon 7b with odd heads": native("falcon", **FALCON | {"num_attention_heads": 3}),
     "falcon 40b": native("falcon", **FALCON, new_decoder_architecture=True, num_kv_heads=2),
     "falcon 11b": native("falcon", **FALCON, new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
     "falcon rw": native("falcon", **FALCON, multi_query=False, parallel_attn=False, alibi=True, bias=True),
@@ -210,6 +211,9 @@ FAMILIES = {
     "aquila": rewritten("llama", GROUPED, GROUPED | {"model_type": "aquila"}),
     "xverse": rewritten("llama", UNGROUPED, WIDE | {"model_type": "xverse", "num_attention_heads": 6}),
     "qwen": qwen(),
+    "the first qwen": qwen(
+        **dict.fromkeys([*SIZES, "intermediate_size"]), n_embd=96, n_head=6, n_layer=2, ffn_hidden_size=272
+    ),
 }
 MODULES = {
     "gemma": native("gemma", **GROUPED, head_dim=24),

@@ -100,12 +100,12 @@ def test_loading_leaves_torchs_global_state_alone(tmp_path, family, load_format)
 def test_a_modules_missing_and_misshapen_tensors_are_named_at_once(tmp_path):
     def damage(tensors):
         del tensors["model.layers.1.mlp.fc1.weight"]
-        return tensors | {"lm_head.bias": torch.ones(7)}
+        return tensors | {"lm_head.bias": torch.ones(7), "model.layers.2.mlp.fc1.weight": torch.ones(7)}
 
     MODULES["phi"](tmp_path)
     edit_tensors(tmp_path, damage)
     with pytest.raises(
-        StartupError, match=r"layers\.1\.mlp\.fc1\.weight is missing; lm_head\.bias is \[7\], not \[300\]"
+        StartupError, match=r"layers\.1\.mlp\.fc1\.weight is missing; lm_head\.bias is \[7\], not \[300\]; .* no place"
     ):
         engine_for(tmp_path)
 
@@ -153,7 +153,7 @@ def test_a_module_that_mixes_tokens_outside_attention_is_refused(tmp_path, monke
 
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    classes = {"AutoConfig": "settings.Settings", "AutoModelForCausalLM": "network.Network"}
+    classes = {"AutoConfig": "some/base--settings.Settings", "AutoModelForCausalLM": "network.Network"}
     oracle = native("phi", {"model_type": "homemade", "auto_map": classes}, **GROUPED)(folder := tmp_path / "model")
     (folder / "settings.py").write_text(
         f"import os, transformers\nos.makedirs({str(tmp_path / 'ran')!r}, exist_ok=True)\n"

@@ -83,6 +83,14 @@ def test_a_tied_head_may_be_stored_too(tmp_path, factor):
     assert (decoder.head is decoder.embedding) == (factor == 1)
 
 
+def test_a_tied_pair_may_be_stored_under_the_heads_name(tmp_path):
+    oracle = load_oracle(save_tiny(tmp_path, "llama", tie_word_embeddings=True))
+    edit_tensors(
+        tmp_path, lambda tensors: {name.replace("model.embed_tokens", "lm_head"): t for name, t in tensors.items()}
+    )
+    check(tmp_path, oracle)
+
+
 def test_names_without_the_prefix_load_and_stored_buffers_are_skipped(tmp_path):
     oracle = load_oracle(save_tiny(tmp_path, "gpt2"))
     buffers = {"h.0.attn.bias": torch.ones(1, 1, 512, 512).bool(), "h.0.attn.masked_bias": torch.tensor(-1e4)}

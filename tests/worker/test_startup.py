@@ -62,6 +62,8 @@ def test_a_missing_or_truncated_shard_is_named(tmp_path):
         ({"vocab_size": None}, "vocab_size in config.json is missing"),
         ({"hidden_act": "mish"}, "hidden_act in config.json is 'mish'"),
         ({"num_key_value_heads": 4}, "6 attention heads, which its 4 KV heads do not divide"),
+        ({"model_type": "codegen", "n_embd": 1024, "n_head": 8, "n_layer": 1}, "marks CodeGen2's"),
+        ({"model_type": "chatglm", "pre_seq_len": 128}, "a P-tuning prefix cannot be served"),
         ({"wbits": 4}, "has a wbits, and only unquantized"),
         ({"quantization_config": {"quant_method": "gptq"}}, "only unquantized checkpoints"),
     ],
@@ -121,11 +123,24 @@ def test_an_instruction_set_that_is_not_there_is_refused(folder, monkeypatch):
 
 
 def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monkeypatch):
-    monkeypatch.setattr(device, "free_memory", lambda _: 256 * BLOCK_BYTES)
+    monkeypatch.setattr(device, "free_memory", lambda *_, **__: 256 * BLOCK_BYTES)
     assert start_engine(EngineOptions(str(folder), device="cpu")).scheduler.limits.blocks == 128
-    monkeypatch.setattr(device, "free_memory", lambda _: 1024)
+    monkeypatch.setattr(device, "free_memory", lambda *_, **__: 1024)
     with pytest.raises(StartupError, match=r"the weights need [\d.]+ KiB, but cpu has 1 KiB free"):
         engine_for(folder)
+
+
+def test_workers_that_share_cached_weights_are_each_charged_their_part(folder, monkeypatch):
+    monkeypatch.setattr(device, "free_memory", lambda *_, **__: 400 << 10)  # the weights take 723 KiB
+    assert start_engine(EngineOptions(str(folder), device="cpu"), colocated=4).weight_bytes[0] > 400 << 10
+    with pytest.raises(StartupError, match="the weights need"):
+        start_engine(EngineOptions(str(folder), device="cpu", weight_cache=False), colocated=4)
+
+
+@pytest.mark.parametrize(("more", "context"), [({}, 2048), ({"max_sequence_length": 1500}, 1500)])
+def test_linear_scaling_extends_the_context(folder, more, context):
+    edit_json(folder / "config.json", rope_scaling={"type": "linear", "factor": 4.0}, **more)
+    assert engine_for(folder).card.max_model_len == context
 
 
 def test_progress_rises_to_the_whole(folder):
@@ -164,8 +179,9 @@ def test_a_small_container_on_a_large_host_gets_its_own_limits(tmp_path, monkeyp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     (tmp_path / "proc/meminfo").write_text("MemTotal:  9000 kB\nMemAvailable:  8000 kB\n")
-    (tmp_path / "proc/self/status").write_text("Name:\tpython\nVmRSS:\t       1 kB\n")
+    (tmp_path / "proc/self/status").write_text("Name:\tpython\nVmRSS:\t       1 kB\nRssFile:\t1 kB\n")
     assert limits.usable_threads(tmp_path) == 2
     assert [limits.free_memory(colocated, tmp_path) for colocated in (1, 2)] == [4000 - 1024, 2000 - 1024]
+    assert limits.free_memory(2, tmp_path, sharers=2) == 2000 - 512
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {5})
     assert limits.usable_threads(tmp_path) == 1

@@ -3,14 +3,19 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests.support.checkpoints import edit_json, edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
+from tokenloom_worker.models.families import describe
+from tokenloom_worker.models.spec import Projection
+from tokenloom_worker.weights.cache import Converted, WeightCache
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
 STORED = Path(__file__).parents[1] / "stored/weight-cache-1"
@@ -103,12 +108,34 @@ def test_a_config_that_reads_the_same_weights_another_way_misses(start):
     assert start() == start(weight_cache=False)
 
 
+def test_a_family_that_stacks_the_same_weights_another_way_misses(start, monkeypatch):
+    def swapped(config):
+        spec, names = describe(config)
+        return spec, replace(names, layer=replace(names.layer, mlp_in=Projection(names.layer.mlp_in.modules[::-1])))
+
+    start.model = save_tiny(start.model, "llama")
+    _, before = start()
+    monkeypatch.setattr("tokenloom_worker.discovery.describe", swapped)
+    assert start() == start(weight_cache=False) != (True, before)
+
+
+@pytest.mark.parametrize(("ranks", "kept"), [(1, 1), (4, 0)])
+def test_writers_side_by_side_keep_to_the_limit(tmp_path, ranks, kept):
+    cache, converted = WeightCache(tmp_path, 3 << 20, ranks), Converted({"x": torch.ones(1 << 19)}, {})
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda recipe: cache.get([], recipe, lambda: converted), "abcd"))
+    assert (len(list(tmp_path.glob("*.weights"))), [each.tensors["x"].sum() for each in results]) == (
+        kept,
+        [1 << 19] * 4,
+    )
+
+
 def test_the_least_recently_used_entries_make_room(start):
     start(dtype="float16")
     [used] = start.entries
     start(dtype="bfloat16")
     [unused] = set(start.entries) - {used}
-    (left := start.cache / "of a killed writer.partial").touch()
+    (left := start.cache / "entry.partial").touch()
     start(dtype="float16")
     start(weight_cache_size=int(3.4 * used.stat().st_size))
     assert [path.exists() for path in (used, unused, left)] + [len(start.entries)] == [True, False, False, 2]
@@ -126,7 +153,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning_and_leaves_no_entry(star
     assert start(weight_cache_dir=str(start.model / "config.json/cache")) == expected
     monkeypatch.setattr("tokenloom_worker.weights.cache.write_tensors", fill_disk)
     assert start() == expected
-    assert ([path.suffix for path in start.cache.iterdir()], caplog.text.count("--weight-cache-dir")) == ([".lock"], 2)
+    assert ({path.suffix for path in start.cache.iterdir()}, caplog.text.count("--weight-cache-dir")) == ({".lock"}, 2)
 
 
 @pytest.mark.parametrize("kernels", ["reference", *INSTRUCTION_SETS])

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -24,6 +25,9 @@ from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.formats.dense import DenseFormat
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
+if TYPE_CHECKING:
+    from tokenloom_worker.models.fallback.architecture import Architecture
+
 log = logging.getLogger(__name__)
 
 _CACHE_SIZE = 32 << 30
@@ -38,34 +42,36 @@ class Weights:
     device: Device
     world: World
     peers: Peers | None
+    colocated: int
 
     def load(self, progress: Progress) -> tuple[Network, Mapping[str, int]]:
         """The network, and the checksums of what it was made from."""
-        model, checkpoint, split = self.model, self.checkpoint, self.world.split
+        model, checkpoint, cache = self.model, self.checkpoint, self._cache()
         if not isinstance(model.build, TensorNames):
-            from tokenloom_worker.models.fallback import loader as fallback
-
-            module = fallback.read_module(model.build, checkpoint.paths, self.options.variant, self.dtype)
-            self._require_room(sum(parameter.nbytes for parameter in module.parameters()) // split.shards)
-            checksums = self.world.collect(fallback.checksums(module))[0]
-            with self.world.first_steps(self.options.step_timeout):
-                return fallback.serve_module(
-                    model.build, module, model.share, self.device, split.shard, self.peers
-                ), checksums
-
+            return self._load_module(model.build)
         loader = Loader(
             model.spec, model.build, model.share, checkpoint, DenseFormat(self.device.ops, self.dtype), self.device
         )
         checkpoint.expect(loader.shapes())
-        self._require_room(loader.nbytes())
+        shared = cache and cache.holds(loader.nbytes()) and self.device.on_host
+        self._require_room(loader.nbytes() // (self.colocated if shared else 1))
 
         def convert() -> Converted:
             return Converted(loader.convert(progress), checkpoint.checksums)
 
-        cache = self._cache()
         recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
         converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
         return loader.build(converted.tensors, model.context, self.peers), converted.checksums
+
+    def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
+        from tokenloom_worker.models.fallback import loader as fallback
+
+        split, share = self.world.split, self.model.share
+        self._require_room(fallback.count_weights(architecture) * self.dtype.itemsize // split.shards)
+        module = fallback.read_module(architecture, self.checkpoint.paths, self.options.variant, self.dtype)
+        checksums = self.world.collect(fallback.checksums(module))[0]  # and so all have loaded
+        with self.world.first_steps(self.options.step_timeout):
+            return fallback.serve_module(architecture, module, share, self.device, split.shard, self.peers), checksums
 
     def _require_room(self, needed: int) -> None:
         if needed > (free := self.device.free_memory()):
@@ -82,7 +88,7 @@ class Weights:
         if not options.weight_cache or not paths or ready:
             return None
         folder = Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
-        return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE)
+        return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE, self.world.split.local_ranks)
 
 
 def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:

@@ -59,7 +59,7 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
         device = replace(device, capture=None)
     links = world.link(device.place, ordered=reproducible)
 
-    weights = Weights(options, model, checkpoint, dtype, device, world, links.peers)
+    weights = Weights(options, model, checkpoint, dtype, device, world, links.peers, colocated)
     network, checksums = weights.load(progress)
     limits = Limits(*map(min, zip(*world.collect(astuple(_limits(options, model, dtype, device))), strict=True)))
     stage = Stage(network, device, limits, dtype, split, links)

@@ -35,7 +35,10 @@ class Loader:
         device: Device,
     ) -> None:
         self._checkpoint, self._format, self._device = checkpoint, format, device
-        self._blueprint = Blueprint(spec, names, share, f"{names.head.module}.weight" in checkpoint)
+        stores_head = f"{names.head.module}.weight" in checkpoint
+        if names.head.tied and stores_head and f"{names.embedding}.weight" not in checkpoint:
+            names = replace(names, embedding=names.head.module)  # a saver may keep either name of a shared tensor
+        self._blueprint = Blueprint(spec, names, share, stores_head)
         self._parts = self._blueprint.parts()
         if self._parts.get("head") == self._parts.get("embedding", False):
             del self._parts["head"]
@@ -56,20 +59,7 @@ class Loader:
 
     def recipe(self) -> str:
         """All that `convert` depends on, beside the files and the format."""
-        # Fields at their defaults are left out, so that a field added later does not disown stored entries.
-        described = {
-            name: {
-                each.name: getattr(part, each.name)
-                for each in fields(part)
-                if getattr(part, each.name) is not each.default
-            }
-            for name, part in self._parts.items()
-        }
-        return json.dumps(
-            described,
-            sort_keys=True,
-            default=lambda value: value.tolist() if isinstance(value, Tensor) else repr(value),
-        )
+        return json.dumps({name: _described(part) for name, part in self._parts.items()}, sort_keys=True, default=repr)
 
     def convert(self, progress: Progress) -> dict[str, Tensor]:
         """Reads the share, and lays it out on the device. Each name is a part's, a slash, and the tensor's own."""
@@ -132,3 +122,13 @@ class Loader:
 
 def _kinds(part: NormSource) -> list[str]:
     return ["weight"] * part.gain + ["bias"] * part.bias
+
+
+def _described(part: LinearSource | NormSource) -> dict[str, object]:
+    """Fields at their defaults are left out, so that a field added later does not disown stored entries."""
+    values = {each.name: value for each in fields(part) if (value := getattr(part, each.name)) is not each.default}
+    if isinstance(part, LinearSource):
+        values["modules"] = list(part.modules.items())  # their order counts
+        if part.order is not None:
+            values["order"] = part.order.tolist()
+    return values

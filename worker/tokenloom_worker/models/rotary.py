@@ -40,6 +40,13 @@ def _listed(frequencies: Tensor) -> tuple[float, ...]:
     return tuple(frequencies.tolist())
 
 
+def _linear(plain: Tensor, settings: Config) -> RotarySpec:
+    factor, trained = settings.number("factor"), settings.count("original_max_position_embeddings", 1)
+    return RotarySpec(
+        _listed(plain / factor), reach=settings.count("max_sequence_length", max(int(trained * factor), 1))
+    )
+
+
 def _llama3(plain: Tensor, settings: Config) -> RotarySpec:
     turns = settings.count("original_max_position_embeddings") * plain / (2 * math.pi)
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
@@ -87,7 +94,7 @@ def _proportional(plain: Tensor, settings: Config) -> RotarySpec:
 
 _SCALINGS: dict[str, _Scaling] = {
     "default": lambda plain, _: RotarySpec(_listed(plain)),
-    "linear": lambda plain, settings: RotarySpec(_listed(plain / settings.number("factor"))),
+    "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -39,11 +39,13 @@ def _part(total: int, index: int, count: int) -> range:
 
 def _check(spec: ModelSpec, split: Split) -> None:
     heads, kv_heads = spec.attention.heads, spec.attention.kv_heads
-    divisors = (size for size in range(1, min(heads, spec.mlp.width) + 1) if heads % size == 0)
-    sizes = [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
+    sizes = list(range(1, min(heads, spec.mlp.width) + 1))
+    if kv_heads > 1:  # with one, any heads go together, so the shares need not be equal
+        sizes = [size for size in sizes if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
     if split.shards not in sizes or split.stages > spec.layers:
+        allowed = ", ".join(map(str, sizes)) if kv_heads > 1 else f"1 to {sizes[-1]}"
         raise StartupError(
             f"a model with {heads} heads, {kv_heads} KV heads and {spec.layers} layers cannot be split with "
             f"--tensor-parallel-size {split.shards} and --pipeline-parallel-size {split.stages}; "
-            f"the first can be {', '.join(map(str, sizes))}, and the second 1 to {spec.layers}"
+            f"the first can be {allowed}, and the second 1 to {spec.layers}"
         )

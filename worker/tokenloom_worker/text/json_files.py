@@ -22,6 +22,8 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
         return None
     try:
         definition = json.loads(text)
+        if _mend_metaspace([definition.get("pre_tokenizer"), definition.get("decoder")]):
+            text = json.dumps(definition)
         vocab, added = definition["model"]["vocab"], definition.get("added_tokens") or []
         ids = dict(vocab) if isinstance(vocab, dict) else {piece: token for token, (piece, _) in enumerate(vocab)}
         ids |= {entry["content"]: entry["id"] for entry in added}
@@ -38,6 +40,16 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
         text = json.dumps(definition | {"post_processor": _post_processor(before, ())})
     special = [entry["content"] for entry in added if entry.get("special")]
     return Vocabulary(ids=ids, special=special, names=names, before=before, definition=text)
+
+
+def _mend_metaspace(node: Any) -> bool:
+    """The tokenizers library no longer reads its own older way to say "no prefix space". True if there was one."""
+    if isinstance(node, dict) and node.get("type") == "Metaspace":
+        older = node.get("add_prefix_space") is False and "prepend_scheme" not in node
+        node.update({"prepend_scheme": "never"} if older else {})
+        return older
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return sum(map(_mend_metaspace, children)) > 0
 
 
 def read_vocab_and_merges(files: TokenizerFiles) -> Vocabulary | None:

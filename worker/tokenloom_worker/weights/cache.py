@@ -37,6 +37,11 @@ class WeightCache:
 
     folder: Path
     limit: int  # bytes
+    ranks: int = 1  # that each keep an entry here
+
+    def holds(self, size: int) -> bool:
+        """Whether the entries of all ranks fit. If only some did, they would evict each other at every start."""
+        return size * self.ranks <= self.limit
 
     def get(self, sources: Sequence[Path], recipe: str, convert: Callable[[], Converted]) -> Converted:
         """`recipe` names all else that the result depends on. A change to the sources replaces their entry."""
@@ -53,12 +58,7 @@ class WeightCache:
                 return convert()
             if found := self._open(path, state, quiet=False):
                 return found
-            converted = convert()
-            if not self._write(path, state, converted):
-                return converted
-            checksums = converted.checksums
-            del converted
-            return Converted(MappedTensors(path).tensors, checksums)
+            return self._store(path, state, convert())
 
     def _open(self, path: Path, state: str, quiet: bool) -> Converted | None:
         try:
@@ -71,50 +71,48 @@ class WeightCache:
                 log.warning("rebuilding %s, which %s", path, error)
             return None
         with contextlib.suppress(OSError):
-            path.touch()  # for eviction
+            os.utime(path)  # for eviction
         log.info("mapped the converted weights in %s", path)
         return Converted(mapped.tensors, mapped.notes["checksums"])
 
-    def _write(self, path: Path, state: str, converted: Converted) -> bool:
-        size, partial = sum(tensor.nbytes for tensor in converted.tensors.values()), path.with_suffix(".partial")
+    def _store(self, path: Path, state: str, converted: Converted) -> Converted:
+        """Returns the same tensors, mapped from the entry if it could be written."""
+        size, partial = sum(tensor.nbytes for tensor in converted.tensors.values()), self.folder / "entry.partial"
         try:
-            path.unlink(missing_ok=True)
-            if size > self.limit:
-                log.info("not caching %s of weights, which is over --weight-cache-size", format_size(size))
-                return False
-            self._evict(self.limit - size, path)
-            if size > shutil.disk_usage(self.folder).free // 2:
-                log.warning("not caching the weights, which would take over half the free space of %s", self.folder)
-                return False
-            with partial.open("wb") as file:
-                write_tensors(file, converted.tensors, {"state": state, "checksums": converted.checksums})
-            partial.replace(path)  # with no fsync: checksums find what a power cut leaves
+            with _locked(partial):  # one writer at a time, so that each sees what the others have taken
+                path.unlink(missing_ok=True)
+                partial.unlink(missing_ok=True)  # of a writer that was killed
+                if not self.holds(size):
+                    log.info(
+                        "not caching %s of weights, which is over --weight-cache-size", format_size(size * self.ranks)
+                    )
+                    return converted
+                self._evict(self.limit - size)
+                if size > shutil.disk_usage(self.folder).free // 2:
+                    raise OSError("they would take over half of the free space")
+                try:
+                    with partial.open("wb") as file:
+                        write_tensors(file, converted.tensors, {"state": state, "checksums": converted.checksums})
+                    partial.replace(path)  # with no fsync: checksums find what a power cut leaves
+                finally:
+                    partial.unlink(missing_ok=True)
+                return Converted(MappedTensors(path).tensors, converted.checksums)
         except OSError as error:
             log.warning("the weights could not be cached in %s (%s); see --weight-cache-dir", self.folder, error)
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            return False
-        return True
+            return converted
 
-    def _evict(self, room: int, own: Path) -> None:
+    def _evict(self, room: int) -> None:
         """The least recently used go first. A worker that has one mapped keeps it until it ends."""
-        entries = []
-        for path in (*self.folder.glob("*.weights"), *self.folder.glob("*.partial")):
-            with contextlib.suppress(FileNotFoundError, BlockingIOError):
-                if path.suffix == ".weights":
-                    entries.append((path.stat(), path))
-                elif path.stem != own.stem:
-                    with _locked(path, fcntl.LOCK_NB):  # so its writer has died
-                        path.unlink()
+        entries = [(path.stat(), path) for path in self.folder.glob("*.weights")]
         for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
             if (room := room - status.st_size) < 0:
-                path.unlink(missing_ok=True)
+                path.unlink()
 
 
 @contextlib.contextmanager
-def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     with path.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

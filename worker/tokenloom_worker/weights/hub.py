@@ -1,6 +1,7 @@
 """Files on the Hugging Face hub. A repository is never listed, which mirrors often do not allow."""
 
 import logging
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +26,8 @@ class HubSettings:
 
     @staticmethod
     def of(options: EngineOptions) -> "HubSettings":
-        return HubSettings(options.revision, options.download_dir, options.hub_token, options.offline)
+        folder = options.download_dir and os.path.expanduser(options.download_dir)
+        return HubSettings(options.revision, folder, options.hub_token, options.offline)
 
 
 class Hub:

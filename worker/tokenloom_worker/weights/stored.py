@@ -63,7 +63,7 @@ class StoredCheckpoint:
         problems += [
             f"{self._entries[name].name} has no place"
             for name in extra
-            if name.removesuffix(".bias") in modules or re.search(r"\.\d+\..*\.weight$", name)
+            if name.removesuffix(".bias") in modules or is_layer_weight(name)
         ]
         refuse_weights(self._name, problems)
 
@@ -74,6 +74,10 @@ class StoredCheckpoint:
         for region, tensor in zip(regions, tensors, strict=True):
             self.checksums[f"{name}{region}"] = checksum(tensor)
         return tensors
+
+
+def is_layer_weight(name: str) -> bool:
+    return bool(re.search(r"\.\d+\..*\.weight$", name))
 
 
 def checksum(tensor: Tensor) -> int:

@@ -77,6 +77,7 @@ def _remote_class(source: Source, reference: str) -> Any:
     """Its files are fetched by name, so that they come from the same commit as the weights."""
     from transformers import dynamic_module_utils as dynamic
 
+    reference = reference.rpartition("--")[2]  # a fine-tune may name its base's repository, which is not followed
     wanted, paths = [reference.rpartition(".")[0]], {}
     for module in wanted:
         if not (path := source.find(f"{module}.py", essential=True)):

@@ -1,6 +1,7 @@
 """Loads a transformers module, and holds its paged form to its own attention before it serves."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from tokenloom_worker.models.fallback.sharding import shard
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.ops.interface import Device, ForwardBatch, Sequences
 from tokenloom_worker.parallel.peers import Peers
-from tokenloom_worker.weights.stored import checksum, refuse_weights
+from tokenloom_worker.weights.stored import checksum, is_layer_weight, refuse_weights
 
 _TRIAL_TOKENS = 12
 
@@ -38,6 +39,14 @@ def _in_one_line(architecture: Architecture) -> Iterator[None]:
         raise architecture.refusal(reason) from None
     finally:
         transformers.logging.set_verbosity(level)
+
+
+def count_weights(architecture: Architecture) -> int:
+    with _in_one_line(architecture), torch.device("meta"):
+        outline = architecture.module_class._from_config(
+            copy.deepcopy(architecture.config), attn_implementation="eager"
+        )
+    return sum(parameter.numel() for parameter in outline.parameters())
 
 
 def read_module(architecture: Architecture, paths: Sequence[Path], variant: str | None, dtype: torch.dtype) -> Any:
@@ -61,6 +70,7 @@ def read_module(architecture: Architecture, paths: Sequence[Path], variant: str 
     problems += [
         f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in sorted(report["mismatched_keys"])
     ]
+    problems += [f"{name} has no place" for name in sorted(report["unexpected_keys"]) if is_layer_weight(name)]
     refuse_weights(str(paths[0].parent), problems)
     return module.eval().requires_grad_(False)
 

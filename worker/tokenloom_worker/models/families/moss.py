@@ -10,6 +10,10 @@ from tokenloom_worker.models.spec import Head, LayerNames, ModelSpec, Projection
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
     spec, turning = gpt2.read_spec(config), config.count("rotary_dim", 64)
+    if "head_dim" in config and spec.attention.head_size in (128, 256):
+        raise config.error(
+            "head_dim", "absent: it marks CodeGen2's 1B and 3.7B, whose fused heads are in another order"
+        )
     if spec.attention.heads % 4:
         raise config.error("n_head", "a multiple of 4")
     if turning % 2 or turning > spec.attention.head_size:

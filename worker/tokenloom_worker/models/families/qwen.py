@@ -18,6 +18,9 @@ from tokenloom_worker.models.spec import (
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
+    # The first release had GPT-2's keys.
+    config = config.aliased(hidden_size="n_embd", num_attention_heads="n_head", num_hidden_layers="n_layer")
+    config = config.aliased(intermediate_size="ffn_hidden_size", max_position_embeddings="n_positions")
     if "visual" in config:
         raise config.error("visual", "absent, since Qwen-VL's images cannot be served")
     heads, head_size, trained = (

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -41,6 +42,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         ops = CpuOps(machine, fallbacks)
         layout = layout if {"embed", "linear"} & {*fallbacks} else f"panels of {machine.panel_width}"
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
+    free = partial(free_memory, colocated, sharers=claim.colocated)
     return Device(
         ops=ops,
         queue=BlockingQueue(place),
@@ -56,8 +58,8 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         batch_tokens=384,
         batch_size=64,
         logit_rows=64,
-        free_memory=lambda: free_memory(colocated),
-        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free_memory(colocated) // 2),
+        free_memory=free,
+        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free() // 2),
     )
 
 

@@ -31,9 +31,12 @@ def usable_threads(root: Path = _ROOT) -> int:
     return max(1, math.floor(min(limits)))
 
 
-def free_memory(colocated: int, root: Path = _ROOT) -> int:
-    """What is free, but no more than is left of an equal share among `colocated` workers."""
-    total, available, resident = _machine_memory(root)
+def free_memory(colocated: int, root: Path = _ROOT, sharers: int = 1) -> int:
+    """What is free, but no more than is left of an equal share among `colocated` processes.
+
+    `sharers` of them map the same files, and are each charged their part of those.
+    """
+    total, available, resident = _machine_memory(root, sharers)
     totals, free = [total], [available]
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -47,11 +50,15 @@ def free_memory(colocated: int, root: Path = _ROOT) -> int:
     return max(0, min(*free, min(totals) // colocated - resident))
 
 
-def _machine_memory(root: Path) -> tuple[int, int, int]:
+def _machine_memory(root: Path, sharers: int) -> tuple[int, int, int]:
     """Its total, what is available, and what this process holds."""
     report = _read(root / "proc/meminfo") + "\n" + _read(root / "proc/self/status")
     if sizes := {name: int(size) << 10 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", report)}:
-        return sizes["MemTotal"], sizes["MemAvailable"], sizes["VmRSS"]
+        return (
+            sizes["MemTotal"],
+            sizes["MemAvailable"],
+            sizes["VmRSS"] - sizes.get("RssFile", 0) * (sharers - 1) // sharers,
+        )
     import psutil  # Linux does without it, so that a bare checkout runs
 
     machine = psutil.virtual_memory()
