@@ -88,6 +88,9 @@ class EngineOptions:
         _dtype,
         "TYPE",
     )
+    kv_cache_dtype: str = option(
+        "auto", "Type of the KV cache: int8, fp8, or auto for that of --dtype.", one_of("auto", "int8", "fp8"), "TYPE"
+    )
     threads: int | None = option(
         None,
         "Compute threads of each rank. Unset: the cores that affinity and the container allow.",

@@ -35,11 +35,9 @@ def test_four_ranks_together_read_each_weight_once(tmp_path, family):
     for rank in range(4):
         model = find_model(EngineOptions(str(tmp_path)), Split(2, 2, rank))
         checkpoint = Counting("", find_weight_files(model.source, None), model.build.prefix)
-        loader = Loader(
-            model.spec, model.build, model.share, checkpoint, DenseFormat(device.ops, torch.float32), device
-        )
+        loader = Loader(model.spec, model.build, model.share, checkpoint, DenseFormat(device.packing, torch.float32))
         shapes = loader.shapes()
-        assert loader.build(loader.convert(lambda *_: None), 16, None).nbytes == loader.nbytes()
+        assert loader.build(device, loader.convert(device, lambda *_: None), 16, None).nbytes == loader.nbytes()
     assert sum(map(torch.numel, reads.values())) == sum(
         map(torch.numel, load_file(tmp_path / "model.safetensors").values())
     )

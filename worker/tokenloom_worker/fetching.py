@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
@@ -15,7 +16,8 @@ from tokenloom_worker.discovery import Model
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.codes import Coding
+from tokenloom_worker.ops.interface import CacheKind, Device, Traits
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.cache import Converted, WeightCache, default_folder
@@ -34,6 +36,36 @@ _CACHE_SIZE = 32 << 30
 
 
 @dataclass(frozen=True)
+class Outlook:
+    """What a rank will hold."""
+
+    weight_bytes: int
+    cache: CacheKind
+    codings: tuple[Coding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fetched:
+    network: Network
+    checksums: Mapping[str, int]  # of what it was made from
+    cache_steps: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, as `LayerCache.static_steps`
+
+
+def foresee(
+    options: EngineOptions, model: Model, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
+) -> Outlook:
+    """It reads no tensor. With a `DummyCheckpoint` it goes by the config alone."""
+    narrow = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+    cache = CacheKind(narrow.get(options.kv_cache_dtype, dtype))
+    if not isinstance(model.build, TensorNames):
+        from tokenloom_worker.models.fallback.loader import count_weights
+
+        return Outlook(count_weights(model.build) * dtype.itemsize // options.tensor_parallel_size, cache)
+    loader = Loader(model.spec, model.build, model.share, checkpoint, DenseFormat(traits.packing, dtype))
+    return Outlook(loader.nbytes(), cache, loader.codings())
+
+
+@dataclass(frozen=True)
 class Weights:
     options: EngineOptions
     model: Model
@@ -44,24 +76,21 @@ class Weights:
     peers: Peers | None
     colocated: int
 
-    def load(self, progress: Progress) -> tuple[Network, Mapping[str, int]]:
-        """The network, and the checksums of what it was made from."""
+    def load(self, progress: Progress) -> Fetched:
         model, checkpoint, cache = self.model, self.checkpoint, self._cache()
         if not isinstance(model.build, TensorNames):
-            return self._load_module(model.build)
-        loader = Loader(
-            model.spec, model.build, model.share, checkpoint, DenseFormat(self.device.ops, self.dtype), self.device
-        )
+            return Fetched(*self._load_module(model.build))
+        loader = Loader(model.spec, model.build, model.share, checkpoint, DenseFormat(self.device.packing, self.dtype))
         checkpoint.expect(loader.shapes())
         shared = cache and cache.holds(loader.nbytes()) and self.device.on_host
         self._require_room(loader.nbytes() // (self.colocated if shared else 1))
 
         def convert() -> Converted:
-            return Converted(loader.convert(progress), checkpoint.checksums)
+            return Converted(loader.convert(self.device, progress), checkpoint.checksums)
 
         recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
         converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
-        return loader.build(converted.tensors, model.context, self.peers), converted.checksums
+        return Fetched(loader.build(self.device, converted.tensors, model.context, self.peers), converted.checksums)
 
     def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
         from tokenloom_worker.models.fallback import loader as fallback

@@ -10,12 +10,12 @@ import torch
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import Model
-from tokenloom_worker.fetching import Weights, open_checkpoint
+from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
 from tokenloom_worker.memory.cache_size import BLOCK_SIZE, count_blocks, fit_context
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.ops.devices import default_dtype, open_device
-from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
+from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
+from tokenloom_worker.ops.interface import CacheKind, Claim, Device, Probe, Sizes
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.scheduler import Limits
@@ -43,7 +43,8 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
         graphs=options.cuda_graphs and isinstance(model.build, TensorNames),
     )
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    device = open_device(claim, _probe(model, dtype))
+    outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
+    device = open_device(claim, _probe(model, dtype, outlook))
     _require_equal(
         world,
         {
@@ -60,9 +61,12 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     links = world.link(device.place, ordered=reproducible)
 
     weights = Weights(options, model, checkpoint, dtype, device, world, links.peers, colocated)
-    network, checksums = weights.load(progress)
-    limits = Limits(*map(min, zip(*world.collect(astuple(_limits(options, model, dtype, device))), strict=True)))
-    stage = Stage(network, device, limits, dtype, split, links)
+    fetched = weights.load(progress)
+    network, checksums = fetched.network, fetched.checksums
+    limits = Limits(
+        *map(min, zip(*world.collect(astuple(_limits(options, model, outlook.cache, device))), strict=True))
+    )
+    stage = Stage(network, device, limits, outlook.cache.dtype, fetched.cache_steps, split, links)
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
@@ -75,10 +79,12 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     return Loaded(stage, dtype, digest, reproducible and network.recordable, tuple(sorted(fallbacks)), sizes)
 
 
-def _probe(model: Model, dtype: torch.dtype) -> Probe:
+def _probe(model: Model, dtype: torch.dtype, outlook: Outlook) -> Probe:
     spec, share = model.spec, model.share
     heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
-    return Probe(dtype, *heads, model.context, Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size))
+    sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size)
+    narrow = outlook.cache if outlook.cache.dtype != dtype else None
+    return Probe(dtype, *heads, model.context, sizes, BLOCK_SIZE, narrow, outlook.codings)
 
 
 def _digest(*parts: object) -> str:
@@ -92,9 +98,9 @@ def _require_equal(world: World, settings: dict[str, str]) -> None:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(differing)}; give every machine the same")
 
 
-def _limits(options: EngineOptions, model: Model, dtype: torch.dtype, device: Device) -> Limits:
+def _limits(options: EngineOptions, model: Model, cache: CacheKind, device: Device) -> Limits:
     spec, share = model.spec, model.share
-    block_bytes = 2 * len(share.layers) * len(share.kv_heads) * spec.attention.head_size * BLOCK_SIZE * dtype.itemsize
+    block_bytes = len(share.layers) * len(share.kv_heads) * BLOCK_SIZE * cache.head_bytes(spec.attention.head_size)
     budget = options.kv_cache_memory
     if budget is None:
         budget = device.default_cache_memory(-(-model.context // BLOCK_SIZE) * block_bytes)

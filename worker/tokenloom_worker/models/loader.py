@@ -15,6 +15,7 @@ from tokenloom_worker.models.parts import Blueprint, NormSource
 from tokenloom_worker.models.rotation import Rotation
 from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import Device, Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
@@ -26,15 +27,9 @@ Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
 
 class Loader:
     def __init__(
-        self,
-        spec: ModelSpec,
-        names: TensorNames,
-        share: Share,
-        checkpoint: Checkpoint,
-        format: WeightFormat,
-        device: Device,
+        self, spec: ModelSpec, names: TensorNames, share: Share, checkpoint: Checkpoint, format: WeightFormat
     ) -> None:
-        self._checkpoint, self._format, self._device = checkpoint, format, device
+        self._checkpoint, self._format = checkpoint, format
         stores_head = f"{names.head.module}.weight" in checkpoint
         if names.head.tied and stores_head and f"{names.embedding}.weight" not in checkpoint:
             names = replace(names, embedding=names.head.module)  # a saver may keep either name of a shared tensor
@@ -57,11 +52,15 @@ class Loader:
         """Of the matrices in this share, at most."""
         return sum(map(self._nbytes, self._parts))
 
+    def codings(self) -> tuple[Coding, ...]:
+        found = (self._format.coding(part) for part in self._parts.values() if isinstance(part, LinearSource))
+        return tuple(dict.fromkeys(filter(None, found)))
+
     def recipe(self) -> str:
         """All that `convert` depends on, beside the files and the format."""
         return json.dumps({name: _described(part) for name, part in self._parts.items()}, sort_keys=True, default=repr)
 
-    def convert(self, progress: Progress) -> dict[str, Tensor]:
+    def convert(self, device: Device, progress: Progress) -> dict[str, Tensor]:
         """Reads the share, and lays it out on the device. Each name is a part's, a slash, and the tensor's own."""
         tensors: dict[str, Tensor] = {}
         done, total = 0, self.nbytes()
@@ -69,17 +68,16 @@ class Loader:
         for name in sorted(self._parts, key=self._nbytes, reverse=True):
             part = self._parts[name]
             if isinstance(part, NormSource):
-                tensors |= {f"{name}/{kind}": self._convert_norm(part, kind) for kind in _kinds(part)}
+                tensors |= {f"{name}/{kind}": self._convert_norm(part, kind).to(device.place) for kind in _kinds(part)}
                 continue
             if name != "head" or not self._copies_embedding(part):
-                tensors |= {
-                    f"{name}/{kind}": each for kind, each in self._format.convert(part, self._checkpoint).items()
-                }
+                converted = self._format.convert(part, self._checkpoint, device.ops)
+                tensors |= {f"{name}/{kind}": each for kind, each in converted.items()}
             progress(done := done + self._nbytes(name), total)
         return tensors
 
-    def build(self, tensors: Mapping[str, Tensor], context: int, peers: Peers | None) -> Decoder:
-        spec, share, place = self._blueprint.spec, self._blueprint.share, self._device.place
+    def build(self, device: Device, tensors: Mapping[str, Tensor], context: int, peers: Peers | None) -> Decoder:
+        spec, share, place = self._blueprint.spec, self._blueprint.share, device.place
         grouped: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             name, _, kind = key.partition("/")
@@ -92,13 +90,13 @@ class Loader:
                 head_size = part.size if part.by_head else None
                 members[layer][field] = Norm(gain, own.get("bias"), spec.norm.eps, spec.norm.center, head_size)
             elif own:
-                members[layer][field] = self._format.build(part, own)
+                members[layer][field] = self._format.build(part, own, device.ops)
         if share.layers.stop == spec.layers and "head" not in members[""]:
             members[""]["head"] = members[""]["embedding"]
         layers = {index: Layer(**members[str(index)]) for index in share.layers}
         rotation = Rotation(spec, spec.rotary, context, place) if spec.rotary else None
         biases = Biases(spec.attention, share.heads, context, place)
-        return Decoder(spec, share, self._device.ops, peers, rotation, biases, layers, **members[""])
+        return Decoder(spec, share, device.ops, peers, rotation, biases, layers, **members[""])
 
     def _copies_embedding(self, head: LinearSource) -> bool:
         """A head that is declared tied but stored too often does. If it differs, it was trained apart."""
@@ -117,7 +115,7 @@ class Loader:
 
     def _convert_norm(self, part: NormSource, kind: str) -> Tensor:
         stored = {module: self._checkpoint.read(f"{module}.{kind}")[0].float() for module in set(part.modules)}
-        return (torch.cat([stored[module] for module in part.modules]) * (part.factor or 1)).to(self._device.place)
+        return torch.cat([stored[module] for module in part.modules]) * (part.factor or 1)
 
 
 def _kinds(part: NormSource) -> list[str]:

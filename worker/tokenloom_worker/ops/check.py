@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Remap
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -21,6 +22,7 @@ from tokenloom_worker.ops.interface import (
     SamplingBatch,
     Sequences,
 )
+from tokenloom_worker.ops.reference.codes import narrow
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,30 @@ class Inputs:
         return self.normal(width, depth).div(depth**0.5).to(self.probe.dtype)
 
     def cache(self, ops: Ops) -> LayerCache:
-        cache = ops.allocate_cache((_BLOCKS, self.probe.kv_heads, 16, self.probe.head_size), self.probe.dtype)
-        cache.keys.copy_(self.floats(*cache.keys.shape))
-        cache.values.copy_(self.floats(*cache.values.shape))
+        probe, kind = self.probe, self.probe.cache
+        shape = (_BLOCKS, probe.kv_heads, probe.block_size, probe.head_size)
+        static = (3 + self.normal(2, shape[1], shape[3]).abs()) / LARGEST[kind.dtype] if kind.static else None
+        cache = ops.allocate_cache(shape, kind.dtype, static)
+        for part, stored in enumerate([cache.keys, cache.values]):
+            values = self.normal(*shape)
+            if kind.dtype in LARGEST:
+                values, steps = narrow(values, kind.dtype, None if static is None else static[part, :, None])
+            if cache.token_steps is not None:
+                cache.token_steps[:, :, part].copy_(steps[..., 0].to(self.place))
+            stored.copy_(values.to(self.place))
         return cache
+
+    def codes(self, coding: Coding, width: int, depth: int) -> Codes:
+        """Any code but e4m3's two for NaN, with scales that keep a product's size near 1."""
+        by_group, levels = (width, coding.groups(depth)), 1 << coding.bits
+        codes = torch.randint(levels, (width, depth), generator=self.generator, dtype=torch.uint8)
+        codes[codes & 127 == 127] -= int(coding.levels == "e4m3")
+        zeros = torch.randint(levels, by_group, generator=self.generator, dtype=torch.uint8) if coding.zeros else None
+        spread = {"integer": levels / 3, "e4m3": 100}.get(coding.levels, 0.5)
+        scales = (self.normal(*by_group) / spread / depth**0.5).to(coding.scale_dtype)
+        static = coding.rounding and coding.rounding.steps == "static"
+        step = torch.tensor([5 / LARGEST[coding.rounding.dtype]]) if coding.rounding and static else None
+        return Codes(coding, codes, scales, zeros, step)
 
     def sequences(self, ops: Ops, *lengths: tuple[int, int], open_count: int = 0) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
@@ -84,12 +106,13 @@ def failing_ops(tuned: Ops, twins: Ops, inputs: Inputs, tolerance: float) -> lis
             expected = trial(twins, replace(inputs))
         try:
             for got, wanted in zip(trial(tuned, replace(inputs)), expected, strict=True):
-                # A value stored in 16 bits may round the other way.
+                # A value stored in 8 or 16 bits may round the other way.
                 allowed = max(tolerance, torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
+                allowed += 0.01 if wanted.dtype == torch.int8 else 0
                 if got.shape != wanted.shape:
                     raise ValueError(f"its shape is {list(got.shape)}, not {list(wanted.shape)}")
                 off = float((got.float() - wanted.float()).abs().max())
-                if not off <= allowed * float(wanted.abs().max()):
+                if not off <= allowed * float(wanted.float().abs().max()):
                     raise ValueError(f"it is off by {off:.3g}")
         except Exception as error:
             log.error("the tuned %s op failed its check, so its slow reference twin runs instead: %s", name, error)
@@ -144,13 +167,36 @@ def _linear(ops: Ops, given: Inputs) -> list[Tensor]:
     ]
 
 
+def _coded_embed(ops: Ops, given: Inputs) -> list[Tensor]:
+    tables = (ops.pack_codes(given.codes(coding, 37, 72)) for coding in given.probe.codings)
+    return [ops.coded_embed(given.indices(0, 36, 17), table, given.rows(3, 72)) for table in tables]
+
+
+def _coded_linear(ops: Ops, given: Inputs) -> list[Tensor]:
+    width, depth, results = given.probe.sizes.mlp, given.probe.sizes.depth, []
+    for coding in given.probe.codings:
+        plain = ops.pack_codes(given.codes(coding, width, depth), given.normal(width))
+        gated = ops.pack_codes(given.codes(coding, 2 * width, depth), gated=True)
+        for rows in (1, 5, 23, 101):
+            x = given.rows(rows, depth) * 2.5  # some values are outliers
+            results += [
+                ops.coded_linear(x, plain, residual=given.rows(rows, width)),
+                ops.coded_linear(x, gated, "silu"),
+            ]
+    return results
+
+
+def _remap(ops: Ops, given: Inputs) -> list[Tensor]:
+    return [ops.remap(given.rows(9, 21), Remap(given.indices(20, 0, 3, 3, 7), given.floats(5), given.floats(5)))]
+
+
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     table = given.floats(9, probe.rotary_size) if probe.rotary_size else None
     qkv = given.rows(3, (probe.heads + 2 * probe.kv_heads) * probe.head_size)
     by_position = ops.rotary(qkv, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache)
     by_row = ops.rotary(qkv, None, given.indices(1, 2, 3), table if table is None else table[:3], cache)
-    return [by_position, by_row, cache.keys, cache.values]
+    return [by_position, by_row, *cache.by_block]
 
 
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
@@ -189,5 +235,8 @@ def _score(ops: Ops, given: Inputs) -> list[Tensor]:
 
 TRIALS: dict[str, Callable[[Ops, Inputs], list[Tensor]]] = {
     trial.__name__.lstrip("_"): trial
-    for trial in (_embed, _add, _norm, _linear, _rotary, _attention, _gather, _sample, _score)
+    for trial in (
+        *(_embed, _add, _norm, _linear, _coded_embed, _coded_linear, _remap),
+        *(_rotary, _attention, _gather, _sample, _score),
+    )
 }

@@ -6,13 +6,16 @@ from dataclasses import replace
 import torch
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.cpu.device import open_cpu
-from tokenloom_worker.ops.cuda.device import tune_cuda
-from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe
+from tokenloom_worker.ops.codes import Packing
+from tokenloom_worker.ops.cpu.device import cpu_traits, open_cpu
+from tokenloom_worker.ops.cuda.device import cuda_traits, tune_cuda
+from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Traits
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
 
 log = logging.getLogger(__name__)
+
+_PLAIN = Traits(on_host=False, packing=Packing(), fast_roundings=(), batch_tokens=4096, batch_size=256, logit_rows=256)
 
 
 def resolve(claim: Claim) -> Claim:
@@ -29,6 +32,12 @@ def default_dtype(claim: Claim, stored: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.get_device_properties(name).major >= 8 else torch.float16
     except (AssertionError, RuntimeError):  # opening the device will say why
         return stored
+
+
+def traits_of(claim: Claim) -> Traits:
+    """The device need not be there."""
+    kind = resolve(claim).name.partition(":")[0]
+    return cpu_traits() if kind == "cpu" else cuda_traits(_PLAIN) if kind == "cuda" else _PLAIN
 
 
 def open_device(claim: Claim, probe: Probe) -> Device:
@@ -64,6 +73,7 @@ def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Devi
         return int(min(free, total // colocated - torch.accelerator.memory_reserved(place)))
 
     return Device(
+        **vars(_PLAIN),
         ops=ReferenceOps(place, dtype),
         queue=BlockingQueue(place),
         capture=None,
@@ -72,12 +82,8 @@ def accelerator(place: torch.device, dtype: torch.dtype, colocated: int) -> Devi
         activation_dtype=dtype,
         kernels="reference",
         layout="rows",
-        on_host=False,
         reproducible=False,
         fallbacks=(),
-        batch_tokens=4096,
-        batch_size=256,
-        logit_rows=256,
         free_memory=free_memory,
         default_cache_memory=lambda _: free_memory() * 3 // 4,  # the rest is for activations
     )

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Packing, Remap
+
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 Inputs = TypeVar("Inputs")
 Replay = Callable[[], Tensor]
@@ -71,10 +73,26 @@ class AttentionRule:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """The strides are the device's choice."""
+    """The strides are the device's choice. 8-bit keys and values count in steps, rounded as `Rounding` says."""
 
     keys: Tensor  # [blocks, KV heads, block size, head size]
     values: Tensor
+    token_steps: Tensor | None = None  # [blocks, KV heads, 2, block size] float32, dynamic: the keys', the values'
+    static_steps: Tensor | None = None  # [2, KV heads, head size] float32
+
+    @property
+    def by_block(self) -> list[Tensor]:
+        return [each for each in (self.keys, self.values, self.token_steps) if each is not None]
+
+
+@dataclass(frozen=True)
+class CacheKind:
+    dtype: torch.dtype  # that of the weights, int8 or float8_e4m3fn
+    static: bool = False  # whether an 8-bit one has static steps
+
+    def head_bytes(self, head_size: int) -> int:
+        """Of one token's key and value."""
+        return 2 * (head_size * self.dtype.itemsize + (4 if self.dtype.itemsize == 1 and not self.static else 0))
 
 
 @dataclass(frozen=True)
@@ -106,7 +124,11 @@ class Ops(Protocol):
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         """Copies a host [outputs, inputs] weight to the device. A gated one has the gate's rows first."""
 
-    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache: ...
+    def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix: ...
+
+    def allocate_cache(
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+    ) -> LayerCache: ...
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
@@ -121,6 +143,14 @@ class Ops(Protocol):
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
     ) -> Tensor:
         """activation(x W + b) + residual. If gated, the activated first half multiplies the second."""
+
+    def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor: ...
+
+    def coded_linear(
+        self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor: ...
+
+    def remap(self, x: Tensor, remap: Remap) -> Tensor: ...
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
@@ -202,6 +232,13 @@ class Probe:
     rotary_size: int
     context: int  # the most keys in a sequence
     sizes: Sizes = Sizes()
+    block_size: int = 16
+    narrow_cache: CacheKind | None = None  # if it is not of `dtype`
+    codings: tuple[Coding, ...] = ()
+
+    @property
+    def cache(self) -> CacheKind:
+        return self.narrow_cache or CacheKind(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -218,7 +255,19 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Device:
+class Traits:
+    """What is known of a device without opening it."""
+
+    on_host: bool  # whether it computes on the host's own memory
+    packing: Packing
+    fast_roundings: Collection[torch.dtype]  # the types in which a matmul is faster if its activations are too
+    batch_tokens: int  # defaults that suit this device
+    batch_size: int
+    logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
+
+
+@dataclass(frozen=True)
+class Device(Traits):
     ops: Ops
     queue: Queue
     # Makes a faster form of each function; give the largest first. If that fails, it says so and returns none.
@@ -229,11 +278,7 @@ class Device:
     activation_dtype: torch.dtype
     kernels: str  # for people: which implementation `ops` is
     layout: str  # names how `ops.pack` lays weights out
-    on_host: bool  # whether it computes on the host's own memory
     reproducible: bool
     fallbacks: Collection[str]  # tuned ops that failed their check, and run as their twins
-    batch_tokens: int  # defaults that suit this device
-    batch_size: int
-    logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
     free_memory: Callable[[], int]
     default_cache_memory: Callable[[int], int]  # given the bytes of one full context

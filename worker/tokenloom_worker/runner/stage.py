@@ -1,7 +1,7 @@
 """What every rank does in a step. Nothing here waits for the device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -20,7 +20,14 @@ log = logging.getLogger(__name__)
 
 class Stage:
     def __init__(
-        self, decoder: Network, device: Device, limits: Limits, cache_dtype: torch.dtype, split: Split, links: Links
+        self,
+        decoder: Network,
+        device: Device,
+        limits: Limits,
+        cache_dtype: torch.dtype,
+        cache_steps: Mapping[int, Tensor],
+        split: Split,
+        links: Links,
     ) -> None:
         spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
@@ -28,7 +35,7 @@ class Stage:
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
         shape = (blocks, len(share.kv_heads), limits.block_size, spec.attention.head_size)
-        self.caches = {index: ops.allocate_cache(shape, cache_dtype) for index in share.layers}
+        self.caches = {index: ops.allocate_cache(shape, cache_dtype, cache_steps.get(index)) for index in share.layers}
 
         # Inputs stay where they are, since a graph holds their addresses.
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)

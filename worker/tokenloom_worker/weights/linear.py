@@ -6,7 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import Activation
+from tokenloom_worker.ops.codes import Coding
+from tokenloom_worker.ops.interface import Activation, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 
 
@@ -61,7 +62,10 @@ class WeightFormat(Protocol):
     def nbytes(self, source: LinearSource) -> int:
         """Of this rank's part, once loaded."""
 
-    def convert(self, source: LinearSource, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    def coding(self, source: LinearSource) -> Coding | None:
+        """So that the device can check the kernels that will serve."""
+
+    def convert(self, source: LinearSource, checkpoint: Checkpoint, ops: Ops) -> dict[str, Tensor]:
         """Reads this rank's part, and lays it out on the device. The weight cache stores these tensors."""
 
-    def build(self, source: LinearSource, tensors: Mapping[str, Tensor]) -> LinearWeight: ...
+    def build(self, source: LinearSource, tensors: Mapping[str, Tensor], ops: Ops) -> LinearWeight: ...

@@ -9,8 +9,9 @@ import torch
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.check import Inputs, failing_ops
+from tokenloom_worker.ops.codes import SPAN, Packing
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
-from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Sizes
+from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Sizes, Traits
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
 
@@ -19,6 +20,16 @@ log = logging.getLogger(__name__)
 KERNELS_VARIABLE = "TOKENLOOM_CPU_KERNELS"
 _REFERENCE = "reference"
 _MODEST_CACHE = 1 << 30
+
+
+def cpu_traits(kernels: str | None = None) -> Traits:
+    packing, kernels = Packing(), kernels or _choose_kernels()
+    if kernels != _REFERENCE:
+        from tokenloom_worker.ops.cpu import _native
+
+        panel = _native.Machine(kernels, 1).panel_width
+        packing = Packing(panel, panel // 2, 2, SPAN)
+    return Traits(True, packing, (torch.int8,), batch_tokens=384, batch_size=64, logit_rows=64)
 
 
 def open_cpu(claim: Claim, probe: Probe) -> Device:
@@ -44,6 +55,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
     free = partial(free_memory, colocated, sharers=claim.colocated)
     return Device(
+        **vars(cpu_traits(_REFERENCE if layout == "rows" else kernels)),
         ops=ops,
         queue=BlockingQueue(place),
         capture=None,
@@ -52,12 +64,8 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         activation_dtype=torch.float32,
         kernels=kernels,
         layout=layout,
-        on_host=True,
         reproducible=kernels != _REFERENCE and not fallbacks,
         fallbacks=fallbacks,
-        batch_tokens=384,
-        batch_size=64,
-        logit_rows=64,
         free_memory=free,
         default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free() // 2),
     )

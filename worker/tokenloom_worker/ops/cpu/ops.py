@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
 from tokenloom_worker.ops.cpu.packing import pack_panels
@@ -30,7 +31,7 @@ class CpuOps:
     def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = ()) -> None:
         self._machine = machine
         self._twins = ReferenceOps(torch.device("cpu"), torch.float32)
-        self._fallbacks = set(fallbacks)
+        self._fallbacks = set(fallbacks) | {"coded_embed", "coded_linear", "remap"}
         if self._fallbacks & {"embed", "linear"}:  # they read one layout
             self._fallbacks |= {"embed", "linear"}
         self._arena = Arena()
@@ -41,7 +42,12 @@ class CpuOps:
             return self._twins.pack(weight, bias, gated)
         return pack_panels(weight, bias, gated, self._machine.panel_width, self._arena)
 
-    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache:
+    def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
+        return self._twins.pack_codes(codes, bias, gated)
+
+    def allocate_cache(
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+    ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
         keys = self._arena.zeros((blocks, heads, head_size, block_size), dtype)
         return LayerCache(keys.mT, self._arena.zeros(shape, dtype))
@@ -66,6 +72,17 @@ class CpuOps:
     ) -> Tensor:
         native = (x, matrix.data, matrix.bias, _native.Activation[activation], matrix.gated, residual)
         return self._call("linear", x, matrix.width, native, (x, matrix, activation, residual))
+
+    def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
+        return self._call("coded_embed", ids, table.depth, (), (ids, table, residual))
+
+    def coded_linear(
+        self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor:
+        return self._call("coded_linear", x, matrix.width, (), (x, matrix, activation, residual))
+
+    def remap(self, x: Tensor, remap: Remap) -> Tensor:
+        return self._call("remap", x, len(remap.order), (), (x, remap))
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache

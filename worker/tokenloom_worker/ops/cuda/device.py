@@ -9,15 +9,24 @@ import torch
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.check import LONGEST, Inputs, failing_ops, ignores_batch
+from tokenloom_worker.ops.codes import Packing
 from tokenloom_worker.ops.cuda.graphs import Graphs
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import Claim, Device, DeviceLostError, Probe
+from tokenloom_worker.ops.interface import Claim, Device, DeviceLostError, Probe, Traits
 
 log = logging.getLogger(__name__)
 
 KERNELS_VARIABLE = "TOKENLOOM_CUDA_KERNELS"
 # Twins round each intermediate result to the activations' type, and the kernels only their last.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_PACKING = Packing(outputs=16)
+
+
+def cuda_traits(plain: Traits) -> Traits:
+    """Those that `tune_cuda` would give. On a machine with no GPU, those of a recent one."""
+    if torch.cuda.is_available() and _obstacle(torch.cuda.get_device_properties(0).major):
+        return plain
+    return replace(plain, packing=_PACKING)
 
 
 def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
@@ -54,6 +63,7 @@ def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
         capture=Graphs(queue).capture if capturable else None,
         kernels="triton",
         layout="padded rows",
+        packing=_PACKING,
         reproducible=reproducible,
         fallbacks=fallbacks,
     )

@@ -53,9 +53,6 @@ class CudaOps(ReferenceOps):
             bias = functional.pad(bias, (0, padded - outputs)).to(self._place, self._dtype)
         return Matrix(data, bias, outputs // (2 if gated else 1), depth, gated)
 
-    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache:
-        return LayerCache(*(torch.empty(shape, dtype=dtype, device=self._place) for _ in range(2)))
-
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return norms.norm_heads(x, norm, norm.head_size) if norm.head_size else norms.add_norm(x, None, norm)[1]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -20,6 +21,7 @@ from tokenloom_worker.ops.interface import (
     Scores,
     Sequences,
 )
+from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.sampling import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -42,8 +44,23 @@ class ReferenceOps:
         bias = None if bias is None else bias.to(self._place, self._dtype, copy=True)
         return Matrix(data, bias, len(weight) // (2 if gated else 1), weight.shape[1], gated)
 
-    def allocate_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype) -> LayerCache:
-        return LayerCache(*torch.empty((2, *shape), dtype=dtype, device=self._place))
+    def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
+        tensors = pack_rows(codes) | ({} if bias is None else {"bias": bias.to(self._dtype)})
+        placed = {
+            name: tensor.to(self._place, copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
+        outputs, depth = codes.codes.shape
+        return CodedMatrix(codes.coding, placed, outputs // (2 if gated else 1), depth, gated)
+
+    def allocate_cache(
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+    ) -> LayerCache:
+        keys, values = (torch.empty(shape, dtype=dtype, device=self._place) for _ in range(2))
+        if static_steps is not None:
+            return LayerCache(keys, values, static_steps=static_steps.to(self._place).contiguous())
+        steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype.itemsize == 1 else None
+        return LayerCache(keys, values, steps)
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
         rows = functional.embedding(ids, table.data).to(self._dtype)
@@ -76,9 +93,23 @@ class ReferenceOps:
             pieces = matrix.data.split(max(1, _WIDENED_AT_ONCE // matrix.depth))
             y = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], dim=1)
             y = y if matrix.bias is None else y + matrix.bias
-        out = _ACTIVATIONS[activation](y[:, : matrix.width])
-        out = out * y[:, matrix.width :] if matrix.gated else out
-        return out if residual is None else out + residual
+        return _finish(y, matrix, activation, residual)
+
+    def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
+        rows = widen_rows(table, ids).to(self._dtype)
+        return rows if residual is None else rows + residual
+
+    def coded_linear(
+        self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor:
+        tensors, rounding, step = matrix.tensors, matrix.coding.rounding, max(1, _WIDENED_AT_ONCE // matrix.depth)
+        left = round_inputs(x.float(), rounding, tensors.get("input_step")) if rounding else x.float()
+        pieces = (slice(first, first + step) for first in range(0, len(tensors["codes"]), step))
+        y = torch.cat([functional.linear(left, widen_rows(matrix, rows)) for rows in pieces], dim=1)
+        return _finish((y + tensors["bias"] if "bias" in tensors else y).to(x.dtype), matrix, activation, residual)
+
+    def remap(self, x: Tensor, remap: Remap) -> Tensor:
+        return ((x.index_select(1, remap.order) + remap.shift) * remap.factor).to(x.dtype)
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
@@ -92,8 +123,15 @@ class ReferenceOps:
             pairs = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
             rotated = torch.cat([pairs.to(qkv.dtype), rotated[..., table.shape[1] :]], dim=2)
         blocks, offsets = slots // block_size, slots % block_size
-        cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:].to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+        for part, (stored, new) in enumerate([(cache.keys, rotated[:, -kv_heads:]), (cache.values, values)]):
+            if stored.itemsize > 1:
+                stored[blocks, :, offsets] = new.to(stored.dtype)
+                continue
+            static = None if cache.static_steps is None else cache.static_steps[part]
+            new, steps = narrow(new.float(), stored.dtype, static)
+            stored.view(torch.uint8)[blocks, :, offsets] = new.view(torch.uint8)
+            if cache.token_steps is not None:
+                cache.token_steps[:, :, part][blocks, :, offsets] = steps[..., 0]
         return rotated[:, :-kv_heads].flatten(1)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
@@ -109,8 +147,8 @@ class ReferenceOps:
             blocks = sequences.block_ids[first : first + -(-key_count // block_size)]
             # Cut before use: the slots past the end may hold NaN, which no mask would hide.
             keys, values = (
-                stored[blocks].transpose(0, 1).flatten(1, 2)[None, :, :key_count].to(queries.dtype)
-                for stored in (cache.keys, cache.values)
+                _read(cache, part, blocks).transpose(0, 1).flatten(1, 2)[None, :, :key_count].to(queries.dtype)
+                for part in range(2)
             )
             positions = torch.arange(key_count, dtype=torch.int32, device=self._place)
             ages = positions[key_count - len(rows) :, None] - positions
@@ -140,6 +178,24 @@ class ReferenceOps:
 
     def record(self, function: Callable[[Inputs], Tensor], largest: Inputs) -> Callable[[Inputs], Tensor]:
         return function
+
+
+def _finish(y: Tensor, matrix: Matrix | CodedMatrix, activation: Activation, residual: Tensor | None) -> Tensor:
+    out = _ACTIVATIONS[activation](y[:, : matrix.width])
+    out = out * y[:, matrix.width :] if matrix.gated else out
+    return out if residual is None else out + residual
+
+
+def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
+    """The keys of these blocks, or for part 1 the values."""
+    stored = cache.values if part else cache.keys
+    if stored.itemsize > 1:
+        return stored[blocks]
+    levels = stored.view(torch.uint8)[blocks].view(stored.dtype).float()
+    if cache.static_steps is not None:
+        return levels * cache.static_steps[part, :, None]
+    assert cache.token_steps is not None
+    return levels * cache.token_steps[blocks][:, :, part, :, None]
 
 
 def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_worker.ops.codes import Packing
 from tokenloom_worker.ops.interface import Activation, Matrix, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 from tokenloom_worker.weights.linear import LinearSource
@@ -35,7 +36,7 @@ class DenseWeight:
 
 @dataclass(frozen=True)
 class DenseFormat:
-    ops: Ops
+    packing: Packing
     dtype: torch.dtype
 
     def shapes(self, source: LinearSource) -> Shapes:
@@ -47,19 +48,20 @@ class DenseFormat:
         return shapes
 
     def nbytes(self, source: LinearSource) -> int:
-        return source.width * len(source.inputs) * self.dtype.itemsize
+        return self.packing.nbytes(source.width, len(source.inputs), source.gated, self.dtype)
 
-    def convert(self, source: LinearSource, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    def coding(self, source: LinearSource) -> None:
+        return None
+
+    def convert(self, source: LinearSource, checkpoint: Checkpoint, ops: Ops) -> dict[str, Tensor]:
         weight = _stack(source, checkpoint, "weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
         bias = _stack(source, checkpoint, "bias", torch.float32) if source.adds_bias else None
-        matrix = self.ops.pack(weight, bias, source.gated)
+        matrix = ops.pack(weight, bias, source.gated)
         return {"data": matrix.data} | ({} if matrix.bias is None else {"bias": matrix.bias})
 
-    def build(self, source: LinearSource, tensors: Mapping[str, Tensor]) -> DenseWeight:
+    def build(self, source: LinearSource, tensors: Mapping[str, Tensor], ops: Ops) -> DenseWeight:
         width = source.width // (2 if source.gated else 1)
-        return DenseWeight(
-            self.ops, Matrix(tensors["data"], tensors.get("bias"), width, len(source.inputs), source.gated)
-        )
+        return DenseWeight(ops, Matrix(tensors["data"], tensors.get("bias"), width, len(source.inputs), source.gated))
 
 
 def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch.dtype, *columns: slice) -> Tensor:

@@ -1,0 +1,123 @@
+"""Quantized weights as the ops take them. Every format reduces to these records, and so they share a few kernels.
+
+A weight is (level of its code - zero) * scale. Scale and zero belong to one output and a group of consecutive inputs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+SPAN = 32  # inputs that are rounded together, unless a whole row is
+LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}  # of what activations, keys and values are rounded to
+
+_FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+CODEBOOKS = {
+    "nf4": (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+    "fp4": (*_FP4, *(-level for level in _FP4)),
+}
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Activations become 8-bit before they meet the weight, each row by itself.
+
+    A dynamic step is the largest magnitude over `LARGEST`. A value is multiplied by the step's inverse, clamped to
+    that range, and rounded to the nearest, ties to even.
+    """
+
+    dtype: torch.dtype = torch.int8  # for integer levels; float8_e4m3fn for e4m3 levels
+    steps: Literal["span", "row", "static"] = "row"  # all but `span` need 8 bits, no zeros and no groups
+    outliers: float | None = None  # with row steps, values of this magnitude or more are kept out, and stay floats
+
+
+@dataclass(frozen=True)
+class Coding:
+    bits: Literal[4, 8]
+    levels: Literal["integer", "nf4", "fp4", "e4m3"] = "integer"  # an integer level is the code, unsigned
+    group: int | None = None  # a multiple of 4, and of SPAN with rounding; None for all inputs. The last may be short.
+    scale_dtype: torch.dtype = torch.float32
+    zeros: bool = False  # for integer levels; without them the zero is 2 ** (bits - 1)
+    rounding: Rounding | None = None
+
+    def groups(self, depth: int) -> int:
+        return -(-depth // (self.group or depth))
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A weight on the host, in no particular layout. A gated one has the gate's rows first."""
+
+    coding: Coding
+    codes: Tensor  # [outputs, inputs] uint8, one in each byte
+    scales: Tensor  # [outputs, groups] of either sign
+    zeros: Tensor | None = None  # [outputs, groups] uint8
+    input_step: Tensor | None = None  # [1] float32, for static rounding
+
+    def widen(self) -> Tensor:
+        """The weights, in float32. This is their definition."""
+        coding, depth = self.coding, self.codes.shape[1]
+
+        def spread(by_group: Tensor) -> Tensor:
+            return by_group.float().repeat_interleave(coding.group, 1)[:, :depth] if coding.group else by_group.float()
+
+        if coding.levels == "integer":
+            levels = self.codes.float() - (2 ** (coding.bits - 1) if self.zeros is None else spread(self.zeros))
+        elif coding.levels == "e4m3":
+            levels = self.codes.view(torch.float8_e4m3fn).float()
+        else:
+            levels = torch.tensor(CODEBOOKS[coding.levels]).to(self.codes.device)[self.codes.int()]
+        return levels * spread(self.scales)
+
+
+@dataclass(frozen=True)
+class CodedMatrix:
+    """`Codes` and a bias, laid out by the `Ops.pack_codes` that made it."""
+
+    coding: Coding
+    tensors: Mapping[str, Tensor]  # codes and scales; zeros, bias and input_step where there are any
+    width: int  # outputs, after the gate
+    depth: int
+    gated: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.tensors[name].nbytes for name in ("codes", "scales", "zeros") if name in self.tensors)
+
+
+@dataclass(frozen=True)
+class Remap:
+    """What some formats do to a row of activations first: (x[order] + shift) * factor."""
+
+    order: Tensor  # [columns of the result] int32; it may repeat columns
+    shift: Tensor  # [columns of the result] float32
+    factor: Tensor
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The multiples that a device pads a weight's sides to, so that its size is known before it is read."""
+
+    outputs: int = 1
+    gated_outputs: int = 1  # each half
+    depth: int = 1
+    coded_depth: int = 2
+
+    def rows(self, outputs: int, gated: bool) -> int:
+        return 2 * round_up(outputs // 2, self.gated_outputs) if gated else round_up(outputs, self.outputs)
+
+    def nbytes(self, outputs: int, depth: int, gated: bool, form: torch.dtype | Coding) -> int:
+        if isinstance(form, torch.dtype):
+            return self.rows(outputs, gated) * round_up(depth, self.depth) * form.itemsize
+        beside = form.groups(depth) * (form.scale_dtype.itemsize + form.zeros)
+        return self.rows(outputs, gated) * (round_up(depth, self.coded_depth) * form.bits // 8 + beside)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
