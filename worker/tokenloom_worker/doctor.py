@@ -1,6 +1,7 @@
 """`tokenloom doctor`: checks this machine's kernels against the reference, and times them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,29 +9,47 @@ from torch import Tensor
 
 from tokenloom.errors import TokenloomError
 from tokenloom.options import DoctorOptions
-from tokenloom_worker.ops.cases import Case, Cases, Shape
-from tokenloom_worker.ops.devices import open_device, resolve, twins_of
-from tokenloom_worker.ops.interface import Capturable, Claim, Device
+from tokenloom_worker.ops.cases import Case, Cases, Shape, common_codings
+from tokenloom_worker.ops.devices import open_device, resolve, traits_of, twins_of
+from tokenloom_worker.ops.interface import CacheKind, Capturable, Claim, Device
 from tokenloom_worker.ops.timing import measure_ceilings, seconds
 
 SMALL = Shape("SmolLM2-360M", heads=15, kv_heads=5, head_size=64, mlp=2560, vocabulary=49152, context=8192)
 LARGE = Shape("Llama-3.1-8B", heads=32, kv_heads=8, head_size=128, mlp=14336, vocabulary=128256, context=32768)
-_ROW = "{:<10} {:<34} {:<7} {:>10} {:>8} {:>9} {:>13}"
+NARROW_CACHES = (CacheKind(torch.int8), CacheKind(torch.int8, static=True), CacheKind(torch.float8_e4m3fn))
+_ROW = "{:<12} {:<43} {:<7} {:>10} {:>8} {:>9} {:>13}"
 
 
 def examine(options: DoctorOptions) -> None:
     claim = resolve(Claim(options.device, options.threads, batch_invariant=options.batch_invariant))
     shape = SMALL if claim.name.startswith("cpu") else LARGE
     dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
-    device = open_device(claim, shape.probe(dtype))
-    ceilings, problems = measure_ceilings(device), list(device.fallbacks)
+    probe = replace(shape.probe(dtype), codings=tuple(common_codings(traits_of(claim)).values()))
+    device = open_device(claim, probe)
+    ceilings = measure_ceilings(device)
     print(f"{device.name}; {device.kernels} kernels; torch {torch.__version__}")
     print(
         f"At best {ceilings.bandwidth / 1e9:,.1f} GB/s, and {ceilings.arithmetic / 1e9:,.0f} GFLOP/s in torch's matmul"
     )
     print(f"Sizes of {shape.name}, in {str(dtype).removeprefix('torch.')}\n")
     print(_ROW.format("op", "size", "check", "time (us)", "GB/s", "GFLOP/s", "twin's (us)"))
-    for case in Cases(device, shape, dtype):
+    problems, reproducible = _report(device, Cases(device, shape, probe)), device.reproducible
+    for kind in NARROW_CACHES:  # a device is opened, and checked, for one kind of cache
+        probe = replace(probe, narrow_cache=kind, codings=())
+        device = open_device(claim, probe)
+        problems += _report(device, Cases(device, shape, probe).attention())
+        reproducible &= device.reproducible
+    print(f"\nAnswers here {'do not' if reproducible else 'can'} depend on the load.")
+    if options.batch_invariant and not reproducible:
+        problems.append("batch invariance")
+    if problems:
+        raise TokenloomError(f"these failed their checks: {', '.join(dict.fromkeys(problems))}")
+
+
+def _report(device: Device, cases: Iterable[Case]) -> list[str]:
+    """Prints a row for each case, and returns what failed."""
+    problems = list(device.fallbacks)
+    for case in cases:
         taken = _time(device, case, problems)
         calls = case.prepare(twins_of(device))
         twin = seconds(device, partial(_run, calls)) / len(calls)
@@ -40,11 +59,7 @@ def examine(options: DoctorOptions) -> None:
             f"{case.operations / taken / 1e9:,.0f}" if case.operations else "",
         )
         print(_ROW.format(case.op, case.size, check, f"{taken * 1e6:,.1f}", *rates, f"{twin * 1e6:,.1f}"), flush=True)
-    print(f"\nAnswers here {'do not' if device.reproducible else 'can'} depend on the load.")
-    if options.batch_invariant and not device.reproducible:
-        problems.append("batch invariance")
-    if problems:
-        raise TokenloomError(f"these failed their checks: {', '.join(dict.fromkeys(problems))}")
+    return problems
 
 
 def _time(device: Device, case: Case, problems: list[str]) -> float:

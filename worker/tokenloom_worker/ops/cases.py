@@ -1,13 +1,15 @@
 """Each op at the sizes of a real model, with the bytes and the arithmetic that it cannot avoid."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_worker.ops.check import Inputs
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -19,9 +21,25 @@ from tokenloom_worker.ops.interface import (
     SamplingBatch,
     Sequences,
     Sizes,
+    Traits,
 )
 
 _MOST_COPIES = 16
+_DISTINCT_ROWS = 256  # of a coded weight; drawing them all would take longer than timing them
+
+
+def common_codings(traits: Traits) -> dict[str, Coding]:
+    """What the usual values of `--quantize` come to on a device."""
+    spans = Rounding(steps="span") if traits.on_host and torch.int8 in traits.fast_roundings else None
+    native = Rounding(torch.float8_e4m3fn) if torch.float8_e4m3fn in traits.fast_roundings else None
+    return {
+        "int8": Coding(8, group=32, scale_dtype=torch.float16, rounding=spans),
+        "int4": Coding(4, group=32, scale_dtype=torch.float16, rounding=spans),
+        "nf4": Coding(4, "nf4", group=64),
+        "bnb-int8": Coding(8, rounding=Rounding(outliers=6.0)),
+        "w8a8": Coding(8, rounding=Rounding()),
+        "fp8": Coding(8, "e4m3", rounding=native),
+    }
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,7 @@ class Case:
 class Cases:
     device: Device
     shape: Shape
-    dtype: torch.dtype
+    probe: Probe  # that the device was opened with
 
     def __iter__(self) -> Iterator[Case]:
         shape, batch, prefill = self.shape, self.device.batch_size, self.device.batch_tokens
@@ -63,13 +81,22 @@ class Cases:
         yield self._linear("MLP out", 1, hidden, shape.mlp)
         yield self._linear("head", 1, shape.vocabulary, hidden)
         yield from (self._linear("gated MLP", rows, 2 * shape.mlp, hidden, "silu") for rows in (1, batch, prefill))
-        short = min(200, shape.context)
-        for sizes in ((1, 1, short), (1, 1, shape.context), (batch, 1, short), (1, prefill, prefill)):
-            yield self._attention(*sizes)
+        for name, coding in common_codings(self.device).items():
+            yield from (self._coded_linear(name, coding, rows) for rows in (1, batch, prefill))
+        yield from self.attention()
         for rows in (1, prefill):
             yield from self._row_ops(rows, hidden, keys)
         for rows in (1, batch):
             yield from self._logit_ops(rows)
+
+    def attention(self) -> Iterator[Case]:
+        context, batch, prefill = self.shape.context, self.device.batch_size, self.device.batch_tokens
+        for sizes in ((1, 1, min(200, context)), (1, 1, context), (batch, 1, min(200, context)), (1, prefill, prefill)):
+            yield self._attention(*sizes)
+
+    @property
+    def _given(self) -> Inputs:
+        return Inputs(self.probe, self.device.place, self.device.activation_dtype)
 
     def _rows(self, *size: int) -> Tensor:
         return torch.randn(size, dtype=self.device.activation_dtype, device=self.device.place)
@@ -81,7 +108,7 @@ class Cases:
         return range(min(-(-self.shape.uncached // nbytes), _MOST_COPIES))
 
     def _matrix(self, ops: Ops, width: int, depth: int, gated: bool = False) -> Matrix:
-        pool = (torch.randn(width + depth) / depth**0.5).to(self.dtype)
+        pool = (torch.randn(width + depth) / depth**0.5).to(self.probe.dtype)
         return ops.pack(pool.as_strided((width, depth), (1, 1)).contiguous(), gated=gated)
 
     def _linear(self, name: str, rows: int, width: int, depth: int, activation: Activation = "none") -> Case:
@@ -89,42 +116,62 @@ class Cases:
             matrices = [self._matrix(ops, width, depth, activation != "none") for _ in self._copies(nbytes)]
             return [partial(ops.linear, self._rows(rows, depth), matrix, activation) for matrix in matrices]
 
-        nbytes = width * depth * self.dtype.itemsize
+        nbytes = width * depth * self.probe.dtype.itemsize
         return Case("linear", f"{name}, {rows} rows", nbytes, 2 * rows * width * depth, prepare)
 
+    def _codes(self, coding: Coding, width: int, depth: int) -> Codes:
+        few, rows = self._given.codes(coding, _DISTINCT_ROWS, depth), torch.arange(width) % _DISTINCT_ROWS
+        return replace(few, codes=few.codes[rows], scales=few.scales[rows])
+
+    def _coded_linear(self, name: str, coding: Coding, rows: int) -> Case:
+        width, depth = 2 * self.shape.mlp, self.shape.heads * self.shape.head_size
+
+        def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
+            first = ops.pack_codes(self._codes(coding, width, depth), gated=True)
+            matrices = [_copy(first) for _ in (self._copies(nbytes) if rows <= self.device.batch_size else range(1))]
+            return [partial(ops.coded_linear, self._rows(rows, depth), matrix, "silu") for matrix in matrices]
+
+        nbytes = self.device.packing.nbytes(width, depth, True, coding)
+        return Case("coded_linear", f"{name} gated MLP, {rows} rows", nbytes, 2 * rows * width * depth, prepare)
+
     def _attention(self, count: int, queries: int, keys: int) -> Case:
-        shape, blocks = self.shape, -(-keys // 16)
+        shape, kind, blocks = self.shape, self.probe.cache, -(-keys // self.probe.block_size)
         width = shape.heads * shape.head_size
 
         def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
-            ones, size = self._count(count) * 0 + 1, (count * blocks, shape.kv_heads, 16, shape.head_size)
+            ones = self._count(count) * 0 + 1
             listed = Sequences(ones * queries, ones * keys, self._count(count) * blocks, self._count(count * blocks))
             caches = [
-                ops.allocate_cache(size, self.dtype) for _ in (self._copies(nbytes) if queries == 1 else range(1))
+                self._given.cache(ops, count * blocks) for _ in (self._copies(nbytes) if queries == 1 else range(1))
             ]
-            for cache in caches:
-                cache.keys.copy_(self._rows(*size))
-                cache.values.copy_(self._rows(*size))
             rest = (ops.schedule(listed, count * queries), AttentionRule(shape.head_size**-0.5))
             return [partial(ops.attention, self._rows(count * queries, width), cache, *rest) for cache in caches]
 
-        nbytes = 2 * count * keys * shape.kv_heads * shape.head_size * self.dtype.itemsize
+        nbytes = count * keys * shape.kv_heads * kind.head_bytes(shape.head_size)
         pairs = count * queries * (2 * keys - queries + 1) // 2
-        return Case("attention", f"{count} x {queries} queries on {keys} keys", nbytes, 4 * pairs * width, prepare)
+        stored = {torch.int8: "int8 ", torch.float8_e4m3fn: "fp8 "}.get(kind.dtype, "")
+        size = f"{count} x {queries} queries on {keys} {'static ' * kind.static}{stored}keys"
+        return Case("attention", size, nbytes, 4 * pairs * width, prepare)
 
     def _row_ops(self, rows: int, hidden: int, keys: int) -> Iterator[Case]:
         shape, itemsize = self.shape, self.device.activation_dtype.itemsize
         x, update, qkv = (self._rows(rows, width) for width in (hidden, hidden, hidden + 2 * keys))
         index = self._count(rows)
         norm, table = Norm(self._rows(hidden).float(), None, 1e-5, False), self._rows(rows, shape.head_size).float()
-        blocks = (-(-rows // 16), shape.kv_heads, 16, shape.head_size)
+        blocks, codes = (
+            -(-rows // self.probe.block_size),
+            self._codes(common_codings(self.device)["int8"], rows, hidden),
+        )
+        remap = Remap(torch.randperm(hidden).int().to(x.device), norm.weight, norm.weight)
         calls: dict[str, tuple[int, Callable[[Ops], Callable[[], Tensor]]]] = {
             "embed": (2 * hidden, lambda ops: partial(ops.embed, index, self._matrix(ops, rows, hidden))),
+            "coded_embed": (hidden, lambda ops: partial(ops.coded_embed, index, ops.pack_codes(codes))),
+            "remap": (2 * hidden, lambda ops: partial(ops.remap, x, remap)),
             "add": (3 * hidden, lambda ops: partial(ops.add, x, update)),
             "norm": (4 * hidden, lambda ops: lambda: ops.add_norm(x, update, norm)[1]),
             "rotary": (
                 2 * qkv.shape[1],
-                lambda ops: partial(ops.rotary, qkv, index, index, table, ops.allocate_cache(blocks, self.dtype)),
+                lambda ops: partial(ops.rotary, qkv, index, index, table, self._given.cache(ops, blocks)),
             ),
             "gather": (2 * hidden, lambda ops: partial(ops.gather, x, index)),
         }
@@ -143,6 +190,10 @@ class Cases:
         yield Case(
             "score", f"top 5, {rows} rows", logits.nbytes, 0, lambda ops: [lambda: ops.score(logits, tokens, 5)[0]]
         )
+
+
+def _copy(matrix: CodedMatrix) -> CodedMatrix:
+    return replace(matrix, tensors={name: tensor.clone() for name, tensor in matrix.tensors.items()})
 
 
 def _repeated(bind: Callable[[Ops], Callable[[], Tensor]], ops: Ops) -> list[Callable[[], Tensor]]:

@@ -27,7 +27,6 @@ from tokenloom_worker.ops.reference.codes import narrow
 log = logging.getLogger(__name__)
 
 LONGEST = 380  # keys in a trial: enough that a GPU splits them, and uses each of its buffers twice
-_BLOCKS = 24
 
 
 @dataclass(frozen=True)
@@ -60,18 +59,25 @@ class Inputs:
     def weight(self, width: int, depth: int) -> Tensor:
         return self.normal(width, depth).div(depth**0.5).to(self.probe.dtype)
 
-    def cache(self, ops: Ops) -> LayerCache:
+    @property
+    def blocks(self) -> int:
+        """Enough for the longest sequence of a trial."""
+        return -(-LONGEST // self.probe.block_size)
+
+    def cache(self, ops: Ops, blocks: int | None = None) -> LayerCache:
+        """A larger one repeats the blocks of a trial's."""
         probe, kind = self.probe, self.probe.cache
-        shape = (_BLOCKS, probe.kv_heads, probe.block_size, probe.head_size)
+        shape = (self.blocks, probe.kv_heads, probe.block_size, probe.head_size)
+        repeated = torch.arange(blocks or self.blocks, device=self.place) % self.blocks
         static = (3 + self.normal(2, shape[1], shape[3]).abs()) / LARGEST[kind.dtype] if kind.static else None
-        cache = ops.allocate_cache(shape, kind.dtype, static)
+        cache = ops.allocate_cache((len(repeated), *shape[1:]), kind.dtype, static)
         for part, stored in enumerate([cache.keys, cache.values]):
             values = self.normal(*shape)
             if kind.dtype in LARGEST:
                 values, steps = narrow(values, kind.dtype, None if static is None else static[part, :, None])
             if cache.token_steps is not None:
-                cache.token_steps[:, :, part].copy_(steps[..., 0].to(self.place))
-            stored.copy_(values.to(self.place))
+                cache.token_steps[:, :, part].copy_(steps[..., 0].to(self.place)[repeated])
+            stored.copy_(values.to(self.place)[repeated])
         return cache
 
     def codes(self, coding: Coding, width: int, depth: int) -> Codes:
@@ -89,9 +95,9 @@ class Inputs:
     def sequences(self, ops: Ops, *lengths: tuple[int, int], open_count: int = 0) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
         queries, keys = zip(*lengths, strict=True)
-        blocks = self.indices(*(7 * block % _BLOCKS for block in range(_BLOCKS)))
+        blocks = self.indices(*((7 * block + 1) % self.blocks for block in range(self.blocks)))
         listed = blocks.repeat(len(keys))
-        starts = self.indices(*range(0, len(listed), _BLOCKS))
+        starts = self.indices(*range(0, len(listed), self.blocks))
         opened = self.indices(*(min(count, open_count) for count in keys))
         return ops.schedule(
             Sequences(self.indices(*queries), self.indices(*keys), starts, listed, opened), sum(queries)
