@@ -16,9 +16,11 @@ from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
 from tokenloom_worker.ops.interface import CacheKind, Claim, Device, Probe, Sizes
+from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +39,7 @@ class Loaded:
 
 def load_stage(options: EngineOptions, model: Model, world: World, colocated: int, progress: Progress) -> Loaded:
     split, checkpoint = world.split, open_checkpoint(options, model)
-    claim = Claim(
-        *(options.device, options.threads, colocated, split.local_rank, split.local_ranks),
-        batch_invariant=options.batch_invariant,
-        graphs=options.cuda_graphs and isinstance(model.build, TensorNames),
-    )
-    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
-    device = open_device(claim, _probe(model, dtype, outlook))
+    dtype, outlook, device = open_for(options, model, checkpoint, split, colocated)
     _require_equal(
         world,
         {
@@ -77,6 +72,20 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
     digest, sizes = _digest(sorted(read.items()), split.shards), world.collect(network.nbytes)
     return Loaded(stage, dtype, digest, reproducible and network.recordable, tuple(sorted(fallbacks)), sizes)
+
+
+def open_for(
+    options: EngineOptions, model: Model, checkpoint: Checkpoint, split: Split, colocated: int
+) -> tuple[torch.dtype, Outlook, Device]:
+    """Opens the device, and has it check the kernels that this model will run."""
+    claim = Claim(
+        *(options.device, options.threads, colocated, split.local_rank, split.local_ranks),
+        batch_invariant=options.batch_invariant,
+        graphs=options.cuda_graphs and isinstance(model.build, TensorNames),
+    )
+    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
+    outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
+    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook))
 
 
 def _probe(model: Model, dtype: torch.dtype, outlook: Outlook) -> Probe:

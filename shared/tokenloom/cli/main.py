@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenloom.cli import bench, calls, models, serve
 from tokenloom.errors import StartupError, TokenloomError
@@ -22,14 +22,19 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"{message}; see `{self.prog} --help`")
 
 
-def _distribution() -> tuple[str, Iterable[metadata.EntryPoint]]:
+def _distribution(group: str = _COMMANDS) -> tuple[str, Iterable[metadata.EntryPoint]]:
     """The version and the entry points, as installed, or as a bare checkout declares them."""
     try:
-        return metadata.version("tokenloom"), metadata.entry_points(group=_COMMANDS)
+        return metadata.version("tokenloom"), metadata.entry_points(group=group)
     except metadata.PackageNotFoundError:
         project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-        declared = project["entry-points"][_COMMANDS].items()
-        return project["version"], [metadata.EntryPoint(name, value, _COMMANDS) for name, value in declared]
+        declared = project["entry-points"][group].items()
+        return project["version"], [metadata.EntryPoint(name, value, group) for name, value in declared]
+
+
+def provided(group: str, name: str) -> Any:
+    """What router or worker lends to a command of the other, which may not import it."""
+    return {entry.name: entry for entry in _distribution(group)[1]}[name].load()
 
 
 def commands() -> dict[str, Command]:

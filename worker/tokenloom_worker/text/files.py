@@ -124,13 +124,17 @@ def _chat_option(given: str | None) -> tuple[str, str]:
     return "", template
 
 
+def tokenizer_source(source: Source, options: EngineOptions) -> Source:
+    hub = replace(HubSettings.of(options), revision=None)  # that is the model's
+    try:
+        return open_source(options.tokenizer, hub, first="tokenizer_config.json") if options.tokenizer else source
+    except StartupError as error:
+        raise StartupError(f"--tokenizer cannot be opened: {error}") from None
+
+
 def _tokenizer_files(source: Source, config: Config, options: EngineOptions, chat_format: str) -> TokenizerFiles:
     if options.tokenizer:
-        hub = replace(HubSettings.of(options), revision=None)  # that is the model's
-        try:
-            source = open_source(options.tokenizer, hub, first="tokenizer_config.json")
-        except StartupError as error:
-            raise StartupError(f"--tokenizer cannot be opened: {error}") from None
+        source = tokenizer_source(source, options)
         config = Config(read_json(source, "config.json") or config.values)
     given = Config(read_json(source, "tokenizer_config.json") or {}).values
     settings = Config((read_json(source, "special_tokens_map.json") or {}) | given, "tokenizer_config.json")
