@@ -24,3 +24,11 @@ def tiny(tmp_path_factory):
     from tests.support.checkpoints import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("tiny"), "llama", max_position_embeddings=65536)
+
+
+@pytest.fixture(scope="session")
+def idefics(tmp_path_factory):
+    """The oracle of a random Idefics3, whose files are in its `folder`."""
+    from tests.support.vision import save_vision
+
+    return save_vision(tmp_path_factory.mktemp("idefics"), "idefics3")

@@ -102,7 +102,7 @@ class Generation:
         if self.started:
             progress = {choice.index: choice.token_ids for choice in self._choices if not choice.finish_reason}
             request = replace(request, choices=progress, sampling=replace(request.sampling, prompt_logprobs=None))
-        link = await self._fleet.choose(self._prepared.model.card, len(request.prompt) + request.sampling.max_tokens)
+        link = await self._fleet.choose(self._prepared.model.card, request)
         if self._error:
             raise self._error
         self._placed = link, link.submit(request, self)

@@ -17,6 +17,7 @@ MAX_STOP_STRINGS = 32
 MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
 MAX_MESSAGES = 4096
+MAX_IMAGES = 1024  # in a message, whatever the model
 MAX_TEXT_CHARACTERS = 1 << 20  # this and the next grow for a model whose context holds more
 MAX_CONVERTED_TOKENS = 1 << 16  # in Tokenize and Detokenize
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -97,7 +98,7 @@ def check_against_model(request: Request, card: ModelCard, text: ModelText) -> N
     if request.prompt_token_ids:
         _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
     else:
-        _check_text_size(request.prompt, request.messages, card)
+        check_input(request.prompt, request.messages, card)
     for field in ("prompt_token_ids", "stop_token_ids", "logit_bias"):
         _check_token_ids(field, getattr(request, field), card)
     if request.stop:
@@ -145,10 +146,14 @@ def check_adapter(adapter: str) -> None:
         raise NotFoundError(f"adapter {quote(adapter)} does not exist; this server has no adapters")
 
 
-def check_tokenize(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
+def check_tokenize(prompt: str | None, messages: Sequence[Message]) -> None:
     _check_one_input(prompt=prompt is not None, messages=messages)
     _check_messages(messages)
+
+
+def check_input(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
     _check_text_size(prompt, messages, card)
+    _check_images(messages, card)
 
 
 def check_detokenize(token_ids: Sequence[int], card: ModelCard) -> None:
@@ -162,6 +167,10 @@ def conversion_limit(card: ModelCard) -> int:
 
 def text_size(prompt: str | None, messages: Sequence[Message]) -> int:
     return sum(len(message.content) for message in messages) if prompt is None else len(prompt)
+
+
+def image_bytes(messages: Sequence[Message]) -> int:
+    return sum(len(data) for message in messages for data in message.images)
 
 
 def _check_one_input(**inputs: object) -> None:
@@ -183,11 +192,30 @@ def _check_messages(messages: Sequence[Message]) -> None:
         field = f"messages[{index}]"
         if message.role not in _ROLES:
             raise InvalidArgumentError(f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}")
-        if message.images:
-            raise InvalidArgumentError(f"{field}.images is set, and this model takes text only")
+        _check_length(f"{field}.images", message.images, MAX_IMAGES, "entries")
         if message.tool_calls or message.tool_call_id:
             part = "tool_calls" if message.tool_calls else "tool_call_id"
             raise InvalidArgumentError(f"{field}.{part} is set, and this server does not support tool calls")
+
+
+def _check_images(messages: Sequence[Message], card: ModelCard) -> None:
+    """What needs no look into the files."""
+    counts, rule = [len(message.images) for message in messages], card.image_rule
+    if not any(counts):
+        return
+    if rule is None or not card.max_images:
+        first = next(index for index, count in enumerate(counts) if count)
+        raise InvalidArgumentError(f"messages[{first}].images is set, and {card.name} takes text only")
+    if sum(counts) > card.max_images:
+        raise InvalidArgumentError(
+            f"messages has {sum(counts)} images; at most {card.max_images} are allowed (--limit-images-per-request)"
+        )
+    for index, message in enumerate(messages):
+        if rule.token in message.content:
+            raise InvalidArgumentError(
+                f"messages[{index}].content holds {rule.token}, which is kept for marking where the images go; "
+                "leave it out, and they go before their message's text"
+            )
 
 
 def _check_text_size(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:

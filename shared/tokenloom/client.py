@@ -5,7 +5,7 @@ Results are the protobuf messages of `tokenloom.v1`. Failures are the errors of 
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
@@ -20,6 +20,7 @@ DEFAULT_ADDRESS = "localhost:50051"
 class Message(TypedDict):
     role: str
     content: str
+    images: NotRequired[Sequence[bytes]]  # PNG, JPEG or WebP files
 
 
 class GenerateOptions(TypedDict, total=False):

@@ -44,6 +44,9 @@ class RouterOptions:
     max_queue: int = option(
         1024, "Choices that may wait, beyond those the workers can run. The excess is refused.", integer(0), "N"
     )
+    max_queued_images: int | None = option(
+        None, "Size of the image files of all requests in progress. Unset: 512MiB.", parse_size, "SIZE"
+    )
     worker_wait: float = option(30.0, "How long a request waits when no worker is ready.", seconds, "SECONDS")
     max_stream_backlog: int = option(
         65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
@@ -135,6 +138,16 @@ class EngineOptions:
     )
     max_batch_size: int | None = option(
         None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
+    )
+    limit_images_per_request: int = option(
+        4, "Most images in a request. With 0 the vision tower is not loaded.", integer(0, 1024), "N"
+    )
+    max_image_pixels: int = option(1 << 24, "Most pixels in an image.", integer(1, 1 << 26), "N")
+    max_batch_tiles: int | None = option(
+        None, "Most image tiles encoded in one step. Unset: 1 on a CPU, else 8.", integer(1, 1024), "N"
+    )
+    encoder_cache_memory: int | None = option(
+        None, "Size of the cache of encoded images. Unset: 8 of the largest requests, up to 256MiB.", parse_size, "SIZE"
     )
     prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
     step_timeout: float = option(

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tokenloom.images import ImageRule, PlacedImage
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 
 
@@ -49,6 +50,7 @@ class TokenRequest:
     choices: Mapping[int, Sequence[int]] = field(default_factory=lambda: {0: ()})
     priority: int = 0
     cache_salt: str = ""
+    images: Sequence[PlacedImage] = ()  # in the order of the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +103,9 @@ class ModelCard:
     kernels: str
     reproducible: bool
     max_batch_size: int
+    image_rule: ImageRule | None = None
+    max_images: int = 0  # in a request; these two may differ among workers with one fingerprint
+    max_image_pixels: int = 0
+
+    def allows(self, images: Sequence[PlacedImage]) -> bool:
+        return len(images) <= self.max_images and all(image.pixels <= self.max_image_pixels for image in images)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar, cast
 
+from tokenloom.images import ImageRule, PlacedImage
 from tokenloom.text_rules import AddedToken, ChatFormat, Infilling, SentencePieceRules
 from tokenloom.tokens import FinishReason, Load, ModelCard, Sampling, TokenEvent, TokenRequest, TokenScore
 from tokenloom.v1 import inference_pb2
@@ -62,6 +63,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         choices=[worker_pb2.Progress(index=index, generated=tokens) for index, tokens in request.choices.items()],
         priority=request.priority,
         cache_salt=request.cache_salt,
+        images=[worker_pb2.PlacedImage(**_fields_of(PlacedImage, image)) for image in request.images],
     )
 
 
@@ -79,6 +81,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         {choice.index: choice.generated[:] for choice in message.choices},
         message.priority,
         message.cache_salt,
+        tuple(PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:]) for each in message.images),
     )
 
 
@@ -154,5 +157,8 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
         "sentencepiece": _decode_sentencepiece(message.sentencepiece) if message.HasField("sentencepiece") else None,
         "chat_format": _decode_chat_format(message.chat_format) if message.HasField("chat_format") else None,
         "infilling": _decode_infilling(message.infilling) if message.HasField("infilling") else None,
+        "image_rule": ImageRule(**_fields_of(ImageRule, message.image_rule))
+        if message.HasField("image_rule")
+        else None,
     }
     return ModelCard(**_fields_of(ModelCard, message) | containers)

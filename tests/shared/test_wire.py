@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tokenloom import wire
+from tokenloom.images import PlacedImage
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
 
 
@@ -20,7 +21,8 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
         stop_token_ids=frozenset({1, 2}),
         logprobs=logprobs,
     )
-    request = TokenRequest([3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s")
+    images = (PlacedImage(b"file", b"digest", 12, [0, 1]),)
+    request = TokenRequest([3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s", images=images)
     assert wire.decode_request(across(wire.encode_request(0, request))) == request
 
 

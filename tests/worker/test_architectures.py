@@ -75,7 +75,7 @@ def with_layout(layout):
 )
 def test_a_wrong_rotary_style_qkv_order_slope_or_window_fails(tmp_path, monkeypatch, name, mistake):
     oracle = FAMILIES[name](tmp_path)
-    monkeypatch.setattr("tokenloom_worker.discovery.describe", lambda config: mistake(*families.describe(config)))
+    monkeypatch.setattr("tokenloom_worker.discovery.describe", lambda *given: mistake(*families.describe(*given)))
     with pytest.raises(AssertionError, match="not close"):
         check(name, engine_for(tmp_path), oracle)
 

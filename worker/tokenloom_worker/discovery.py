@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
+from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.share import Share, share_of
@@ -31,6 +32,7 @@ class Model:
     build: TensorNames | Architecture  # for the one decoder, or for a transformers module
     share: Share
     context: int
+    inputs: ModelInputs
 
 
 def find_model(options: EngineOptions, split: Split) -> Model:
@@ -39,15 +41,18 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     if not config.values:
         raise StartupError(f"model {source.name!r} has no config.json")
     build: TensorNames | Architecture
-    if find_family(config):
-        spec, build = describe(config)
+    if family := find_family(config):
+        spec, build = describe(config, family)
     else:
         build = _find_architecture(source, config, options)
         spec = build.spec
     context = options.max_model_len or spec.max_positions
     if context > spec.max_positions:
         raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
-    return Model(source, config, spec, build, share_of(spec, split), context)
+    inputs = find_inputs(source, config, spec, context, options)
+    if inputs.images and not family:
+        raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
+    return Model(source, config, spec, build, share_of(spec, split), context, inputs)
 
 
 def _find_architecture(source: Source, config: Config, options: EngineOptions) -> Architecture:

@@ -13,6 +13,8 @@ from tokenloom_worker.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+_IMAGE_WAIT = 0.01  # seconds; after that, new requests get their turn
+
 
 @dataclass
 class Engine:
@@ -37,6 +39,8 @@ class Engine:
                 raise InvalidArgumentError(f"a token id is outside 0 to {self.card.vocab_size - 1}")
         if min(sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
             raise InvalidArgumentError("a number of alternatives is negative")
+        if request.images:
+            self._check_images(request)
         self.scheduler.add(key, request)
 
     def abort(self, key: int, choice: int | None = None) -> None:
@@ -53,7 +57,23 @@ class Engine:
                 failed = [SliceResult(error=f"a step failed with {type(error).__name__}")] * len(plan.slices)
                 earlier = [event for _ in range(len(self._started)) for event in self._commit()]
                 return earlier + self.scheduler.commit(plan, failed)
+        if failures := self.scheduler.failures:
+            self.scheduler.failures = []
+            return failures
+        if not self._started and (tiles := self.scheduler.tiles) and tiles.starved:
+            tiles.source.wait(_IMAGE_WAIT)
+            return []
         return self._commit() if self._started else None
+
+    def _check_images(self, request: TokenRequest) -> None:
+        rule, free = self.card.image_rule, 0
+        if not rule or not self.card.allows(request.images):
+            count, pixels = self.card.max_images, self.card.max_image_pixels
+            raise InvalidArgumentError(f"this worker takes up to {count} images a request, of up to {pixels} pixels")
+        for start in (start for image in request.images for start in image.tile_starts):
+            if not free <= start <= len(request.prompt) - rule.tile_tokens:
+                raise InvalidArgumentError(f"a tile at token {start} overlaps another, or lies outside the prompt")
+            free = start + rule.tile_tokens
 
     def _commit(self) -> list[TokenEvent]:
         plan, results = self._started.popleft()

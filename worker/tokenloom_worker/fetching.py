@@ -16,6 +16,7 @@ from tokenloom_worker.discovery import Model
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.models.subset import subset
 from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import CacheKind, Device, Traits
 from tokenloom_worker.parallel.peers import Peers
@@ -122,8 +123,11 @@ class Weights:
 
 def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
     if options.load_format != "dummy":
-        prefix = model.build.prefix if isinstance(model.build, TensorNames) else ""
-        return StoredCheckpoint(model.source.name, find_weight_files(model.source, options.variant), prefix)
+        prefix, within = (
+            (model.build.prefix, model.build.within) if isinstance(model.build, TensorNames) else ("", None)
+        )
+        files = subset(find_weight_files(model.source, options.variant), within)
+        return StoredCheckpoint(model.source.name, files, prefix)
     log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
     declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
     return DummyCheckpoint(getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32)

@@ -10,6 +10,7 @@ import torch
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import Model
+from tokenloom_worker.encoders import load_encoder
 from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
 from tokenloom_worker.memory.cache_size import BLOCK_SIZE, count_blocks, fit_context
 from tokenloom_worker.models.loader import Progress
@@ -55,13 +56,16 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
         device = replace(device, capture=None)
     links = world.link(device.place, ordered=reproducible)
 
+    encoder = load_encoder(model, options, dtype, split, device)
     weights = Weights(options, model, checkpoint, dtype, device, world, links.peers, colocated)
     fetched = weights.load(progress)
     network, checksums = fetched.network, fetched.checksums
     limits = Limits(
         *map(min, zip(*world.collect(astuple(_limits(options, model, outlook.cache, device))), strict=True))
     )
-    stage = Stage(network, device, limits, outlook.cache.dtype, fetched.cache_steps, split, links)
+    stage = Stage(
+        network, device, limits, outlook.cache.dtype, fetched.cache_steps, split, links, model.inputs, encoder
+    )
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
@@ -70,7 +74,8 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
                 stage.graphs = {}
                 fallbacks.add("graph")
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
-    digest, sizes = _digest(sorted(read.items()), split.shards), world.collect(network.nbytes)
+    digest = _digest(sorted(read.items()), split.shards)
+    sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
     return Loaded(stage, dtype, digest, reproducible and network.recordable, tuple(sorted(fallbacks)), sizes)
 
 

@@ -51,7 +51,7 @@ class _EngineCollector(Collector):
         scheduler, model = self._engine.scheduler, self._engine.card.name
         load, totals, limits = scheduler.load, scheduler.totals, scheduler.limits
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, text, value in (
+        rows = [
             (gauge, "requests_running", "Choices in the batch.", load.running),
             (gauge, "requests_waiting", "Choices that wait for a place in the batch.", load.waiting),
             (gauge, "kv_cache_usage_ratio", "Share of the KV cache that requests hold.", load.kv_cache_usage),
@@ -60,7 +60,15 @@ class _EngineCollector(Collector):
             (counter, "prefix_cache_hit_tokens", "Prompt tokens that the cache supplied.", totals.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", totals.generated_tokens),
             (counter, "preemptions", "Times that a choice lost its blocks to another.", totals.preemptions),
-        ):
+        ]
+        if tiles := scheduler.tiles:
+            rows += [
+                (gauge, "encoder_cache_usage_ratio", "Share of the encoder cache that holds tiles.", tiles.usage),
+                (gauge, "encoder_cache_capacity_tiles", "Size of the encoder cache.", tiles.size),
+                (counter, "encoder_cache_hit_tiles", "Image tiles that the encoder cache supplied.", tiles.hits),
+                (counter, "encoded_tiles", "Image tiles that went through the vision tower.", tiles.encoded),
+            ]
+        for kind, name, text, value in rows:
             family = kind(f"{_PREFIX}_{name}", text, labels=["model"])
             family.add_metric([model], value)
             yield family

@@ -6,6 +6,8 @@ import os
 import signal
 from collections.abc import Callable
 
+import torch
+
 from tokenloom.options import EngineOptions
 from tokenloom.presets import apply_preset, find_preset
 from tokenloom.sizes import format_size
@@ -19,7 +21,7 @@ from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.scheduler import Scheduler
-from tokenloom_worker.text.files import read_text_files
+from tokenloom_worker.scheduling.tile_cache import TileCache
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     if split.launched and split.ranks > 1:
         world.join()  # first, so that other machines hear of whatever goes wrong
     model = find_model(options, split)
-    text = read_text_files(model.source, model.config, model.spec.vocab_size, options, preset)
+    text = model.inputs.text.processor(model.source, model.config, model.spec.vocab_size, options, preset)
     if not split.launched and split.ranks > 1:
         world.start(Children(options, colocated))
     loaded = load_stage(options, model, world, colocated, progress)
@@ -55,6 +57,13 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         runner.warm_up()
 
     identity = repr((loaded.digest, model.spec, loaded.dtype, text))
+    images, encoder, kernels, tiles = model.inputs.images, loaded.stage.encoder, device.kernels, None
+    if images and encoder:
+        identity += encoder.identity
+        # Unlike our kernels, torch's may sum in another order on more threads, or in another version.
+        kernels += f", torch {torch.__version__}" + (f" on {torch.get_num_threads()} threads" if device.on_host else "")
+        per_step = options.max_batch_tiles or (1 if device.on_host else 8)
+        tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
     card = ModelCard(
         name=options.served_model_name or options.model,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
@@ -70,14 +79,17 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         infilling=text.infilling,
         special_tokens=text.special_tokens,
         device=str(device.place),
-        kernels=device.kernels,
+        kernels=kernels,
         reproducible=loaded.reproducible,
         max_batch_size=limits.max_batch_size,
+        image_rule=images.rule if images else None,
+        max_images=images.max_images if images else 0,
+        max_image_pixels=images.max_pixels if images and images.max_images else 0,
     )
     log.info(
         "loaded %s of %s weights; the KV cache holds %d tokens, and the context %d",
         " + ".join(map(format_size, loaded.weight_bytes)),
         *(card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
     )
-    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt)
+    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles)
     return Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave)

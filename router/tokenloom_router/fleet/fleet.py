@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError, quote
-from tokenloom.tokens import ModelCard
+from tokenloom.tokens import ModelCard, TokenRequest
 from tokenloom_router.fleet.link import ServedModel, WorkerLink
 from tokenloom_router.text.model_text import ModelText
 
@@ -47,11 +47,14 @@ class Fleet:
         link = await self._least_loaded(serves)
         return self.ready[link]
 
-    async def choose(self, card: ModelCard, length: int) -> WorkerLink:
+    async def choose(self, card: ModelCard, request: TokenRequest) -> WorkerLink:
         """A worker with the very same model, so that a stream never goes on with other weights."""
+        length = len(request.prompt) + request.sampling.max_tokens
         return await self._least_loaded(
             lambda other: (
-                (other.name, other.fingerprint) == (card.name, card.fingerprint) and other.max_model_len >= length
+                (other.name, other.fingerprint) == (card.name, card.fingerprint)
+                and other.max_model_len >= length
+                and other.allows(request.images)
             )
         )
 

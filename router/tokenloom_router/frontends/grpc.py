@@ -71,7 +71,7 @@ class InferenceService(InferenceServicer):
     async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
         models: dict[tuple[str, str], pb.Model] = {}
         for link, served in self._pipeline.fleet.ready.items():
-            card, load = served.card, link.load
+            card, load, rule = served.card, link.load, served.card.image_rule
             described = pb.Model(
                 name=card.name,
                 fingerprint=card.fingerprint,
@@ -81,6 +81,9 @@ class InferenceService(InferenceServicer):
                 has_tokenizer=served.text.tokenizer is not None,
                 has_chat_template=served.text.can_chat,
                 reproducible=True,
+                max_images=card.max_images,
+                max_image_pixels=card.max_image_pixels,
+                max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and card.max_images else 0,
             )
             model = models.setdefault((card.name, card.fingerprint), described)
             model.workers.add(
@@ -92,6 +95,8 @@ class InferenceService(InferenceServicer):
                 kv_cache_usage=load.kv_cache_usage,
             )
             model.max_model_len = min(model.max_model_len, card.max_model_len)
+            model.max_images = min(model.max_images, card.max_images)
+            model.max_image_pixels = min(model.max_image_pixels, card.max_image_pixels)
             model.reproducible &= card.reproducible and card.kernels == model.workers[0].kernels
         return pb.ListModelsResponse(models=models.values())
 

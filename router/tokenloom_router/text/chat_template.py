@@ -1,5 +1,6 @@
 """Renders a checkpoint's Jinja chat template, in a sandbox, with the names that transformers gives it."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -35,6 +36,10 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _parts(message: Message) -> list[dict[str, str]]:
+    return [*[{"type": "image"}] * len(message.images), {"type": "text", "text": message.content}]
+
+
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
@@ -44,7 +49,8 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], image_token: str = "") -> None:
+        self._image_token = image_token
         self._source = source
         self._special_tokens = special_tokens
 
@@ -53,8 +59,21 @@ class ChatTemplate:
         """Compiled on first use, so that a broken template fails chat requests and no others."""
         return _ENVIRONMENT.from_string(self._source)
 
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Whether it writes the image token itself. Such a template may drop a content that is a plain string."""
+        with contextlib.suppress(InvalidArgumentError):
+            probe = {"role": "user", "content": _parts(Message("user", "?", [b""]))}
+            return bool(self._image_token) and self._image_token in self._render([probe])
+        return False
+
     def render(self, messages: Sequence[Message]) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+        parts = self.takes_parts
+        return self._render(
+            [{"role": each.role, "content": _parts(each) if parts else each.content} for each in messages]
+        )
+
+    def _render(self, turns: Sequence[Mapping[str, object]]) -> str:
         try:
             return self._template.render(
                 **self._special_tokens, messages=turns, add_generation_prompt=True, tools=None, documents=None

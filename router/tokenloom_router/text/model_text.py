@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message
 from tokenloom.tokens import ModelCard
 from tokenloom_router.text.chat_format import lay_out
 from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.image_slots import CheckedImage, spell_images
 from tokenloom_router.text.infilling import encode_infilling
 from tokenloom_router.text.json_tokenizer import JsonTokenizer
 from tokenloom_router.text.sentencepiece_tokenizer import SentencePieceTokenizer
@@ -23,7 +25,12 @@ class ModelText:
         self.tokenizer: Tokenizer | None = None
         self.can_chat = bool(card.chat_template or card.chat_format)
         self.chat_stops = tuple(card.chat_format.stops) if card.chat_format else ()
-        self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        self._rule = card.image_rule
+        self._image_token = card.image_rule.token if card.image_rule else ""
+        self._bos = card.special_tokens.get("bos_token", "")
+        self._template = (
+            ChatTemplate(card.chat_template, card.special_tokens, self._image_token) if card.chat_template else None
+        )
         self._format = card.chat_format
         self._infilling = card.infilling
         self._name = card.name
@@ -43,7 +50,12 @@ class ModelText:
         return self.tokenizer
 
     def encode(
-        self, prompt: str | None, messages: Sequence[Message], limit: int, add_special_tokens: bool = True
+        self,
+        prompt: str | None,
+        messages: Sequence[Message],
+        limit: int,
+        add_special_tokens: bool = True,
+        images: Sequence[CheckedImage] = (),
     ) -> list[int]:
         """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
         field = "messages" if prompt is None else "prompt"
@@ -58,8 +70,16 @@ class ModelText:
             if self._infilling and self._infilling.marker in prompt:
                 return encode_infilling(tokenizer, self._infilling, fitting(prompt), add_special_tokens)
             return tokenizer.encode(fitting(prompt), add_special_tokens)
+        if images and not (self._template and self._template.takes_parts):
+            lead = f"{self._image_token}\n"
+            messages = [replace(each, content=lead * len(each.images) + each.content) for each in messages]
         if self._template:
-            return tokenizer.encode(fitting(self._template.render(messages)), False)  # the template has the markers
+            text = self._template.render(messages)
+            text = spell_images(self._rule, text, images) if self._rule and images else text
+            # A template has the markers. One that takes parts is a processor's, which may leave BOS to the tokenizer.
+            return tokenizer.encode(
+                fitting(text), self._template.takes_parts and not (self._bos and text.startswith(self._bos))
+            )
         if self._format is None:
             raise InvalidArgumentError(
                 f"messages needs a chat template, and {self._name} has none; "
@@ -67,5 +87,14 @@ class ModelText:
             )
         items = lay_out(self._format, messages)
         fitting("".join(item for item in items if isinstance(item, str)), literal=True)
-        encoded = (tokenizer.encode_literal(item) if isinstance(item, str) else [item] for item in items)
-        return [token for ids in encoded for token in ids]
+        spelled = (self._rule.spell(*image.size) for image in images) if self._rule else iter(())
+        ids: list[int] = []
+        for item in items:
+            if isinstance(item, int):
+                ids.append(item)
+                continue
+            first, *rest = item.split(self._image_token) if images else [item]
+            ids += tokenizer.encode_literal(first)
+            for after in rest:
+                ids += tokenizer.encode(next(spelled, ""), False) + tokenizer.encode_literal(after)
+        return ids

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import InvalidArgumentError, StartupError, UnavailableError
@@ -40,7 +41,20 @@ class Prompt:
     prompt: str | None = option(
         None, "The text to continue; - reads standard input.", metavar="PROMPT", positional=True
     )
-    chat: bool = option(False, "Send the prompt as a user's message, through the chat template.")
+    chat: bool = option(False, "Send the prompt as a user's message, through the chat template. --image does so too.")
+
+
+@dataclass(frozen=True)
+class Attachments:
+    image: tuple[str, ...] = option(
+        (), "A PNG, JPEG or WebP file for the first message. May be repeated.", metavar="FILE"
+    )
+
+    def read(self) -> list[bytes]:
+        try:
+            return [Path(path).expanduser().read_bytes() for path in self.image]
+        except OSError as error:
+            raise StartupError(f"--image is {error.filename!r}, which cannot be read: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -72,18 +86,19 @@ def _print_stream(responses: Iterable[GenerateResponse]) -> str:
     return "".join(pieces)
 
 
-def _generate(given: Prompt, target: Target, settings: Settings) -> None:
+def _generate(given: Prompt, attached: Attachments, target: Target, settings: Settings) -> None:
     if given.prompt is None:
         raise StartupError("generate needs a PROMPT; see `tokenloom generate --help`")
     text = _typed(sys.stdin.read) if given.prompt == "-" else given.prompt
+    images = attached.read()
     with connect(target) as client:
-        messages: list[Message] = [{"role": "user", "content": text}] if given.chat else []
-        _print_stream(client.stream(None if given.chat else text, messages=messages, **asdict(settings)))
+        messages: list[Message] = [{"role": "user", "content": text, "images": images}] if given.chat or images else []
+        _print_stream(client.stream(None if messages else text, messages=messages, **asdict(settings)))
 
 
-def _chat(conversation: Conversation, target: Target, settings: Settings) -> None:
+def _chat(conversation: Conversation, attached: Attachments, target: Target, settings: Settings) -> None:
     history: list[Message] = [{"role": "system", "content": conversation.system}] if conversation.system else []
-    interactive = sys.stdin.isatty()
+    interactive, images = sys.stdin.isatty(), attached.read()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing)
@@ -92,10 +107,10 @@ def _chat(conversation: Conversation, target: Target, settings: Settings) -> Non
             line = _typed(lambda: input("> " if interactive else "")).strip()
             if not line:
                 continue
-            asked: list[Message] = [*history, {"role": "user", "content": line}]
+            asked: list[Message] = [*history, {"role": "user", "content": line, "images": images}]
             try:
                 answer = _print_stream(client.stream(messages=asked, **asdict(settings)))
-                history = [*asked, {"role": "assistant", "content": answer}]
+                history, images = [*asked, {"role": "assistant", "content": answer}], []
             except (KeyboardInterrupt, InvalidArgumentError) as error:
                 if not interactive:
                     raise
@@ -123,7 +138,8 @@ def _status(target: Target) -> None:
     console = Console(highlight=False, markup=False)
     for model in models:
         answers = "reproducible" if model.reproducible else "not bit-reproducible"
-        console.print(f"{model.name}: {model.dtype}, context {model.max_model_len}, {answers}", soft_wrap=True)
+        images = f", up to {model.max_images} images" if model.max_images else ""
+        console.print(f"{model.name}: {model.dtype}, context {model.max_model_len}{images}, {answers}", soft_wrap=True)
         table = Table("worker", "device", "kernels", "running", "waiting", "KV cache", box=None)
         for worker in model.workers:
             load = (str(worker.running), str(worker.waiting), f"{worker.kv_cache_usage:.0%}")
@@ -131,6 +147,8 @@ def _status(target: Target) -> None:
         console.print(table)
 
 
-GENERATE = Command("Stream the continuation of a prompt.", (Prompt, Target, Settings), _generate)
-CHAT = Command("Talk to the model. Ctrl-C stops a reply, Ctrl-D leaves.", (Conversation, Target, Settings), _chat)
+GENERATE = Command("Stream the continuation of a prompt.", (Prompt, Attachments, Target, Settings), _generate)
+CHAT = Command(
+    "Talk to the model. Ctrl-C stops a reply, Ctrl-D leaves.", (Conversation, Attachments, Target, Settings), _chat
+)
 STATUS = Command("Show a router's models and workers.", (Target,), _status)

@@ -271,7 +271,7 @@ class Message(_message.Message):
     tool_call_id: _builtins.str
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Encoded image files."""
+        """PNG, JPEG or WebP files. The model sees them before the content."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
@@ -671,6 +671,9 @@ class Model(_message.Message):
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     REPRODUCIBLE_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     """Equal for workers that hold the same weights, tokenizer and dtype."""
@@ -681,6 +684,12 @@ class Model(_message.Message):
     has_chat_template: _builtins.bool
     reproducible: _builtins.bool
     """Whether a seeded request gets the same bits under any load, on any of the workers."""
+    max_images: _builtins.int
+    """The most images in one request, over all its messages. 0: the model takes text only."""
+    max_image_pixels: _builtins.int
+    """The most pixels in one image."""
+    max_image_tokens: _builtins.int
+    """The most placeholder tokens that one image becomes. A model may put markers around them."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     def __init__(
@@ -695,10 +704,13 @@ class Model(_message.Message):
         has_chat_template: _builtins.bool = ...,
         reproducible: _builtins.bool = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        max_images: _builtins.int = ...,
+        max_image_pixels: _builtins.int = ...,
+        max_image_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

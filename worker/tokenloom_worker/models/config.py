@@ -70,6 +70,9 @@ class Config:
             raise self.error(key, "an object")
         return value
 
+    def within(self, key: str, defaults: Mapping[str, Any] | None = None) -> "Config":
+        return Config({**(defaults or {}), **self.section(key)}, f"{key} of {self._file}")
+
     def activation(self, key: str, default: str) -> Activation:
         name = str(self.values.get(key, default))
         if name not in _ACTIVATIONS:

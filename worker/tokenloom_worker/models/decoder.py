@@ -1,6 +1,6 @@
 """The one decoder. Every family runs on it, and so gets every kernel and weight format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -65,7 +65,7 @@ class Decoder:
         ops, spec = self.ops, self.spec
         sequences = ops.schedule(batch.sequences, len(batch.positions))
         positions, table = self.rotation.prepare(ops, batch) if self.rotation else (None, None)
-        x, update = self._embed(batch) if batch.embeddings is None else batch.embeddings, None
+        x, update = self.embed(batch) if batch.embeddings is None else batch.embeddings, None
         for index in layers:
             layer, cache = self.layers[index], caches[index]
             x, normed = self._enter(x, update, layer.attention_norm, layer.attention_residual)
@@ -105,7 +105,8 @@ class Decoder:
     def _sum(self, x: Tensor) -> Tensor:
         return self.ops.call(self.peers.sum, x.shape[1], x) if self.peers else x
 
-    def _embed(self, batch: ForwardBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None) -> Tensor:
+        """The first layer's input. `overwrite` may change the tokens' embeddings, but not in a recording."""
         embedding, own = self.embedding, self.share.vocabulary
         assert embedding
 
@@ -117,6 +118,8 @@ class Decoder:
             x = self._sum(self.ops.call(own_rows, self.spec.embedding_size or self.spec.hidden_size, batch.token_ids))
         else:
             x = embedding.lookup(batch.token_ids)
+        if overwrite:
+            overwrite(x)
         x = self.project_in.apply(x) if self.project_in else x
         x = self.learned_positions.lookup(batch.positions, x) if self.learned_positions else x
         return self.ops.norm(x, self.embedding_norm) if self.embedding_norm else x

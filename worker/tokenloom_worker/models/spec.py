@@ -1,7 +1,7 @@
 """A model as data: its arithmetic, and where its checkpoint keeps each weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -149,3 +149,5 @@ class TensorNames:
     learned_positions: str | None = None
     position_offset: int = 0  # unused rows at the start of that table
     projections: tuple[str, str] | None = None  # from the embedding's size to the hidden size, and back
+    # If the files hold other models too: the prefixes of this one's tensors, and what stands for each in these names.
+    within: Mapping[str, str] | None = None

@@ -1,6 +1,7 @@
 """Turns a plan's slices into one array of indices, and that array into the tensors of a forward pass."""
 
 import bisect
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tokenloom_worker.scheduling.plan import Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
 _LARGEST_BUCKET = 512  # beyond this a step takes far longer than launching it
+_NO_FEATURES = np.empty(0, np.int32)
 
 
 class Extent(NamedTuple):
@@ -52,6 +54,7 @@ class Step:
     extent: Extent
     wanted: Wanted
     indices: NDArray[np.int32]  # the columns, end to end
+    features: NDArray[np.int32]  # the rows that stand for images, and then their rows in the encoder cache
 
 
 def draw_order(slices: Sequence[Slice]) -> list[int]:
@@ -68,7 +71,13 @@ def bucket_sizes(max_batch_size: int) -> list[int]:
 
 
 def build_step(
-    number: int, slices: Sequence[Slice], token_ids: list[int], order: Sequence[int], limits: Limits, buckets: list[int]
+    number: int,
+    slices: Sequence[Slice],
+    token_ids: list[int],
+    order: Sequence[int],
+    limits: Limits,
+    buckets: list[int],
+    vocab_size: int = sys.maxsize,
 ) -> Step:
     """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
@@ -76,6 +85,8 @@ def build_step(
     anchors: list[int] = []
     block_ids: list[int] = []
     scored_rows: list[int] = []
+    image_rows: list[int] = []
+    cached_rows: list[int] = []
     targets = [0] * len(order)
     query_counts, key_counts, block_starts, last_rows = [], [], [], []
     block_size, alternatives, unscored = limits.block_size, 0, 0
@@ -90,6 +101,9 @@ def build_step(
         block_starts.append(len(block_ids))
         block_ids += blocks
         last_rows.append(row + length - 1)
+        for run in piece.features:
+            image_rows += range(row + run.offset, row + run.offset + run.count)
+            cached_rows += range(run.row, run.row + run.count)
         if piece.draw:
             unscored += piece.draw.sampling.logprobs is None
             alternatives = max(alternatives, piece.draw.sampling.logprobs or 0)
@@ -99,7 +113,7 @@ def build_step(
             targets += piece.scoring.targets
             alternatives = max(alternatives, piece.scoring.alternatives)
     logit_rows = [last_rows[index] for index in order] + scored_rows
-    wanted = Wanted(unscored, len(order), len(logit_rows), alternatives)
+    wanted = Wanted(unscored, len(order), len(logit_rows), min(alternatives, vocab_size))
 
     opened = [piece.open_tokens for piece in slices]
     columns = [
@@ -123,7 +137,8 @@ def build_step(
     joined: list[int] = []
     for column in (*columns, block_ids):
         joined += column
-    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32))
+    features = np.array(image_rows + cached_rows, np.int32) if image_rows else _NO_FEATURES
+    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features)
 
 
 def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:

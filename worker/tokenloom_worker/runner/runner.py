@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,19 +41,23 @@ class Runner:
         for piece in slices:
             tokens = piece.tokens
             token_ids += [~self._recent[tokens.plan].drawn_at[tokens.slice]] if isinstance(tokens, InFlight) else tokens
-        step = build_step(plan.number, slices, token_ids, order, stage.limits, self._buckets)
-        wanted = step.wanted._replace(alternatives=min(step.wanted.alternatives, stage.decoder.spec.vocab_size))
-        collect = lead(
-            stage, replace(step, wanted=wanted), lambda: build_sampling([self._draw(slices[i]) for i in order])
+        for tile in plan.encodes:
+            assert stage.encoder
+            stage.encoder.encode(tile.pixels, tile.slot)
+        step = build_step(
+            plan.number, slices, token_ids, order, stage.limits, self._buckets, stage.decoder.spec.vocab_size
         )
+        collect = lead(stage, step, lambda: build_sampling([self._draw(slices[i]) for i in order]))
 
-        results = functools.cache(lambda: _read_results(slices, order, wanted, collect()))
+        results = functools.cache(lambda: _read_results(slices, order, step.wanted, collect()))
         self._recent[plan.number] = _Started(dict(zip(order, itertools.count(stage.drawn_at(plan.number)))), results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
         return results
 
     def warm_up(self) -> None:
         """Takes every way through a step once: a device that compiles, or that fails, does so before any client."""
+        if self.stage.encoder:
+            self.stage.encoder.warm_up()
         prompt = [0] * min(2, self.stage.limits.max_batch_tokens)
         edited, plain = Sampling(max_tokens=1, logit_bias={0: 1}, logprobs=1), Sampling(max_tokens=1)
         for tokens, sampling in ((prompt, edited), ([0], plain)):

@@ -7,12 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tokenloom_worker.inputs.model_inputs import ModelInputs
+from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, Replay, SamplingBatch
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Slice
+from tokenloom_worker.runner.encoder import Encoder
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Features, Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
 log = logging.getLogger(__name__)
@@ -28,9 +31,12 @@ class Stage:
         cache_steps: Mapping[int, Tensor],
         split: Split,
         links: Links,
+        inputs: ModelInputs,
+        encoder: Encoder | None,
     ) -> None:
         spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
+        self.inputs, self.encoder = inputs, encoder
         self.last = split.stage == split.stages - 1
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
@@ -41,7 +47,8 @@ class Stage:
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
         rows = partial(torch.zeros, dtype=device.activation_dtype, device=place)
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
-        self._received = rows(largest.tokens, spec.hidden_size) if split.stage else None
+        # With images, the first stage too is given its embeddings, so that one recording or graph serves every step.
+        self._received = rows(largest.tokens, spec.hidden_size) if split.stage or inputs.images else None
         self._drawn = self._indices.new_zeros(MAX_OUTSTANDING_PLANS * limits.max_batch_size)
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
             decoder.forward, caches=self.caches, layers=share.layers
@@ -72,6 +79,26 @@ class Stage:
             log.error("a graph does not give what an eager step does, so steps run eagerly and slower")
         return same
 
+    def run_dummy_inputs(self) -> None:
+        """Runs the largest input of each modality that one step can take, without sampling. It spoils both caches.
+
+        All ranks of a stage must call it together. Stages need not, since nothing passes between them.
+        """
+        limits, spec, images = self.limits, self.decoder.spec, self.inputs.images
+        if self.encoder:
+            self.encoder.run_dummies()
+        tokens = list(self.inputs.dummy_prompt[: min(limits.max_batch_tokens, limits.max_model_len)])
+        blocks = [index % limits.blocks for index in range(-(-len(tokens) // limits.block_size))]
+        features = [Features(row, 0, 1) for row in range(len(tokens))] if images and images.max_images else []
+        piece = Slice(0, tokens, blocks, open_tokens=len(tokens) if spec.open_prompt else 0, features=features)
+        step = build_step(0, [piece], tokens, [], limits, [])
+        self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
+        batch, _ = self._view(step.extent)
+        if batch.embeddings is not None and not self.split.stage:
+            batch.embeddings.copy_(self._embed(batch, step))
+        self._forward(batch)
+        self.device.queue.wait()
+
     def drawn_at(self, number: int) -> int:
         """Where the tokens that a step draws are kept for later steps."""
         return number % MAX_OUTSTANDING_PLANS * self.limits.max_batch_size
@@ -87,8 +114,11 @@ class Stage:
             ids.copy_(torch.where(ids < 0, self._drawn.index_select(0, (~ids).clamp_(min=0)), ids).clamp_(min=0))
             if peers:
                 peers.take_first(ids)
-        if pipe and batch.embeddings is not None:
-            pipe.receive(batch.embeddings, self.split.rank - self.split.shards)()
+        if batch.embeddings is not None:
+            if pipe and self.split.stage:
+                pipe.receive(batch.embeddings, self.split.rank - self.split.shards)()
+            else:
+                batch.embeddings.copy_(self._embed(batch, step))
         graph = self.graphs.get(extent.tokens) if extent.tokens == extent.sequences else None
         hidden = graph() if graph else self._forward(batch)
         if pipe and not self.last:
@@ -112,6 +142,16 @@ class Stage:
         at = self.drawn_at(step.number)
         self._drawn[at : at + wanted.draws] = results[0]
         return torch.cat(results)
+
+    def _embed(self, batch: ForwardBatch, step: Step) -> Tensor:
+        def overwrite(x: Tensor) -> None:
+            if self.encoder:
+                self.encoder.overwrite(x, step.features)
+            if self.links.peers:
+                self.links.peers.take_first(x)
+
+        assert isinstance(self.decoder, Decoder)
+        return self.decoder.embed(batch, overwrite if len(step.features) else None)
 
     def _capturable(self, size: int) -> Capturable:
         padding = build_step(0, [Slice(0, [0], [self.limits.blocks])], [0], [], self.limits, [size]).indices

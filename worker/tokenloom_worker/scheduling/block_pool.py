@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
+def hash_block(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
     """Chained, so that a hash stands for the whole prefix. A collision would leak text, hence SHA-256."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + array("i", tokens).tobytes() + images).digest()
 
 
 class BlockPool:

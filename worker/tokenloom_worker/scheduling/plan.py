@@ -1,7 +1,7 @@
 """What the scheduler asks of the runner, and what comes back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenloom.tokens import Sampling, TokenScore
 from tokenloom_worker.scheduling.tally import Tally
@@ -42,6 +42,24 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Encode:
+    """A tile whose features go into a slot of the encoder cache, before the step's forward pass."""
+
+    key: bytes
+    slot: int
+    pixels: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """Rows of the encoder cache that take the place of a slice's embeddings, starting with the token at `offset`."""
+
+    offset: int
+    row: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
 class Slice:
     """Consecutive tokens of one sequence to compute. The cache holds all before `start`."""
 
@@ -52,6 +70,7 @@ class Slice:
     scoring: Scoring | None = None
     anchor: int = 0  # these two as `PromptRule` gives them
     open_tokens: int = 0
+    features: Sequence[Features] = ()
 
     @property
     def length(self) -> int:
@@ -64,6 +83,7 @@ class StepPlan:
 
     number: int
     slices: Sequence[Slice]
+    encodes: Sequence[Encode] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,20 @@ from collections import abc, deque
 from dataclasses import dataclass
 from operator import attrgetter
 
+from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.scheduling.block_pool import BlockPool
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, InFlight, PromptRule, Slice, SliceResult, StepPlan
-from tokenloom_worker.scheduling.sequence import Sequence
+from tokenloom_worker.scheduling.plan import (
+    MAX_OUTSTANDING_PLANS,
+    Features,
+    InFlight,
+    PromptRule,
+    Slice,
+    SliceResult,
+    StepPlan,
+)
+from tokenloom_worker.scheduling.sequence import Sequence, tiles_of
+from tokenloom_worker.scheduling.tile_cache import TileCache
 
 _rank = attrgetter("rank")
 
@@ -35,14 +45,21 @@ class Scheduler:
     """The best-ranked sequence is never preempted, so every request ends."""
 
     def __init__(
-        self, limits: Limits, prefix_cache: bool = True, stages: int = 1, rule: PromptRule = lambda _: (0, 0)
+        self,
+        limits: Limits,
+        prefix_cache: bool = True,
+        stages: int = 1,
+        rule: PromptRule = lambda _: (0, 0),
+        tiles: TileCache | None = None,
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self._stages = stages
         self._rule = rule
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
+        self.tiles = tiles
         self.totals = Totals()
+        self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
         self._prefix_cache = prefix_cache
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._unfinished = 0
@@ -62,8 +79,9 @@ class Scheduler:
         # With the cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
         salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
+        tiles = tiles_of(request, self.tiles.tile_tokens) if self.tiles else ()
         sequences = {
-            choice: Sequence(key, request, choice, arrival, salt.encode(), self._stages == 1, traits)
+            choice: Sequence(key, request, choice, arrival, salt.encode(), self._stages == 1, traits, tiles)
             for choice in request.choices
         }
         self._requests[key] = sequences
@@ -82,6 +100,8 @@ class Scheduler:
             return None
         self._grow()
         self._admit()
+        if self.tiles:
+            self._prepare_images(self.tiles)
         budget, seats = self.limits.max_batch_tokens, -(-len(self._running) // self._stages)
         slices: list[Slice] = []
         owners = []
@@ -90,18 +110,25 @@ class Scheduler:
             length = min(sequence.pending, budget)
             # Open tokens are computed in one step.
             if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
+                features: abc.Sequence[Features] = ()
+                if sequence.tiles and self.tiles:
+                    length, features = self.tiles.supply(sequence, length)
+                    if not length:
+                        continue
                 budget -= length
-                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices))))
+                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features))
                 owners.append((sequence, sequence.stint))
         if not slices:
             return None
         self._outstanding.append(owners)
         self._plans += 1
-        return StepPlan(self._plans - 1, slices)
+        return StepPlan(self._plans - 1, slices, self.tiles.encodes if self.tiles else ())
 
     def commit(self, plan: StepPlan, results: abc.Sequence[SliceResult]) -> list[TokenEvent]:
         """Applies the results of the oldest outstanding plan."""
         events = []
+        if self.tiles and plan.encodes and any(result.error is not None for result in results):
+            self.tiles.retract(each.key for each in plan.encodes)  # they may never have been written
         for (sequence, stint), piece, result in zip(self._outstanding.popleft(), plan.slices, results, strict=True):
             if stint != sequence.stint:
                 continue  # aborted, finished or preempted since; in the last case it computes the same again
@@ -121,6 +148,12 @@ class Scheduler:
                     self._retire(sequence)
         return events
 
+    def _prepare_images(self, tiles: TileCache) -> None:
+        for sequence, error in tiles.begin(self._running):
+            refused = isinstance(error, InvalidArgumentError)
+            self.failures.append(TokenEvent(sequence.key, sequence.choice, error=str(error), refused=refused))
+            self.abort(sequence.key)
+
     def _grow(self) -> None:
         """Gives each running sequence a block for its next token, at the cost of the worst-ranked ones."""
         for sequence in self._running[:]:
@@ -136,7 +169,9 @@ class Scheduler:
             sequence = self._waiting[0]
             outranked = [other for other in self._running if other.rank[0] > sequence.rank[0]]
             kept = self._running[: len(self._running) - len(outranked)]
-            if sum(other.pending for other in kept) >= self.limits.max_batch_tokens:
+            # A prompt that waits for the encoder leaves its share of the budget to others.
+            wanted = (self.tiles.reach(other) if self.tiles else other.pending for other in kept)
+            if sum(wanted) >= self.limits.max_batch_tokens:
                 return
             if len(self._running) < self.limits.max_batch_size and self._place(sequence):
                 bisect.insort(self._running, self._waiting.pop(0), key=_rank)

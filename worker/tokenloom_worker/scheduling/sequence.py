@@ -1,11 +1,42 @@
 """The state of one choice of one request."""
 
 import hashlib
+from collections import abc
+from dataclasses import dataclass
 
+from tokenloom.images import PlacedImage
 from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.scheduling.block_pool import hash_block
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Scoring, Slice, SliceResult
+from tokenloom_worker.scheduling.plan import (
+    MAX_OUTSTANDING_PLANS,
+    Draw,
+    Features,
+    InFlight,
+    Scoring,
+    Slice,
+    SliceResult,
+)
 from tokenloom_worker.scheduling.tally import Tally
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """The part of an image that is encoded at once, and the tokens that stand for it."""
+
+    start: int
+    end: int
+    key: bytes  # of its content and the cache salt, since the time that a hit saves would show what others sent
+    image: PlacedImage
+    number: int  # within the image
+
+
+def tiles_of(request: TokenRequest, tile_tokens: int) -> list[Tile]:
+    salt = request.cache_salt.encode()
+    return [
+        Tile(start, start + tile_tokens, hash_block(image.digest, [number], salt), image, number)
+        for image in request.images
+        for number, start in enumerate(image.tile_starts)
+    ]
 
 
 class Sequence:
@@ -18,7 +49,9 @@ class Sequence:
         salt: bytes,
         runs_ahead: bool,
         traits: tuple[int, int],
+        tiles: abc.Sequence[Tile],
     ) -> None:
+        self.tiles = tiles
         self.anchor, self.open_tokens = traits
         self.key = key
         self.choice = choice
@@ -71,13 +104,18 @@ class Sequence:
     def _scoring(self) -> bool:
         return self._wants_scores and self._scored < self.prompt_length
 
+    def tiles_ahead(self) -> abc.Sequence[Tile]:
+        """Those with tokens that are yet to be planned."""
+        return [tile for tile in self.tiles if tile.end > self.planned] if self.planned < self.prompt_length else ()
+
     def block_hash(self, index: int, block_size: int) -> bytes:
         for block in range(len(self._hashes) - 1, index + 1):
-            tokens = self.tokens[block * block_size : (block + 1) * block_size]
-            self._hashes.append(hash_block(self._hashes[-1], tokens))
+            start, end = block * block_size, (block + 1) * block_size
+            images = b"".join(hash_block(tile.key, [tile.start]) for tile in self.tiles if start <= tile.start < end)
+            self._hashes.append(hash_block(self._hashes[-1], self.tokens[start:end], images))
         return self._hashes[index + 1]
 
-    def next_slice(self, length: int, place: InFlight) -> Slice:
+    def next_slice(self, length: int, place: InFlight, features: abc.Sequence[Features] = ()) -> Slice:
         """Hands out the next `length` pending tokens, as the slice at `place`."""
         start, end = self.planned, self.planned + length
         tokens = self._last_draw if self._in_flight and self._last_draw else self.tokens[start:end]
@@ -94,7 +132,7 @@ class Sequence:
             self._in_flight += 1
             self._last_draw = place
         self.planned = end
-        return Slice(start, tokens, self.blocks[:], draw, scoring, self.anchor, self.open_tokens)
+        return Slice(start, tokens, self.blocks[:], draw, scoring, self.anchor, self.open_tokens, features)
 
     def accept(self, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens."""

@@ -72,7 +72,7 @@ def read_text_files(
         return TextFiles(special_tokens={}, eos_token_ids=sorted(ends), sampling_defaults=defaults)
 
     if not chosen and not template:
-        template = _own_template(files.source) or (_own_template(source) if options.tokenizer else "")
+        template = _own_template(files.source, config) or (_own_template(source, config) if options.tokenizer else "")
     chat_format = None
     if found := name or implied_format(files, vocabulary, generation, ends):
         binding = Binding(found, vocabulary, generation, vocab_size)
@@ -159,10 +159,16 @@ def _infilling(vocabulary: Vocabulary, vocab_size: int) -> Infilling | None:
     return Infilling(marker=marker, opening=vocabulary.before, prefix=prefix, suffix=suffix, middle=middle)
 
 
-def _own_template(source: Source) -> str:
+def _own_template(source: Source, config: Config) -> str:
     if text := read_text(source, "chat_template.jinja"):
         return text
-    settings = Config(read_json(source, "tokenizer_config.json") or {}, "tokenizer_config.json")
+    # A processor's template comes first, since its tokenizer may have kept the one for text alone.
+    file = (
+        "chat_template.json"
+        if "vision_config" in config and source.find("chat_template.json")
+        else "tokenizer_config.json"
+    )
+    settings = Config(read_json(source, file) or {}, file)
     template = settings.values.get("chat_template", "")
     if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
         template = next((entry.get("template") for entry in template if entry.get("name") == "default"), "")

@@ -1,5 +1,7 @@
 """What every kind of tokenizer is read from, and what it is read into."""
 
+import io
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from typing import Any
 from tokenloom.errors import StartupError
 from tokenloom.text_rules import AddedToken, SentencePieceRules
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.weights.source import Source, read_json, read_text
+from tokenloom_worker.weights.source import Source, read_json
 
 LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -49,7 +51,12 @@ class TokenizerFiles:
 
     def text(self, file: str) -> str | None:
         """The same, however it was encoded and whatever ends its lines."""
-        return None if self.read(file) is None else read_text(self.source, file)
+        if (content := self.read(file)) is None:
+            return None
+        try:
+            return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content[:4])).read()
+        except UnicodeError as error:
+            raise StartupError(f"cannot read {file} of {self.source.name}: {error}") from None
 
     def damaged(self, file: str, reason: object) -> StartupError:
         return StartupError(

@@ -57,6 +57,7 @@ class Submit(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     """Chosen by the router, and never used twice in a session."""
     priority: _builtins.int
@@ -67,6 +68,8 @@ class Submit(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedImage]: ...
     def __init__(
         self,
         *,
@@ -76,14 +79,46 @@ class Submit(_message.Message):
         choices: _abc.Iterable[Global___Progress] | None = ...,
         priority: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        images: _abc.Iterable[Global___PlacedImage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "choices", b"choices", "key", b"key", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "choices", b"choices", "images", b"images", "key", b"key", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submit: _TypeAlias = Submit  # noqa: Y015
+
+@_typing.final
+class PlacedImage(_message.Message):
+    """This and ImageRule are the types of tokenloom/images.py, which explains their fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    TILE_STARTS_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    digest: _builtins.bytes
+    pixels: _builtins.int
+    @_builtins.property
+    def tile_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
+        pixels: _builtins.int = ...,
+        tile_starts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "pixels", b"pixels", "tile_starts", b"tile_starts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlacedImage: _TypeAlias = PlacedImage  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -402,6 +437,9 @@ class ModelCard(_message.Message):
     SENTENCEPIECE_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     INFILLING_FIELD_NUMBER: _builtins.int
+    IMAGE_RULE_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
@@ -415,6 +453,8 @@ class ModelCard(_message.Message):
     kernels: _builtins.str
     reproducible: _builtins.bool
     max_batch_size: _builtins.int
+    max_images: _builtins.int
+    max_image_pixels: _builtins.int
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -431,6 +471,8 @@ class ModelCard(_message.Message):
     def chat_format(self) -> Global___ChatFormat: ...
     @_builtins.property
     def infilling(self) -> Global___Infilling: ...
+    @_builtins.property
+    def image_rule(self) -> Global___ImageRule: ...
     def __init__(
         self,
         *,
@@ -451,14 +493,63 @@ class ModelCard(_message.Message):
         sentencepiece: Global___SentencePieceRules | None = ...,
         chat_format: Global___ChatFormat | None = ...,
         infilling: Global___Infilling | None = ...,
+        image_rule: Global___ImageRule | None = ...,
+        max_images: _builtins.int = ...,
+        max_image_pixels: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "infilling", b"infilling", "sentencepiece", b"sentencepiece"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "infilling", b"infilling", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelCard: _TypeAlias = ModelCard  # noqa: Y015
+
+@_typing.final
+class ImageRule(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    TILE_TOKENS_FIELD_NUMBER: _builtins.int
+    TILE_SIZE_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
+    BEFORE_TILE_FIELD_NUMBER: _builtins.int
+    AFTER_ROW_FIELD_NUMBER: _builtins.int
+    AFTER_GRID_FIELD_NUMBER: _builtins.int
+    BEFORE_WHOLE_FIELD_NUMBER: _builtins.int
+    AFTER_WHOLE_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    token_id: _builtins.int
+    tile_tokens: _builtins.int
+    tile_size: _builtins.int
+    longest_edge: _builtins.int
+    before_tile: _builtins.str
+    after_row: _builtins.str
+    after_grid: _builtins.str
+    before_whole: _builtins.str
+    after_whole: _builtins.str
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        token_id: _builtins.int = ...,
+        tile_tokens: _builtins.int = ...,
+        tile_size: _builtins.int = ...,
+        longest_edge: _builtins.int = ...,
+        before_tile: _builtins.str = ...,
+        after_row: _builtins.str = ...,
+        after_grid: _builtins.str = ...,
+        before_whole: _builtins.str = ...,
+        after_whole: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_grid", b"after_grid", "after_row", b"after_row", "after_whole", b"after_whole", "before_tile", b"before_tile", "before_whole", b"before_whole", "longest_edge", b"longest_edge", "tile_size", b"tile_size", "tile_tokens", b"tile_tokens", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageRule: _TypeAlias = ImageRule  # noqa: Y015
 
 @_typing.final
 class SentencePieceRules(_message.Message):

@@ -22,6 +22,7 @@ from tokenloom_worker.models.families import (
     qwen,
     qwen2,
     stablelm,
+    vision_language,
 )
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
@@ -38,9 +39,11 @@ FAMILIES: dict[str, Family] = {
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gpt_neox": gpt_neox.describe,
+    "idefics3": vision_language.describe,
     "internlm": internlm.describe,
     "internlm2": internlm.describe,
     "llama": llama.describe,
+    "llava": vision_language.describe,
     "mistral": mistral.describe,
     "moss": moss.describe,
     "opt": opt.describe,
@@ -49,6 +52,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen2.describe,
     "RefinedWeb": falcon.describe,
     "RefinedWebModel": falcon.describe,
+    "smolvlm": vision_language.describe,
     "stablelm": stablelm.describe,
     "stablelm_epoch": stablelm.describe,
     "xverse": llama.describe,
@@ -73,8 +77,8 @@ def find_family(config: Config) -> Family | None:
     return FAMILIES.get(name)
 
 
-def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    family = find_family(config)
+def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, TensorNames]:
+    family = family or find_family(config)
     if family is None:
         raise config.error("model_type", f"one of {', '.join(FAMILIES)}")
     spec, names = family(config)

@@ -1,0 +1,53 @@
+"""Checks the images of messages, and finds their places in a prompt."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.images import ImageRule, PlacedImage
+from tokenloom.request import Message
+
+
+@dataclass(frozen=True)
+class CheckedImage:
+    data: bytes = field(repr=False)
+    digest: bytes
+    size: tuple[int, int]  # width and height, when upright
+
+
+def check_images(messages: Sequence[Message], max_pixels: int) -> list[CheckedImage]:
+    """Blocks, and holds one decoded image at a time."""
+    from tokenloom.image_files import measure_image
+
+    return [
+        CheckedImage(data, hashlib.sha256(data).digest(), measure_image(data, max_pixels, f"messages[{m}].images[{i}]"))
+        for m, message in enumerate(messages)
+        for i, data in enumerate(message.images)
+    ]
+
+
+def spell_images(rule: ImageRule, text: str, images: Sequence[CheckedImage]) -> str:
+    """Puts each image's whole text in place of the one token that a template wrote for it."""
+    first, *rest = text.split(rule.token)
+    if len(rest) != len(images):
+        raise InvalidArgumentError(
+            f"messages has {len(images)} images, but the model's chat template made room for {len(rest)}; "
+            "it may take them only from the user"
+        )
+    return first + "".join(rule.spell(*image.size) + after for image, after in zip(images, rest, strict=True))
+
+
+def place_images(rule: ImageRule, prompt: Sequence[int], images: Sequence[CheckedImage]) -> list[PlacedImage]:
+    places = [place for place, token in enumerate(prompt) if token == rule.token_id]
+    counts = [rule.count_tiles(*image.size) for image in images]
+    if len(places) != (needed := sum(counts) * rule.tile_tokens):
+        raise InvalidArgumentError(
+            f"the images of messages need {needed} tokens of id {rule.token_id}, but the model's tokenizer made "
+            f"{len(places)}; it must give that id to {rule.token} and to no other text"
+        )
+    starts = iter(places[:: rule.tile_tokens])
+    return [
+        PlacedImage(image.data, image.digest, image.size[0] * image.size[1], [next(starts) for _ in range(count)])
+        for image, count in zip(images, counts, strict=True)
+    ]

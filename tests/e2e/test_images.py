@@ -1,0 +1,92 @@
+"""Images through real routers and workers."""
+
+import pytest
+
+from tests.support.servers import Server, error_line, joined, run_command
+from tests.support.vision import IMAGE_ID, ask, picture
+from tokenloom.errors import InvalidArgumentError
+
+TALK = ask(picture(90, 40, format="JPEG", orientation=6), picture(mode="RGBA", format="WEBP"))
+GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": {IMAGE_ID: -100}}
+SMALL = ("--device=cpu", "--threads=1", "--kv-cache-memory=16MiB", "--max-image-pixels=10000")
+
+
+@pytest.fixture(scope="module")
+def seeing(idefics):
+    with Server("serve", idefics.folder, *SMALL, "--limit-images-per-request=2") as server:
+        yield server.ready()
+
+
+def assert_matches(oracle, server):
+    response = server.client.generate(messages=TALK, max_tokens=8, n=2, logprobs=0, prompt_logprobs=0, **GREEDY)
+    for choice in response.choices:
+        assert oracle.worst_error(TALK, response.prompt_logprobs, choice.logprobs) < 1e-3
+
+
+def test_an_image_request_matches_transformers_and_shows_in_the_metrics(idefics, seeing):
+    assert_matches(idefics, seeing)
+    assert seeing.client.tokenize(TALK) == idefics.inputs(TALK)["input_ids"][0].tolist()
+    [model] = seeing.client.list_models()
+    assert (model.max_images, model.max_image_pixels, model.max_image_tokens) == (2, 10_000, 90)
+    names = ("encoded_tiles_total", "encoder_cache_hit_tiles_total", "encoder_cache_capacity_tiles")
+    before = [seeing.metric(f"tokenloom_worker_{name}") for name in names]
+    seeing.client.generate(messages=ask(picture(40, 40, seed=9), picture(40, 40, seed=9)), max_tokens=1)
+    assert [seeing.metric(f"tokenloom_worker_{name}") for name in names] == [before[0] + 10, before[1] + 10, 160]
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        (ask(picture(), picture()[:300]), r"messages\[0\].images\[1\] is damaged"),
+        (ask(picture(101, 100)), "--max-image-pixels"),
+        (ask(picture()) * 3, "has 3 images; at most 2"),
+        (ask(picture(), content="<image> is this?"), r"messages\[0\].content holds <image>"),
+        (ask(picture(), content="x" * 8100), "a context of 8192"),
+    ],
+)
+def test_a_bad_image_request_is_refused(seeing, messages, complaint):
+    with pytest.raises(InvalidArgumentError, match=complaint):
+        seeing.client.generate(messages=messages)
+
+
+def test_the_image_token_without_an_image_is_an_ordinary_token(seeing):
+    for prompt in ({"prompt": "<image>"}, {"prompt_token_ids": [IMAGE_ID] * 9}, {"messages": ask(content="<image>")}):
+        assert seeing.client.generate(**prompt, max_tokens=2, **GREEDY).usage.completion_tokens == 2
+
+
+def test_generate_and_chat_send_image_files(seeing, tmp_path):
+    (path := tmp_path / "my picture.png").write_bytes(data := picture())
+
+    def reply(messages):
+        return seeing.client.generate(messages=messages, max_tokens=9, temperature=0).choices[0].text
+
+    first = reply(asked := ask(data, content="Hi"))
+    second = reply([*asked, {"role": "assistant", "content": first}, *ask(content="More")])
+    assert first != reply(ask(content="Hi"))
+    flags = ("--address", seeing.address, "--max-tokens=9", "--temperature=0", "--image")
+    assert run_command("generate", *flags, path, "Hi").stdout.splitlines() == f"{first}\n".splitlines()
+    printed = run_command("chat", *flags, path, input="Hi\nMore\n").stdout
+    assert printed.splitlines() == f"{first}\n{second}\n".splitlines()
+    assert "cannot be read" in error_line(run_command("generate", "Hi", *flags, tmp_path / "absent.png"))
+
+
+def test_a_stream_with_images_outlives_its_worker(idefics, seeing):
+    settings = {"messages": TALK, "max_tokens": 2500, **GREEDY}
+    spare = seeing.client.list_models()[0].workers[0].address
+    with (
+        Server("worker", idefics.folder, *SMALL) as doomed,
+        Server("router", "--worker", doomed.address, spare) as router,
+    ):
+        stream = router.ready(workers=2).client.stream(**settings)
+        responses = [next(stream)]
+        doomed.process.kill()
+        responses += stream
+        assert router.metric("tokenloom_router_failovers_total") == 1
+    assert joined(responses) == joined([seeing.client.generate(**settings)])
+
+
+@pytest.mark.slow
+def test_images_match_transformers_on_two_stages_of_two_ranks(idefics):
+    split = ("--tensor-parallel-size=2", "--pipeline-parallel-size=2", "--max-batch-tokens=40")
+    with Server("serve", idefics.folder, *SMALL, *split) as server:
+        assert_matches(idefics, server.ready())

@@ -1,0 +1,1 @@
+"""The input registry: for each modality of a family, how a request becomes what the decoder takes."""

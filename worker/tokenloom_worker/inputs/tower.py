@@ -1,0 +1,74 @@
+"""Builds a vision tower without weights, and then gives it the checkpoint's."""
+
+import importlib.util
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils import parametrize
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.inputs.contracts import ImageProcessor, Tower
+from tokenloom_worker.models.subset import subset
+from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.weights.files import WeightFile
+from tokenloom_worker.weights.stored import StoredCheckpoint
+
+
+def outline_tower(processor: ImageProcessor) -> Tower:
+    """Its parameters have shapes and no memory. Buffers are real, since no checkpoint has them all."""
+    packages = {"PIL": "pillow", "transformers": "transformers"}
+    if missing := [package for module, package in packages.items() if not importlib.util.find_spec(module)]:
+        raise StartupError(f"images need {' and '.join(missing)}; install that, or give --limit-images-per-request 0")
+    with register_module_parameter_registration_hook(_hollow):
+        try:
+            return processor.build_tower()
+        except StartupError:
+            raise
+        except Exception as error:  # transformers has no one type for this
+            raise StartupError(f"the vision tower cannot be built from config.json: {error!r}") from None
+
+
+def load_tower(
+    tower: Tower, name: str, files: Sequence[WeightFile], dtype: torch.dtype, device: Device
+) -> Mapping[str, int]:
+    """Returns the checksums of what it read. With no files, the weights are random."""
+    if not files:
+        _fill(tower.module, _random, dtype, device)
+        return {}
+    checkpoint = StoredCheckpoint(f"the vision tower of {name}", subset(files, tower.prefixes), "")
+    checkpoint.expect({key: tuple(weight.shape) for key, weight in tower.module.named_parameters()})
+    _fill(tower.module, lambda key, _: checkpoint.read(key)[0], dtype, device)
+    return checkpoint.checksums
+
+
+def _hollow(module: nn.Module, name: str, weight: Tensor) -> Any:
+    return nn.Parameter(weight.to("meta"), requires_grad=False)
+
+
+def _random(key: str, shape: torch.Size) -> Tensor:
+    return 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
+
+
+def _fill(module: nn.Module, read: Callable[[str, torch.Size], Tensor], dtype: torch.dtype, device: Device) -> None:
+    for key, outline in list(module.named_parameters()):
+        path, _, own = key.rpartition(".")
+        owner, weight = module.get_submodule(path), read(key, outline.shape).to(device.place, dtype, copy=True)
+        setattr(owner, own, nn.Parameter(weight, requires_grad=False))
+        if dtype != device.activation_dtype:
+            parametrize.register_parametrization(owner, own, _Widened(device.activation_dtype), unsafe=True)
+    module.to(device.place).eval()
+
+
+class _Widened(nn.Module):
+    """Widens a weight for each use. On most CPUs that is several times faster than computing in 16 bits."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self._dtype)

@@ -1,0 +1,35 @@
+"""LLaVA, Idefics3 and SmolVLM: the language model within them. Their images are in `inputs/families/`."""
+
+from dataclasses import replace
+
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import llama, mistral, qwen2
+from tokenloom_worker.models.spec import ModelSpec, TensorNames
+
+# A nested config is saved without the values that are its class's defaults.
+_LLAMA = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
+_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
+_MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = _LLAMA | {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
+_LANGUAGE_MODELS = {
+    "llama": (llama.describe, _LLAMA),
+    "mistral": (mistral.describe, _MISTRAL),
+    "qwen2": (qwen2.describe, _QWEN),
+    "qwen3": (qwen2.describe, _QWEN),
+}
+_PREFIXES = {
+    "language_model.": "",  # LLaVA
+    "model.language_model.": "model.",  # the same, as transformers holds it in memory
+    "model.text_model.": "model.",  # Idefics3
+    "lm_head.": "lm_head.",
+}
+
+
+def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
+    text = config.within("text_config")
+    if (kind := str(text.values.get("model_type", "llama"))) not in _LANGUAGE_MODELS:
+        raise text.error("model_type", f"one of {', '.join(_LANGUAGE_MODELS)}")
+    family, defaults = _LANGUAGE_MODELS[kind]
+    spec, names = family(config.within("text_config", defaults))
+    head = replace(names.head, tied=names.head.tied or config.flag("tie_word_embeddings", False))
+    return spec, replace(names, head=head, within=_PREFIXES)
