@@ -24,4 +24,4 @@ def _parameter(path):
     return pytest.param(name, marks=skip)
 
 
-INSTRUCTION_SETS = [_parameter(path) for path in _PATHS]
+INSTRUCTION_SETS = [_parameter(path) for path in _PATHS] + [path for path in RUNNABLE if path == "avx512_vnni"]

@@ -7,39 +7,11 @@ from typing import get_args
 import pytest
 import torch
 
-from tests.support.instruction_sets import INSTRUCTION_SETS
+from tests.support.cpu_ops import TWINS, close, ints, open_ops
 from tokenloom_worker.ops.check import Inputs, failing_ops
 from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, Probe, Sequences
-from tokenloom_worker.ops.reference.ops import ReferenceOps
 
-TWINS = ReferenceOps(torch.device("cpu"), torch.float32)
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-
-
-def open_ops(name, threads):
-    from tokenloom_worker.ops.cpu._native import Machine
-    from tokenloom_worker.ops.cpu.ops import CpuOps
-
-    return CpuOps(Machine(name, threads))
-
-
-@pytest.fixture(params=INSTRUCTION_SETS)
-def path(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.fixture
-def ops(path):
-    return open_ops(path, 3)
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def close(got, expected, tolerance=2e-5):
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
 
 
 @every_dtype

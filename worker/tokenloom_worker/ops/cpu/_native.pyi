@@ -12,6 +12,26 @@ class Activation(enum.Enum):
     gelu_tanh = 3
     relu = 4
 
+class Levels(enum.Enum):
+    integer = 0
+    codebook = 1
+    e4m3 = 2
+
+class Steps(enum.Enum):
+    none = 0
+    span = 1
+    row = 2
+    static = 3
+
+class Rounding:
+    def __init__(self, steps: Steps, step: float, outliers: float, /) -> None: ...
+
+class CodedWeight:
+    def __init__(self, *fields: object) -> None: ...
+
+class CacheArrays:
+    def __init__(self, *fields: object) -> None: ...
+
 class RowCount:
     value: int
     def __init__(self, value: int, /) -> None: ...

@@ -43,7 +43,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
     kernels = _choose_kernels()
     if kernels != _REFERENCE:
         from tokenloom_worker.ops.cpu import _native
-        from tokenloom_worker.ops.cpu.ops import CpuOps
+        from tokenloom_worker.ops.cpu.ops import PANEL_OPS, CpuOps
 
         machine = _native.Machine(kernels, threads)
         rounded = machine.rounds_bf16_inputs and probe.dtype == torch.bfloat16
@@ -51,7 +51,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
             CpuOps(machine), ops, Inputs(replace(probe, sizes=Sizes()), place, torch.float32), 1e-2 if rounded else 1e-4
         )
         ops = CpuOps(machine, fallbacks)
-        layout = layout if {"embed", "linear"} & {*fallbacks} else f"panels of {machine.panel_width}"
+        layout = layout if PANEL_OPS & {*fallbacks} else f"panels of {machine.panel_width}"
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
     free = partial(free_memory, colocated, sharers=claim.colocated)
     return Device(

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.codes import CODEBOOKS, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
-from tokenloom_worker.ops.cpu.packing import pack_panels
+from tokenloom_worker.ops.cpu.packing import pack_coded_panels, pack_panels
 from tokenloom_worker.ops.cpu.tape import Eager, Recording, Tape
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -24,6 +24,8 @@ from tokenloom_worker.ops.interface import (
 )
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
+PANEL_OPS = {"embed", "linear", "coded_embed", "coded_linear"}  # they fall back together, so a model has one layout
+
 
 class CpuOps:
     """The ops named in `fallbacks` run as their reference twins, in a recording too."""
@@ -31,9 +33,9 @@ class CpuOps:
     def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = ()) -> None:
         self._machine = machine
         self._twins = ReferenceOps(torch.device("cpu"), torch.float32)
-        self._fallbacks = set(fallbacks) | {"coded_embed", "coded_linear", "remap"}
-        if self._fallbacks & {"embed", "linear"}:  # they read one layout
-            self._fallbacks |= {"embed", "linear"}
+        self._fallbacks = set(fallbacks)
+        if self._fallbacks & PANEL_OPS:
+            self._fallbacks |= PANEL_OPS
         self._arena = Arena()
         self._tape: Tape = Eager(machine)
 
@@ -43,14 +45,19 @@ class CpuOps:
         return pack_panels(weight, bias, gated, self._machine.panel_width, self._arena)
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
-        return self._twins.pack_codes(codes, bias, gated)
+        if "linear" in self._fallbacks:
+            return self._twins.pack_codes(codes, bias, gated)
+        return pack_coded_panels(codes, bias, gated, self._machine.panel_width, self._arena)
 
     def allocate_cache(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
         keys = self._arena.zeros((blocks, heads, head_size, block_size), dtype)
-        return LayerCache(keys.mT, self._arena.zeros(shape, dtype))
+        dynamic = dtype.itemsize == 1 and static_steps is None
+        steps = self._arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
+        static_steps = None if static_steps is None else static_steps.contiguous()
+        return LayerCache(keys.mT, self._arena.zeros(shape, dtype), steps, static_steps)
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
         native = (ids, table.data, table.width, residual)
@@ -74,21 +81,24 @@ class CpuOps:
         return self._call("linear", x, matrix.width, native, (x, matrix, activation, residual))
 
     def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
-        return self._call("coded_embed", ids, table.depth, (), (ids, table, residual))
+        native = (ids, self._coded(table), table.width, residual)
+        return self._call("coded_embed", ids, table.depth, native, (ids, table, residual))
 
     def coded_linear(
         self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
     ) -> Tensor:
-        return self._call("coded_linear", x, matrix.width, (), (x, matrix, activation, residual))
+        bias = matrix.tensors.get("bias")
+        native = (x, self._coded(matrix), bias, _native.Activation[activation], matrix.gated, residual)
+        return self._call("coded_linear", x, matrix.width, native, (x, matrix, activation, residual))
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor:
-        return self._call("remap", x, len(remap.order), (), (x, remap))
+        return self._call("remap", x, len(remap.order), (x, remap.order, remap.shift, remap.factor), (x, remap))
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         _, kv_heads, _, head_size = cache.keys.shape
-        native = (qkv, positions, slots, table, cache.keys.mT, cache.values)
+        native = (qkv, positions, slots, table, _arrays(cache))
         width = qkv.shape[1] - 2 * kv_heads * head_size
         return self._call("rotary", qkv, width, native, (qkv, positions, slots, table, cache))
 
@@ -98,8 +108,7 @@ class CpuOps:
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         native = (
             queries,
-            cache.keys.mT,
-            cache.values,
+            _arrays(cache),
             *sequences[:5],
             rule.scale,
             rule.window,
@@ -147,6 +156,19 @@ class CpuOps:
         finally:
             self._tape = eager
 
+    def _coded(self, matrix: CodedMatrix) -> _native.CodedWeight | None:
+        if "linear" in self._fallbacks:
+            return None
+        coding, tensors, rounding = matrix.coding, matrix.tensors, matrix.coding.rounding
+        steps = _native.Steps[rounding.steps if rounding else "none"]
+        numbers = (float(tensors.get("input_step", 0)), float((rounding and rounding.outliers) or 0))
+        return _native.CodedWeight(
+            *(tensors["codes"], tensors["scales"], tensors.get("zeros")),
+            np.array(CODEBOOKS.get(coding.levels, range(16)), np.float32),
+            *(coding.bits, _native.Levels["codebook" if coding.levels in CODEBOOKS else coding.levels]),
+            *(coding.group or 0, _native.Rounding(steps, *numbers)),
+        )
+
     def _call(
         self,
         op: str,
@@ -162,3 +184,10 @@ class CpuOps:
         else:
             self._tape.add_native(op, like if counted is None else counted, (*native, out))
         return out
+
+
+def _arrays(cache: LayerCache) -> _native.CacheArrays:
+    keys, values = (
+        each.view(torch.uint8) if each.dtype == torch.float8_e4m3fn else each for each in cache.by_block[:2]
+    )
+    return _native.CacheArrays(keys.mT, values, cache.token_steps, cache.static_steps)

@@ -6,6 +6,7 @@ namespace tokenloom {
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512_vnni { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
 namespace avx512_emulated { extern const Kernels kernels; }
 namespace avx512_bf16_emulated { extern const Kernels kernels; }
@@ -25,6 +26,8 @@ std::vector<Path> runnable_paths() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return paths;
   prefer({"avx512", &avx512::kernels});
+  if (!__builtin_cpu_supports("avx512vnni")) return paths;
+  prefer({"avx512_vnni", &avx512_vnni::kernels});
 #ifdef TL_HAS_avx512_bf16
   // The dot product costs precision, and only AMD's cores issue it as often as a float32 multiply-add.
   if (__builtin_cpu_supports("avx512bf16"))

@@ -1,6 +1,6 @@
 // What a kernel is given, and the table of kernels that each instruction set fills in.
 //
-// Activations are float32 and row-major. Only weights and the KV cache have 16-bit forms.
+// Activations are float32 and row-major. Only weights and the KV cache have narrower forms.
 // The kernels trust these records: program.cpp checks every shape and index first.
 #pragma once
 
@@ -8,10 +8,13 @@
 
 namespace tokenloom {
 
-enum class DType { f32, f16, bf16 };
+enum class DType { f32, f16, bf16, i8, f8 };
+enum class Levels { integer, codebook, e4m3 };
+enum class Steps { none, span, row, fixed };
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
+constexpr long kInputSpan = 32;         // activations that are rounded together
 constexpr long kMaxHeadSize = 512;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
 constexpr long kScratchFloats = 1 << 18;
@@ -39,6 +42,34 @@ struct LinearArgs {
   long rows, block_rows, tile_panels;
 };
 
+// These two are the records of ops/codes.py, with the arrays that go with them; see coded.h.
+struct Coding {
+  int bits;
+  Levels levels;
+  const float* codebook;  // the 16 levels of 4-bit codes
+  long group, groups;
+  const void* scales;
+  DType scale_dtype;
+  const uint8_t* zeros;  // may be null
+};
+
+struct Rounding {
+  Steps steps;
+  float step, outliers;  // a threshold of 0 is none
+};
+
+struct RoundedSpan {
+  int8_t values[kInputSpan];
+  float step;
+  int32_t offset;  // what the zeros add to the dot product of the run that starts here
+};
+
+struct CodedArgs : LinearArgs {
+  Coding coding;
+  Rounding rounding;
+  char* const* workspace;  // for the rounded activations; it may move until the run starts
+};
+
 struct EmbedArgs {
   PackedMatrix table;
   const int32_t* ids;
@@ -58,6 +89,8 @@ struct Cache {
   void *keys, *values;
   DType dtype;
   long heads, head_size, block_size;
+  // An 8-bit cache has one of these: [blocks, heads, 2, block_size], or [2, heads, head_size].
+  float *token_steps, *static_steps;
 };
 
 struct RotaryArgs {
@@ -110,6 +143,10 @@ struct Kernels {
   long (*plan_linear)(LinearArgs&, long rows, long threads);  // returns the number of tiles
   void (*linear)(const LinearArgs&, long tile, float* scratch);
   void (*embed)(const EmbedArgs&, long row);
+  void (*coded_linear)(const CodedArgs&, long tile, float* scratch);
+  void (*round_row)(const CodedArgs&, long row);
+  void (*rounded_linear)(const CodedArgs&, long tile, float* scratch);
+  void (*coded_embed)(const CodedArgs&, long id, long row);
   void (*norm)(const NormArgs&, long row);
   void (*rotary)(const RotaryArgs&, long row);
   void (*attention)(const AttentionArgs&, const AttentionTile&, float* scratch);

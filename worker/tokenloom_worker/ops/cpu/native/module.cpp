@@ -17,6 +17,11 @@ void define_op(nb::class_<Program>& program, const char* name, void (Program::*o
   program.def(name, op, ((void)sizeof(Arguments), nb::arg().noconvert())...);
 }
 
+template <class Record, class... Fields>
+void define_record(nb::module_& module, const char* name) {
+  nb::class_<Record>(module, name).def(nb::init<Fields...>(), ((void)sizeof(Fields), nb::arg().noconvert())...);
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -34,6 +39,13 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
+
+  nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
+  nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed);
+
+  define_record<Rounding, Steps, float, float>(module, "Rounding");
+  define_record<CodedWeight, Dense<uint8_t, 2>, Array, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");
+  define_record<CacheArrays, Array, Array, std::optional<Dense<float, 4>>, std::optional<Dense<float, 3>>>(module, "CacheArrays");
 
   nb::class_<RowCount>(module, "RowCount").def(nb::init<long>()).def_rw("value", &RowCount::value);
 
@@ -54,6 +66,9 @@ NB_MODULE(_native, module) {
   define_op(program, "add", &Program::add);
   define_op(program, "norm", &Program::norm);
   define_op(program, "linear", &Program::linear);
+  define_op(program, "coded_embed", &Program::coded_embed);
+  define_op(program, "coded_linear", &Program::coded_linear);
+  define_op(program, "remap", &Program::remap);
   define_op(program, "rotary", &Program::rotary);
   define_op(program, "attention", &Program::attention);
   define_op(program, "gather", &Program::gather);

@@ -35,7 +35,8 @@ DType dtype_of(const Array& array) {
   return DType::bf16;
 }
 
-bool has_shape(const Array& array, std::initializer_list<long> shape) {
+template <class A>
+bool has_shape(const A& array, std::initializer_list<long> shape) {
   if (array.ndim() != shape.size()) return false;
   long stride = 1;
   for (long axis = shape.size() - 1; axis >= 0; stride *= shape.begin()[axis--]) {
@@ -61,14 +62,50 @@ PackedMatrix Program::packed(const Array& panels, long depth) {
   return {hold(panels), dtype_of(panels), (long)panels.shape(0), depth, panel_size * (long)panels.itemsize()};
 }
 
-Cache Program::cache_of(const Array& keys, const Array& values) {
+CodedArgs Program::coded(const CodedWeight& w, long depth) {
+  const long panels = w.codes.shape(0), lanes = kernels_->panel_width, group = w.group ? w.group : depth;
+  const Rounding& rounding = w.rounding;
+  require(w.bits == 4 ? w.levels != Levels::e4m3 : w.bits == 8 && w.levels != Levels::codebook, "the levels do not fit the bits");
+  require(depth > 0 && w.group >= 0 && w.group % 4 == 0 && w.codebook.size() == 16, "a group must be a multiple of 4, and a codebook 16 long");
+  const long groups = (depth + group - 1) / group, panel_bytes = (depth + kInputSpan - 1) / kInputSpan * kInputSpan * lanes * w.bits / 8;
+  require(has_shape(w.codes, {panels, panel_bytes}) && has_shape(w.scales, {panels, groups, lanes}) &&
+              (!w.zeros || has_shape(*w.zeros, {panels, groups, lanes})),
+          "the weight is not packed for this depth and instruction set");
+  if (rounding.steps != Steps::none) {
+    require(w.levels == Levels::integer && w.group % kInputSpan == 0, "rounding needs integer levels, in groups of whole spans");
+    require(rounding.steps == Steps::span ? !rounding.outliers : w.bits == 8 && groups == 1 && !w.zeros,
+            "a step for a whole row needs 8 bits, no groups and no zeros, and outliers need such a step");
+  }
+  CodedArgs a = {};
+  a.weight = {hold(w.codes), DType::i8, panels, depth, panel_bytes};
+  a.coding = {w.bits, w.levels, hold(w.codebook), group, groups, hold(w.scales), dtype_of(w.scales), w.zeros ? hold(*w.zeros) : nullptr};
+  a.rounding = rounding;
+  return a;
+}
+
+LinearArgs Program::linear_args(const Matrix& x, PackedMatrix weight, const std::optional<Dense<float>>& bias,
+                                Activation activation, bool gated, const std::optional<Matrix>& residual, const Matrix& out) {
+  const long capacity = x.shape(0), width = out.shape(1), per_panel = kernels_->panel_width / (gated ? 2 : 1);
+  require(weight.panels == (width + per_panel - 1) / per_panel, "the weight and the output differ in width");
+  require(!bias || (long)bias->size() == weight.panels * kernels_->panel_width, "the bias is not padded to whole panels");
+  return {rows_of(x, weight.depth, capacity, "x"), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
+          rows_of(out, width, capacity, "out"), weight, bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0};
+}
+
+Cache Program::cache_of(const CacheArrays& arrays) {
+  const auto& [keys, values, token_steps, static_steps] = arrays;
   require(keys.ndim() == 4, "keys must be [blocks, heads, head size, block size]");
   const long blocks = keys.shape(0), heads = keys.shape(1), size = keys.shape(2), block_size = keys.shape(3);
   require(has_shape(keys, {blocks, heads, size, block_size}) && has_shape(values, {blocks, heads, block_size, size}) &&
               keys.dtype() == values.dtype(),
           "keys and values must be contiguous, with matching shapes and types");
   require(heads > 0 && block_size > 0 && block_size % kKeyGroup == 0, "the block size must be a multiple of 16");
-  return {hold(keys), hold(values), dtype_of(keys), heads, in_range(size, 1, kMaxHeadSize, "the head size"), block_size};
+  const DType dtype = keys.dtype() == nb::dtype<int8_t>() ? DType::i8 : keys.dtype() == nb::dtype<uint8_t>() ? DType::f8 : dtype_of(keys);
+  require(!!token_steps + !!static_steps == (keys.itemsize() == 1) && (!token_steps || has_shape(*token_steps, {blocks, heads, 2, block_size})) &&
+              (!static_steps || has_shape(*static_steps, {2, heads, size})),
+          "an 8-bit cache, and no other, has steps for each token or for each channel");
+  return {hold(keys), hold(values), dtype, heads, in_range(size, 1, kMaxHeadSize, "the head size"), block_size,
+          token_steps ? hold(*token_steps) : nullptr, static_steps ? hold(*static_steps) : nullptr};
 }
 
 template <class Check, class Row>
@@ -81,6 +118,14 @@ void Program::add_by_row(Count rows, long capacity, Check check, Row row) {
                      [=](long tile, float*) {
                        for (long r = tile * kRowsPerTile; r < std::min(*count, (tile + 1) * kRowsPerTile); r++) row(r);
                      }});
+}
+
+template <class Args>
+void Program::add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*)) {
+  stages_.push_back({[=, plan = kernels_->plan_linear, threads = machine_->pool.threads()] {
+                       return plan(*a, in_range(rows->value, 0, capacity, "the row count"), threads);
+                     },
+                     [=](long tile, float* scratch) { kernel(*a, tile, scratch); }});
 }
 
 void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {
@@ -114,23 +159,53 @@ void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dens
 
 void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation,
                      bool gated, std::optional<Matrix> residual, Matrix out) {
-  const long capacity = x.shape(0), depth = x.shape(1), width = out.shape(1);
-  const long per_panel = kernels_->panel_width / (gated ? 2 : 1);
-  auto a = std::make_shared<LinearArgs>(LinearArgs{
-      rows_of(x, depth, capacity, "x"), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
-      rows_of(out, width, capacity, "out"), packed(panels, depth), bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0});
-  require(a->weight.panels == (width + per_panel - 1) / per_panel, "the weight and the output differ in width");
-  require(!bias || (long)bias->size() == a->weight.panels * kernels_->panel_width, "the bias is not padded to whole panels");
-  stages_.push_back({[=, plan = kernels_->plan_linear, threads = machine_->pool.threads()] {
-                       return plan(*a, in_range(rows->value, 0, capacity, "the row count"), threads);
-                     },
-                     [a, kernel = kernels_->linear](long tile, float* scratch) { kernel(*a, tile, scratch); }});
+  auto a = std::make_shared<LinearArgs>(linear_args(x, packed(panels, x.shape(1)), bias, activation, gated, residual, out));
+  add_matmul(rows, x.shape(0), a, kernels_->linear);
+}
+
+void Program::coded_embed(Count rows, Indices ids, CodedWeight table, long entries, std::optional<Matrix> residual, Matrix out) {
+  const long capacity = ids.size(), width = out.shape(1);
+  CodedArgs a = coded(table, width);
+  a.residual = residual ? rows_of(*residual, width, capacity, "residual") : Rows{};
+  a.out = rows_of(out, width, capacity, "out");
+  in_range(entries, 1, a.weight.panels * kernels_->panel_width, "the table's length");
+  const int32_t* id = hold(ids);
+  add_by_row(rows, capacity, [=](long count) { all_below(id, count, entries, "an embedding index"); },
+             [=, kernel = kernels_->coded_embed](long row) { kernel(a, id[row], row); });
+}
+
+void Program::coded_linear(Count rows, Matrix x, CodedWeight weight, std::optional<Dense<float>> bias, Activation activation,
+                           bool gated, std::optional<Matrix> residual, Matrix out) {
+  const long capacity = x.shape(0), depth = x.shape(1);
+  auto a = std::make_shared<CodedArgs>(coded(weight, depth));
+  static_cast<LinearArgs&>(*a) = linear_args(x, a->weight, bias, activation, gated, residual, out);
+  if (a->rounding.steps == Steps::none) return add_matmul(rows, capacity, a, kernels_->coded_linear);
+
+  const long row_bytes = (depth + kInputSpan - 1) / kInputSpan * sizeof(RoundedSpan) + (a->rounding.outliers ? 4 * (depth + 1) : 0);
+  a->workspace = &machine_->workspace_start;
+  auto prepare = [=, machine = machine_.get()](long count) {
+    if ((long)machine->workspace.size() < count * row_bytes) machine->workspace = std::vector<char>(count * row_bytes);
+    machine->workspace_start = machine->workspace.data();
+  };
+  add_by_row(rows, capacity, prepare, [a, kernel = kernels_->round_row](long row) { kernel(*a, row); });
+  add_matmul(rows, capacity, a, kernels_->rounded_linear);
+}
+
+void Program::remap(Count rows, Matrix x, Indices order, Dense<float> shift, Dense<float> factor, Matrix out) {
+  const long capacity = x.shape(0), available = x.shape(1), width = order.size();
+  require((long)shift.size() == width && (long)factor.size() == width, "each column needs a shift and a factor");
+  const Rows from = rows_of(x, available, capacity, "x"), to = rows_of(out, width, capacity, "out");
+  const int32_t* column = hold(order);
+  add_by_row(rows, capacity, [=](long) { all_below(column, width, available, "a column"); },
+             [=, shift = hold(shift), factor = hold(factor)](long row) {
+               for (long i = 0; i < width; i++) to.data[row * to.stride + i] = (from.data[row * from.stride + column[i]] + shift[i]) * factor[i];
+             });
 }
 
 void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
-                     Array keys, Array values, Matrix queries) {
-  const Cache cache = cache_of(keys, values);
-  const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = keys.shape(0) * cache.block_size;
+                     CacheArrays arrays, Matrix queries) {
+  const Cache cache = cache_of(arrays);
+  const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = arrays.keys.shape(0) * cache.block_size;
   const long rotary_size = table ? table->shape(1) : 0, position_count = table ? table->shape(0) : 0;
   require(width % cache.head_size == 0 && rotary_size % 2 == 0 && rotary_size <= cache.head_size,
           "queries, rotary table and cache disagree on the head size");
@@ -145,10 +220,10 @@ void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, I
   add_by_row(rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
 }
 
-void Program::attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts,
+void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Indices query_counts,
                         Indices key_counts, Indices block_starts, Indices block_ids, std::optional<Indices> open_counts,
                         double scale, std::optional<long> window, std::optional<Dense<float>> slopes, double cap, Matrix out) {
-  const Cache cache = cache_of(keys, values);
+  const Cache cache = cache_of(arrays);
   const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
   require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
   require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
@@ -160,7 +235,7 @@ void Program::attention(Count sequences, Matrix queries, Array keys, Array value
                            slopes ? hold(*slopes) : nullptr};
   auto tiles = std::make_shared<std::vector<AttentionTile>>();
 
-  auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)keys.shape(0),
+  auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)arrays.keys.shape(0),
                query_counts = hold(query_counts), key_counts = hold(key_counts), block_starts = hold(block_starts),
                block_ids = hold(block_ids), open_counts = open_counts ? hold(*open_counts) : nullptr] {
     const long heads = std::min(group, kMaxAttentionRows), tokens = kMaxAttentionRows / heads;

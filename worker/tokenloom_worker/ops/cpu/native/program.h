@@ -20,6 +20,24 @@ template <class T, size_t N = 1>
 using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
 using Indices = Dense<int32_t>;
 
+// A quantized weight, as ops/cpu/packing.py lays it out.
+struct CodedWeight {
+  Dense<uint8_t, 2> codes;
+  Array scales;
+  std::optional<Dense<uint8_t, 3>> zeros;
+  Dense<float> codebook;
+  int bits;
+  Levels levels;
+  long group;
+  Rounding rounding;
+};
+
+struct CacheArrays {
+  Array keys, values;  // an e4m3 cache comes as unsigned bytes
+  std::optional<Dense<float, 4>> token_steps;
+  std::optional<Dense<float, 3>> static_steps;
+};
+
 // How many of a buffer's rows are in use. It is read each time the program runs.
 struct RowCount { long value; };
 using Count = std::shared_ptr<RowCount>;
@@ -28,6 +46,9 @@ struct Machine {
   Machine(const Kernels& kernels, long threads) : kernels(kernels), pool(threads) {}
   const Kernels& kernels;
   ThreadPool pool;
+  // A matmul's rounded activations. Runs take turns, and each stage is done with them before the next.
+  std::vector<char> workspace;
+  char* workspace_start = nullptr;
 };
 
 // Shapes are checked when an op is added, and indices at the start of each run.
@@ -41,9 +62,13 @@ class Program {
             long size, Matrix out);
   void linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation, bool gated,
               std::optional<Matrix> residual, Matrix out);
+  void coded_embed(Count rows, Indices ids, CodedWeight table, long entries, std::optional<Matrix> residual, Matrix out);
+  void coded_linear(Count rows, Matrix x, CodedWeight weight, std::optional<Dense<float>> bias, Activation activation,
+                    bool gated, std::optional<Matrix> residual, Matrix out);
+  void remap(Count rows, Matrix x, Indices order, Dense<float> shift, Dense<float> factor, Matrix out);
   void rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
-              Array keys, Array values, Matrix queries);
-  void attention(Count sequences, Matrix queries, Array keys, Array values, Indices query_counts, Indices key_counts,
+              CacheArrays arrays, Matrix queries);
+  void attention(Count sequences, Matrix queries, CacheArrays arrays, Indices query_counts, Indices key_counts,
                  Indices block_starts, Indices block_ids, std::optional<Indices> open_counts, double scale,
                  std::optional<long> window, std::optional<Dense<float>> slopes, double cap, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
@@ -61,7 +86,12 @@ class Program {
   }
   Rows rows_of(const Matrix& matrix, long width, long capacity, const char* name);
   PackedMatrix packed(const Array& panels, long depth);
-  Cache cache_of(const Array& keys, const Array& values);
+  CodedArgs coded(const CodedWeight& weight, long depth);
+  LinearArgs linear_args(const Matrix& x, PackedMatrix weight, const std::optional<Dense<float>>& bias, Activation activation,
+                         bool gated, const std::optional<Matrix>& residual, const Matrix& out);
+  Cache cache_of(const CacheArrays& arrays);
+  template <class Args>
+  void add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*));
   template <class Check, class Row>
   void add_by_row(Count rows, long capacity, Check check, Row row);
 

@@ -4,6 +4,9 @@
 // score needs no sum across lanes. The query heads of a group are rows of one tile, and share each
 // load of keys and values.
 //
+// An 8-bit cache is widened as it is read. A token's steps go into its score and its weight; static steps into the
+// queries and the result.
+//
 // Order. Keys are taken in spans of kSpan at absolute positions. A score is one chain over the
 // head's elements. After each span a row rescales its running sums to the largest score so far, and
 // adds the values that it may see, first to last. Later tokens in the tile, and slots past its last
@@ -11,6 +14,7 @@
 // values, not even with weight 0. Keys before a row's window get weight 0, which leaves its sums as they are.
 #pragma once
 
+#include "bytes.h"
 #include "functions.h"
 
 namespace tokenloom {
@@ -25,6 +29,7 @@ template <class T>
 struct Span {
   const T *keys[kSpanGroups], *values[kSpanGroups];
   long key_stride, value_stride, count;
+  const float* steps[kSpanGroups] = {};  // the keys'; the values' are a block further
 
   const T* key_vector(long vector) const { return keys[vector * kLanes / kKeyGroup] + vector * kLanes % kKeyGroup; }
 };
@@ -35,7 +40,12 @@ Span<T> locate_span(const Cache& cache, const AttentionTile& tile, long first_ke
   for (long group = 0; group < kSpanGroups; group++) {
     // Groups past the end repeat the last one, so that a register tile always has something to read.
     const long key = first_key + lesser(group, (count - 1) / kKeyGroup) * kKeyGroup, offset = key % cache.block_size;
-    const long page = (tile.blocks[key / cache.block_size] * cache.heads + tile.kv_head) * cache.head_size * cache.block_size;
+    const long slots = (tile.blocks[key / cache.block_size] * cache.heads + tile.kv_head) * cache.block_size, page = slots * cache.head_size;
+    if (sizeof(T) == 1 && cache.token_steps) {
+      span.steps[group] = cache.token_steps + 2 * slots + offset;
+      __builtin_prefetch(span.steps[group]);
+      __builtin_prefetch(span.steps[group] + cache.block_size);
+    }
     span.keys[group] = (const T*)cache.keys + page + offset;
     span.values[group] = (const T*)cache.values + page + offset * cache.head_size;
   }
@@ -128,7 +138,10 @@ TL_INLINE void add_whole_values(const float* weights, const float* rescale, cons
 
 // Turns one row's scores into weights, and returns the factor for the row's earlier sums.
 // `visible` counts the keys from the span's first to the row's own.
-TL_INLINE float weigh(const AttentionArgs& a, float* scores, long visible, float slope, float& peak, float* total) {
+template <class T>
+TL_INLINE float weigh(const AttentionArgs& a, const Span<T>& span, float* scores, long visible, float slope, float& peak, float* total) {
+  const bool stepped = sizeof(T) == 1 && a.cache.token_steps;
+  auto steps = [&](long v, long part) { return load(span.steps[v * kLanes / kKeyGroup] + v * kLanes % kKeyGroup + part * a.cache.block_size); };
   const long expired = visible - a.window;
   if (expired >= kSpan) {
     memset(scores, 0, kSpan * sizeof(float));
@@ -138,6 +151,7 @@ TL_INLINE float weigh(const AttentionArgs& a, float* scores, long visible, float
   TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
     const Ints keys = lane_numbers() + (int32_t)(v * kLanes);
     scaled[v] = load(scores + v * kLanes) * a.scale;
+    if (stepped) scaled[v] *= steps(v, 0);
     if (a.cap) scaled[v] = (sigmoid(scaled[v] * (2 / a.cap)) * 2.f - 1.f) * a.cap;
     if (a.slopes) scaled[v] = madd(__builtin_convertvector(keys - (int32_t)(visible - 1), Vec), splat(slope), scaled[v]);
     if (expired > 0) scaled[v] = keys < (int32_t)expired ? splat(-INFINITY) : scaled[v];
@@ -149,7 +163,7 @@ TL_INLINE float weigh(const AttentionArgs& a, float* scores, long visible, float
   Vec sum = load(total) * rescale;
   TL_UNROLL for (long v = 0; v < kSpanVectors; v++) {
     const Vec weight = exp_negative(scaled[v] - new_peak);
-    store(scores + v * kLanes, weight);
+    store(scores + v * kLanes, stepped ? weight * steps(v, 1) : weight);
     sum += weight;
   }
   store(total, sum);
@@ -170,11 +184,14 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
   float peaks[kMaxAttentionRows], rescale[kMaxAttentionRows], slopes[kMaxAttentionRows];
   long key_counts[kMaxAttentionRows];
 
+  const float* key_steps = a.cache.static_steps ? a.cache.static_steps + tile.kv_head * size : nullptr;
+
   memset(sums, 0, rows * (padded + kLanes) * sizeof(float));
   for (long token = 0, row = 0; token < tile.tokens; token++) {
     const float* from = a.queries.data + (tile.first_row + token) * a.queries.stride + first_column;
     for (long head = 0; head < tile.heads; head++, row++) {
       memcpy(queries + row * padded, from + head * size, size * sizeof(float));
+      for (long i = 0; key_steps && i < size; i++) queries[row * padded + i] *= key_steps[i];
       peaks[row] = -INFINITY;
       slopes[row] = a.slopes ? a.slopes[first_column / size + head] : 0.f;
       key_counts[row] = greater(tile.first_key_count + token, tile.open_count);
@@ -191,7 +208,7 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
     auto attend = [&]<long R, long V, class U>(long row, const Span<U>& span, const Span<U>* upcoming) {
       score_keys<R, V>(queries + row * padded, padded, size, span, upcoming, scores + row * kSpan);
       for (long r = row; r < row + R; r++)
-        rescale[r] = weigh(a, scores + r * kSpan, key_counts[r] - first, slopes[r], peaks[r], totals + r * kLanes);
+        rescale[r] = weigh(a, stored, scores + r * kSpan, key_counts[r] - first, slopes[r], peaks[r], totals + r * kLanes);
       // The rows go together as far as the first of them sees, and then each by itself.
       const long common = greater(0, lesser(key_counts[row] - first, kSpan));
       add_whole_values<R, V>(scores + row * kSpan, rescale + row, span, 0, common, sums + row * padded, padded);
@@ -219,13 +236,14 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, float* sc
     float* out = a.out.data + (tile.first_row + token) * a.out.stride + first_column;
     for (long head = 0; head < tile.heads; head++, row++) {
       const float inverse = 1.f / sum_of(load(totals + row * kLanes));
+      for (long i = 0; key_steps && i < size; i++) sums[row * padded + i] *= key_steps[a.cache.heads * size + i];
       for (long i = 0; i < size; i += kLanes) store_up_to(out + head * size + i, load(sums + row * padded + i) * inverse, size - i);
     }
   }
 }
 
 void attention(const AttentionArgs& a, const AttentionTile& tile, float* scratch) {
-  with_type(a.cache.dtype, [&](auto type) { attention_tile<decltype(type)>(a, tile, scratch); });
+  with_cache_type(a.cache.dtype, [&](auto type) { attention_tile<decltype(type)>(a, tile, scratch); });
 }
 
 }  // namespace

@@ -195,12 +195,22 @@ long plan_linear(LinearArgs& a, long rows, long threads) {
   return row_blocks * ceil_div(a.weight.panels, a.tile_panels);
 }
 
+struct Tile {
+  long first_row, rows, first_panel, end_panel;
+
+  TL_INLINE Tile(const LinearArgs& a, long index) {
+    const long columns = ceil_div(a.weight.panels, a.tile_panels);
+    first_row = index / columns * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
+    first_panel = index % columns * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, a.weight.panels);
+  }
+};
+
 template <class T, class Input = decltype(input_type(T{}))>
 void linear_tile(const LinearArgs& a, long tile, float* scratch) {
   const PackedMatrix& w = a.weight;
-  const long columns = ceil_div(w.panels, a.tile_panels), panel_stride = w.panel_bytes / sizeof(T);
-  const long first_row = tile / columns * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
-  const long first_panel = tile % columns * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, w.panels);
+  const Tile own(a, tile);
+  const long first_row = own.first_row, rows = own.rows, first_panel = own.first_panel, end_panel = own.end_panel;
+  const long panel_stride = w.panel_bytes / sizeof(T);
   const long row_tiles = ceil_div(rows, kTileRows), ahead_step = ceil_div(2 * kPanel * sizeof(T), row_tiles);
   // One register tile reads each weight once, so it takes whole panels in the order they are stored.
   const bool streaming = row_tiles == 1 && rows * w.depth <= kBlockRows * kBlockDepth;

@@ -4,7 +4,7 @@
 // `rotary_size` elements of a head, element i pairs with element i + rotary_size / 2.
 #pragma once
 
-#include "simd.h"
+#include "bytes.h"
 
 namespace tokenloom {
 namespace {
@@ -21,6 +21,26 @@ TL_INLINE void rotate_head(const float* x, float* out, const float* angles, long
   if (head_size > rotary_size) memcpy(out + rotary_size, x + rotary_size, (head_size - rotary_size) * sizeof(float));
 }
 
+// Writes one head of a token's keys (part 0) or values (part 1).
+template <class T>
+TL_INLINE void put(const Cache& cache, const float* x, T* to, long stride, long block, long offset, long head, long part) {
+  const long size = cache.head_size;
+  if constexpr (sizeof(T) == 1) {
+    const float* steps = cache.static_steps ? cache.static_steps + (part * cache.heads + head) * size : nullptr;
+    float scaled[kMaxHeadSize], step = 0;
+    if (!steps) {
+      Peak peak;
+      for (long i = 0; i < size; i += kLanes) peak.add(load_up_to(x + i, size - i));
+      cache.token_steps[((block * cache.heads + head) * 2 + part) * cache.block_size + offset] = step = peak.value() / largest(T{});
+    }
+    for (long i = 0; i < size; i += kLanes)
+      store(scaled + i, clamp(load_up_to(x + i, size - i) * inverse_of(steps ? load_up_to(steps + i, size - i) : splat(step)), largest(T{})));
+    for (long i = 0; i < size; i++) narrow(scaled[i], to + i * stride);
+  } else {
+    for (long i = 0; i < size; i++) narrow(x[i], to + i * stride);
+  }
+}
+
 void rotary(const RotaryArgs& a, long row) {
   const Cache& cache = a.cache;
   const long size = cache.head_size, block_size = cache.block_size;
@@ -31,15 +51,15 @@ void rotary(const RotaryArgs& a, long row) {
     rotate_head(queries + head * size, a.queries.data + row * a.queries.stride + head * size, angles, a.rotary_size, size);
 
   const long block = a.slots[row] / block_size, offset = a.slots[row] % block_size;
-  with_type(cache.dtype, [&](auto type) {
+  with_cache_type(cache.dtype, [&](auto type) {
     for (long head = 0; head < cache.heads; head++) {
       const long page = (block * cache.heads + head) * size * block_size;
       auto* key_column = (decltype(type)*)cache.keys + page + offset;
       auto* value_row = (decltype(type)*)cache.values + page + offset * size;
       float rotated[kMaxHeadSize];
       rotate_head(keys + head * size, rotated, angles, a.rotary_size, size);
-      for (long i = 0; i < size; i++) narrow(rotated[i], key_column + i * block_size);
-      for (long i = 0; i < size; i++) narrow(values[head * size + i], value_row + i);
+      put(cache, rotated, key_column, block_size, block, offset, head, 0);
+      put(cache, values + head * size, value_row, 1, block, offset, head, 1);
     }
   });
 }

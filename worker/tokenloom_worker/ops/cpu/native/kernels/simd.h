@@ -172,12 +172,12 @@ TL_INLINE void with_count(long count, Body body) {
 }
 
 // Cuts `rows` into register tiles of nearly equal height, since a very low one wastes the FMA units.
-template <class Body>
+template <long Tallest = kTileRows, class Body>
 TL_INLINE void for_row_tiles(long rows, Body body) {
-  const long tiles = ceil_div(rows, kTileRows), low = rows / tiles, taller = rows % tiles;
+  const long tiles = ceil_div(rows, Tallest), low = rows / tiles, taller = rows % tiles;
   for (long tile = 0, row = 0; tile < tiles; tile++) {
     const long height = low + (tile < taller);
-    with_count<kTileRows>(height, [&](auto constant) { body(constant, row, tile); });
+    with_count<Tallest>(height, [&](auto constant) { body(constant, row, tile); });
     row += height;
   }
 }

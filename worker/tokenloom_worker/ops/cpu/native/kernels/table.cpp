@@ -3,6 +3,7 @@
 #include "linear.h"
 #include "norm.h"
 #include "rotary.h"
+#include "rounded.h"
 #include "sampling.h"
 
 namespace tokenloom::TL_PATH {
@@ -14,8 +15,10 @@ constexpr bool kRoundsInputs = false;
 #endif
 
 static_assert(kTilePanels * kBlockRows * kPanel + kBlockRows * (kBlockDepth + kPanel) <= kScratchFloats);
+static_assert(kBlockDepth % kWidenedDepth == 0 && kWidenedDepth <= kBlockRows * kBlockDepth / kPanel);
 static_assert(kMaxAttentionRows * (2 * kMaxHeadSize + kLanes + kSpan) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
-extern const Kernels kernels = {kPanel, kRoundsInputs, plan_linear, linear, embed, norm, rotary, attention, sample, score};
+extern const Kernels kernels = {kPanel,      kRoundsInputs, plan_linear, linear, embed,     coded_linear, round_row, rounded_linear,
+                                coded_embed, norm,          rotary,      attention, sample, score};
 
 }  // namespace tokenloom::TL_PATH
