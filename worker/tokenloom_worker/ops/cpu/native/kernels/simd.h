@@ -16,7 +16,11 @@
 #endif
 
 #define TL_INLINE inline __attribute__((always_inline))
+#if defined(TL_EMULATED)  // unrolled, it takes minutes to compile
+#define TL_UNROLL
+#else
 #define TL_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace tokenloom {
 namespace {
