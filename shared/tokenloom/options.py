@@ -1,13 +1,15 @@
 """The servers' options. They live here because `serve` takes both the router's and the worker's."""
 
+import math
 import re
 from dataclasses import dataclass
 
-from tokenloom.flags import integer, one_of, option, seconds
+from tokenloom.flags import integer, number, one_of, option, seconds
 from tokenloom.sizes import parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _port = integer(0, 65535)
+_MODES = ("int8", "int4", "w8a8", "fp8", "nf4", "fp4", "bnb-int8")
 
 
 def address(text: str) -> str:
@@ -26,6 +28,12 @@ def _device(text: str) -> str:
 def _dtype(text: str) -> str:
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
     return one_of("auto", *short.values())(short.get(text, text))
+
+
+def _magnitude(text: str) -> float:
+    if not 0 <= number(text) < math.inf:
+        raise ValueError("expected a number from 0 up")
+    return float(text)
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,39 @@ class EngineOptions:
     kv_cache_dtype: str = option(
         "auto", "Type of the KV cache: int8, fp8, or auto for that of --dtype.", one_of("auto", "int8", "fp8"), "TYPE"
     )
+    kv_cache_scales: str = option(
+        "auto",
+        "Of an 8-bit cache: static, dynamic, or auto for static ones where the model has them.",
+        one_of("auto", "static", "dynamic"),
+        "KIND",
+    )
+    quantize: str | None = option(None, f"Quantize the weights at load: {', '.join(_MODES)}.", one_of(*_MODES), "MODE")
+    quantize_head: str = option(
+        "auto",
+        "A mode for the output head, none, or auto: int8 under int8, int4 and w8a8, else none.",
+        one_of("auto", "none", *_MODES),
+        "MODE",
+    )
+    quantize_embeddings: str = option(
+        "auto",
+        "The same for the embeddings, where auto is int4 under int4. Tied ones go with the head.",
+        one_of("auto", "none", *_MODES),
+        "MODE",
+    )
+    activation_rounding: str = option(
+        "auto",
+        "How activations meet quantized weights: off, span (int8, a scale for every 32), static, or auto by format.",
+        one_of("auto", "off", "span", "static"),
+        "KIND",
+    )
+    outlier_threshold: float | None = option(
+        None,
+        "In bnb-int8, activations this large stay floats; 0 for none. Unset: the checkpoint's, or 6.",
+        _magnitude,
+        "X",
+    )
+    double_quantization: bool = option(True, "In nf4 and fp4, round the scales to 8 bits as bitsandbytes does.")
+    scales_dir: str | None = option(None, "Where PaddleNLP's scale files are. Unset: in MODEL.", metavar="FOLDER")
     threads: int | None = option(
         None,
         "Compute threads of each rank. Unset: the cores that affinity and the container allow.",

@@ -36,7 +36,7 @@ PRESETS = {
     "internlm": Preset("internlm/internlm-chat-7b", "internlm"),
     "internlm2": Preset("internlm/internlm2-chat-7b", "internlm2"),
     "llama2": Preset("meta-llama/Llama-2-7b-chat-hf", "llama2", note="gated"),
-    "moss": Preset("fnlp/moss-moon-003-sft", "moss"),
+    "moss": Preset("fnlp/moss-moon-003-sft-int4", "moss"),
     "openbuddy-falcon": Preset("OpenBuddy/openbuddy-falcon-7b-v5-fp16", "openbuddy"),
     "openbuddy-llama": Preset("OpenBuddy/openbuddy-llama-7b-v1.4-fp16", "openbuddy"),
     "phoenix": Preset("FreedomIntelligence/phoenix-inst-chat-7b", "phoenix"),

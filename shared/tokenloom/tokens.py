@@ -89,6 +89,8 @@ class ModelCard:
     name: str
     fingerprint: str
     dtype: str
+    quantization: str = ""
+    kv_cache_dtype: str = ""
     max_model_len: int
     vocab_size: int
     eos_token_ids: Sequence[int]

@@ -1,6 +1,7 @@
 """Gets a rank's weights onto its device: from the checkpoint, from the weight cache, or as a transformers module."""
 
 import logging
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import Model
+from tokenloom_worker.models.cache_steps import read_cache_steps
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
@@ -25,8 +27,12 @@ from tokenloom_worker.weights.cache import Converted, WeightCache, default_folde
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.formats.coded import CodedFormat
 from tokenloom_worker.weights.formats.dense import DenseFormat
-from tokenloom_worker.weights.stored import StoredCheckpoint
+from tokenloom_worker.weights.formats.paddle import as_torch
+from tokenloom_worker.weights.formats.storage import Settings
+from tokenloom_worker.weights.quantization import Quantization
+from tokenloom_worker.weights.stored import StoredCheckpoint, checksum
 
 if TYPE_CHECKING:
     from tokenloom_worker.models.fallback.architecture import Architecture
@@ -43,6 +49,7 @@ class Outlook:
     weight_bytes: int
     cache: CacheKind
     codings: tuple[Coding, ...] = ()
+    quantization: str = ""  # for people
 
 
 @dataclass(frozen=True)
@@ -56,14 +63,31 @@ def foresee(
     options: EngineOptions, model: Model, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
 ) -> Outlook:
     """It reads no tensor. With a `DummyCheckpoint` it goes by the config alone."""
-    narrow = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-    cache = CacheKind(narrow.get(options.kv_cache_dtype, dtype))
+    quantization = _quantization(options, model, checkpoint, traits)
+    cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.cache_steps is not None)
     if not isinstance(model.build, TensorNames):
         from tokenloom_worker.models.fallback.loader import count_weights
 
         return Outlook(count_weights(model.build) * dtype.itemsize // options.tensor_parallel_size, cache)
-    loader = Loader(model.spec, model.build, model.share, checkpoint, DenseFormat(traits.packing, dtype))
-    return Outlook(loader.nbytes(), cache, loader.codings())
+    loader, _ = _loader(model, model.build, quantization, dtype)
+    return Outlook(loader.nbytes(), cache, loader.codings(), quantization.name)
+
+
+def _quantization(options: EngineOptions, model: Model, checkpoint: Checkpoint, traits: Traits) -> Quantization:
+    build, config = model.build, Settings(model.config.values, "config.json")
+    tied = isinstance(build, TensorNames) and build.head.tied
+    quantization = Quantization(options, config, model.source, checkpoint, traits, tied, model.share.shard)
+    if not isinstance(build, TensorNames) and (wanted := quantization.wanted()):
+        raise build.refusal(f"such a module cannot take {wanted}")
+    return quantization
+
+
+def _loader(
+    model: Model, names: TensorNames, quantization: Quantization, dtype: torch.dtype
+) -> tuple[Loader, CodedFormat]:
+    checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
+    format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage)
+    return Loader(model.spec, names, model.share, checkpoint, format, quantization.adds_biases), format
 
 
 @dataclass(frozen=True)
@@ -78,10 +102,15 @@ class Weights:
     colocated: int
 
     def load(self, progress: Progress) -> Fetched:
-        model, checkpoint, cache = self.model, self.checkpoint, self._cache()
+        model, checkpoint, device = self.model, self.checkpoint, self.device
+        quantization = _quantization(self.options, model, checkpoint, device)
+        quantization.check()
         if not isinstance(model.build, TensorNames):
-            return Fetched(*self._load_module(model.build))
-        loader = Loader(model.spec, model.build, model.share, checkpoint, DenseFormat(self.device.packing, self.dtype))
+            module, read = self._load_module(model.build)
+            return Fetched(module, {**read, **_cache_mark(quantization)})
+        loader, format = _loader(model, model.build, quantization, self.dtype)
+        forms = {module.name: repr(storage) for part in loader.sources() for module, storage in format.storages(part)}
+        cache = self._cache(quantized=bool(forms))
         checkpoint.expect(loader.shapes())
         shared = cache and cache.holds(loader.nbytes()) and self.device.on_host
         self._require_room(loader.nbytes() // (self.colocated if shared else 1))
@@ -90,8 +119,14 @@ class Weights:
             return Converted(loader.convert(self.device, progress), checkpoint.checksums)
 
         recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
+        recipe += f" {forms}" if forms else ""
         converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
-        return Fetched(loader.build(self.device, converted.tensors, model.context, self.peers), converted.checksums)
+        checksums, shard = dict(converted.checksums), model.share.shard  # before the cache's steps are read
+        steps = read_cache_steps(loader.blueprint, quantization.cache_steps) if quantization.cache_steps else {}
+        checksums |= {f"form of {name} {shard}": zlib.crc32(form.encode()) for name, form in forms.items()}
+        checksums |= {f"cache steps {index} {shard}": checksum(each) for index, each in steps.items()}
+        network = loader.build(device, converted.tensors, model.context, self.peers)
+        return Fetched(network, checksums | _cache_mark(quantization), steps)
 
     def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
         from tokenloom_worker.models.fallback import loader as fallback
@@ -110,10 +145,10 @@ class Weights:
                 "--tensor-parallel-size or --pipeline-parallel-size would spread them"
             )
 
-    def _cache(self) -> WeightCache | None:
+    def _cache(self, quantized: bool) -> WeightCache | None:
         options, paths = self.options, self.checkpoint.paths
         # Such files are already what the cache would hold, and a device with memory of its own shares no pages.
-        ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1
+        ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1 and not quantized
         ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
         if not options.weight_cache or not paths or ready:
             return None
@@ -121,12 +156,16 @@ class Weights:
         return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE, self.world.split.local_ranks)
 
 
+def _cache_mark(quantization: Quantization) -> dict[str, int]:
+    return {f"cache of {quantization.cache_dtype}": 0} if quantization.cache_dtype else {}
+
+
 def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
     if options.load_format != "dummy":
         prefix, within = (
             (model.build.prefix, model.build.within) if isinstance(model.build, TensorNames) else ("", None)
         )
-        files = subset(find_weight_files(model.source, options.variant), within)
+        files = subset(as_torch(find_weight_files(model.source, options.variant)), within)
         return StoredCheckpoint(model.source.name, files, prefix)
     log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
     declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))

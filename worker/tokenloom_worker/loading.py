@@ -36,6 +36,7 @@ class Loaded:
     reproducible: bool
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
+    quantization: str
 
 
 def load_stage(options: EngineOptions, model: Model, world: World, colocated: int, progress: Progress) -> Loaded:
@@ -48,6 +49,8 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
             "--dtype": str(dtype),
             "--device": device.place.type,
             "--load-format": options.load_format,
+            "--quantize": outlook.quantization,
+            "--kv-cache-dtype": str(outlook.cache),
             "--tensor-parallel-size": str(split.shards),
         },
     )
@@ -76,7 +79,8 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
     digest = _digest(sorted(read.items()), split.shards)
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
-    return Loaded(stage, dtype, digest, reproducible and network.recordable, tuple(sorted(fallbacks)), sizes)
+    reproducible = reproducible and network.recordable
+    return Loaded(stage, dtype, digest, reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization)
 
 
 def open_for(

@@ -68,6 +68,8 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         name=options.served_model_name or options.model,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
         dtype=str(loaded.dtype).removeprefix("torch."),
+        quantization=loaded.quantization,
+        kv_cache_dtype=options.kv_cache_dtype.replace("auto", str(loaded.dtype).removeprefix("torch.")),
         max_model_len=limits.max_model_len,
         vocab_size=model.spec.vocab_size,
         eos_token_ids=text.eos_token_ids,
@@ -89,7 +91,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     log.info(
         "loaded %s of %s weights; the KV cache holds %d tokens, and the context %d",
         " + ".join(map(format_size, loaded.weight_bytes)),
-        *(card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
+        *(card.quantization or card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
     )
     scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles)
     return Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave)

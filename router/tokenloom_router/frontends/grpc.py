@@ -76,6 +76,8 @@ class InferenceService(InferenceServicer):
                 name=card.name,
                 fingerprint=card.fingerprint,
                 dtype=card.dtype,
+                quantization=card.quantization,
+                kv_cache_dtype=card.kv_cache_dtype,
                 max_model_len=card.max_model_len,
                 vocab_size=card.vocab_size,
                 has_tokenizer=served.text.tokenizer is not None,

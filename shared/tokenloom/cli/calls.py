@@ -139,7 +139,9 @@ def _status(target: Target) -> None:
     for model in models:
         answers = "reproducible" if model.reproducible else "not bit-reproducible"
         images = f", up to {model.max_images} images" if model.max_images else ""
-        console.print(f"{model.name}: {model.dtype}, context {model.max_model_len}{images}, {answers}", soft_wrap=True)
+        cache = f"{model.kv_cache_dtype} KV cache" if model.kv_cache_dtype not in ("", model.dtype) else ""
+        types = ", ".join(filter(None, (model.dtype, model.quantization, cache)))
+        console.print(f"{model.name}: {types}, context {model.max_model_len}{images}, {answers}", soft_wrap=True)
         table = Table("worker", "device", "kernels", "running", "waiting", "KV cache", box=None)
         for worker in model.workers:
             load = (str(worker.running), str(worker.waiting), f"{worker.kv_cache_usage:.0%}")

@@ -674,9 +674,11 @@ class Model(_message.Message):
     MAX_IMAGES_FIELD_NUMBER: _builtins.int
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     MAX_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
-    """Equal for workers that hold the same weights, tokenizer and dtype."""
+    """Equal for workers that hold the same weights, tokenizer, dtype, quantization and KV cache type."""
     dtype: _builtins.str
     max_model_len: _builtins.int
     vocab_size: _builtins.int
@@ -690,6 +692,10 @@ class Model(_message.Message):
     """The most pixels in one image."""
     max_image_tokens: _builtins.int
     """The most placeholder tokens that one image becomes. A model may put markers around them."""
+    quantization: _builtins.str
+    """Such as int8 or gptq 4-bit; empty if the layers are not quantized."""
+    kv_cache_dtype: _builtins.str
+    """int8, fp8, or the same as dtype."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     def __init__(
@@ -707,10 +713,12 @@ class Model(_message.Message):
         max_images: _builtins.int = ...,
         max_image_pixels: _builtins.int = ...,
         max_image_tokens: _builtins.int = ...,
+        quantization: _builtins.str = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "kv_cache_dtype", b"kv_cache_dtype", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

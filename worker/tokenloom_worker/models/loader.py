@@ -19,29 +19,41 @@ from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import Device, Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
+from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes
 from tokenloom_worker.weights.linear import LinearSource, WeightFormat
 
 Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
 
+_MATRICES = ("weight", "qweight", "weight_packed")
+
 
 class Loader:
     def __init__(
-        self, spec: ModelSpec, names: TensorNames, share: Share, checkpoint: Checkpoint, format: WeightFormat
+        self,
+        spec: ModelSpec,
+        names: TensorNames,
+        share: Share,
+        checkpoint: Checkpoint,
+        format: WeightFormat,
+        spare_biases: bool = False,
     ) -> None:
         self._checkpoint, self._format = checkpoint, format
-        stores_head = f"{names.head.module}.weight" in checkpoint
-        if names.head.tied and stores_head and f"{names.embedding}.weight" not in checkpoint:
+        stores_head, stores_embedding = (
+            any(f"{module}.{kind}" in checkpoint for kind in _MATRICES)
+            for module in (names.head.module, names.embedding)
+        )
+        if names.head.tied and stores_head and not stores_embedding:
             names = replace(names, embedding=names.head.module)  # a saver may keep either name of a shared tensor
-        self._blueprint = Blueprint(spec, names, share, stores_head)
-        self._parts = self._blueprint.parts()
+        has_bias = (lambda module: f"{module}.bias" in checkpoint) if spare_biases else None
+        self.blueprint = Blueprint(spec, names, share, stores_head, has_bias)
+        self._parts = self.blueprint.parts()
         if self._parts.get("head") == self._parts.get("embedding", False):
             del self._parts["head"]
 
     def shapes(self) -> Shapes:
         """Every tensor of the whole model."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for part in replace(self._blueprint, share=share_of(self._blueprint.spec, Split())).parts().values():
+        shapes: dict[str, tuple[int, ...] | Outline] = {}
+        for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parts().values():
             if isinstance(part, NormSource):
                 shapes |= {f"{module}.{kind}": (part.size,) for module in part.modules for kind in _kinds(part)}
             else:
@@ -53,8 +65,10 @@ class Loader:
         return sum(map(self._nbytes, self._parts))
 
     def codings(self) -> tuple[Coding, ...]:
-        found = (self._format.coding(part) for part in self._parts.values() if isinstance(part, LinearSource))
-        return tuple(dict.fromkeys(filter(None, found)))
+        return tuple(dict.fromkeys(coding for part in self.sources() for coding in self._format.codings(part)))
+
+    def sources(self) -> list[LinearSource]:
+        return [part for part in self._parts.values() if isinstance(part, LinearSource)]
 
     def recipe(self) -> str:
         """All that `convert` depends on, beside the files and the format."""
@@ -77,7 +91,7 @@ class Loader:
         return tensors
 
     def build(self, device: Device, tensors: Mapping[str, Tensor], context: int, peers: Peers | None) -> Decoder:
-        spec, share, place = self._blueprint.spec, self._blueprint.share, device.place
+        spec, share, place = self.blueprint.spec, self.blueprint.share, device.place
         grouped: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             name, _, kind = key.partition("/")
@@ -100,8 +114,11 @@ class Loader:
 
     def _copies_embedding(self, head: LinearSource) -> bool:
         """A head that is declared tied but stored too often does. If it differs, it was trained apart."""
-        names = self._blueprint.names
+        names = self.blueprint.names
         if not names.head.tied or "embedding" not in self._parts or head.bias or head.unit_rows:
+            return False
+        stored = [self._checkpoint.outline(f"{name}.weight") for name in (names.head.module, names.embedding)]
+        if not all(each and each.is_float for each in stored):
             return False
         own = [(rows, slice(0, head.depth)) for _, rows in head.runs()]
         heads, embeddings = (
@@ -124,7 +141,11 @@ def _kinds(part: NormSource) -> list[str]:
 
 def _described(part: LinearSource | NormSource) -> dict[str, object]:
     """Fields at their defaults are left out, so that a field added later does not disown stored entries."""
-    values = {each.name: value for each in fields(part) if (value := getattr(part, each.name)) is not each.default}
+    values = {
+        each.name: value
+        for each in fields(part)
+        if each.compare and (value := getattr(part, each.name)) is not each.default
+    }
     if isinstance(part, LinearSource):
         values["modules"] = list(part.modules.items())  # their order counts
         if part.order is not None:

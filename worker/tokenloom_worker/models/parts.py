@@ -1,6 +1,6 @@
 """Which regions of which tensors make up each part of a rank's decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,13 +32,25 @@ class Blueprint:
     names: TensorNames
     share: Share
     stores_head: bool  # whether the checkpoint has a weight under the head's name
+    has_bias: Callable[[str], bool] | None = None  # for formats that give modules a bias where the model has none
 
     def parts(self) -> Parts:
         layers = self.share.layers
         parts = self._first() if layers.start == 0 else {}
         if layers.stop == self.spec.layers:
             parts |= self._last()
-        return parts | {f"{index}.{field}": part for index in layers for field, part in self._layer(index).items()}
+        parts |= {f"{index}.{field}": part for index in layers for field, part in self._layer(index).items()}
+        return {name: self._cast(name.rpartition(".")[2], part) for name, part in parts.items()}
+
+    def attention_module(self, index: int) -> str:
+        return f"{self.names.layer.path.format(index)}.{self.names.layer.qkv.modules[0]}".rpartition(".")[0]
+
+    def _cast(self, role: str, part: LinearSource | NormSource) -> LinearSource | NormSource:
+        if self.has_bias and all(map(self.has_bias, part.modules)):
+            part = replace(part, bias=True)
+        if isinstance(part, NormSource):
+            return part
+        return replace(part, role="embedding" if self.names.embedding in part.modules else role)
 
     def _norm(self, module: str) -> NormSource:
         return NormSource([module], self.spec.hidden_size, self.spec.norm.gain, self.spec.norm.bias)
@@ -95,7 +107,7 @@ class Blueprint:
         qkv = [_scaled(heads, size) for heads in self._stored_heads()]
         mlp_in = [_moved(share.mlp, part * mlp.width) for part in range(2 if mlp.gated else 1)]
         parts: Parts = {
-            "qkv": replace(source(names.qkv, [queries, keys, keys], hidden, qkv, whole), order=self._rotary_order()),
+            "qkv": replace(source(names.qkv, [queries, keys, keys], hidden, qkv, whole), order=self.rotary_order()),
             "attention_out": source(names.attention_out, [hidden], queries, [whole], _scaled(share.heads, size)),
             "mlp_in": replace(source(names.mlp_in, [mlp.width] * len(mlp_in), hidden, mlp_in, whole), gated=mlp.gated),
             "mlp_out": source(names.mlp_out, [hidden], mlp.width, [whole], share.mlp),
@@ -127,7 +139,7 @@ class Blueprint:
             stored += [kv_head * (group + 2) + group + part for part in (0, 1) for kv_head in share.kv_heads]
         return [range(head, head + 1) for head in stored]
 
-    def _rotary_order(self) -> Tensor | None:
+    def rotary_order(self) -> Tensor | None:
         """Scores do not change when queries and keys are shuffled alike, so the ops need only one style of rotation."""
         rotary, share = self.spec.rotary, self.share
         if not rotary or rotary.stored == "halves":

@@ -17,6 +17,10 @@ class Share:
     mlp: range
     vocabulary: range  # equally long on all ranks, so it may reach past the last token
 
+    @property
+    def shard(self) -> int:
+        return self.vocabulary.start // len(self.vocabulary)
+
 
 def share_of(spec: ModelSpec, split: Split) -> Share:
     _check(spec, split)

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenloom_worker.weights.files import Outline, WeightFile
+from tokenloom_worker.weights.checkpoint import Outline
+from tokenloom_worker.weights.files import WeightFile
 
 
 def subset(files: Sequence[WeightFile], prefixes: Mapping[str, str] | None) -> Sequence[WeightFile]:

@@ -48,7 +48,8 @@ class WeightCache:
         path, state = self.folder / f"{entry_name(sources, recipe)}.weights", source_state(sources)
         with contextlib.ExitStack() as held:
             # Before the lock too, since the folder may be read-only.
-            if found := self._open(path, state, quiet=True):
+            tried = _identity(path)
+            if found := self._open(path, state):
                 return found
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -56,18 +57,18 @@ class WeightCache:
             except OSError as error:
                 log.warning("the weight cache in %s cannot be used (%s); see --weight-cache-dir", self.folder, error)
                 return convert()
-            if found := self._open(path, state, quiet=False):
+            if _identity(path) != tried and (found := self._open(path, state)):
                 return found
             return self._store(path, state, convert())
 
-    def _open(self, path: Path, state: str, quiet: bool) -> Converted | None:
+    def _open(self, path: Path, state: str) -> Converted | None:
         try:
             mapped = MappedTensors(path)
             if mapped.notes["state"] != state:
                 raise UnusableError("is of other weights than the model has now")
             mapped.verify()
         except (UnusableError, OSError) as error:
-            if not quiet and not isinstance(error, FileNotFoundError):
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 log.warning("rebuilding %s, which %s", path, error)
             return None
         with contextlib.suppress(OSError):
@@ -114,6 +115,15 @@ def _locked(path: Path) -> Iterator[None]:
     with path.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """It changes when another worker writes the entry."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def entry_name(sources: Sequence[Path], recipe: str) -> str:

@@ -33,16 +33,22 @@ class UnusableError(Exception):
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+    """The header is written last, so that a device's tensor crosses to the host once. Until then it is blank."""
     listed, offset = {}, 0
     for name, tensor in tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
-        listed[name] = {"dtype": dtype, "shape": tensor.shape, "offset": offset, "crc": checksum(tensor.cpu())}
+        listed[name] = {"dtype": dtype, "shape": tensor.shape, "offset": offset, "crc": 2**32 - 1}
         offset = _next_page(offset + tensor.nbytes)
-    header = json.dumps({"notes": notes, "tensors": listed}).encode()
-    file.write(_START.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
-    for tensor in tensors.values():
+    content = {"notes": notes, "tensors": listed}
+    room = len(json.dumps(content))  # with checksums of the most digits
+    file.write(bytes(_START.size + room))
+    for name, tensor in tensors.items():
+        listed[name]["crc"] = checksum(host := tensor.cpu())
         file.write(bytes(-file.tell() % _PAGE))
-        file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        file.write(host.reshape(-1).view(torch.uint8).numpy().data)
+    header = json.dumps(content).encode().ljust(room)
+    file.seek(0)
+    file.write(_START.pack(_MAGIC, VERSION, room, zlib.crc32(header)) + header)
 
 
 class MappedTensors:

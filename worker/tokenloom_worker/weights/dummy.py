@@ -1,13 +1,13 @@
 """Random weights in any shape, for `--load-format dummy`."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.weights.checkpoint import Region, Shapes
+from tokenloom_worker.weights.checkpoint import Outline, Region, Shapes
 
 _DEVIATION = 0.02
 _ROW_STEP = 17
@@ -20,15 +20,21 @@ class DummyCheckpoint:
         self.dtype = dtype
         self.paths: Sequence[Path] = ()
         self.checksums = {"dummy": 0}
-        self._shapes: Shapes = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._pool = torch.empty(0)
 
     def __contains__(self, name: str) -> bool:
         return False  # it has only what a model must have
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def outline(self, name: str) -> Outline | None:
+        return None
+
     def expect(self, shapes: Shapes) -> None:
-        self._shapes = shapes
-        longest = max(shape[0] * _ROW_STEP + shape[-1] for shape in shapes.values())
+        self._shapes = {name: shape for name, shape in shapes.items() if isinstance(shape, tuple)}
+        longest = max(shape[0] * _ROW_STEP + shape[-1] for shape in [(1,), *self._shapes.values()])
         self._pool = (torch.randn(2 * longest, generator=torch.Generator().manual_seed(0)) * _DEVIATION).to(self.dtype)
 
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:

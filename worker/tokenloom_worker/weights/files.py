@@ -14,18 +14,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.errors import StartupError
+from tokenloom_worker.weights.checkpoint import Outline
 from tokenloom_worker.weights.hub import NotCachedError
 from tokenloom_worker.weights.source import Source, read_json
 
 _NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
 _REMAP_AFTER = 24 << 20  # bytes
-_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-
-
-@dataclass(frozen=True)
-class Outline:
-    shape: tuple[int, ...]
-    dtype: str  # torch's name, for the types that can be loaded
+_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn"}
+_SAFETENSORS_DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 
 
 class WeightFile(Protocol):

@@ -1,7 +1,8 @@
 """The seam between the decoder and weight formats."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -24,6 +25,7 @@ class LinearSource:
     transposed: bool = False  # stored as [inputs, outputs]
     order: Tensor | None = None  # [wanted outputs] a last shuffle of them
     unit_rows: bool = False  # each output's weights are scaled to length 1
+    role: str = field(default="", compare=False)  # its field of the decoder or of a layer
 
     @property
     def width(self) -> int:
@@ -42,6 +44,15 @@ class LinearSource:
                 if (start := max(wanted.start - first, 0)) < (stop := min(wanted.stop - first, width)):
                     yield module, slice(start, stop)
                 first += width
+
+    def apart(self) -> Iterator["LinearSource"]:
+        """Each module as a matrix of its own. `order` never moves a row to another module."""
+        first = 0
+        for module, runs in itertools.groupby(self.runs(), key=lambda run: run[0]):
+            outputs = [range(rows.start, rows.stop) for _, rows in runs]
+            member = replace(self, modules={module: self.modules[module]}, outputs=outputs, gated=False)
+            yield member if self.order is None else replace(member, order=self.order[first:][: member.width] - first)
+            first += member.width
 
 
 class LinearWeight(Protocol):
@@ -62,7 +73,7 @@ class WeightFormat(Protocol):
     def nbytes(self, source: LinearSource) -> int:
         """Of this rank's part, once loaded."""
 
-    def coding(self, source: LinearSource) -> Coding | None:
+    def codings(self, source: LinearSource) -> Sequence[Coding]:
         """So that the device can check the kernels that will serve."""
 
     def convert(self, source: LinearSource, checkpoint: Checkpoint, ops: Ops) -> dict[str, Tensor]:

@@ -3,17 +3,16 @@
 import math
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.weights.checkpoint import Region, Shapes
-from tokenloom_worker.weights.files import Outline, WeightFile
+from tokenloom_worker.weights.checkpoint import Outline, Region, Shapes
+from tokenloom_worker.weights.files import WeightFile
 
-_DTYPES = ("bfloat16", "float16", "float32")
 _LISTED_PROBLEMS = 20
 
 
@@ -38,25 +37,32 @@ class StoredCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def outline(self, name: str) -> Outline | None:
+        return self._entries[name].outline if name in self._entries else None
+
     @property
     def dtype(self) -> torch.dtype:
         """That of the largest weight."""
         weights = [entry.outline for name, entry in self._entries.items() if not name.endswith("bias")]
-        floats = [outline for outline in weights if outline.dtype in _DTYPES]
+        floats = [outline for outline in weights if outline.is_float]
         largest = max(floats, key=lambda outline: math.prod(outline.shape), default=Outline((), "float32"))
         dtype: torch.dtype = getattr(torch, largest.dtype)
         return dtype
 
     def expect(self, shapes: Shapes) -> None:
         problems = []
-        for name, shape in shapes.items():
+        for name, wanted in shapes.items():
             entry = self._entries.get(name)
+            shape, dtype = (wanted.shape, wanted.dtype) if isinstance(wanted, Outline) else (wanted, None)
             if entry is None:
                 problems.append(f"{name} is missing")
             elif entry.outline.shape != shape:
                 problems.append(f"{entry.name} is {list(entry.outline.shape)}, not {list(shape)}")
-            elif entry.outline.dtype not in _DTYPES:
-                problems.append(f"{entry.name} is {entry.outline.dtype}, not a 16- or 32-bit float")
+            elif entry.outline.dtype != dtype if dtype else not entry.outline.is_float:
+                problems.append(f"{entry.name} is {entry.outline.dtype}, not {dtype or 'a 16- or 32-bit float'}")
         # Saved masks, rotary tables and extra heads are skipped. Skipping a bias or a layer would change the model.
         modules = {name.rpartition(".")[0] for name in shapes}
         extra = (name for name in self._entries if name not in shapes)
@@ -70,7 +76,7 @@ class StoredCheckpoint:
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
         entry = self._entries[name]
         with entry.file.open(entry.name) as stored:
-            tensors: list[Tensor] = [stored[region or slice(None)].contiguous() for region in regions]
+            tensors: list[Tensor] = [stored[region or ...].contiguous() for region in regions]
         for region, tensor in zip(regions, tensors, strict=True):
             self.checksums[f"{name}{region}"] = checksum(tensor)
         return tensors

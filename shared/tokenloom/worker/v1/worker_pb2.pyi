@@ -440,6 +440,8 @@ class ModelCard(_message.Message):
     IMAGE_RULE_FIELD_NUMBER: _builtins.int
     MAX_IMAGES_FIELD_NUMBER: _builtins.int
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
@@ -455,6 +457,8 @@ class ModelCard(_message.Message):
     max_batch_size: _builtins.int
     max_images: _builtins.int
     max_image_pixels: _builtins.int
+    quantization: _builtins.str
+    kv_cache_dtype: _builtins.str
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -496,10 +500,12 @@ class ModelCard(_message.Message):
         image_rule: Global___ImageRule | None = ...,
         max_images: _builtins.int = ...,
         max_image_pixels: _builtins.int = ...,
+        quantization: _builtins.str = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -64,10 +64,6 @@ def find_family(config: Config) -> Family | None:
     name = config.values.get("model_type")
     if not isinstance(name, str):
         raise config.error("model_type", "the name of an architecture")
-    # The older two are ChatGLM's and MOSS's.
-    bits = {key: config.values.get(key) for key in ("quantization_config", "quantization_bit", "wbits")}
-    if key := next((key for key, value in bits.items() if value not in (None, 0, 32)), None):
-        raise StartupError(f"config.json has a {key}, and only unquantized checkpoints can be loaded")
     for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
         try:
             family: Family = entry.load()

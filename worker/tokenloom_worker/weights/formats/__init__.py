@@ -1,1 +1,1 @@
-"""Weight formats. Each owns how its weights are loaded, stored and multiplied."""
+"""Weight formats. Each owns how its weights are stored, and `coded.py` serves all the quantized ones."""

@@ -50,18 +50,21 @@ class DenseFormat:
     def nbytes(self, source: LinearSource) -> int:
         return self.packing.nbytes(source.width, len(source.inputs), source.gated, self.dtype)
 
-    def coding(self, source: LinearSource) -> None:
-        return None
+    def codings(self, source: LinearSource) -> tuple[()]:
+        return ()
 
     def convert(self, source: LinearSource, checkpoint: Checkpoint, ops: Ops) -> dict[str, Tensor]:
         weight = _stack(source, checkpoint, "weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
-        bias = _stack(source, checkpoint, "bias", torch.float32) if source.adds_bias else None
-        matrix = ops.pack(weight, bias, source.gated)
+        matrix = ops.pack(weight, read_bias(source, checkpoint), source.gated)
         return {"data": matrix.data} | ({} if matrix.bias is None else {"bias": matrix.bias})
 
     def build(self, source: LinearSource, tensors: Mapping[str, Tensor], ops: Ops) -> DenseWeight:
         width = source.width // (2 if source.gated else 1)
         return DenseWeight(ops, Matrix(tensors["data"], tensors.get("bias"), width, len(source.inputs), source.gated))
+
+
+def read_bias(source: LinearSource, checkpoint: Checkpoint) -> Tensor | None:
+    return _stack(source, checkpoint, "bias", torch.float32) if source.adds_bias else None
 
 
 def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch.dtype, *columns: slice) -> Tensor:
@@ -76,7 +79,7 @@ def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch
 
     normalized = source.unit_rows and bool(columns)
     places = None if source.order is None else source.order.argsort()
-    stacked, first = _scratch((source.width, len(source.inputs))[: 1 + len(columns)], dtype), 0
+    stacked, first = scratch((source.width, len(source.inputs))[: 1 + len(columns)], dtype), 0
     for part in read():
         if len(part) == source.width and part.dtype == dtype and places is None and not normalized:
             return part
@@ -87,7 +90,7 @@ def _stack(source: LinearSource, checkpoint: Checkpoint, kind: str, dtype: torch
     return stacked
 
 
-def _scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros on pages of their own. From the heap, each would stay behind as a hole that still counts as memory."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(pages, dtype=dtype).view(shape)

@@ -1,0 +1,287 @@
+"""Checkpoints that others have quantized give the values that their makers restore, or are refused by name."""
+
+import json
+import math
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.architectures import ARCHITECTURES
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.engines import assert_matches_oracle, engine_for, request, run
+from tests.support.quantized import (
+    PROMPTS,
+    assert_serves,
+    awq_words,
+    edit_quantization,
+    gptq_packer,
+    loaded_weight,
+    outlook,
+    pack_awq,
+    repack,
+    save_bitsandbytes,
+    save_compressed,
+    save_floats,
+    words,
+)
+from tests.support.threaded_ranks import two_ranks
+from tokenloom.errors import StartupError
+from tokenloom_worker.ops.codes import Rounding
+
+DOWN = "model.layers.0.mlp.down_proj"
+INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
+FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+BY_TOKEN, STATIC = INT8 | {"strategy": "token", "dynamic": True}, INT8 | {"strategy": "tensor"}
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
+
+
+def assert_weights_equal(engine, oracle):
+    torch.testing.assert_close(loaded_weight(engine), oracle.get_submodule(DOWN).weight.data, rtol=1e-6, atol=1e-7)
+
+
+def assert_runs_from_its_config(folder):
+    (folder / "model.safetensors").unlink()
+    engine = engine_for(folder, load_format="dummy")
+    [answer] = run(engine, request(PROMPTS[0], 3, logprobs=0))
+    assert [math.isfinite(score.logprob) for score in answer.logprobs] == [True] * 3
+    assert engine.weight_bytes == [outlook(folder, bare=True).weight_bytes]
+
+
+@pytest.mark.parametrize(
+    ("groups", "roundings"),
+    [
+        ([{"weights": INT8, "input_activations": BY_TOKEN}], {Rounding()}),
+        ([{"weights": INT8, "input_activations": STATIC}], {Rounding(steps="static")}),
+        ([{"weights": INT4}], {None}),
+        ([{"weights": INT4 | {"symmetric": False}}], {None}),
+        ([{"weights": INT4 | {"num_bits": 3, "symmetric": False}}], {None}),
+        ([{"weights": INT8 | {"symmetric": False}, "input_activations": BY_TOKEN}], {Rounding(steps="span")}),
+        ([{"weights": FP8, "input_activations": FP8}], {None}),
+        ([{"weights": FP8 | {"strategy": "block", "block_structure": [32, 64]}}], {None}),
+        ([{"weights": INT4}, {"weights": INT8, "targets": ["re:.*(k|up)_proj$"]}], {None}),
+    ],
+    ids=["w8a8", "static", "w4a16", "zeros", "3 bits", "w8a8 with zeros", "fp8", "fp8 in blocks", "mixed"],
+)
+def test_compressed_tensors_weights_are_the_librarys(tmp_path, groups, roundings):
+    oracle, _ = save_compressed(save_floats(tmp_path), *groups)
+    assert_weights_equal(assert_serves(tmp_path, oracle), oracle)
+    assert {coding.rounding for coding in outlook(tmp_path).codings} == roundings
+    assert_runs_from_its_config(tmp_path)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_static_activations_are_rounded_as_compressed_tensors_does(tmp_path, symmetric):
+    group = {"weights": INT8, "input_activations": STATIC | {"symmetric": symmetric}}
+    _, model = save_compressed(save_floats(tmp_path), group)
+    x = torch.rand(5, 192, generator=torch.Generator().manual_seed(0)) * 14 - 2.9  # some are past the range
+    got = engine_for(tmp_path).runner.stage.decoder.layers[0].mlp_out.apply(x)
+    module = model.get_submodule(DOWN)
+    assert (module(x) - x @ module.weight.T).abs().max() > 1
+    torch.testing.assert_close(got, module(x).detach(), rtol=0, atol=1e-3)
+
+
+def test_a_quantized_head_and_an_ignored_module_load(tmp_path):
+    oracle, _ = save_compressed(save_floats(tmp_path), {"weights": INT4}, ignore=["re:.*1.mlp.gate_proj"])
+    assert "lm_head.weight_packed" in load_file(tmp_path / "model.safetensors")
+    assert_serves(tmp_path, oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("llama", {}, NF4),
+        ("llama", {"hidden_size": 96, "intermediate_size": 136}, NF4),
+        ("llama", {}, {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": "bfloat16"}),
+        ("llama", {}, {"load_in_8bit": True}),
+        ("gpt2", {}, NF4),
+    ],
+    ids=["nf4", "blocks across rows", "fp4", "int8", "transposed"],
+)
+def test_bitsandbytes_weights_are_the_librarys(tmp_path, family, sizes, settings):
+    oracle = save_bitsandbytes(save_floats(tmp_path / "floats", family, **sizes), tmp_path, **settings)
+    engine = assert_serves(tmp_path, oracle)
+    if family == "llama":
+        assert_weights_equal(engine, oracle)
+    assert_runs_from_its_config(tmp_path)
+
+
+def test_skipped_modules_stay_floats_and_nothing_is_quantized_twice(tmp_path, caplog):
+    skipped = ["lm_head", "model.layers.1.mlp", "model.layers.0.self_attn.q_proj"]
+    floats = save_floats(tmp_path / "floats", num_hidden_layers=11)
+    oracle = save_bitsandbytes(floats, tmp_path, **NF4, llm_int8_skip_modules=skipped)
+    assert "model.layers.10.mlp.up_proj.weight.absmax" in load_file(tmp_path / "model.safetensors")
+    engine = assert_serves(tmp_path, oracle, tolerance=5e-3, quantize="int4")
+    assert (engine.card.quantization, "--quantize is ignored" in caplog.text) == ("nf4", True)
+
+
+def test_the_test_packers_give_the_worked_examples():
+    assert words(torch.arange(8)[None], 4).tolist() == [[0x76543210]]
+    assert words(torch.tensor([[0] * 10 + [7]]), 3).tolist() == [[-(1 << 30), 1]]
+    assert awq_words(torch.arange(8)[None]).tolist() == [[0x75316420]]
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "shuffle", "layout"),
+    [
+        (4, 64, None, "gptq"),
+        (4, 64, "alike", "gptq_v2"),
+        (4, 128, "apart", "gptq"),
+        (4, -1, "alike", "gptq"),
+        (2, 32, None, "gptq"),
+        (3, 16, "alike", "gptq"),
+        (8, 128, None, "gptq"),
+    ],
+)
+def test_gptq_weights_are_the_packers(tmp_path, bits, group, shuffle, layout):
+    config = GPTQ | {"bits": bits, "group_size": group, "desc_act": bool(shuffle), "checkpoint_format": layout}
+    pack = gptq_packer(bits, group, shuffle, offset=int(layout == "gptq"))
+    oracle = repack(save_floats(tmp_path), pack, quantization_config=config)
+    assert_weights_equal(assert_serves(tmp_path, oracle), oracle)
+    assert_runs_from_its_config(tmp_path)
+
+
+def test_an_early_gptq_checkpoint_with_its_own_config_and_spare_biases_loads(tmp_path):
+    oracle = repack(save_floats(tmp_path), gptq_packer(4, 64, spare_bias=True))
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64, "desc_act": False}))
+    assert_serves(tmp_path, oracle)
+
+
+def test_an_order_that_the_config_does_not_announce_works_alone_and_is_refused_on_two_ranks(tmp_path):
+    oracle = repack(save_floats(tmp_path), gptq_packer(4, 64, "alike"), quantization_config=GPTQ)
+    assert_matches_oracle(engine_for(tmp_path), oracle, PROMPTS, 3)
+    with pytest.raises(StartupError, match=r"down_proj.g_idx .* must have desc_act"), two_ranks(tmp_path):
+        pass
+
+
+def test_moss_int4_keeps_its_head_order_and_does_not_wrap_zeros(tmp_path):
+    pack = gptq_packer(4, 128, "alike", wraps=False)
+    assert_serves(tmp_path, repack(tmp_path, pack, ARCHITECTURES["moss"](tmp_path), wbits=4), tolerance=0.01)
+
+
+def test_awq_weights_are_the_packers(tmp_path):
+    oracle = repack(save_floats(tmp_path), pack_awq, quantization_config=AWQ)
+    assert_weights_equal(assert_serves(tmp_path, oracle), oracle)
+    assert_runs_from_its_config(tmp_path)
+
+
+def test_awq_divides_the_activation_by_its_scales(tmp_path):
+    oracle = repack(save_floats(tmp_path, "gpt_neox"), pack_awq, quantization_config=AWQ)
+    scales = torch.linspace(0.5, 2, 192)
+    for layer in oracle.gpt_neox.layers:
+        layer.mlp.act.register_forward_hook(lambda module, inputs, output: output / scales)
+    stored = {f"gpt_neox.layers.{index}.mlp.act.scales": scales.clone() for index in range(2)}
+    edit_tensors(tmp_path, lambda tensors: tensors | stored)
+    assert_serves(tmp_path, oracle)
+
+
+def pack_signed(weight, bits, maker):
+    scales = (weight.abs().amax(1) / (2 ** (bits - 1) - 1)).half()
+    levels = (weight / scales[:, None]).round().long()
+    if maker == "baichuan":
+        tensors = {"weight": words(levels, 4) if bits == 4 else levels.T.to(torch.int8), "scale": scales}
+    else:
+        stored = levels[:, ::2] * 16 + levels[:, 1::2] % 16 if bits == 4 else levels
+        tensors = {"weight": stored.to(torch.int8), "weight_scale": scales}
+    return tensors, levels * scales[:, None].float()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("maker", "name"), [("chatglm", "chatglm2"), ("baichuan", "baichuan2 7b")])
+def test_what_chatglm_and_baichuan_quantize_themselves_equals_its_values_as_floats(tmp_path, maker, name, bits):
+    def change(tensors, packed):
+        for key in [key for key, each in tensors.items() if ".layers." in key and each.ndim == 2]:
+            own, tensors[key] = pack_signed(tensors[key], bits, maker)
+            tensors |= {key.replace("weight", kind): each.contiguous() for kind, each in own.items() if packed}
+        return tensors
+
+    scores = []
+    for packed in (False, True):
+        ARCHITECTURES[name](folder := tmp_path / str(packed))
+        edit_tensors(folder, partial(change, packed=packed))
+        edit_json(folder / "config.json", quantization_bit=bits * packed)
+        with two_ranks(folder) as engine:
+            [answer] = run(engine, request(PROMPTS[0], 1, prompt_logprobs=0))
+        scores.append([score.logprob for score in answer.prompt_logprobs[1:]])
+    assert (engine.card.quantization, scores[1]) == (f"chatglm {bits}-bit", pytest.approx(scores[0], abs=1e-3))
+
+
+def save_as(folder, method):
+    if method == "compressed":
+        save_compressed(save_floats(folder), {"weights": INT8, "input_activations": STATIC})
+    elif method in ("nf4", "int8"):
+        save_bitsandbytes(save_floats(folder / "floats"), folder, **NF4 if method == "nf4" else {"load_in_8bit": True})
+    else:
+        pack, config = (gptq_packer(4, 64), GPTQ) if method == "gptq" else (pack_awq, AWQ)
+        repack(save_floats(folder), pack, quantization_config=config)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "change", "message"),
+    [
+        ("compressed", "weight_scale", lambda each: each * math.nan, "holds nan"),
+        ("compressed", "input_scale", torch.zeros_like, "holds 0.0"),
+        ("compressed", "weight", torch.Tensor.float, "is float32, not int8"),
+        ("compressed", "input_scale", None, "is missing"),
+        ("gptq", "scales", lambda each: each / 0, "holds inf"),
+        ("gptq", "qweight", lambda each: each[1:], r"is \[23, 128\], not \[24, 128\]"),
+        ("gptq", "g_idx", lambda each: each + 1, "names groups other than 0 to 2"),
+        ("gptq", "g_idx", lambda each: torch.arange(192).int() % 2, "does not make groups of 64"),
+        ("awq", "qzeros", lambda each: each.T.contiguous(), r"is \[16, 3\]"),
+        ("nf4", "weight.nested_absmax", lambda each: each * math.nan, "holds nan"),
+        ("nf4", "weight.quant_map", lambda each: each.flip(0), "is not the table of nf4"),
+        ("nf4", "weight.quant_state.bitsandbytes__nf4", lambda each: each[:9], "is not a JSON object"),
+        ("int8", "SCB", None, "is missing"),
+        ("int8", "weight_format", lambda each: each + 2, "names a GPU's tiling"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_tensor_is_refused_by_name(tmp_path, method, kind, change, message):
+    save_as(tmp_path, method)
+
+    def edit(tensors):
+        old = tensors.pop(f"{DOWN}.{kind}")
+        return tensors | ({f"{DOWN}.{kind}": change(old)} if change else {})
+
+    edit_tensors(tmp_path, edit)
+    with pytest.raises(StartupError, match=f"layers.0.mlp.down_proj.{kind} {message}"):
+        engine_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "message"),
+    [
+        ("gptq", {"bits": 5}, "bits in quantization_config of config.json is 5"),
+        ("gptq", {"bits": 8}, r"q_proj.qweight is \[16, 128\], not \[32, 128\]"),
+        ("gptq", {"group_size": 0}, "group_size in .* is 0"),
+        ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format in .* is 'marlin'"),
+        ("awq", {"version": "gemv"}, "version in .* is 'gemv'"),
+        ("compressed", {"format": "nvfp4-pack-quantized"}, "format in .* is 'nvfp4"),
+        ("compressed", {"ignore": ["re:("]}, "ignore in .* valid patterns"),
+        ("compressed", {"ignore": ["re:.*"]}, "q_proj.weight_scale belongs to none"),
+        (
+            "compressed",
+            {"config_groups": {"one": {"targets": ["Linear"], "weights": FP8 | {"num_bits": 4}}}},
+            "num_bits in .* describes model.layers.0.self_attn.q_proj.weight, is 4",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_key(tmp_path, method, change, message):
+    save_as(tmp_path, method)
+    edit_quantization(tmp_path, lambda config: config.update(change))
+    with pytest.raises(StartupError, match=message):
+        engine_for(tmp_path)
+
+
+def test_a_transformers_module_refuses_quantization_by_name(tmp_path):
+    ARCHITECTURES["phi"](tmp_path)
+    with pytest.raises(StartupError, match=r"'phi' .* cannot take --quantize"):
+        engine_for(tmp_path, quantize="int8")
+    edit_json(tmp_path / "config.json", quantization_config=GPTQ)
+    with pytest.raises(StartupError, match=r"'phi' .* cannot take a quantized checkpoint \(gptq 4-bit\)"):
+        engine_for(tmp_path)

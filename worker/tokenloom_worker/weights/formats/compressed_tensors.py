@@ -1,0 +1,193 @@
+"""compressed-tensors checkpoints: integer or FP8 weights, perhaps with the steps of activations and of the KV cache."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.ops.codes import Codes, Rounding
+from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.formats.storage import (
+    Inputs,
+    Module,
+    Opened,
+    Settings,
+    Storage,
+    packed_words,
+    unpack,
+    unsigned,
+)
+
+_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
+_TYPES = {"int": torch.int8, "float": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class _Compressed(Storage):
+    bits: int  # as stored
+    packed: bool
+    tile: int | None  # outputs that share a scale; None for all
+    shifted_inputs: bool
+
+    def shapes(self, module: Module) -> Shapes:
+        width, depth = module.width, module.depth
+        grid = (-(-width // (self.tile or width)), self.coding.groups(depth))
+        grids = [grid, *([grid[:1]] if grid[1] == 1 else []), *([()] if grid == (1, 1) else [])]
+        shapes: dict[str, tuple[int, ...] | Outline] = {"weight_scale": module.either("weight_scale", *grids)}
+        if self.packed:
+            shapes["weight_packed"] = Outline((width, packed_words(depth, self.bits)), "int32")
+        else:
+            shapes["weight"] = Outline((width, depth), "float8_e4m3fn" if self.coding.levels == "e4m3" else "int8")
+        if self._packs_zeros(module):
+            shapes["weight_zero_point"] = Outline((packed_words(width, self.bits), grid[1]), "int32")
+        elif self.coding.zeros:
+            shapes["weight_zero_point"] = Outline(module.either("weight_zero_point", *grids), "int8")
+        if self.scattered:
+            shapes["weight_g_idx"] = module.integers("weight_g_idx", depth)
+        if self.static:
+            shapes["input_scale"] = module.either("input_scale", (1,), ())
+        if self.static and self.shifted_inputs:
+            shapes["input_zero_point"] = Outline(module.either("input_zero_point", (1,), ()), "int8")
+        return shapes
+
+    def open(self, module: Module) -> Opened:
+        coding, groups, zeros = self.coding, self.coding.groups(module.depth), None
+        scales = module.scales("weight_scale").view(-1, groups)
+        if self._packs_zeros(module):
+            zeros = self._unpack(module.read("weight_zero_point").t(), module.width).t()
+        elif coding.zeros:
+            zeros = self._codes(module, "weight_zero_point").view(-1, groups)
+
+        def read(rows: slice) -> Codes:
+            if self.packed:
+                codes = self._unpack(module.read("weight_packed", rows), module.depth)
+            else:
+                codes = self._codes(module, "weight", rows)
+            tiles = torch.arange(rows.start, rows.stop) // (self.tile or module.width)
+            return Codes(coding, codes, scales[tiles], None if zeros is None else zeros[tiles])
+
+        step = module.scales("input_scale", positive=True).view(1) if self.static else None
+        offset = module.read("input_zero_point") * step if step is not None and self.shifted_inputs else None
+        return Opened(read, Inputs(module.groups("weight_g_idx", groups), step=step, offset=offset))
+
+    def _packs_zeros(self, module: Module) -> bool:
+        stored = module.outline("weight_zero_point")  # early versions left them unpacked
+        return self.coding.zeros and self.packed and self.tile == 1 and not (stored and stored.dtype == "int8")
+
+    def _unpack(self, words: Tensor, count: int) -> Tensor:
+        return unpack(words, self.bits, count) + ((1 << self.coding.bits) - (1 << self.bits)) // 2
+
+    def _codes(self, module: Module, kind: str, *region: slice) -> Tensor:
+        stored = module.read(kind, *region)
+        if self.coding.levels == "e4m3":
+            if (stored.view(torch.uint8) & 127).max() == 127:
+                raise module.refusal(kind, "holds NaN")
+            return stored.view(torch.uint8)
+        codes = unsigned(stored) - (0 if self.coding.bits == 8 else 120)
+        if int(codes.max()) >= 2**self.coding.bits:
+            raise module.refusal(kind, f"holds values that do not fit {self.bits} bits")
+        return codes
+
+
+class CompressedTensors:
+    def __init__(self, settings: Settings) -> None:
+        self._format = settings.choice("format", _FORMATS)
+        settings.section("sparsity_config").choice("format", ["dense"], "dense")
+        if settings.section("transform_config").values:
+            raise settings.error("transform_config", "empty, since rotated weights cannot be served")
+        groups = settings.section("config_groups")
+        self._groups = [groups.section(name) for name in groups.values]
+        self._ignored, self._cache = _targets(settings, "ignore"), settings.section("kv_cache_scheme")
+        self._targets = {target: group for group in self._groups for target in _targets(group, "targets")}
+        kinds = dict.fromkeys(_kind(group) for group in self._groups if group.get("weights"))
+        self.name = " ".join(["compressed-tensors", *kinds])
+
+    def cache_type(self) -> torch.dtype | None:
+        """What the stored KV steps are for."""
+        if not self._cache.values or self._cache.get("dynamic"):
+            return None
+        self._cache.choice("num_bits", [8], 8)
+        self._cache.choice("symmetric", [True], True)
+        return _TYPES[self._cache.choice("type", list(_TYPES), "int")]
+
+    def storage(self, module: Module) -> Storage | None:
+        group = self._group_of(module)
+        if group is None or not group.get("weights"):
+            if module.outline("weight_scale"):
+                raise module.refusal("weight_scale", "belongs to none of the config_groups in config.json")
+            return None
+        stored = module.outline("weight")
+        if stored and stored.is_float and not module.outline("weight_scale"):
+            return None
+        weights, inputs = (group.section(key) for key in ("weights", "input_activations"))
+        weights = Settings(weights.values, f"{weights.place}, which describes {module.full_name}.weight,")
+        floating = weights.choice("type", list(_TYPES), "int") == "float"
+        bits = weights.choice("num_bits", [8] if floating else range(2, 9), 8)
+        zeros = not weights.choice("symmetric", [True] if floating else [True, False], True)
+        tile, size = _tile(weights)
+        scale, rounding = module.outline("weight_scale"), None
+        short = getattr(torch, scale.dtype) if scale and scale.dtype in ("float16", "bfloat16") else module.dtype
+        if inputs.values:
+            inputs.choice("num_bits", [8], 8)
+            dtype = _TYPES[inputs.choice("type", list(_TYPES), "int")]
+            if (
+                dtype.is_floating_point == floating
+                and bits > 4
+                and not zeros
+                and (size or module.depth) >= module.depth
+            ):
+                rounding = Rounding(dtype, "row" if inputs.get("dynamic") else "static")
+                if rounding.steps == "static":
+                    inputs.choice("strategy", ["tensor"], "tensor")
+            elif not floating:  # no kernel has one step a row for these, and a finer one errs less
+                rounding = Rounding(steps="span")
+        levels = "e4m3" if floating else "integer"
+        coding = module.coding(bits, size, short, levels=levels, zeros=zeros, rounding=rounding)
+        packed = group.choice("format", _FORMATS, self._format) == "pack-quantized"
+        packed = not floating and (packed or bool(module.outline("weight_packed")))
+        reordered = weights.get("actorder") in ("group", "dynamic", True) or bool(module.outline("weight_g_idx"))
+        shifted = not floating and not inputs.flag("symmetric", True)
+        return _Compressed(coding, bits, packed, tile, shifted, scattered=reordered and bool(coding.group))
+
+    def _group_of(self, module: Module) -> Settings | None:
+        """A name wins over a pattern, and that over a class."""
+        table = module.source.role in ("embedding", "learned_positions")
+        kind = "Embedding" if table else "Conv1D" if module.source.transposed else "Linear"
+
+        def matches(target: str) -> bool:
+            pattern = target.startswith("re:") and re.match(target[3:], module.full_name)
+            return bool(pattern) or target in (module.full_name, module.name, kind)
+
+        if any(map(matches, self._ignored)):
+            return None
+        ranked = sorted(filter(matches, self._targets), key=lambda each: (each == kind, each.startswith("re:"), each))
+        return self._targets[ranked[0]] if ranked else None
+
+
+def _targets(settings: Settings, key: str) -> tuple[str, ...]:
+    try:
+        for target in settings.names(key):
+            re.compile(target[3:] if target.startswith("re:") else "")
+    except re.error as error:
+        raise settings.error(key, f"names and valid patterns ({error})") from None
+    return settings.names(key)
+
+
+def _tile(weights: Settings) -> tuple[int | None, int | None]:
+    """How many outputs and inputs share a scale."""
+    implied = {None: "tensor", -1: "channel"}.get(weights.get("group_size"), "group")
+    strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], implied)
+    if strategy != "block":
+        return None if strategy == "tensor" else 1, weights.group("group_size") if strategy == "group" else None
+    block = weights.get("block_structure")
+    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+        raise weights.error("block_structure", "two positive whole numbers")
+    return block[0], block[1]
+
+
+def _kind(group: Settings) -> str:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if weights.get("type") == "float":
+        return "fp8"
+    return f"w{weights.get('num_bits', 8)}a{inputs.get('num_bits', 8) if inputs.values else 16}"
