@@ -17,7 +17,7 @@ MAX_STOP_STRINGS = 32
 MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
 MAX_MESSAGES = 4096
-MAX_IMAGES = 1024  # in a message, whatever the model
+MAX_IMAGES = 1024  # whatever the model
 MAX_TEXT_CHARACTERS = 1 << 20  # this and the next grow for a model whose context holds more
 MAX_CONVERTED_TOKENS = 1 << 16  # in Tokenize and Detokenize
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -188,11 +188,11 @@ def _check_length(field: str, values: Collection[object], limit: int, unit: str)
 
 def _check_messages(messages: Sequence[Message]) -> None:
     _check_length("messages", messages, MAX_MESSAGES, "entries")
+    _check_length("messages", range(sum(len(message.images) for message in messages)), MAX_IMAGES, "images")
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
         if message.role not in _ROLES:
             raise InvalidArgumentError(f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}")
-        _check_length(f"{field}.images", message.images, MAX_IMAGES, "entries")
         if message.tool_calls or message.tool_call_id:
             part = "tool_calls" if message.tool_calls else "tool_call_id"
             raise InvalidArgumentError(f"{field}.{part} is set, and this server does not support tool calls")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CLIP, _SIGLIP = "clip_vision_model", "siglip_vision_model"
 _CLIP_COLOURS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+_LARGEST_SQUARE = 4096  # padding a long image to its own length could take a hundred times its memory
 _PARTS = {
     "vision_tower.vision_model.": "vision_tower.",  # before transformers 5
     "vision_tower.": "vision_tower.",
@@ -56,7 +57,7 @@ class LlavaImages:
             raise settings.error("crop_size", f"{side}, which is what the vision tower takes")
         if self._edge < side or not (crops or (self._edge == side and (self._pads or not self._keeps_shape))):
             raise settings.error("size", f"one that ends as a square of {side}, which is what the vision tower takes")
-        self.scratch_pixels = 2 * MAX_ASPECT_RATIO * self._edge**2
+        self.scratch_pixels = 2 * (_LARGEST_SQUARE**2 if self._pads else MAX_ASPECT_RATIO * self._edge**2)
 
     def cut(self, image: Image) -> list[Image]:
         edge, side = self._edge, self.rule.tile_size
@@ -81,10 +82,10 @@ class LlavaImages:
         return Tower(module, prefixes, live_values(vision, self._positions) + kept)
 
     def _padded(self, image: Image) -> Image:
-        """To a square, in the mean colour. A square past `scratch_pixels` is made from a smaller image."""
+        """To a square, in the mean colour."""
         from PIL import Image as images
 
-        if (excess := max(image.size) / (self._edge * MAX_ASPECT_RATIO**0.5)) > 1:
+        if (excess := max(image.size) / _LARGEST_SQUARE) > 1:
             image = image.resize(
                 (max(1, int(image.width / excess)), max(1, int(image.height / excess))), self._resampling
             )
