@@ -160,3 +160,12 @@ def test_without_triton_the_reference_ops_serve_and_say_so(tiny, on_gpu, monkeyp
     assert "Triton is not installed" in caplog.text
     assert_matches_oracle(engine, load_oracle(tiny), PROMPTS)
     assert run(engine, SAMPLED)[0].tokens == run(engine_for(tiny), SAMPLED)[0].tokens
+
+
+def test_images_match_transformers_here_too(tmp_path, on_gpu, unchecked):
+    vision = pytest.importorskip("tests.support.vision", exc_type=ImportError)  # needs Pillow and the router
+    oracle, messages = vision.save_vision(tmp_path, "llava"), vision.ask(vision.picture(), content="?")
+    engine = on_gpu(tmp_path)
+    [answer] = run(engine, vision.image_request(engine, messages, 3, prompt_logprobs=0))
+    assert engine.runner.stage.graphs
+    assert oracle.worst_error(messages, answer.prompt_logprobs, answer.logprobs) < 1e-3
