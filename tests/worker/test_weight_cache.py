@@ -109,8 +109,8 @@ def test_a_config_that_reads_the_same_weights_another_way_misses(start):
 
 
 def test_a_family_that_stacks_the_same_weights_another_way_misses(start, monkeypatch):
-    def swapped(config):
-        spec, names = describe(config)
+    def swapped(*given):
+        spec, names = describe(*given)
         return spec, replace(names, layer=replace(names.layer, mlp_in=Projection(names.layer.mlp_in.modules[::-1])))
 
     start.model = save_tiny(start.model, "llama")
