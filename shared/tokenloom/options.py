@@ -25,6 +25,16 @@ def _device(text: str) -> str:
     return text
 
 
+def _fraction(text: str) -> float:
+    if not 0 < number(text) <= 1:
+        raise ValueError("expected a number above 0, up to 1")
+    return float(text)
+
+
+def _block_size(text: str) -> int:
+    return int(one_of("16", "32", "64", "128", "256")(text))
+
+
 def _dtype(text: str) -> str:
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
     return one_of("auto", *short.values())(short.get(text, text))
@@ -82,6 +92,16 @@ class DoctorOptions:
     dtype: str = option("auto", "Type of weights and KV cache: bfloat16 (or auto), float16, float32.", _dtype, "TYPE")
     threads: int | None = option(None, "Compute threads. Unset: as for a worker.", integer(1, 1024), "N")
     batch_invariant: bool = option(False, "On a GPU, check and time the batch-invariant kernels.")
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    device_memory: int | None = option(
+        None, "Of each GPU, such as 80GiB; it implies --device cuda. Unset: this machine's.", parse_size, "SIZE"
+    )
+    host_memory: int | None = option(None, "Of the host or container. Unset: this machine's.", parse_size, "SIZE")
+    colocated: int = option(1, "Workers on the device.", integer(1), "N")
+    json: bool = option(False, "Print JSON, with sizes in bytes.")
 
 
 @dataclass(frozen=True)
@@ -172,8 +192,22 @@ class EngineOptions:
         None, "Most tokens of prompt plus answer. Unset: the model's, or less if the cache is small.", integer(2), "N"
     )
     kv_cache_memory: int | None = option(
-        None, "Size of each rank's KV cache, such as 4GiB. Unset: chosen from the free memory.", parse_size, "SIZE"
+        None, "Size of each rank's KV cache, such as 4GiB. Unset: what --memory-fraction leaves.", parse_size, "SIZE"
     )
+    memory_fraction: float | None = option(
+        None,
+        "Share of the device's memory to use, which colocated workers divide. Unset: 0.9, and on a CPU a modest cache.",
+        _fraction,
+        "SHARE",
+    )
+    block_size: int = option(16, "Tokens in a KV block: 16, 32, 64, 128 or 256.", _block_size, "N")
+    swap_space: int | None = option(
+        None,
+        "Host memory for each rank's evicted KV blocks. Unset: on a GPU up to 4GiB, if copying beats computing.",
+        parse_size,
+        "SIZE",
+    )
+    adapter_memory: int | None = option(None, "Memory that each rank keeps free for adapters.", parse_size, "SIZE")
     max_batch_tokens: int | None = option(
         None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1, 65536), "N"
     )

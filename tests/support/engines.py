@@ -12,6 +12,7 @@ from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.startup import start_engine
 
 _keys = itertools.count()
+_MODEST = {"device": "cpu", "kv_cache_memory": 64 << 20, "swap_space": 0}
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Answer:
 
 
 def engine_for(model, **options):
-    return start_engine(EngineOptions(model=str(model), **{"device": "cpu", "kv_cache_memory": 64 << 20} | options))
+    return start_engine(EngineOptions(model=str(model), **_MODEST | options))
 
 
 def random_tokens(length, seed=0):

@@ -21,7 +21,7 @@ class Marker:
     """An event or a stream. Work is done when its call returns."""
 
     def __init__(self, blocking=False):
-        self.record = self.synchronize = lambda: None
+        self.record = self.wait = self.synchronize = lambda: None
 
 
 class Graph(TorchDispatchMode):
@@ -100,6 +100,20 @@ def mend_interpreter(patch):
     patch.setattr(interpreter.InterpretedFunction, "run", capturable(launch))
 
 
+def report_memory(patch, free=80 << 30, total=80 << 30, reserved=0, peak=0):
+    patch.setattr(torch.accelerator, "get_memory_info", lambda _: (free, total))
+    patch.setattr(torch.accelerator, "memory_reserved", lambda _: reserved)
+    patch.setattr(torch.accelerator, "max_memory_reserved", lambda _: reserved + peak)
+    for name in ("empty_cache", "reset_peak_memory_stats"):
+        patch.setattr(torch.accelerator, name, lambda *_: None)
+
+
+def skip_largest_step(patch):
+    """A simulated device would take hours over it."""
+    for module in ("loading", "memory.profiler"):
+        patch.setattr(f"tokenloom_worker.{module}.run_largest_step", lambda _: None)
+
+
 def simulate_gpu(patch, place="cpu", generation=9):
     """From here on, `--device cuda` opens the simulation."""
     chip = SimpleNamespace(name="Simulated GPU", major=generation, multi_processor_count=1)
@@ -114,8 +128,8 @@ def simulate_gpu(patch, place="cpu", generation=9):
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None, raising=False)
     patch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
-    patch.setattr(torch.accelerator, "get_memory_info", lambda _: (80 << 30, 80 << 30))
-    patch.setattr(torch.accelerator, "memory_reserved", lambda _: 0)
+    report_memory(patch)
+    skip_largest_step(patch)
     patch.setattr(dist, "all_reduce", capturable(dist.all_reduce))
 
     def open_simulation(claim, probe):

@@ -237,16 +237,14 @@ def test_memory_is_known_from_config_files_and_equals_what_is_loaded(idefics, co
         engine_for(idefics.folder, encoder_cache_memory=TILE_BYTES - 1)
 
 
-def test_the_dummy_inputs_decode_an_image_at_the_pixel_limit_and_change_no_answer(idefics, tiny, monkeypatch):
+def test_the_dummy_inputs_decode_an_image_at_the_pixel_limit_and_change_no_answer(idefics, monkeypatch):
     decode, sizes = image_files.decode_image, []
     monkeypatch.setattr(
         image_files, "decode_image", lambda *given: sizes.append((image := decode(*given)).size) or image
     )
-    engine = engine_for(idefics.folder, max_image_pixels=10_000)
-    engine.runner.stage.run_dummy_inputs()
+    engine = engine_for(idefics.folder, max_image_pixels=10_000, weight_cache=False)
     assert max(sizes) == (100, 100)
     assert error_against(idefics, engine, TALK) < 1e-3
-    engine_for(tiny).runner.stage.run_dummy_inputs()
 
 
 def test_a_model_may_say_the_image_token(idefics):

@@ -7,9 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
-from tokenloom_worker.ops.devices import accelerator
+from tests.support.simulated_gpu import report_memory
 
 ELSEWHERE = torch.device("meta")
+SMALL = {"device": "meta", "max_batch_size": 2, "max_batch_tokens": 80, "swap_space": 0}
 PROMPTS = [random_tokens(3), random_tokens(70)]
 EVERY_SETTING = request(
     PROMPTS[0], top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logit_bias={4: 1}, logprobs=1
@@ -52,29 +53,18 @@ class SimulatedDevice(TorchDispatchMode):
         return tree_map_only(torch.Tensor, Remote, result) if remote else result
 
 
-def report_memory(monkeypatch, free):
-    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free, 1 << 30))
-    monkeypatch.setattr(torch.accelerator, "memory_reserved", lambda _: 112 << 20)
-
-
-def test_two_workers_on_a_device_get_the_same_cache_whichever_starts_first(monkeypatch):
-    for free in (912 << 20, 500 << 20):
-        report_memory(monkeypatch, free)
-        assert accelerator(ELSEWHERE, torch.float16, colocated=2).default_cache_memory(0) == 300 << 20
-
-
 @every_family
 def test_no_tensor_is_left_on_the_host(tmp_path, monkeypatch, family):
     oracle = load_oracle(save_tiny(tmp_path, family))
     [expected] = run(engine_for(tmp_path), EVERY_SETTING)
-    report_memory(monkeypatch, free=1 << 30)
+    report_memory(monkeypatch)
     with SimulatedDevice():
-        engine = engine_for(tmp_path, device="meta")
+        engine = engine_for(tmp_path, **SMALL)
         assert isinstance(engine.runner.stage.caches[0].keys, Remote)
         assert_matches_oracle(engine, oracle, PROMPTS, new_tokens=3)
         assert run(engine, EVERY_SETTING)[0].tokens == expected.tokens
         for dtype in ("float16", "bfloat16"):
-            [answer] = run(engine_for(tmp_path, device="meta", dtype=dtype), EVERY_SETTING)
+            [answer] = run(engine_for(tmp_path, **SMALL, dtype=dtype), EVERY_SETTING)
             assert answer.logprobs[0].top[0][1] == pytest.approx(expected.logprobs[0].top[0][1], abs=0.3)
         with pytest.raises(RuntimeError, match="mixes devices"):
             torch.zeros(2, device=ELSEWHERE) + torch.zeros(2)

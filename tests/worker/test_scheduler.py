@@ -6,6 +6,7 @@ from dataclasses import astuple
 
 import pytest
 
+from benchmarks.slots import unused_share
 from tests.support.engines import Answer, request
 from tokenloom.tokens import FinishReason, Load, TokenScore
 from tokenloom_worker.scheduling.plan import InFlight, SliceResult
@@ -28,14 +29,16 @@ def expected_tokens(each, choice):
 
 
 class Bench:
-    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True, stages=1):
-        self.limits = Limits(blocks, block_size, blocks * block_size, tokens, size)
+    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True, stages=1, host=0):
+        self.limits = Limits(blocks, block_size, blocks * block_size, tokens, size, host)
         self.scheduler = Scheduler(self.limits, prefix_cache, stages)
         self.answers = defaultdict(Answer)
         self.outstanding = deque()
         self.computed = 0
         self._slots = {}
         self._results = {}
+        self._host = {}
+        self._arriving = {}
 
     def plan(self):
         if plan := self.scheduler.plan():
@@ -46,6 +49,7 @@ class Bench:
 
     def commit(self, error=None):
         plan = self.outstanding.popleft()
+        self._transfer(plan)
         written = Counter(self._slot(p, i) for p in plan.slices for i in range(p.start, p.start + p.length))
         read = {self._slot(piece, index) for piece in plan.slices for index in range(piece.start)}
         assert max(written.values()) == 1
@@ -73,6 +77,22 @@ class Bench:
         held = Counter(block for sequence in self.scheduler._running for block in sequence.blocks)
         assert [pool.users(block) for block in range(pool.size)] == [held[block] for block in range(pool.size)]
         assert pool.available == pool.size - len(held)
+
+    def _transfer(self, plan):
+        """A load lands as late as it may, and nothing may touch its block meanwhile."""
+        offsets, transfers = range(self.limits.block_size), plan.transfers
+        self._slots |= self._arriving
+        self._arriving = {}
+        if not transfers:
+            return
+        self._host |= {slot: [self._slots[block, offset] for offset in offsets] for block, slot in transfers.saves}
+        assert all(slot < self.limits.host_blocks for slot in self._host)
+        loaded = {(block, at): self._host[slot][at] for block, slot in transfers.loads for at in offsets}
+        if transfers.urgent:
+            self._slots |= loaded
+        else:
+            self._arriving = loaded
+            assert not {block for block, _ in loaded} & {block for piece in plan.slices for block in piece.blocks}
 
     def _slot(self, piece, index):
         return piece.blocks[index // self.limits.block_size], index % self.limits.block_size
@@ -108,7 +128,7 @@ class Bench:
 def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed):
     draw = random.Random(seed)
     sizes = (draw.randint(4, 24), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6))
-    bench = Bench(*sizes, prefix_cache=draw.random() < 0.9, stages=draw.choice([1, 1, 3]))
+    bench = Bench(*sizes, prefix_cache=draw.random() < 0.9, stages=draw.choice([1, 1, 3]), host=seed % 3 * seed % 40)
     depth, longest = draw.choice([1, 1, 2, 4]), bench.limits.max_model_len
     stems = [draw.choices(range(7), k=longest) for _ in range(3)]
     requests, aborted = [], set()
@@ -253,3 +273,49 @@ def test_the_chunks_of_one_long_prompt_fill_a_pipeline():
     bench = Bench(tokens=8, stages=3)
     bench.scheduler.add(0, request([1] * 30))
     assert [bench.plan().slices[0].start for _ in range(3)] == [0, 8, 16]
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_preempted_request_comes_back_from_the_host_and_computes_less_than_a_block_again(prefix_cache):
+    computed, requests = [], [request([first] * 4, max_tokens=28) for first in (1, 2)]
+    for host in (0, 8):
+        bench = Bench(blocks=8, host=host, prefix_cache=prefix_cache)
+        for key, each in enumerate(requests):
+            bench.scheduler.add(key, each)
+        bench.finish()
+        assert [bench.answers[key, 0].tokens for key in range(2)] == [expected_tokens(each, 0) for each in requests]
+        computed.append(bench.computed - 2 * 31)
+    assert computed == [16, 0]
+
+
+def evicting(bench, *firsts):
+    """Runs a prompt that fills the cache for each, and returns the last one's hits."""
+    for first in firsts:
+        bench.scheduler.add(key := len(bench.answers), each := request([first] * 29, max_tokens=2))
+        bench.finish()
+        assert bench.answers[key, 0].tokens == expected_tokens(each, 0)
+    return bench.answers[key, 0].cached_tokens
+
+
+@pytest.mark.parametrize(("host", "hits"), [(0, 0), (7, 0), (10, 12), (14, 28)])
+def test_an_evicted_prefix_is_found_on_the_host_which_drops_its_end_first(host, hits):
+    assert evicting(Bench(blocks=8, host=host), 1, 2, 3, 1) == hits
+
+
+def test_without_a_prefix_cache_finished_requests_are_not_saved():
+    evicting(bench := Bench(blocks=8, host=20, prefix_cache=False), 1, 2, 3)
+    assert bench.scheduler.host.saved == 0
+
+
+def test_running_streams_go_on_while_blocks_arrive():
+    evicting(bench := Bench(blocks=10, host=20), 1, 2, 3)
+    bench.scheduler.add(10, request([4], max_tokens=6))
+    bench.step()
+    bench.scheduler.add(11, request([1] * 29))
+    first, second = bench.plan(), bench.plan()
+    assert (len(first.transfers.loads), first.transfers.urgent, len(first.slices)) == (7, False, 1)
+    assert [piece.start for piece in second.slices] == [2, 28]
+
+
+def test_under_the_mixed_workload_less_than_4_percent_of_the_allocated_slots_are_unused():
+    assert 0.01 < unused_share(block_size=16) < 0.04 < unused_share(block_size=64)

@@ -125,9 +125,7 @@ def test_an_instruction_set_that_is_not_there_is_refused(folder, monkeypatch):
         engine_for(folder)
 
 
-def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monkeypatch):
-    monkeypatch.setattr(device, "free_memory", lambda *_, **__: 256 * BLOCK_BYTES)
-    assert start_engine(EngineOptions(str(folder), device="cpu")).scheduler.limits.blocks == 128
+def test_weights_are_held_to_the_free_memory(folder, monkeypatch):
     monkeypatch.setattr(device, "free_memory", lambda *_, **__: 1024)
     with pytest.raises(StartupError, match=r"the weights need [\d.]+ KiB, but cpu has 1 KiB free"):
         engine_for(folder)
@@ -135,7 +133,8 @@ def test_weights_and_the_default_cache_are_held_to_the_free_memory(folder, monke
 
 def test_workers_that_share_cached_weights_are_each_charged_their_part(folder, monkeypatch):
     monkeypatch.setattr(device, "free_memory", lambda *_, **__: 400 << 10)  # the weights take 723 KiB
-    assert start_engine(EngineOptions(str(folder), device="cpu"), colocated=4).weight_bytes[0] > 400 << 10
+    with pytest.raises(StartupError, match="no room for a KV cache"):
+        start_engine(EngineOptions(str(folder), device="cpu"), colocated=4)
     with pytest.raises(StartupError, match="the weights need"):
         start_engine(EngineOptions(str(folder), device="cpu", weight_cache=False), colocated=4)
 
@@ -184,7 +183,10 @@ def test_a_small_container_on_a_large_host_gets_its_own_limits(tmp_path, monkeyp
     (tmp_path / "proc/meminfo").write_text("MemTotal:  9000 kB\nMemAvailable:  8000 kB\n")
     (tmp_path / "proc/self/status").write_text("Name:\tpython\nVmRSS:\t       1 kB\nRssFile:\t1 kB\n")
     assert limits.usable_threads(tmp_path) == 2
-    assert [limits.free_memory(colocated, tmp_path) for colocated in (1, 2)] == [4000 - 1024, 2000 - 1024]
-    assert limits.free_memory(2, tmp_path, sharers=2) == 2000 - 512
+    assert limits.total_memory(tmp_path) == 4000
+    # Others hold 1,000 bytes, and the files that it has mapped are not its to take again.
+    assert limits.free_memory(1, 1.0, tmp_path) == int((3000 - 1024) * 0.95)
+    assert limits.free_memory(2, 1.0, tmp_path) == limits.free_memory(1, 0.5, tmp_path) == 2000 - 1024
+    assert limits.free_memory(2, 1.0, tmp_path, sharers=2) == 2000 - 512
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {5})
     assert limits.usable_threads(tmp_path) == 1

@@ -7,7 +7,7 @@ import traceback
 
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command
-from tokenloom.options import DoctorOptions, EngineOptions, ProcessOptions, WorkerOptions
+from tokenloom.options import DoctorOptions, EngineOptions, PlanOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
 from tokenloom_worker.parallel.split import find_split
@@ -56,5 +56,14 @@ def _doctor(options: DoctorOptions) -> None:
     examine(options)
 
 
+def _plan(engine: EngineOptions, options: PlanOptions) -> None:
+    _require("torch", "numpy", "safetensors", "huggingface_hub")
+    from tokenloom_worker.memory.report import report
+
+    configure_logging("plan", "warning")
+    report(engine, options)
+
+
 COMMAND = Command("Run one worker.", (EngineOptions, ProcessOptions, WorkerOptions), _run)
+PLAN = Command("Show what fits in memory, from a model's config alone.", (EngineOptions, PlanOptions), _plan)
 DOCTOR = Command("Check this machine's kernels against the reference, and time them.", (DoctorOptions,), _doctor)

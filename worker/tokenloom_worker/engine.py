@@ -53,6 +53,7 @@ class Engine:
                 self._started.append((plan, self.runner.start(plan)))
             except Exception as error:
                 self.runner.recover(error)
+                self.scheduler.distrust_transfers(plan)
                 log.exception("a step failed, and with it the %d choices in it", len(plan.slices))
                 failed = [SliceResult(error=f"a step failed with {type(error).__name__}")] * len(plan.slices)
                 earlier = [event for _ in range(len(self._started)) for event in self._commit()]

@@ -168,5 +168,9 @@ def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
         files = subset(as_torch(find_weight_files(model.source, options.variant)), within)
         return StoredCheckpoint(model.source.name, files, prefix)
     log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
+    return DummyCheckpoint(declared_dtype(model))
+
+
+def declared_dtype(model: Model) -> torch.dtype:
     declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
-    return DummyCheckpoint(getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32)
+    return getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32

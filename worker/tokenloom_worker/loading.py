@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,11 +12,12 @@ from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import load_encoder
 from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
-from tokenloom_worker.memory.cache_size import BLOCK_SIZE, count_blocks, fit_context
+from tokenloom_worker.memory.needs import Rank
+from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
-from tokenloom_worker.ops.interface import CacheKind, Claim, Device, Probe, Sizes
+from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.stage import Stage
@@ -47,6 +48,7 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
         {
             "config.json": _digest(replace(model.spec, rotary=None)),  # frequencies may round by CPU
             "--dtype": str(dtype),
+            "--block-size": str(options.block_size),
             "--device": device.place.type,
             "--load-format": options.load_format,
             "--quantize": outlook.quantization,
@@ -63,12 +65,12 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     weights = Weights(options, model, checkpoint, dtype, device, world, links.peers, colocated)
     fetched = weights.load(progress)
     network, checksums = fetched.network, fetched.checksums
-    limits = Limits(
-        *map(min, zip(*world.collect(astuple(_limits(options, model, outlook.cache, device))), strict=True))
-    )
-    stage = Stage(
-        network, device, limits, outlook.cache.dtype, fetched.cache_steps, split, links, model.inputs, encoder
-    )
+
+    def build(limits: Limits) -> Stage:
+        cache = (outlook.cache.dtype, fetched.cache_steps)
+        return Stage(network, device, limits, *cache, split, links, model.inputs, encoder)
+
+    stage = build(find_limits(Rank(options, model, split, dtype, outlook, device), device, world, build))
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
@@ -76,6 +78,7 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
             if not all(world.collect(stage.capture())) or not all(world.collect(stage.replays_rightly())):
                 stage.graphs = {}
                 fallbacks.add("graph")
+            run_largest_step(stage)  # the graphs' memory was only estimated
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
     digest = _digest(sorted(read.items()), split.shards)
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
@@ -94,15 +97,15 @@ def open_for(
     )
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
     outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
-    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook))
+    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook, options.block_size))
 
 
-def _probe(model: Model, dtype: torch.dtype, outlook: Outlook) -> Probe:
+def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, block_size: int) -> Probe:
     spec, share = model.spec, model.share
     heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
     sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size)
     narrow = outlook.cache if outlook.cache.dtype != dtype else None
-    return Probe(dtype, *heads, model.context, sizes, BLOCK_SIZE, narrow, outlook.codings)
+    return Probe(dtype, *heads, model.context, sizes, block_size, narrow, outlook.codings)
 
 
 def _digest(*parts: object) -> str:
@@ -114,22 +117,3 @@ def _require_equal(world: World, settings: dict[str, str]) -> None:
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first if first[name] != theirs[name]]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(differing)}; give every machine the same")
-
-
-def _limits(options: EngineOptions, model: Model, cache: CacheKind, device: Device) -> Limits:
-    spec, share = model.spec, model.share
-    block_bytes = len(share.layers) * len(share.kv_heads) * BLOCK_SIZE * cache.head_bytes(spec.attention.head_size)
-    budget = options.kv_cache_memory
-    if budget is None:
-        budget = device.default_cache_memory(-(-model.context // BLOCK_SIZE) * block_bytes)
-    blocks = count_blocks(budget, device.free_memory(), block_bytes)
-    context = fit_context(options.max_model_len, spec.max_positions, blocks, block_bytes)
-    size = options.max_batch_size or device.batch_size
-    least = context + size if spec.open_prompt else 1  # a whole prompt, beside a token of every running stream
-    tokens = options.max_batch_tokens or max(device.batch_tokens, least)
-    if tokens < least:
-        raise StartupError(
-            f"--max-batch-tokens is {tokens}, but this model computes a prompt in one step, so it must be at least "
-            f"the context plus the batch size, {least}"
-        )
-    return Limits(blocks, BLOCK_SIZE, context, tokens, min(size, tokens))

@@ -49,13 +49,17 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, model = self._engine.scheduler, self._engine.card.name
-        load, totals, limits = scheduler.load, scheduler.totals, scheduler.limits
+        load, totals, limits, host = scheduler.load, scheduler.totals, scheduler.limits, scheduler.host
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         rows = [
             (gauge, "requests_running", "Choices in the batch.", load.running),
             (gauge, "requests_waiting", "Choices that wait for a place in the batch.", load.waiting),
             (gauge, "kv_cache_usage_ratio", "Share of the KV cache that requests hold.", load.kv_cache_usage),
             (gauge, "kv_cache_capacity_tokens", "Size of the KV cache.", limits.blocks * limits.block_size),
+            (gauge, "swap_capacity_tokens", "Size of the swap space.", host.size * limits.block_size),
+            (gauge, "swap_usage_ratio", "Share of the swap space that holds blocks.", host.used / (host.size or 1)),
+            (counter, "swapped_out_tokens", "Tokens copied to the swap space.", host.saved * limits.block_size),
+            (counter, "swapped_in_tokens", "Tokens copied back from it.", host.loaded * limits.block_size),
             (counter, "prompt_tokens", "Prompt tokens of admitted requests.", totals.prompt_tokens),
             (counter, "prefix_cache_hit_tokens", "Prompt tokens that the cache supplied.", totals.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", totals.generated_tokens),

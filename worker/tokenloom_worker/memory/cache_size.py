@@ -1,39 +1,58 @@
-"""How many KV blocks to hold, and how long a context that allows."""
+"""From the room that is left, to KV blocks and a context. The planner and a starting worker decide alike, here."""
 
-import logging
+from dataclasses import dataclass
 
 from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
+from tokenloom_worker.memory.needs import Needs
 
-log = logging.getLogger(__name__)
-
-BLOCK_SIZE = 16  # tokens
-
-
-def count_blocks(budget: int, free: int, block_bytes: int) -> int:
-    if budget > free:
-        raise StartupError(
-            f"--kv-cache-memory is {format_size(budget)}, "
-            f"but only {format_size(free)} is free for this worker beside its weights"
-        )
-    if budget < block_bytes:
-        raise StartupError(
-            f"a KV cache of {format_size(budget)} cannot hold one block of {format_size(block_bytes)}; "
-            "raise --kv-cache-memory or free some memory"
-        )
-    return budget // block_bytes
+_FRACTION = 0.9
+_MODEST_CACHE = 1 << 30
 
 
-def fit_context(asked: int | None, model_limit: int, blocks: int, block_bytes: int) -> int:
-    """The longest sequence to accept. One that could not fit alone would wait for ever."""
-    capacity, length = blocks * BLOCK_SIZE, asked or model_limit
-    if length <= capacity:
-        return length
-    problem = (
-        f"a context of {length} tokens needs {format_size(-(-length // BLOCK_SIZE) * block_bytes)} of KV cache, "
-        f"but {format_size(blocks * block_bytes)} holds only {capacity} tokens"
+@dataclass(frozen=True)
+class CacheSize:
+    blocks: int
+    context: int
+    warning: str | None = None  # why that is shorter than the model's
+
+
+def memory_fraction(options: EngineOptions) -> float:
+    """A cache of a stated size may take what the default would leave to others."""
+    return options.memory_fraction or (_FRACTION if options.kv_cache_memory is None else 1.0)
+
+
+def size_cache(options: EngineOptions, needs: Needs, free: int, context: int, on_host: bool) -> CacheSize:
+    """`free` is what a loaded worker may still take."""
+    size, block_bytes, asked = options.block_size, needs.block_bytes, options.kv_cache_memory
+    room, whole = free - needs.step - needs.reserves, -(-context // size) * block_bytes
+    beside = (
+        f"{format_size(max(free, 0))} is free beside the weights, of which the largest step takes "
+        f"{format_size(needs.step)} and reserves {format_size(needs.reserves)}"
     )
-    if asked:
-        raise StartupError(f"{problem}; lower --max-model-len or raise --kv-cache-memory")
-    log.warning("%s, so that is the limit; raise --kv-cache-memory for more", problem)
-    return capacity
+    if room < block_bytes:
+        raise StartupError(f"there is no room for a KV cache: {beside}; `tokenloom plan` shows what would fit")
+    if asked is not None and asked > room:
+        raise StartupError(f"--kv-cache-memory is {format_size(asked)}, but only {format_size(room)} is left: {beside}")
+    if asked is not None and asked < block_bytes:
+        raise StartupError(
+            f"a KV cache of {format_size(asked)} cannot hold one block of {format_size(block_bytes)}; "
+            "raise --kv-cache-memory"
+        )
+    budget = asked or room
+    if on_host and not asked and not options.memory_fraction:  # the machine's memory has other uses
+        budget = min(room, max(_MODEST_CACHE, whole if options.max_model_len else min(whole, room // 2)))
+    blocks = budget // block_bytes
+    if context <= blocks * size:
+        return CacheSize(blocks, context)
+
+    # A sequence that could not fit alone would wait for ever.
+    problem = (
+        f"a context of {context} tokens needs {format_size(whole)} of KV cache, "
+        f"but {format_size(blocks * block_bytes)} holds only {blocks * size} tokens"
+    )
+    more = "raise --kv-cache-memory" if budget < room else "see `tokenloom plan`"
+    if options.max_model_len:
+        raise StartupError(f"{problem}; lower --max-model-len or {more}")
+    return CacheSize(blocks, blocks * size, f"{problem}, so that is the limit; {more} for more")

@@ -207,6 +207,12 @@ class Queue(Protocol):
     def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
         """Returns a function that waits for the values."""
 
+    def host_rows(self, count: int, width: int) -> Sequence[Tensor]:
+        """int64 vectors in the kind of host memory that the device copies fastest."""
+
+    def aside(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Queues `work` after all so far, but beside what follows. What follows a call of the result waits for it."""
+
     def wait(self) -> None:
         """Returns when all work is done, or raises `DeviceLostError`."""
 
@@ -254,6 +260,11 @@ class Claim:
     graphs: bool = True
 
 
+class FreeMemory(Protocol):
+    def __call__(self, fraction: float = 1.0) -> int:
+        """What is left of that fraction of this process's share of the device, if nobody else holds it."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What is known of a device without opening it."""
@@ -261,6 +272,8 @@ class Traits:
     on_host: bool  # whether it computes on the host's own memory
     packing: Packing
     fast_roundings: Collection[torch.dtype]  # the types in which a matmul is faster if its activations are too
+    runtime_bytes: int  # of the device, that a process takes before it loads a model
+    operations_per_copied_byte: float  # how many it does in the time that a byte takes from host memory
     batch_tokens: int  # defaults that suit this device
     batch_size: int
     logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
@@ -280,5 +293,6 @@ class Device(Traits):
     layout: str  # names how `ops.pack` lays weights out
     reproducible: bool
     fallbacks: Collection[str]  # tuned ops that failed their check, and run as their twins
-    free_memory: Callable[[], int]
-    default_cache_memory: Callable[[int], int]  # given the bytes of one full context
+    free_memory: FreeMemory
+    host_memory: Callable[[], int]  # what this process may still take there
+    peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.ops.interface import ForwardBatch, Sequences
+from tokenloom_worker.runner.swap import NO_TRANSFERS
 from tokenloom_worker.scheduling.plan import Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
@@ -55,6 +56,7 @@ class Step:
     wanted: Wanted
     indices: NDArray[np.int32]  # the columns, end to end
     features: NDArray[np.int32]  # the rows that stand for images, and then their rows in the encoder cache
+    transfers: NDArray[np.int32]  # as `flatten_transfers` gives them
 
 
 def draw_order(slices: Sequence[Slice]) -> list[int]:
@@ -78,6 +80,7 @@ def build_step(
     limits: Limits,
     buckets: list[int],
     vocab_size: int = sys.maxsize,
+    transfers: NDArray[np.int32] = NO_TRANSFERS,
 ) -> Step:
     """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
@@ -138,7 +141,7 @@ def build_step(
     for column in (*columns, block_ids):
         joined += column
     features = np.array(image_rows + cached_rows, np.int32) if image_rows else _NO_FEATURES
-    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features)
+    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features, transfers)
 
 
 def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:

@@ -22,7 +22,7 @@ def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Cal
     last = split.members(split.stages - 1)
     if control:
         header = np.array([step.number, step.names_tokens, *step.extent, *step.wanted], np.int64)
-        control.send_arrays([header, step.indices, step.features], range(1, split.ranks))
+        control.send_arrays([header, step.indices, step.features, step.transfers], range(1, split.ranks))
     outputs, batch = stage.forward(step), sampling()
     if control:
         arrays = (batch.settings, batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
@@ -47,9 +47,9 @@ def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
             failed(error)
 
     while True:
-        header, indices, features = control.receive_arrays([np.int64, np.int32, np.int32], 0)
+        header, *arrays = control.receive_arrays([np.int64, np.int32, np.int32, np.int32], 0)
         number, names_tokens, *sizes = header.tolist()
-        step = Step(number, bool(names_tokens), Extent(*sizes[:4]), Wanted(*sizes[4:]), indices, features)
+        step = Step(number, bool(names_tokens), Extent(*sizes[:4]), Wanted(*sizes[4:]), *arrays)
         outputs = stage.forward(step)
         if stage.last:
             settings, *edits = control.receive_arrays([np.float64, np.int32, np.int32, np.float32, np.bool_], 0)

@@ -14,6 +14,7 @@ from tokenloom_worker.runner.batch import Wanted, build_step, draw_order
 from tokenloom_worker.runner.relay import lead
 from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
+from tokenloom_worker.runner.swap import flatten_transfers
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Slice, SliceResult, StepPlan
 
 Results = Callable[[], list[SliceResult]]  # waits for them
@@ -45,7 +46,14 @@ class Runner:
             assert stage.encoder
             stage.encoder.encode(tile.pixels, tile.slot)
         step = build_step(
-            plan.number, slices, token_ids, order, stage.limits, self._buckets, stage.decoder.spec.vocab_size
+            plan.number,
+            slices,
+            token_ids,
+            order,
+            stage.limits,
+            self._buckets,
+            stage.decoder.spec.vocab_size,
+            flatten_transfers(plan.transfers),
         )
         collect = lead(stage, step, lambda: build_sampling([self._draw(slices[i]) for i in order]))
 

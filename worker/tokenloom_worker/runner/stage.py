@@ -15,7 +15,8 @@ from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
 from tokenloom_worker.runner.encoder import Encoder
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Features, Slice
+from tokenloom_worker.runner.swap import Swap
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Stage:
         blocks = limits.blocks + (device.capture is not None)  # one for padding
         shape = (blocks, len(share.kv_heads), limits.block_size, spec.attention.head_size)
         self.caches = {index: ops.allocate_cache(shape, cache_dtype, cache_steps.get(index)) for index in share.layers}
+        self._swap = Swap(self.caches.values(), limits.host_blocks, device) if limits.host_blocks else None
 
         # Inputs stay where they are, since a graph holds their addresses.
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
@@ -61,11 +63,9 @@ class Stage:
 
     def capture(self) -> bool:
         """Fills `graphs`, and says whether that worked."""
-        if self.device.capture:
-            sizes = bucket_sizes(self.limits.max_batch_size)[::-1]
-            self.graphs = dict(
-                zip(sizes, self.device.capture([self._capturable(size) for size in sizes]), strict=False)
-            )
+        assert self.device.capture
+        sizes = bucket_sizes(self.limits.max_batch_size)[::-1]
+        self.graphs = dict(zip(sizes, self.device.capture([self._capturable(size) for size in sizes]), strict=False))
         return bool(self.graphs)
 
     def replays_rightly(self) -> bool:
@@ -79,26 +79,6 @@ class Stage:
             log.error("a graph does not give what an eager step does, so steps run eagerly and slower")
         return same
 
-    def run_dummy_inputs(self) -> None:
-        """Runs the largest input of each modality that one step can take, without sampling. It spoils both caches.
-
-        All ranks of a stage must call it together. Stages need not, since nothing passes between them.
-        """
-        limits, spec, images = self.limits, self.decoder.spec, self.inputs.images
-        if self.encoder:
-            self.encoder.run_dummies()
-        tokens = list(self.inputs.dummy_prompt[: min(limits.max_batch_tokens, limits.max_model_len)])
-        blocks = [index % limits.blocks for index in range(-(-len(tokens) // limits.block_size))]
-        features = [Features(row, 0, 1) for row in range(len(tokens))] if images and images.max_images else []
-        piece = Slice(0, tokens, blocks, open_tokens=len(tokens) if spec.open_prompt else 0, features=features)
-        step = build_step(0, [piece], tokens, [], limits, [])
-        self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
-        batch, _ = self._view(step.extent)
-        if batch.embeddings is not None and not self.split.stage:
-            batch.embeddings.copy_(self._embed(batch, step))
-        self._forward(batch)
-        self.device.queue.wait()
-
     def drawn_at(self, number: int) -> int:
         """Where the tokens that a step draws are kept for later steps."""
         return number % MAX_OUTSTANDING_PLANS * self.limits.max_batch_size
@@ -106,6 +86,8 @@ class Stage:
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
         """On the last stage: the hidden state of each logit row, and the token to score there."""
         extent, pipe, peers = step.extent, self.links.pipe, self.links.peers
+        if self._swap:
+            self._swap.move(step.transfers)
         self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
         batch, targets = self._view(extent)
         if step.names_tokens:

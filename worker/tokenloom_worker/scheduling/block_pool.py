@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 def hash_block(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
@@ -14,8 +14,9 @@ def hash_block(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> byt
 class BlockPool:
     """A block is in use, cached (unused, but findable until evicted), or blank."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, evicted: Callable[[int, bytes], None] | None = None) -> None:
         self.size = size
+        self._evicted = evicted
         self._users = [0] * size
         # A stack, so that the memory of blocks which were never needed stays untouched.
         self._blank = list(reversed(range(size)))
@@ -39,9 +40,12 @@ class BlockPool:
             found.append(self._by_hash[digest])
         return found
 
+    def has(self, count: int, reuse: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._cached for block in reuse) <= self.available
+
     def take(self, count: int, reuse: Sequence[int] = ()) -> list[int] | None:
         """`reuse` followed by `count` new blocks, or None if there are too few. Then nothing changes."""
-        if count + sum(block in self._cached for block in reuse) > self.available:
+        if not self.has(count, reuse):
             return None
         for block in reuse:
             self._cached.pop(block, None)
@@ -74,5 +78,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
+        if self._evicted:
+            self._evicted(block, self._hash_of[block])
         self.retract([block])
         return block

@@ -78,12 +78,22 @@ class Slice:
 
 
 @dataclass(frozen=True, slots=True)
+class Transfers:
+    """Copies between the cache and host memory, each a block and a slot. They start before the step, saves first."""
+
+    saves: Sequence[tuple[int, int]]
+    loads: Sequence[tuple[int, int]]
+    urgent: bool  # whether this step reads what is loaded, and not only later ones
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """Plans are run and committed in the order of their numbers. Several may be outstanding."""
 
     number: int
     slices: Sequence[Slice]
     encodes: Sequence[Encode] = ()
+    transfers: Transfers | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from operator import attrgetter
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.scheduling.block_pool import BlockPool
+from tokenloom_worker.scheduling.host_tier import HostTier
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Features,
@@ -31,6 +32,7 @@ class Limits:
     max_model_len: int  # at most blocks * block_size, so that a sequence always fits alone
     max_batch_tokens: int
     max_batch_size: int
+    host_blocks: int = 0
 
 
 @dataclass
@@ -56,7 +58,8 @@ class Scheduler:
         self._stages = stages
         self._rule = rule
         self.limits = limits
-        self.pool = BlockPool(limits.blocks)
+        self.host = HostTier(limits.host_blocks)
+        self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
         self.tiles = tiles
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
@@ -104,9 +107,12 @@ class Scheduler:
             self._prepare_images(self.tiles)
         budget, seats = self.limits.max_batch_tokens, -(-len(self._running) // self._stages)
         slices: list[Slice] = []
-        owners = []
+        owners, loading = [], self.host.is_loading
         # Single tokens go first, so that a long prompt slows running streams but never stops them.
-        for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
+        order = sorted(self._running, key=lambda sequence: sequence.pending > 1)
+        for sequence in sorted(order, key=loading) if self.host.size else order:
+            if slices and self.host.size and loading(sequence):
+                break  # its blocks arrive while the others compute
             length = min(sequence.pending, budget)
             # Open tokens are computed in one step.
             if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
@@ -122,7 +128,8 @@ class Scheduler:
             return None
         self._outstanding.append(owners)
         self._plans += 1
-        return StepPlan(self._plans - 1, slices, self.tiles.encodes if self.tiles else ())
+        transfers = self.host.take_transfers(owners[0][0]) if self.host.size else None
+        return StepPlan(self._plans - 1, slices, self.tiles.encodes if self.tiles else (), transfers)
 
     def commit(self, plan: StepPlan, results: abc.Sequence[SliceResult]) -> list[TokenEvent]:
         """Applies the results of the oldest outstanding plan."""
@@ -135,6 +142,7 @@ class Scheduler:
             if result.error is not None:
                 events.append(TokenEvent(sequence.key, sequence.choice, error=result.error))
                 self.pool.retract(sequence.blocks)  # the cause may lie in them
+                self.host.forget(sequence.hashes)
                 self.abort(sequence.key)
                 continue
             event = sequence.accept(result)
@@ -147,6 +155,14 @@ class Scheduler:
                 if event.finish_reason:
                     self._retire(sequence)
         return events
+
+    def distrust_transfers(self, plan: StepPlan) -> None:
+        """For the latest plan, if it could not be started."""
+        if plan.transfers:
+            self.host.clear()
+            unwritten = {block for block, _ in plan.transfers.loads}
+            for sequence in [each for each in self._running if unwritten.intersection(each.blocks)]:
+                self._preempt(sequence)
 
     def _prepare_images(self, tiles: TileCache) -> None:
         for sequence, error in tiles.begin(self._running):
@@ -192,11 +208,17 @@ class Scheduler:
 
     def _place(self, sequence: Sequence) -> bool:
         """Takes blocks for all of a sequence's tokens at once, so that a prompt is not dropped half computed."""
-        hits = self._find_prefix(sequence)
-        blocks = self.pool.take(self._blocks_for(sequence) - len(hits), hits)
-        if blocks is None:
+        hits, size = self._find_prefix(sequence), self.limits.block_size
+        if not self.pool.has(self._blocks_for(sequence) - len(hits), hits):
             return False
-        sequence.enter(blocks, len(hits) * self.limits.block_size)
+        # Before the taking, whose evictions would push them out.
+        swapped = self.host.hold(
+            sequence.block_hash(index, size) for index in range(len(hits), sequence.reusable // size)
+        )
+        blocks = self.pool.take(self._blocks_for(sequence) - len(hits), hits)
+        assert blocks
+        self.host.load(sequence, blocks[len(hits) :], swapped)
+        sequence.enter(blocks, len(hits) * size, len(swapped) * size)
         if sequence.owes_report and sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
             self.totals.prompt_tokens += sequence.prompt_length
@@ -224,6 +246,7 @@ class Scheduler:
         index = bisect.bisect_left(queue, sequence.rank, key=_rank)
         if queue[index : index + 1] == [sequence]:  # a follower that is still held back is in neither
             del queue[index]
+        self.host.cancel(sequence)
         self.pool.release(sequence.blocks)
         sequence.leave()
 
@@ -234,9 +257,11 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         self._release_followers(sequence)
+        choices = self._requests[sequence.key]
+        if not self._prefix_cache and len(choices) == 1:  # nobody can find them again, so they are not worth saving
+            self.pool.retract(sequence.blocks)
         self._vacate(sequence)
         self._unfinished -= 1
-        choices = self._requests[sequence.key]
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.key]

@@ -1,6 +1,7 @@
 """The state of one choice of one request."""
 
 import hashlib
+from array import array
 from collections import abc
 from dataclasses import dataclass
 
@@ -58,7 +59,7 @@ class Sequence:
         self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
         self.sampling = request.sampling
         self.prompt_length = len(request.prompt)
-        self.tokens = [*request.prompt, *request.choices[choice]]
+        self.tokens = array("i", [*request.prompt, *request.choices[choice]])  # a tenth of a list's size
         # The other choices, held back until this one has put the prompt in the cache for them.
         self.followers: list[Sequence] = []
 
@@ -76,9 +77,10 @@ class Sequence:
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
         self.enter([], 0)
 
-    def enter(self, blocks: list[int], reused_tokens: int) -> None:
+    def enter(self, blocks: list[int], reused_tokens: int, loaded_tokens: int = 0) -> None:
         self.blocks = blocks
-        self.planned = reused_tokens  # tokens that are in the cache, or will be once the outstanding plans have run
+        # Tokens that are in the cache, or will be once the outstanding plans have run.
+        self.planned = reused_tokens + loaded_tokens
         self.published = reused_tokens
         self._in_flight = 0
         self._last_draw: InFlight | None = None
@@ -99,6 +101,11 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from the cache: not those whose logits are still wanted."""
         return max(self._scored - 1, 0) if self._scoring else len(self.tokens) - 1
+
+    @property
+    def hashes(self) -> list[bytes]:
+        """Of the blocks that `block_hash` has been asked for."""
+        return self._hashes[1:]
 
     @property
     def _scoring(self) -> bool:

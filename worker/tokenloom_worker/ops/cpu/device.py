@@ -11,6 +11,7 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.ops.check import Inputs, failing_ops
 from tokenloom_worker.ops.codes import SPAN, Packing
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
+from tokenloom_worker.ops.cpu.peak import peak_memory
 from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Sizes, Traits
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 KERNELS_VARIABLE = "TOKENLOOM_CPU_KERNELS"
 _REFERENCE = "reference"
-_MODEST_CACHE = 1 << 30
+_RUNTIME = 300 << 20  # Python, torch's CPU build and gRPC
 
 
 def cpu_traits(kernels: str | None = None) -> Traits:
@@ -29,7 +30,16 @@ def cpu_traits(kernels: str | None = None) -> Traits:
 
         panel = _native.Machine(kernels, 1).panel_width
         packing = Packing(panel, panel // 2, 2, SPAN)
-    return Traits(True, packing, (torch.int8,), batch_tokens=384, batch_size=64, logit_rows=64)
+    return Traits(
+        True,
+        packing,
+        (torch.int8,),
+        _RUNTIME,
+        operations_per_copied_byte=30,
+        batch_tokens=384,
+        batch_size=64,
+        logit_rows=64,
+    )
 
 
 def open_cpu(claim: Claim, probe: Probe) -> Device:
@@ -67,7 +77,8 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         reproducible=kernels != _REFERENCE and not fallbacks,
         fallbacks=fallbacks,
         free_memory=free,
-        default_cache_memory=lambda context: min(max(context, _MODEST_CACHE), free() // 2),
+        host_memory=free,
+        peak_memory=peak_memory,
     )
 
 

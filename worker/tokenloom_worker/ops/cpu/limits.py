@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+MARGIN = 0.05  # of the free memory, since others' use varies
 
 
 def cpu_name() -> str:
@@ -31,13 +32,33 @@ def usable_threads(root: Path = _ROOT) -> int:
     return max(1, math.floor(min(limits)))
 
 
-def free_memory(colocated: int, root: Path = _ROOT, sharers: int = 1) -> int:
-    """What is free, but no more than is left of an equal share among `colocated` processes.
+def total_memory(root: Path = _ROOT) -> int:
+    return min(total for total, _ in _memory_limits(root))
+
+
+def resident_memory() -> int:
+    return _process_memory(_ROOT)[0]
+
+
+def free_memory(colocated: int, fraction: float = 1.0, root: Path = _ROOT, sharers: int = 1) -> int:
+    """What is free, but no more than is left of `fraction` of an equal share among `colocated` processes.
 
     `sharers` of them map the same files, and are each charged their part of those.
     """
-    total, available, resident = _machine_memory(root, sharers)
-    totals, free = [total], [available]
+    (resident, mapped), (totals, free) = _process_memory(root), zip(*_memory_limits(root), strict=True)
+    own = resident - mapped * (sharers - 1) // sharers
+    # Mapped weights count as free, but taking their pages would have every step read the disk.
+    return max(0, int(min((1 - MARGIN) * (min(free) - mapped), fraction * min(totals) / colocated - own)))
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """The size of the machine and of each cgroup, and what is available in it."""
+    if sizes := _sizes(root / "proc/meminfo"):
+        yield sizes["MemTotal"], sizes["MemAvailable"]
+    else:
+        import psutil  # Linux does without it, so that a bare checkout runs
+
+        yield psutil.virtual_memory().total, psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
@@ -45,24 +66,20 @@ def free_memory(colocated: int, root: Path = _ROOT, sharers: int = 1) -> int:
             stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             # Cached files count as used, but the kernel drops them before it kills anyone.
             files = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
-            totals.append(int(limit))
-            free.append(int(limit) - int(used) + files)
-    return max(0, min(*free, min(totals) // colocated - resident))
+            yield int(limit), int(limit) - int(used) + files
 
 
-def _machine_memory(root: Path, sharers: int) -> tuple[int, int, int]:
-    """Its total, what is available, and what this process holds."""
-    report = _read(root / "proc/meminfo") + "\n" + _read(root / "proc/self/status")
-    if sizes := {name: int(size) << 10 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", report)}:
-        return (
-            sizes["MemTotal"],
-            sizes["MemAvailable"],
-            sizes["VmRSS"] - sizes.get("RssFile", 0) * (sharers - 1) // sharers,
-        )
-    import psutil  # Linux does without it, so that a bare checkout runs
+def _process_memory(root: Path) -> tuple[int, int]:
+    """What this process holds, and how much of that is mapped from files."""
+    if sizes := _sizes(root / "proc/self/status"):
+        return sizes["VmRSS"], sizes.get("RssFile", 0)
+    import psutil
 
-    machine = psutil.virtual_memory()
-    return machine.total, machine.available, psutil.Process().memory_info().rss
+    return psutil.Process().memory_info().rss, 0
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    return {name: int(size) << 10 for name, size in re.findall(r"(?m)^(\w+):\s+(\d+) kB", _read(path))}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

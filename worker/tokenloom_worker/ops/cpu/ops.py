@@ -36,7 +36,7 @@ class CpuOps:
         self._fallbacks = set(fallbacks)
         if self._fallbacks & PANEL_OPS:
             self._fallbacks |= PANEL_OPS
-        self._arena = Arena()
+        self._arena, self._cache_arena = Arena(), Arena()  # apart, so that a trial's cache is given back
         self._tape: Tape = Eager(machine)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
@@ -53,11 +53,11 @@ class CpuOps:
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
-        keys = self._arena.zeros((blocks, heads, head_size, block_size), dtype)
+        keys = self._cache_arena.zeros((blocks, heads, head_size, block_size), dtype)
         dynamic = dtype.itemsize == 1 and static_steps is None
-        steps = self._arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
+        steps = self._cache_arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
         static_steps = None if static_steps is None else static_steps.contiguous()
-        return LayerCache(keys.mT, self._arena.zeros(shape, dtype), steps, static_steps)
+        return LayerCache(keys.mT, self._cache_arena.zeros(shape, dtype), steps, static_steps)
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
         native = (ids, table.data, table.width, residual)

@@ -1,7 +1,8 @@
 """Transfers through pinned memory, which let the host prepare a step while the GPU runs the one before."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from tokenloom_worker.ops.interface import DeviceLostError
 
+_SLAB = 256 << 20  # bytes; torch rounds each pinned allocation up to a power of two
+
 
 @dataclass(frozen=True)
 class CudaQueue:
@@ -17,6 +20,10 @@ class CudaQueue:
 
     place: torch.device
     depth: int = 2
+
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
     def upload(self, values: NDArray[np.int32], into: Tensor) -> None:
         pinned = torch.empty(len(values), dtype=torch.int32, pin_memory=True)
@@ -34,6 +41,20 @@ class CudaQueue:
             return pinned.numpy()
 
         return collect
+
+    def host_rows(self, count: int, width: int) -> Sequence[Tensor]:
+        step = max(1, _SLAB // (8 * width))
+        slabs = (min(step, count - first) for first in range(0, count, step))
+        return [row for rows in slabs for row in torch.empty((rows, width), dtype=torch.int64, pin_memory=True)]
+
+    def aside(self, work: Callable[[], None]) -> Callable[[], None]:
+        reached, done = torch.cuda.Event(), torch.cuda.Event()
+        reached.record()
+        with torch.cuda.stream(self._side):
+            reached.wait()
+            work()
+            done.record()
+        return done.wait
 
     def wait(self) -> None:
         self._wait_for(lambda: torch.cuda.synchronize(self.place))

@@ -1,6 +1,6 @@
 """Transfers that wait, which any torch device can do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,13 @@ class BlockingQueue:
     def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
         values = tensor.to("cpu", copy=True).numpy()
         return lambda: values
+
+    def host_rows(self, count: int, width: int) -> Sequence[Tensor]:
+        return torch.empty((count, width), dtype=torch.int64).unbind()
+
+    def aside(self, work: Callable[[], None]) -> Callable[[], None]:
+        work()
+        return lambda: None
 
     def wait(self) -> None:
         try:

@@ -1,0 +1,144 @@
+"""What a rank needs on its device beside the KV cache, estimated from the config and the options."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom.sizes import format_size
+from tokenloom_worker.discovery import Model
+from tokenloom_worker.encoders import encoder_memory
+from tokenloom_worker.fetching import Outlook
+from tokenloom_worker.ops.interface import Traits
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.runner.batch import bucket_sizes
+from tokenloom_worker.runner.swap import staging_blocks
+
+LISTED_TOKENS = 2048  # that a request may bias or stop on
+ALTERNATIVES = 20
+
+_REQUESTS = 64 << 20  # on a host: queued prompts, and scores on their way out
+_GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
+_SWAP = 4 << 30
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, but for the last two."""
+
+    runtime: int  # these three are held once the model is loaded
+    weights: int
+    image_cache: int
+    activations: int  # these three in the largest step
+    logits: int
+    image_work: int
+    graphs: int  # these four are set aside
+    swapping: int
+    adapters: int
+    requests: int
+    block_bytes: int
+    host_blocks: int
+
+    @property
+    def loaded(self) -> int:
+        return self.runtime + self.weights + self.image_cache
+
+    @property
+    def step(self) -> int:
+        return self.activations + self.logits + self.image_work
+
+    @property
+    def reserves(self) -> int:
+        return self.graphs + self.swapping + self.adapters + self.requests
+
+
+@dataclass(frozen=True)
+class Rank:
+    """All that its needs depend on."""
+
+    options: EngineOptions
+    model: Model
+    split: Split
+    dtype: torch.dtype
+    outlook: Outlook
+    traits: Traits
+
+    @property
+    def block_bytes(self) -> int:
+        share, head = self.model.share, self.outlook.cache.head_bytes(self.model.spec.attention.head_size)
+        return len(share.layers) * len(share.kv_heads) * self.options.block_size * head
+
+    def batch_limits(self, context: int) -> tuple[int, int]:
+        """The most tokens in a step, and the most sequences."""
+        size = self.options.max_batch_size or self.traits.batch_size
+        least = context + size if self.model.spec.open_prompt else 1  # a whole prompt, beside every running stream
+        tokens = self.options.max_batch_tokens or max(self.traits.batch_tokens, least)
+        if tokens < least:
+            raise StartupError(
+                f"--max-batch-tokens is {tokens}, but this model computes a prompt in one step, so it must be at least "
+                f"the context plus the batch size, {least}"
+            )
+        return tokens, min(size, tokens)
+
+    def needs(self, host_memory: int) -> Needs:
+        """`host_memory` is this rank's share of it."""
+        options, model, on_host = self.options, self.model, self.traits.on_host
+        tokens, size = self.batch_limits(model.context)
+        images, host_blocks = encoder_memory(model, options, self.dtype, self.split), self._host_blocks(host_memory)
+        table = model.context * model.spec.rotary.size * 4 if model.spec.rotary else 0
+        buckets = bucket_sizes(size) if options.cuda_graphs and not on_host else []
+        graphs = sum(
+            _GRAPH_LAYER * len(model.share.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
+        )
+        swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
+        return Needs(
+            runtime=self.traits.runtime_bytes + table,
+            weights=self.outlook.weight_bytes + images.weights,
+            image_cache=images.cache,
+            activations=self._activations(tokens, size),
+            logits=self._logits(tokens, size) if model.share.layers.stop == model.spec.layers else 0,
+            image_work=images.working + images.host * on_host,
+            graphs=graphs + self._activations(buckets[-1], buckets[-1]) + self.block_bytes if buckets else 0,
+            swapping=swapped * self.block_bytes,
+            adapters=options.adapter_memory or 0,
+            requests=_REQUESTS if on_host and not self.split.rank else 0,
+            block_bytes=self.block_bytes,
+            host_blocks=host_blocks,
+        )
+
+    def _row(self, width: int) -> int:
+        return width * (4 if self.traits.on_host else self.dtype.itemsize)
+
+    def _activations(self, tokens: int, size: int) -> int:
+        """A layer's results live until the next layer's replace them."""
+        spec, share, on_host = self.model.spec, self.model.share, self.traits.on_host
+        queries, keys = (len(heads) * spec.attention.head_size for heads in (share.heads, share.kv_heads))
+        # The CPU kernels apply the activation as they go.
+        mlp = len(share.mlp) * (1 if on_host else 2 + spec.mlp.gated)
+        width = 6 * spec.hidden_size + 2 * queries + 2 * (queries + 2 * keys) + mlp
+        tables = 2 * 4 * size * -(-self.model.context // self.options.block_size)
+        splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
+        return tokens * self._row(width) + tables + splits
+
+    def _logits(self, tokens: int, size: int) -> int:
+        vocabulary, rows = self.model.spec.vocab_size, min(tokens, self.traits.logit_rows)
+        # Peers gather theirs and put them in order. A GPU keeps the last piece's, and edits a float32 copy.
+        copies = 1 + 2 * (self.split.shards > 1) + (not self.traits.on_host)
+        edited = 0 if self.traits.on_host else min(rows, size) * vocabulary * 4
+        edits = 13 * size * min(self.model.context + LISTED_TOKENS, vocabulary)
+        return copies * rows * self._row(vocabulary) + edited + edits + 3 * 4 * tokens * (1 + 2 * ALTERNATIVES)
+
+    def _host_blocks(self, host_memory: int) -> int:
+        spec, share, asked = self.model.spec, self.model.share, self.options.swap_space
+        if asked is not None:
+            if asked > host_memory:
+                raise StartupError(
+                    f"--swap-space is {format_size(asked)}, but each rank has {format_size(host_memory)} of host memory"
+                )
+            return asked // self.block_bytes
+        attention = 2 * (len(share.heads) + len(share.kv_heads)) * spec.attention.head_size
+        weights = len(share.layers) * spec.hidden_size * (attention + len(share.mlp) * (2 + spec.mlp.gated))
+        cheaper = 2 * weights * self.options.block_size > self.block_bytes * self.traits.operations_per_copied_byte
+        # A host's own cache is the better use of its memory.
+        return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0

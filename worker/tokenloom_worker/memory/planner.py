@@ -1,0 +1,142 @@
+"""The memory plan of a worker, from config files and options alone."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom.sizes import format_size
+from tokenloom_worker.discovery import Model
+from tokenloom_worker.fetching import declared_dtype, foresee
+from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
+from tokenloom_worker.memory.needs import Needs, Rank
+from tokenloom_worker.models.share import share_of
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.devices import default_dtype, traits_of
+from tokenloom_worker.ops.interface import Claim
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.weights.dummy import DummyCheckpoint
+
+Changes = dict[str, Any]  # to the options, by field
+
+_SPLITS = (2, 3, 4, 6, 8, 16, 32)
+_MOST_REMEDIES = 6
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    device_memory: int  # of each device
+    host_memory: int
+    colocated: int = 1
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    budget: int  # of each rank
+    ranks: Sequence[Needs]
+    block_size: int
+    batch_size: int
+    blocks: int = 0
+    context: int = 0
+    problem: str | None = None  # why it does not fit; or if there are blocks, why the context is short
+
+    @property
+    def host_blocks(self) -> int:
+        return min(needs.host_blocks for needs in self.ranks)
+
+    def peak(self, needs: Needs) -> int:
+        return needs.loaded + needs.step + needs.reserves + self.blocks * needs.block_bytes
+
+    def requests_at_once(self, length: int) -> int:
+        return min(self.batch_size, self.blocks // -(-length // self.block_size))
+
+
+def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> MemoryPlan:
+    """All ranks are taken to be on one machine."""
+    claim, checkpoint = Claim(machine.device), DummyCheckpoint(declared_dtype(model))
+    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
+    traits, split = traits_of(claim), Split(options.tensor_parallel_size, options.pipeline_parallel_size)
+    host = machine.host_memory // (machine.colocated * split.ranks)
+    budget = int(memory_fraction(options) * (host if traits.on_host else machine.device_memory // machine.colocated))
+    ranks = []
+    for each in (replace(split, rank=rank) for rank in range(split.ranks)):
+        own = replace(model, share=share_of(model.spec, each))
+        ranks.append(Rank(options, own, each, dtype, foresee(options, own, checkpoint, dtype, traits), traits))
+    needs = [rank.needs(host) for rank in ranks]
+    if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy
+        shared = (rank.outlook.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
+        needs = [replace(each, weights=each.weights - size) for each, size in zip(needs, shared, strict=True)]
+    batch_size = ranks[0].batch_limits(model.context)[1]
+    plan = MemoryPlan(dtype, ranks[0].outlook.cache.dtype, budget, needs, options.block_size, batch_size)
+
+    if (loaded := max(each.loaded for each in needs)) > budget:
+        return replace(plan, problem=f"the loaded model takes {format_size(loaded)} of {format_size(budget)}")
+    try:
+        sizes = [size_cache(options, each, budget - each.loaded, model.context, traits.on_host) for each in needs]
+    except StartupError as error:
+        return replace(plan, problem=str(error).partition(";")[0])
+    least = min(sizes, key=lambda size: size.blocks)
+    return replace(plan, blocks=least.blocks, context=least.context, problem=least.warning)
+
+
+def find_remedies(
+    options: EngineOptions, model: Model, machine: Machine, plan: MemoryPlan
+) -> list[tuple[Changes, MemoryPlan]]:
+    """The fewest changes that serve the whole context, or failing that, a longer one. The mildest come first."""
+    found: list[tuple[Changes, MemoryPlan]] = []
+    partial: list[tuple[Changes, MemoryPlan]] = []
+    ladders = _ladders(options, machine)
+    for count in range(1, 4):
+        for chosen in itertools.combinations(ladders, count):
+            fields = {field for ladder in chosen for field in ladder[0]}
+            if any(changes.keys() <= fields for changes, _ in found):
+                continue
+            for changes, tried in _attempts(options, model, machine, chosen):
+                if not tried.problem:
+                    found.append((changes, tried))
+                    break
+                if tried.context > max([plan.context, *(each.context for _, each in partial)]):
+                    partial.append((changes, tried))
+        if len(found) >= _MOST_REMEDIES // 2:
+            break
+    return found[:_MOST_REMEDIES] or partial[-_MOST_REMEDIES:]
+
+
+def _attempts(
+    options: EngineOptions, model: Model, machine: Machine, ladders: Sequence[list[Changes]]
+) -> Iterator[tuple[Changes, MemoryPlan]]:
+    for steps in itertools.product(*ladders):
+        changes = {field: value for step in steps for field, value in step.items()}
+        changed = replace(options, **changes)
+        try:
+            context = changed.max_model_len or model.spec.max_positions
+            yield changes, plan_memory(changed, replace(model, context=context), machine)
+        except StartupError:  # such as a split that the heads do not allow
+            continue
+
+
+def _ladders(options: EngineOptions, machine: Machine) -> list[list[Changes]]:
+    """For each option that saves memory, its values from the mildest on."""
+    on_host = traits_of(Claim(machine.device)).on_host
+    values: dict[str, list[Any]] = {
+        "kv_cache_memory": [None] * (options.kv_cache_memory is not None),
+        "memory_fraction": [0.95] * (memory_fraction(options) < 0.95),
+        "swap_space": [0] * bool(on_host and options.swap_space),
+        "dtype": ["bfloat16"] * (options.dtype in ("auto", "float32")),
+        "max_batch_tokens": [128 if on_host else 1024],
+        "kv_cache_dtype": ["int8"] * (options.kv_cache_dtype == "auto"),
+        "quantize": ["int8", "int4"],
+        "tensor_parallel_size": [size for size in _SPLITS if size > options.tensor_parallel_size and not on_host],
+        "pipeline_parallel_size": [
+            size for size in _SPLITS[:3] if size > options.pipeline_parallel_size and not on_host
+        ],
+        "max_model_len": [None] * (options.max_model_len is not None),
+    }
+    return [[{field: value} for value in ladder] for field, ladder in values.items() if ladder]

@@ -1,0 +1,122 @@
+"""Measures the largest step that the scheduler can build, and gives the KV cache what is left."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import astuple, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokenloom.sizes import format_size
+from tokenloom.tokens import Sampling
+from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
+from tokenloom_worker.memory.needs import ALTERNATIVES, LISTED_TOKENS, Rank
+from tokenloom_worker.ops.interface import Device, SamplingBatch
+from tokenloom_worker.parallel.world import World
+from tokenloom_worker.runner.batch import build_step
+from tokenloom_worker.runner.stage import Stage
+from tokenloom_worker.scheduling.plan import Draw, Features, Scoring, Slice
+from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.weights.cache import default_folder
+
+log = logging.getLogger(__name__)
+
+_EVERY_FILTER = (0.9, 1000, 0.99, 0.001, 1.1, 0.5)  # a row of `SamplingBatch.settings`
+
+
+def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limits], Stage]) -> Limits:
+    """Every rank calls this once its weights are loaded, and all get the same limits."""
+    options, context = rank.options, rank.model.context
+    needs, free = rank.needs(device.host_memory()), device.free_memory(memory_fraction(options))
+
+    def agreed(blocks: int, context: int) -> Limits:
+        own = Limits(blocks, options.block_size, context, *rank.batch_limits(context), needs.host_blocks)
+        return Limits(*map(min, zip(*world.collect(astuple(own)), strict=True)))
+
+    # First by the estimate, since a host kills the process that finds out by trying.
+    size_cache(options, needs, free, context, device.on_host)
+    limits = agreed(0, min(context, free // needs.block_bytes * options.block_size))
+    limits = replace(limits, blocks=-(-limits.max_batch_tokens // limits.block_size), host_blocks=0)
+    record = _record_path(rank, device, limits)
+    peak = _recall(record)
+    if any(world.collect(peak is None)):
+        log.info("running the largest step, to measure its memory")
+        with world.first_steps(options.step_timeout):
+            peak = device.peak_memory(lambda: run_largest_step(build(limits)))
+        peak = max(peak - limits.blocks * needs.block_bytes, 0)
+        _remember(record, peak)
+    assert peak is not None
+    log.info("the largest step takes %s; the plan says %s", format_size(peak), format_size(needs.step))
+
+    # A host's allocator may serve the trial from pages that it already held.
+    step = max(peak, needs.step) if device.on_host else peak
+    size = size_cache(options, replace(needs, activations=step, logits=0, image_work=0), free, context, device.on_host)
+    if size.warning:
+        log.warning("%s", size.warning)
+    return agreed(size.blocks, size.context)
+
+
+def run_largest_step(stage: Stage) -> None:
+    """A full batch, with every token scored and every draw filtered and edited. It spoils the caches.
+
+    All ranks call it together. Sequences share blocks, so a small cache will do.
+    """
+    limits, device, spec, images = stage.limits, stage.device, stage.decoder.spec, stage.inputs.images
+    context, size, prompt = limits.max_model_len, limits.max_batch_size, stage.inputs.dummy_prompt
+    if stage.encoder:
+        stage.encoder.run_dummies()
+    blocks = [index % limits.blocks for index in range(-(-context // limits.block_size))]
+    # Long keys cost a CPU seconds. Its kernel's memory does not depend on them, and the twin's only on the longest.
+    long = int(device.kernels == "reference" or "attention" in device.fallbacks) if device.on_host else size
+    slices, token_ids, spare = [], [], limits.max_batch_tokens - size
+    for index in range(size):
+        length = 1 + min(spare, context - 1)
+        spare -= length - 1
+        tokens, start = list(prompt[:length]), context - length if index < long else 0
+        draw = Draw(Sampling(max_tokens=1, logprobs=ALTERNATIVES), 0, length, length)
+        features = [Features(row, 0, 1) for row in range(length)] if images and images.max_images else []
+        opened = start + length if spec.open_prompt else 0
+        slices.append(Slice(start, tokens, blocks, draw, Scoring(0, tokens[1:], ALTERNATIVES), 0, opened, features))
+        token_ids += tokens
+    step = build_step(0, slices, token_ids, range(size), limits, [], spec.vocab_size)
+    outputs = stage.forward(step)
+    if stage.last:
+        edits = min(context + LISTED_TOKENS, spec.vocab_size)
+        sampling = SamplingBatch(
+            np.array([_EVERY_FILTER] * size),
+            np.arange(size + 1, dtype=np.int32) * edits,
+            np.tile(np.arange(edits, dtype=np.int32), size),
+            np.full(size * edits, -0.1, np.float32),
+            np.ones(size * edits, np.bool_),
+        )
+        device.queue.download(stage.finish(step, *outputs, sampling))()
+    device.queue.wait()
+
+
+def _record_path(rank: Rank, device: Device, limits: Limits) -> Path | None:
+    """A CPU takes seconds for the step, so its figure is kept. Elsewhere the step also compiles what will serve."""
+    options, model, images = rank.options, rank.model, rank.model.inputs.images
+    if not device.on_host or not options.weight_cache:
+        return None
+    software = (torch.__version__, Path(__file__).stat().st_mtime_ns, device.name, device.kernels, device.fallbacks)
+    inputs = images and (images.settings, images.max_images, images.max_pixels)
+    facts = (software, model.config.values, model.share, rank.split.shards, rank.dtype, rank.outlook, limits, inputs)
+    folder = Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
+    return folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.peak"
+
+
+def _recall(path: Path | None) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        if path and (text := path.read_text()).endswith("\n"):  # or it was cut short
+            return int(text)
+    return None
+
+
+def _remember(path: Path | None, peak: int) -> None:
+    with contextlib.suppress(OSError):  # the next start measures again
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{peak}\n")
