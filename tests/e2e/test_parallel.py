@@ -177,3 +177,12 @@ def test_a_collective_that_hangs_at_its_first_use_ends_the_start(tiny, tmp_path)
 
 def test_an_impossible_split_is_one_line(tiny):
     assert "can be 1, 2, 6" in error_line(run_command("serve", tiny, TENSOR, 4, "--port=0", "--http-port=0"))
+
+
+def test_a_quantized_pipeline_answers_as_one_process_and_says_what_it_holds(tmp_path):
+    model = save_tiny(tmp_path, "llama", tie_word_embeddings=True)
+    [single] = run(engine_for(model, quantize="int4", kv_cache_dtype="int8"), request(PROMPTS[3], 12, temperature=0))
+    with Server("serve", model, PIPELINE, 2, "--quantize", "int4", "--kv-cache-dtype", "int8") as server:
+        [listed] = server.ready().client.list_models()
+        assert (listed.quantization, listed.kv_cache_dtype) == ("int4", "int8")
+        assert list(answer(server, PROMPTS[3], temperature=0).choices[0].token_ids) == single.tokens

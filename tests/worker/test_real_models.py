@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
 from tests.support.instruction_sets import needs_kernels
+from tests.support.quantized import FLOATS, save_bitsandbytes
 
 # Pythia's own float32 noise is near 1e-3.
 TOLERANCES = {
@@ -73,3 +74,18 @@ def test_the_error_in_sixteen_bits_is_no_worse_than_that_of_transformers(model, 
     our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
     print(f"mean logprob error: ours {our_error:.4f}, transformers {their_error:.4f}")
     assert our_error <= their_error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}],
+    ids=["nf4", "int8"],
+)
+def test_smollm2_saved_with_bitsandbytes_serves_the_weights_that_it_restores(tmp_path, settings):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    oracle, texts = save_bitsandbytes(model, tmp_path, torch.bfloat16, **settings), prompts(model)[-2:]
+    assert_matches_oracle(engine_for(tmp_path, **FLOATS), oracle, texts, 8)
+    [answer] = run(engine_for(tmp_path), request(texts[1], 1, prompt_logprobs=0))
+    ours = torch.tensor([score.logprob for score in answer.prompt_logprobs[1:]])
+    assert (ours - oracle_logprobs(oracle, texts[1])[range(len(ours)), texts[1][1:]]).abs().mean() < 0.1

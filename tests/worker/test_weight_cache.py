@@ -16,6 +16,7 @@ from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
 from tokenloom_worker.models.families import describe
 from tokenloom_worker.models.spec import Projection
 from tokenloom_worker.weights.cache import Converted, WeightCache
+from tokenloom_worker.weights.cache_file import MappedTensors
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
 STORED = Path(__file__).parents[1] / "stored/weight-cache-1"
@@ -166,3 +167,23 @@ def test_entries_of_format_1_still_open(start, monkeypatch, kernels):
     engine = engine_for(STORED / "model", weight_cache_dir=str(start.cache))
     assert start.reads == []
     assert_matches_oracle(engine, load_oracle(STORED / "model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=0.05)
+
+
+@pytest.mark.parametrize(("mode", "tolerance"), [("int8", 0.05), ("int4", 0.4), ("nf4", 0.4)])
+def test_quantized_entries_of_format_1_still_open(start, monkeypatch, mode, tolerance):
+    """As above, in the reference layout."""
+    monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "reference")
+    monkeypatch.setattr("tokenloom_worker.weights.cache.source_state", lambda _: "unchanged")
+    monkeypatch.setattr("tokenloom_worker.weights.cache._location", lambda path: path.name.encode())
+    shutil.copytree(STORED / "quantized", start.cache)
+    engine = engine_for(STORED / "model", weight_cache_dir=str(start.cache), quantize=mode)
+    assert start.reads == []
+    assert_matches_oracle(engine, load_oracle(STORED / "model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=tolerance)
+
+
+def test_a_damaged_entry_is_verified_once(start, monkeypatch):
+    start()
+    [entry], verified, verify = start.entries, [], MappedTensors.verify
+    entry.write_bytes(entry.read_bytes()[:-4] + b"oops")
+    monkeypatch.setattr(MappedTensors, "verify", lambda self: verified.append(self) or verify(self))
+    assert (start()[0], len(verified)) == (True, 1)

@@ -8,11 +8,10 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Rounding, round_up
 from tokenloom_worker.weights.checkpoint import Shapes
-from tokenloom_worker.weights.formats.storage import Module, Opened, Storage, unsigned
+from tokenloom_worker.weights.formats.storage import CACHED_FLOATS, Module, Opened, Storage, unsigned
 
 _GROUP = 32
 _EXTREME_LEVELS = (8.0, 7.0, 7.5, 8.5)  # tried for a group's largest weight; the first wins a tie
-_GROUPS_AT_ONCE = 4096  # for each thread, so that the search stays in its cache
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,9 @@ class Searched(Storage):
         own = range(inputs.start - inputs.start % _GROUP, min(round_up(inputs.stop, _GROUP), module.depth))
 
         def read(rows: slice) -> Codes:
-            weights = module.floats(rows, own)
-            groups = (functional.pad(weights, (0, -len(own) % _GROUP)) if len(own) % _GROUP else weights).view(
-                -1, _GROUP
-            )
-            found = map(_search, groups.split(_GROUPS_AT_ONCE * torch.get_num_threads()))
+            weights, padding = module.floats(rows, own), -len(own) % _GROUP
+            groups = (functional.pad(weights, (0, padding)) if padding else weights).view(-1, _GROUP)
+            found = map(_search, groups.split(CACHED_FLOATS // _GROUP * torch.get_num_threads()))
             codes, scales = (torch.cat(each).view(len(weights), -1) for each in zip(*found, strict=True))
             return Codes(self.coding, codes[:, : len(own)], scales)
 

@@ -14,7 +14,15 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.codes import CODEBOOKS, Codes, Coding, round_up
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
-from tokenloom_worker.weights.formats.storage import Module, Opened, Settings, Storage, outlier_rounding, unsigned
+from tokenloom_worker.weights.formats.storage import (
+    CACHED_FLOATS,
+    Module,
+    Opened,
+    Settings,
+    Storage,
+    outlier_rounding,
+    unsigned,
+)
 
 THRESHOLD = 6.0
 _BLOCK = 64
@@ -184,11 +192,13 @@ def _nearest(values: Tensor, levels: Tensor) -> Tensor:
     if len(levels) > 16:
         return codes.byte()[torch.bucketize(values, bounds)]
     # Comparisons vectorize, and a search does not. Each bound that a value passes moves it on to the next code.
-    found = torch.full_like(values, int(codes[0]), dtype=torch.uint8)
-    passed = torch.empty_like(values, dtype=torch.bool)
-    for bound, change in zip(bounds.tolist(), (codes.diff() % 256).tolist(), strict=True):
-        found.add_(torch.gt(values, bound, out=passed).view(torch.uint8), alpha=change)
-    return found
+    found = []
+    for piece in values.flatten().split(CACHED_FLOATS * torch.get_num_threads()):
+        code, passed = torch.full_like(piece, int(codes[0])), torch.empty_like(piece)
+        for bound, change in zip(bounds, codes.diff().tolist(), strict=True):
+            code.add_(torch.gt(piece, bound, out=passed), alpha=change)
+        found.append(code.to(torch.int8))
+    return torch.cat(found).view(torch.uint8).view(values.shape)
 
 
 def _nested_levels() -> Tensor:

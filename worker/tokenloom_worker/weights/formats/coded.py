@@ -129,12 +129,13 @@ def _fuse(storage: Storage, opened: Mapping[str, tuple[Module, Opened]], ops: Op
     bias = read_bias(source, module.checkpoint)
     if inputs.offset is not None:
         bias = torch.zeros(source.width) if bias is None else bias.clone()
-    places, first = torch.arange(source.width) if source.order is None else source.order.argsort(), 0
+    places, first = None if source.order is None else source.order.argsort(), 0
     for name, run in source.runs():
         module, reader = opened[name]
         for rows in module.pieces(run):
             piece = _cut(reader.read(rows), reader.first, module, columns, coding)
-            target = places[first : (first := first + len(piece.codes))]
+            stacked = slice(first, first := first + len(piece.codes))
+            target = stacked if places is None else places[stacked]
             codes[target], scales[target] = piece.codes, piece.scales
             if zeros is not None and piece.zeros is not None:
                 zeros[target] = piece.zeros

@@ -19,6 +19,7 @@ from tokenloom_worker.weights.linear import LinearSource
 T = TypeVar("T")
 
 LAYER_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out")
+CACHED_FLOATS = 1 << 16  # for each thread, so that many passes over them stay in its cache
 _WEIGHTS_AT_ONCE = 1 << 21
 
 
