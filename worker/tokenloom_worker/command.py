@@ -1,4 +1,4 @@
-"""`tokenloom worker` and `tokenloom doctor`. Every command imports this file, so it imports nothing heavy."""
+"""`tokenloom worker`, `plan`, `doctor` and `quantize`. Every command imports this file, so it imports nothing heavy."""
 
 import importlib.util
 import os
@@ -10,6 +10,7 @@ from tokenloom.flags import Command
 from tokenloom.options import DoctorOptions, EngineOptions, PlanOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
+from tokenloom_worker.calibration.options import LoadingOptions, QuantizeOptions
 from tokenloom_worker.parallel.split import find_split
 
 
@@ -64,6 +65,17 @@ def _plan(engine: EngineOptions, options: PlanOptions) -> None:
     report(engine, options)
 
 
+def _quantize(options: QuantizeOptions, loading: object) -> None:
+    _require("torch", "numpy", "safetensors", "huggingface_hub")
+    from tokenloom_worker.calibration.console import run
+
+    configure_logging("quantize", "info")
+    run(options, EngineOptions(**vars(loading)))
+
+
 COMMAND = Command("Run one worker.", (EngineOptions, ProcessOptions, WorkerOptions), _run)
 PLAN = Command("Show what fits in memory, from a model's config alone.", (EngineOptions, PlanOptions), _plan)
 DOCTOR = Command("Check this machine's kernels against the reference, and time them.", (DoctorOptions,), _doctor)
+QUANTIZE = Command(
+    "Calibrate on a text, and write a quantized checkpoint.", (QuantizeOptions, LoadingOptions), _quantize
+)

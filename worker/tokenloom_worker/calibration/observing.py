@@ -1,0 +1,84 @@
+"""Gathers what calibration needs to know of one layer's activations."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.calibration.walk import Walk
+from tokenloom_worker.fetching import Fetched
+from tokenloom_worker.models.decoder import Decoder
+from tokenloom_worker.ops.interface import Activation, LayerCache
+from tokenloom_worker.weights.linear import LinearWeight
+
+MATRICES = ("qkv", "attention_out", "mlp_in", "mlp_out")
+_SAMPLE_ROWS = 512
+_LOUDEST = 4.0  # times the median token's length
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a matrix was given."""
+
+    tokens: int
+    peaks: Tensor  # [inputs] the largest magnitudes
+    moments: Tensor  # [inputs, inputs] the mean product of each pair
+    sample: Tensor  # [some tokens, inputs]
+
+    def divided(self, factors: Tensor) -> "Inputs":
+        moments = (self.moments / factors).div_(factors[:, None])
+        return Inputs(self.tokens, self.peaks / factors, moments, self.sample / factors)
+
+
+@dataclass(frozen=True)
+class Observed:
+    inputs: dict[str, Inputs]  # by matrix
+    cache_peaks: Tensor  # [2, KV heads, head size] of keys at any position, and of values
+
+
+class _Watched:
+    """A `LinearWeight` that takes notes."""
+
+    def __init__(self, weight: LinearWeight, tokens: int) -> None:
+        self._weight, self._tokens = weight, tokens
+        self._peaks: list[Tensor] = []
+        self._sample: list[Tensor] = []
+        self._moments: Tensor | None = None
+        self._draws = torch.Generator().manual_seed(0)
+        self.nbytes, self.lookup = weight.nbytes, weight.lookup
+
+    def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
+        rows = x.float()
+        self._peaks.append(rows.abs().amax(0))
+        # A few tokens, the first above all, are thousands of times larger than the rest, and would decide alone.
+        lengths = rows.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        rows = rows * (_LOUDEST * lengths.median() / lengths).clamp(max=1)
+        self._moments = rows.T @ rows if self._moments is None else self._moments.addmm_(rows.T, rows)
+        drawn = torch.randperm(len(x), generator=self._draws)[: -(-len(x) * _SAMPLE_ROWS // self._tokens)]
+        self._sample.append(rows[drawn.to(x.device)])
+        return self._weight.apply(x, activation, residual)
+
+    def inputs(self) -> Inputs:
+        assert self._moments is not None
+        peaks = torch.stack(self._peaks).amax(0)
+        return Inputs(self._tokens, peaks, self._moments.div_(self._tokens), torch.cat(self._sample))
+
+
+def observe(walk: Walk, fetched: Fetched, tokens: int) -> Observed:
+    """Advances the walk, of so many tokens, through the one layer that `fetched` holds."""
+    decoder = fetched.network
+    assert isinstance(decoder, Decoder)
+    [(index, layer)] = decoder.layers.items()
+    watched = {name: _Watched(getattr(layer, name), tokens) for name in MATRICES}
+    turning, peaks = decoder.spec.rotary.size if decoder.spec.rotary else 0, []
+
+    def watch(cache: LayerCache, slots: Tensor) -> None:
+        size = cache.keys.shape[2]
+        keys, values = (each[slots // size, :, slots % size].float().abs() for each in (cache.keys, cache.values))
+        # A pair's length is what either of its elements reaches at some position, within the windows or past them.
+        keys[..., :turning] = torch.hypot(*keys[..., :turning].tensor_split(2, dim=2)).repeat(1, 1, 2)
+        peaks.append(torch.stack([keys.amax(0), values.amax(0)]))
+
+    watching = replace(decoder, layers={index: replace(layer, **watched)})  # type: ignore[arg-type]
+    walk.advance(replace(fetched, network=watching), watch)
+    return Observed({name: each.inputs() for name, each in watched.items()}, torch.stack(peaks).amax(0))

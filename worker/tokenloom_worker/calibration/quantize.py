@@ -1,0 +1,129 @@
+"""The course of `tokenloom quantize`: calibrate and write layer by layer, then load the result and measure it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom.presets import apply_preset, find_preset
+from tokenloom_worker.calibration.documents import read_documents
+from tokenloom_worker.calibration.folding import StoredLayer
+from tokenloom_worker.calibration.layers import quantize_layer
+from tokenloom_worker.calibration.observing import observe
+from tokenloom_worker.calibration.options import QuantizeOptions
+from tokenloom_worker.calibration.output import MODEL_FILES, TOKENIZER_FILES, Draft, drafting
+from tokenloom_worker.calibration.quality import Quality, compare
+from tokenloom_worker.calibration.schemes import Scheme, choose_scheme
+from tokenloom_worker.calibration.walk import Opened, Walk
+from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
+from tokenloom_worker.discovery import Model, find_model
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import find_family
+from tokenloom_worker.models.network import Network
+from tokenloom_worker.models.parts import Blueprint
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.text.files import tokenizer_source
+from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.hub import HubSettings
+from tokenloom_worker.weights.source import open_source, read_json
+
+Progress = Callable[[str, int, int], None]  # what is being done, the layers done, and all layers
+
+
+@dataclass(frozen=True)
+class Report:
+    bytes_before: int  # of the weight files
+    bytes_after: int
+    calibration_tokens: int
+    scored_tokens: int
+    quality: Quality
+
+
+@torch.no_grad()
+def quantize(options: QuantizeOptions, loading: EngineOptions, progress: Progress = lambda *_: None) -> Report:
+    """Of `loading`, all counts but the model's name."""
+    if not (options.model and options.out and options.text):
+        raise StartupError("give a model, a folder and a file: tokenloom quantize MODEL OUT --text FILE")
+    preset, loading = find_preset(options.model), apply_preset(replace(loading, model=options.model))
+    documents = read_documents(options.text, options.text_encoding)
+    with drafting(Path(options.out).expanduser()) as draft:
+        model = _find_original(loading)
+        scheme = choose_scheme(options, model)
+        text = model.inputs.text.processor(model.source, model.config, model.spec.vocab_size, loading, preset)
+        encoder = open_encoder(options.model, model.spec, text)
+        calibration, held_out = draw_windows(documents, encoder, model.spec, options)
+        del documents
+        draft.copy(tokenizer_source(model.source, loading), TOKENIZER_FILES, "tokenizer_config.json")
+        draft.copy(model.source, (*MODEL_FILES, "chat_template.jinja"), "config.json")
+
+        context = max(map(len, calibration + held_out))
+        original = Opened.of(loading, replace(model, context=context))
+        before = Walk(original, held_out)
+        head = _write(draft, original, scheme, calibration, before, progress)
+
+        serving = replace(loading, model=str(draft.folder), subfolder=None, variant=None)
+        serving = replace(serving, kv_cache_dtype=options.kv_scales or "auto", max_model_len=context)
+        result = Opened.of(serving, find_model(serving, Split()))
+        after, layers = Walk(result, held_out), model.spec.layers
+        for index in range(layers):
+            progress("measuring", index, layers)
+            after.advance(fetched := result.load(range(index, index + 1)))
+        quality = compare(before.logits(head), after.logits(fetched.network), before.targets())
+        progress("measuring", layers, layers)
+        if not math.isfinite(quality.divergence):
+            raise StartupError(f"the model's logits are not finite in {options.scheme}, so nothing was written")
+        sizes = (sum(path.stat().st_size for path in each.weights.checkpoint.paths) for each in (original, result))
+        return Report(next(sizes), next(sizes), sum(map(len, calibration)), len(before.targets()), quality)
+
+
+def _find_original(loading: EngineOptions) -> Model:
+    source = open_source(loading.model, HubSettings.of(loading), loading.subfolder)
+    values = read_json(source, "config.json") or {}
+    for key in ("quantization_config", "quantization_bit", "wbits"):
+        if values.get(key) not in (None, 0, 32):
+            raise StartupError(f"{source.name} is quantized already (its config.json has {key}); give its original")
+    if values and not find_family(Config(values)):
+        raise StartupError(f"{values['model_type']} has no family here, so it cannot be calibrated")
+    return find_model(loading, Split())
+
+
+def _write(
+    draft: Draft, original: Opened, scheme: Scheme, windows: Sequence[Window], held_out: Walk, progress: Progress
+) -> Network:
+    """Takes `held_out` along through the original's layers, and returns the last, which has the head."""
+    model, checkpoint, place = original.weights.model, original.weights.checkpoint, original.weights.device.place
+    names, spec, walk = model.build, model.spec, Walk(original, windows)
+    assert isinstance(names, TensorNames)
+    files = find_weight_files(model.source, original.weights.options.variant)
+    unwritten = {name.removeprefix(names.prefix): name for file in files for name in file.outlines()}
+    blueprint = Blueprint(spec, names, model.share, stores_head=True)
+
+    def add(tensors: dict[str, Tensor]) -> None:
+        first = next(name for name in unwritten if name.startswith(f"{names.layer.path.format(index)}."))
+        prefix = unwritten[first].removesuffix(first)
+        for name, tensor in tensors.items():
+            draft.add(prefix + name, tensor)
+            unwritten.pop(name.removesuffix("_packed"), None)
+
+    for index in range(spec.layers):
+        progress("calibrating", index, spec.layers)
+        held_out.advance(fetched := original.load(range(index, index + 1)))
+        seen = observe(walk, fetched, sum(map(len, windows)))
+        add(quantize_layer(StoredLayer(blueprint, index, checkpoint, place), seen, scheme, checkpoint.dtype))
+    progress("calibrating", spec.layers, spec.layers)
+    for file in files:
+        for stored in file.outlines():
+            if stored.removeprefix(names.prefix) in unwritten:
+                with file.open(stored) as tensor:
+                    draft.add(stored, tensor[...])
+    config = read_json(model.source, "config.json") or {}
+    if scheme.cache:  # compressed-tensors finds the shape of the scales by this key, which OPT lacks
+        config["num_key_value_heads"] = spec.attention.kv_heads
+    draft.finish(config | {"quantization_config": scheme.config(names)})
+    return fetched.network

@@ -1,0 +1,109 @@
+"""What each scheme rounds to, which models it can be written for, and its spelling in compressed-tensors."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.calibration.options import QuantizeOptions
+from tokenloom_worker.discovery import Model
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.codes import LARGEST
+
+_GROUPS = (128, 64, 32)
+_CACHE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Every scheme is symmetric."""
+
+    format: str
+    bits: int = 8
+    floating: bool = False
+    activations: Literal["token", "static"] | None = None
+    group: int | None = None
+    cache: torch.dtype | None = None
+
+    @property
+    def largest(self) -> float:
+        return LARGEST[torch.float8_e4m3fn] if self.floating else 2.0 ** (self.bits - 1) - 1
+
+    @property
+    def least(self) -> float:
+        """Kernels may negate a byte, so -128 is left unused."""
+        return -self.largest - (self.bits == 4)
+
+    def tensors(self, levels: Tensor, steps: Tensor) -> dict[str, Tensor]:
+        """Of one module."""
+        if self.format != "pack-quantized":
+            return {"weight": levels.to(torch.float8_e4m3fn if self.floating else torch.int8), "weight_scale": steps}
+        codes = (levels + 2 ** (self.bits - 1)).to(torch.uint8)
+        packed = codes[:, ::2] | codes[:, 1::2] << 4 if self.bits == 4 else codes
+        words = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
+        return {"weight_packed": words, "weight_scale": steps, "weight_shape": torch.tensor(levels.shape)}
+
+    def config(self, names: TensorNames) -> dict[str, Any]:
+        weights = _arguments(self.bits, self.floating, "group" if self.group else "channel", self.group)
+        strategy = {"token": "token", "static": "tensor", None: None}[self.activations]
+        group = {"targets": ["Linear"], "format": self.format, "weights": weights}
+        # transformers may give the head its usual name in place of the stored one.
+        kept = dict.fromkeys([names.head.module, "lm_head", *(names.projections or ())])
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": self.format,
+            "config_groups": {
+                "group_0": group | {"input_activations": strategy and _arguments(8, self.floating, strategy)}
+            },
+            "ignore": [rf"re:(.*\.)?{re.escape(module)}$" for module in kept],
+            "kv_cache_scheme": self.cache and _arguments(8, self.cache.is_floating_point, "attn_head"),
+        }
+
+
+_SCHEMES = {
+    "w8a8": Scheme("int-quantized", activations="token"),
+    "w8a8-static": Scheme("int-quantized", activations="static"),
+    "w8a16": Scheme("pack-quantized"),
+    "w4a16": Scheme("pack-quantized", bits=4),
+    "fp8": Scheme("float-quantized", floating=True, activations="token"),
+}
+
+
+def choose_scheme(options: QuantizeOptions, model: Model) -> Scheme:
+    """Refuses what transformers could not load."""
+    names, spec, kind = model.build, model.spec, model.config.values["model_type"]
+    assert isinstance(names, TensorNames)
+    if names.within:
+        raise StartupError(f"{kind} takes images, which a text cannot calibrate; serve it with --quantize instead")
+    if names.layer.qkv.transposed:
+        raise StartupError(
+            f"{kind} keeps its weights in Conv1D modules, which compressed-tensors cannot hold; "
+            "serve it with --quantize instead"
+        )
+    if options.kv_scales and not names.layer.qkv.modules[-1].endswith(".v_proj"):
+        raise StartupError(
+            f"--kv-scales cannot be written for {kind}, since transformers reads none beside its fused "
+            f"{names.layer.qkv.modules[0]}; leave it out, and serve with --kv-cache-dtype {options.kv_scales}"
+        )
+    scheme = replace(_SCHEMES[options.scheme], cache=_CACHE_TYPES.get(options.kv_scales or ""))
+    if scheme.bits == 8:
+        if options.group_size:
+            raise StartupError(f"--group-size is for --scheme w4a16; {options.scheme} has a scale for each output")
+        return scheme
+    depths = sorted({spec.hidden_size, spec.mlp.width, spec.attention.heads * spec.attention.head_size})
+    for group in [options.group_size] if options.group_size else _GROUPS:
+        if not any(depth % group for depth in depths):
+            return replace(scheme, group=group)
+    raise StartupError(
+        f"the matrices of this model have {' and '.join(map(str, depths))} inputs, which groups of {group} do not "
+        "divide; give a --group-size that does, or take an 8-bit --scheme"
+    )
+
+
+def _arguments(bits: int, floating: bool, strategy: str, group: int | None = None) -> dict[str, Any]:
+    kind = {"num_bits": bits, "type": "float" if floating else "int", "symmetric": True}
+    return kind | {"strategy": strategy, "group_size": group, "dynamic": strategy == "token"}
