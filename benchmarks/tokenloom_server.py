@@ -1,6 +1,7 @@
-"""tokenloom on its default flags, timed from a client through router and worker."""
+"""tokenloom on its default flags but `--quantize`, timed from a client through router and worker."""
 
 import contextlib
+import http.client
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import psutil
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.peer_files import width
 from benchmarks.workloads import Contender, Workload
 from tokenloom.cli.serve import free_ports
 from tokenloom.client import Client
@@ -25,10 +28,12 @@ class Server:
     address: str
     model: Model
     process: psutil.Process
+    quantize: str | None
+    weight_bytes: float
 
-    @property
-    def contender(self) -> Contender:
-        return Contender("tokenloom", f"{self.model.dtype}, {self.model.workers[0].kernels}", self._seconds)
+    def contender(self, folder: Path, engine: str = "tokenloom") -> Contender:
+        settings = (self.quantize or self.model.dtype, width(self.weight_bytes, folder), self.model.workers[0].kernels)
+        return Contender(engine, ", ".join(settings), self._seconds)
 
     def peak_memory(self) -> dict[str, int]:
         """The most bytes that were ever resident, by role. Linux only."""
@@ -44,12 +49,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model: str) -> Iterator[Server]:
-    [port] = free_ports(1)
+def serve(model: str, quantize: str | None = None) -> Iterator[Server]:
+    port, http_port = free_ports(2)
     address = f"127.0.0.1:{port}"
-    with subprocess.Popen(
-        [sys.executable, "-m", "tokenloom", "serve", model, f"--port={port}", "--http-port=0"]
-    ) as process:
+    flags = [f"--port={port}", f"--http-port={http_port}", *([f"--quantize={quantize}"] if quantize else [])]
+    with subprocess.Popen([sys.executable, "-m", "tokenloom", "serve", model, *flags]) as process:
         try:
             models: list[Model] = []
             while not models:
@@ -58,6 +62,14 @@ def serve(model: str) -> Iterator[Server]:
                 time.sleep(0.5)
                 with contextlib.suppress(UnavailableError), Client(address) as client:
                     models = client.list_models()
-            yield Server(address, models[0], psutil.Process(process.pid))
+            yield Server(address, models[0], psutil.Process(process.pid), quantize, _weight_bytes(http_port))
         finally:
             process.send_signal(signal.SIGINT)
+
+
+def _weight_bytes(port: int) -> float:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    [family] = (each for each in families if each.name.endswith("_weight_bytes"))
+    return sum(sample.value for sample in family.samples)

@@ -8,12 +8,15 @@ from benchmarks.workloads import Contender, Workload
 
 HEADER = ["| workload | engine | tokens/s | range | tokenloom is | best settings |", "|---|---|--:|--:|--:|---|"]
 _HOPELESS = 2.0  # settings that warm up this many times slower than their engine's best are not repeated
+_BEATEN = 1.25  # nor are those whose fastest repeat is this many times slower than another's slowest
 
 
-def measure(contenders: Sequence[Contender], workload: Workload, repeats: int) -> dict[Contender, list[float]]:
+def measure(
+    contenders: Sequence[Contender], workload: Workload, repeats: int, warm_up: Workload | None = None
+) -> dict[Contender, list[float]]:
     """Tokens per second in each repeat, for the best settings of each engine."""
 
-    def rate(contender: Contender) -> float:
+    def rate(contender: Contender, workload: Workload = workload) -> float:
         value = workload.counted_tokens / contender.seconds(workload)
         print(f"  {contender.engine} ({contender.settings}): {value:.1f} tokens/s", file=sys.stderr)
         return value
@@ -24,7 +27,7 @@ def measure(contenders: Sequence[Contender], workload: Workload, repeats: int) -
     warm = {}
     for contender in contenders:
         try:
-            warm[contender] = max(rate(contender) for _ in range(1 + contender.compiles))
+            warm[contender] = max(rate(contender, warm_up or workload) for _ in range(1 + contender.compiles))
         except Exception as error:
             if not contender.compiles:
                 raise
@@ -34,6 +37,8 @@ def measure(contenders: Sequence[Contender], workload: Workload, repeats: int) -
     for _ in range(repeats):
         for contender in kept:
             rates[contender].append(rate(contender))
+        floors = {each: max(min(rates[other]) for other in rivals(each, kept)) for each in kept}
+        kept = [each for each in kept if max(rates[each]) * _BEATEN > floors[each]]
     best = (max(rivals(contender, kept), key=lambda each: statistics.median(rates[each])) for contender in kept)
     return {contender: rates[contender] for contender in best}
 

@@ -15,6 +15,11 @@ class Workload:
         """Output tokens, or prompt tokens where there is no decoding."""
         return self.requests * (self.output_tokens if self.output_tokens > 1 else self.input_tokens)
 
+    @property
+    def quarter(self) -> "Workload":
+        """With the same mix of prompt and decoding."""
+        return Workload(self.requests, self.input_tokens // 4, max(1, self.output_tokens // 4))
+
 
 WORKLOADS = {"solo": Workload(1, 128, 128), "batch": Workload(32, 128, 128), "prefill": Workload(4, 1024, 1)}
 
