@@ -29,3 +29,10 @@ def dtype(request):
     if request.param == "bfloat16" and not torch.cuda.is_available():
         pytest.skip("needs a GPU: Triton's interpreter has no bfloat16")
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def kit(place, dtype):
+    from tests.support.kernel_kit import Kit  # it needs Triton
+
+    return Kit(place, dtype)

@@ -14,29 +14,34 @@ from tokenloom_worker.ops.cuda import kernels as package
 
 ROOT = Path(__file__).parents[2]
 # sm_80 has 163 KiB, but the same tiles must serve sm_86 and sm_89.
-SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
 
 
+def start_compiler(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_ahead", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE)
+
+
+def kernels_of(compiler):
+    lines = compiler.communicate()[0].splitlines()
+    assert compiler.returncode == 0
+    return [json.loads(line) for line in lines]
+
+
 @pytest.fixture(scope="module")
 def compilers():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_ahead"]
-    processes = {
-        chip: subprocess.Popen([*command, str(chip)], cwd=ROOT, env=environment, stdout=subprocess.PIPE)
-        for chip in SHARED_MEMORY
-    }
+    processes = {chip: start_compiler(chip) for chip in (80, 90)}
     yield processes
     for process in processes.values():
         process.kill()
 
 
-@pytest.fixture(scope="module", params=SHARED_MEMORY, ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
 def compiled(request, compilers):
-    lines = compilers[request.param].communicate()[0].splitlines()
-    assert compilers[request.param].returncode == 0
-    return request.param, [json.loads(line) for line in lines]
+    return request.param, kernels_of(compilers[request.param])
 
 
 def test_every_kernel_compiles_within_the_shared_memory(compiled):
@@ -60,3 +65,19 @@ def test_in_real_shapes_keys_are_prefetched_and_no_register_spills(compiled):
 
 def test_all_that_serves_is_compiled_by_the_start_up_check(compiled):
     assert [kernel for kernel in compiled[1] if kernel["phase"] in ("unchecked", "serving")] == []
+
+
+def test_rounded_products_use_the_8_bit_tensor_cores_that_the_chip_has(compiled):
+    chip, kernels = compiled
+    products = [(each["mma"], each["e4m3.e4m3"], each["s8.s8"]) for each in kernels if each["name"] == "_coded_matmul"]
+    assert products == [(True, False, False), (True, chip == 90, False), (True, False, True)]  # nf4, fp8, bnb-int8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("chip", SHARED_MEMORY, ids="sm_{}".format)
+def test_every_coding_and_cache_compiles_within_the_shared_memory_and_before_serving(chip):
+    kernels = kernels_of(start_compiler(chip, "quantized"))
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[chip] or kernel["tf32"]] == []
+    assert [kernel for kernel in kernels if kernel["phase"] in ("unchecked", "serving")] == []
+    assert any(kernel["e4m3.e4m3"] for kernel in kernels) == (chip >= 89)

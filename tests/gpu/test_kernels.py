@@ -7,76 +7,10 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenloom_worker.ops.cuda.kernels.attention import Chip
+from tests.support.kernel_kit import Kit, attend, check_attention
 from tokenloom_worker.ops.cuda.kernels.attention_work import Work
-from tokenloom_worker.ops.cuda.ops import CudaOps
-from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, Probe, SamplingBatch, Sequences
-from tokenloom_worker.ops.reference.ops import ReferenceOps
-
-
-class Kit:
-    def __init__(self, place, dtype):
-        self.place, self.dtype, self.twins = place, dtype, ReferenceOps(place, torch.float32)
-        # So few multiprocessors make each program take several items.
-        self.chip = Chip(torch.cuda.get_device_properties(place).major, multiprocessors=1)
-
-    def ops(self, heads=1, kv_heads=1, size=16, invariant=False, context=1 << 17):
-        probe = Probe(self.dtype, heads, kv_heads, size, 0, context)
-        return CudaOps(self.place, CudaQueue(self.place), probe, self.chip, invariant)
-
-    def rows(self, count, width):
-        """A view with a stride of its own, between NaNs."""
-        room = torch.full((count, width + 5), math.nan, dtype=self.dtype, device=self.place)
-        return room[:, :width].copy_(torch.randn(count, width))
-
-    def floats(self, *shape):
-        return torch.randn(shape).to(self.place)
-
-    def ints(self, values):
-        return torch.tensor(list(values), dtype=torch.int32).to(self.place)
-
-    def close(self, got, expected, ulps=2):
-        tolerance = max(ulps * torch.finfo(self.dtype).eps, 2e-5)
-        assert got.dtype == self.dtype
-        torch.testing.assert_close(got.float(), expected.float(), rtol=tolerance, atol=tolerance)
-
-    def paged(self, ops, kv_heads, size, lengths):
-        """A cache with NaN wherever no key is, and sequences of (queries, keys) on shuffled blocks."""
-        counts = [-(-keys // 16) for _, keys in lengths]
-        starts, blocks = [0, *itertools.accumulate(counts)], torch.randperm(sum(counts) + 1).int().to(self.place)
-        cache = ops.allocate_cache((len(blocks), kv_heads, 16, size), self.dtype)
-        for stored in (cache.keys, cache.values):
-            stored.fill_(math.nan)
-            for (_, keys), start in zip(lengths, starts, strict=False):
-                index = torch.arange(keys, device=self.place)
-                stored[blocks[start + index // 16], :, index % 16] = self.floats(keys, kv_heads, size).to(self.dtype)
-        queries, keys = zip(*lengths, strict=True)
-        return cache, Sequences(self.ints(queries), self.ints(keys), self.ints(starts[:-1]), blocks)
-
-
-@pytest.fixture
-def kit(place, dtype):
-    return Kit(place, dtype)
-
-
-def attend(ops, queries, cache, sequences, rule):
-    return ops.attention(queries, cache, ops.schedule(sequences, len(queries)), rule)
-
-
-def check_attention(
-    kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False, cap=None, opened=None
-):
-    ops = kit.ops(heads, kv_heads, size, invariant)
-    cache, sequences = kit.paged(ops, kv_heads, size, lengths)
-    queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
-    rule = AttentionRule(size**-0.5, window, kit.floats(heads).abs() / 32 if alibi else None, cap)
-    sequences = sequences._replace(open_counts=opened and kit.ints(opened))
-    with sdpa_kernel(SDPBackend.MATH):
-        expected = kit.twins.attention(queries.float().contiguous(), cache, sequences, rule)
-    kit.close(attend(ops, queries, cache, sequences, rule), expected)
+from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, SamplingBatch, Sequences
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def examine(place, monkeypatch):
 
     monkeypatch.setattr(doctor, "open_device", open_small)
     monkeypatch.setattr(doctor, "LARGE", Shape("a toy", 2, 1, 16, 48, 100, context=300, uncached=1))
-    monkeypatch.setattr(doctor, "NARROW_CACHES", ())
+    monkeypatch.setattr(doctor, "NARROW_CACHES", doctor.NARROW_CACHES[:1])
     monkeypatch.setattr("tokenloom_worker.ops.cases._MOST_COPIES", 1)
     monkeypatch.setattr("tokenloom_worker.ops.timing._SAMPLE", 1e-9)
     return lambda: doctor.examine(DoctorOptions("cuda", "float16"))
@@ -49,6 +49,7 @@ def test_doctor_checks_and_times_every_op(examine, capsys):
     assert re.search(r"triton kernels.*\nAt best [\d,.]+ GB/s, and [\d,]+ GFLOP/s", report)
     assert set(re.findall(r"(?m)^(\w+) .* ok +[\d,.]+ ", report)) == set(TRIALS)
     assert set(re.findall(r"(\S+) gated MLP", report)) == {"int8", "int4", "nf4", "bnb-int8", "w8a8", "fp8"}
+    assert "on 300 int8 keys" in report
 
 
 def test_doctor_fails_on_a_wrong_kernel(examine, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that is not there: python -m tests.support.compile_ahead 90
+"""Compiles the Triton kernels for a GPU that is not there: python -m tests.support.compile_ahead 90 [quantized]
 
 Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
 It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
@@ -18,14 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.kernel_kit import CODINGS, E4M3
 from tests.support.simulated_gpu import simulate_gpu
 from tokenloom.options import EngineOptions
 from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.ops.check import TRIALS, Inputs
-from tokenloom_worker.ops.cuda.kernels.attention import Chip
+from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import Probe
+from tokenloom_worker.ops.interface import CacheKind, Probe
 from tokenloom_worker.startup import start_engine
 
 META = torch.device("meta")
@@ -58,7 +59,7 @@ class Compiler:
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         sizes = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK):(\d+)", usage)}
-        found = {word: word in kernel.asm["ptx"] for word in ("mma", "tf32", "cp.async")}
+        found = {word: word in kernel.asm["ptx"] for word in ("mma", "tf32", "cp.async", "e4m3.e4m3", "s8.s8")}
         print(
             json.dumps(
                 {
@@ -73,14 +74,14 @@ class Compiler:
         )
 
 
-def serve(compiler, family, invariant):
+def serve(compiler, family, **options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[family] | {"model_type": family}))
         compiler.phase = f"starting {family}"
-        engine = start_engine(EngineOptions(folder, device="cuda", load_format="dummy", batch_invariant=invariant))
+        engine = start_engine(EngineOptions(folder, device="cuda", load_format="dummy", **options))
     compiler.phase = "serving"
     styles = [{}, {"top_p": 0.5, "logprobs": 1}, {"presence_penalty": 1}, {"prompt_logprobs": 16}, {"logprobs": 0}]
-    for key in range(330):
+    for key in range(330 if "quantize" not in options else 80):
         sampling = Sampling(max_tokens=1 + key % 23, **styles[key % 5 if key % 64 < 30 else 0])
         engine.add(key, TokenRequest([key] * (1 + key * 37 % 700), sampling))
         if key < 70:
@@ -91,8 +92,8 @@ def serve(compiler, family, invariant):
 
 def main():
     patch = pytest.MonkeyPatch()
-    compiler, chip = Compiler(patch, int(sys.argv[1])), Chip(int(sys.argv[1]) // 10, 132)
-    simulate_gpu(patch, META, chip.generation)
+    compiler, chip = Compiler(patch, int(sys.argv[1])), Chip(int(sys.argv[1]), 132)
+    simulate_gpu(patch, META, chip.capability)
 
     def run_trials(tuned, twins, inputs, tolerance):
         for trial in TRIALS.values():
@@ -106,8 +107,38 @@ def main():
     patch.setattr("tokenloom_worker.ops.cuda.device.ignores_batch", lambda *_: True)
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
+    if sys.argv[2:] == ["quantized"]:
+        compile_quantized(compiler, chip)
+    else:
+        compile_plain(compiler, chip)
+
+
+def compile_quantized(compiler, chip):
+    """It takes minutes: a quantized engine, every coding in every type, and the other kinds of cache."""
+    serve(compiler, "llama", quantize="int4", kv_cache_dtype="int8")
+    for name, coding in CODINGS.items():
+        compiler.phase = name
+        for dtype, rows in [(torch.bfloat16, 1), (torch.bfloat16, 101), (torch.float16, 23), (torch.float32, 101)]:
+            given = Inputs(Probe(dtype, 1, 1, 16, 0, 1, codings=(coding,)), META, dtype)
+            ops = CudaOps(META, CudaQueue(META), given.probe, chip)
+            ops.coded_linear(given.rows(rows, 816), ops.pack_codes(given.codes(coding, 16, 816)))
+        TRIALS["coded_embed"](ops, given)
+    for kind, size in [(CacheKind(E4M3), 128), (CacheKind(torch.int8, static=True), 256), (CacheKind(E4M3, True), 80)]:
+        compiler.phase = str(kind)
+        probe = Probe(torch.float16, 8, 2, size, size, 4096, block_size=size // 64 * 32, narrow_cache=kind)
+        for name in ("rotary", "attention"):
+            TRIALS[name](CudaOps(META, CudaQueue(META), probe, chip), Inputs(probe, META, probe.dtype))
+
+
+def compile_plain(compiler, chip):
     for family, invariant in [("llama", False), ("llama", True), ("gpt2", False)]:
-        serve(compiler, family, invariant)
+        serve(compiler, family, batch_invariant=invariant)
+    compiler.phase = "quantized"  # one of each kernel
+    given = Inputs(Probe(torch.bfloat16, 1, 1, 16, 0, 1, codings=(CODINGS["nf4"],)), META, torch.bfloat16)
+    ops = CudaOps(META, CudaQueue(META), given.probe, chip)
+    TRIALS["coded_embed"](ops, given)
+    for name, rows in [("nf4", 1), ("fp8", 1), ("bnb-int8", 101)]:
+        ops.coded_linear(given.rows(rows, 816), ops.pack_codes(given.codes(CODINGS[name], 16, 816)))
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         compiler.phase = str(dtype)
         # The two 16-bit types have the same tiles, and float32 has few.

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.support.inline_ptx import run_inline_ptx
 from tokenloom_worker.ops import devices
 from tokenloom_worker.ops.cuda.device import tune_cuda
 
@@ -96,6 +97,7 @@ def mend_interpreter(patch):
 
     run = interpreter.InterpretedFunction.run
     patch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", run_inline_ptx)
     patch.setattr(interpreter, "_patch_lang", once_per_launch)
     patch.setattr(interpreter.InterpretedFunction, "run", capturable(launch))
 
@@ -114,9 +116,9 @@ def skip_largest_step(patch):
         patch.setattr(f"tokenloom_worker.{module}.run_largest_step", lambda _: None)
 
 
-def simulate_gpu(patch, place="cpu", generation=9):
+def simulate_gpu(patch, place="cpu", capability=90):
     """From here on, `--device cuda` opens the simulation."""
-    chip = SimpleNamespace(name="Simulated GPU", major=generation, multi_processor_count=1)
+    chip = SimpleNamespace(name="Simulated GPU", major=capability // 10, minor=capability % 10, multi_processor_count=1)
     empty, open_device = torch.empty, devices.open_device
     for name in ("set_device", "synchronize", "empty_cache", "graph_pool_handle", "set_sync_debug_mode"):
         patch.setattr(torch.cuda, name, lambda *_: None)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Remap
+from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Remap, round_up
+from tokenloom_worker.ops.cuda.chip import ALIGNED
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -22,7 +24,7 @@ from tokenloom_worker.ops.interface import (
     SamplingBatch,
     Sequences,
 )
-from tokenloom_worker.ops.reference.codes import narrow
+from tokenloom_worker.ops.reference.codes import narrow, round_inputs
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +51,18 @@ class Inputs:
 
     def as_logits(self, values: Tensor) -> Tensor:
         """With the aligned rows that a head gives them."""
-        return functional.pad(values, (0, -values.shape[1] % 16)).to(self.place, self.activation_dtype)[
-            :, : values.shape[1]
-        ]
+        width = values.shape[1]
+        padded = functional.pad(values, (0, round_up(width, ALIGNED) - width))
+        return padded.to(self.place, self.activation_dtype)[:, :width]
+
+    def rows_for(self, codes: Codes, count: int) -> Tensor:
+        """Some values are outliers. None lies so near a tie that two right kernels could round it differently."""
+        x = (self.normal(count, codes.codes.shape[1]) * 2.5).to(self.activation_dtype).float()
+        if rounding := codes.coding.rounding:
+            error = x - (rounded := round_inputs(x, rounding, codes.input_step))
+            moved = round_inputs(x + error / 256, rounding, codes.input_step) - rounded
+            x[moved.abs() > error.abs() + x.abs() / 4096] = 0
+        return x.to(self.place, self.activation_dtype)
 
     def indices(self, *values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.place)
@@ -112,29 +123,40 @@ def failing_ops(tuned: Ops, twins: Ops, inputs: Inputs, tolerance: float) -> lis
             expected = trial(twins, replace(inputs))
         try:
             for got, wanted in zip(trial(tuned, replace(inputs)), expected, strict=True):
-                # A value stored in 8 or 16 bits may round the other way.
-                allowed = max(tolerance, torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
-                allowed += 0.01 if wanted.dtype == torch.int8 else 0
-                if got.shape != wanted.shape:
-                    raise ValueError(f"its shape is {list(got.shape)}, not {list(wanted.shape)}")
-                off = float((got.float() - wanted.float()).abs().max())
-                if not off <= allowed * float(wanted.float().abs().max()):
-                    raise ValueError(f"it is off by {off:.3g}")
+                _compare(got, wanted, tolerance)
         except Exception as error:
             log.error("the tuned %s op failed its check, so its slow reference twin runs instead: %s", name, error)
             failing.append(name)
     return failing
 
 
+def _compare(got: Tensor, wanted: Tensor, tolerance: float) -> None:
+    if got.shape != wanted.shape:
+        raise ValueError(f"its shape is {list(got.shape)}, not {list(wanted.shape)}")
+    if wanted.dtype in LARGEST:  # a few values may round the other way, to the next code
+        differing = got.float() != wanted.float()
+        gaps = (got.view(torch.int8).int() - wanted.view(torch.int8).int())[differing].abs()
+        if len(gaps) > 2 + wanted.numel() // 16 or bool((gaps > 1).any()):
+            raise ValueError(f"{len(gaps)} of {wanted.numel()} codes differ, by up to {int(gaps.max())}")
+        return
+    # A value stored in 16 bits may round the other way too.
+    allowed = max(tolerance, torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
+    off = float((got.float() - wanted.float()).abs().max())
+    if not off <= allowed * float(wanted.float().abs().max()):
+        raise ValueError(f"it is off by {off:.3g}")
+
+
 def ignores_batch(ops: Ops, given: Inputs) -> bool:
-    """Whether a row gets the same bits alone as among others, from the two ops that sum across tiles."""
+    """Whether a row gets the same bits alone as among others, from the ops that sum across tiles."""
     probe, cache, matrix = given.probe, given.cache(ops), ops.pack(given.weight(80, 816))
-    x, queries = given.rows(131, 816), given.rows(41, probe.heads * probe.head_size)
+    x, queries = given.rows(131, 816) * 2.5, given.rows(41, probe.heads * probe.head_size)
     rule = AttentionRule(probe.head_size**-0.5)
     prefill = ops.attention(queries, cache, given.sequences(ops, (41, LONGEST)), rule)
     decode = ops.attention(queries[[3, 40]], cache, given.sequences(ops, (1, LONGEST - 37), (1, LONGEST)), rule)
-    alone = ops.linear(x[77:78], matrix)
-    return torch.equal(decode, prefill[[3, 40]]) and torch.equal(alone, ops.linear(x, matrix)[77:78])
+    products = [partial(ops.linear, matrix=matrix)]
+    products += [partial(ops.coded_linear, matrix=ops.pack_codes(given.codes(each, 80, 816))) for each in probe.codings]
+    pairs = [(decode, prefill[[3, 40]]), *((product(x[77:78]), product(x)[77:78]) for product in products)]
+    return all(torch.equal(*pair) for pair in pairs)
 
 
 def _embed(ops: Ops, given: Inputs) -> list[Tensor]:
@@ -174,20 +196,21 @@ def _linear(ops: Ops, given: Inputs) -> list[Tensor]:
 
 
 def _coded_embed(ops: Ops, given: Inputs) -> list[Tensor]:
-    tables = (ops.pack_codes(given.codes(coding, 37, 72)) for coding in given.probe.codings)
-    return [ops.coded_embed(given.indices(0, 36, 17), table, given.rows(3, 72)) for table in tables]
+    tables = [ops.pack_codes(given.codes(coding, 37, 200)) for coding in given.probe.codings]
+    residuals = (None, given.rows(3, 200) / 16)
+    return [ops.coded_embed(given.indices(0, 36, 17), table, each) for table in tables for each in residuals]
 
 
 def _coded_linear(ops: Ops, given: Inputs) -> list[Tensor]:
-    width, depth, results = given.probe.sizes.mlp, given.probe.sizes.depth, []
+    """No kernel is compiled for a weight's sides. A GPU splits the sums of the deep one, and not those of the other."""
+    width, results = 70, []
     for coding in given.probe.codings:
-        plain = ops.pack_codes(given.codes(coding, width, depth), given.normal(width))
-        gated = ops.pack_codes(given.codes(coding, 2 * width, depth), gated=True)
-        for rows in (1, 5, 23, 101):
-            x = given.rows(rows, depth) * 2.5  # some values are outliers
+        deep, shallow = given.codes(coding, width, given.probe.sizes.depth), given.codes(coding, 2 * width, 200)
+        plain, gated = ops.pack_codes(deep, given.normal(width)), ops.pack_codes(shallow, gated=True)
+        for rows, activation in zip((1, 5, 23, 50, 101), reversed(get_args(Activation)), strict=True):
             results += [
-                ops.coded_linear(x, plain, residual=given.rows(rows, width)),
-                ops.coded_linear(x, gated, "silu"),
+                ops.coded_linear(given.rows_for(deep, rows), plain, residual=given.rows(rows, width)),
+                ops.coded_linear(given.rows_for(shallow, rows), gated, activation),
             ]
     return results
 
@@ -198,11 +221,13 @@ def _remap(ops: Ops, given: Inputs) -> list[Tensor]:
 
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
-    table = given.floats(9, probe.rotary_size) if probe.rotary_size else None
+    # Its products with 16-bit values are exact, so that fusing them with the sum changes no key.
+    table = given.floats(9, probe.rotary_size).bfloat16().float() if probe.rotary_size else None
     qkv = given.rows(3, (probe.heads + 2 * probe.kv_heads) * probe.head_size)
     by_position = ops.rotary(qkv, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache)
     by_row = ops.rotary(qkv, None, given.indices(1, 2, 3), table if table is None else table[:3], cache)
-    return [by_position, by_row, *cache.by_block]
+    written = [stored[0, :, :4] for stored in (cache.keys, cache.values)]  # apart, or the rest would outweigh them
+    return [by_position, by_row, *written, *cache.by_block]
 
 
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:

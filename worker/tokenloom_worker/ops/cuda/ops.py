@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap, round_up
+from tokenloom_worker.ops.cuda.chip import ALIGNED, Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
-from tokenloom_worker.ops.cuda.kernels import matmul, rotary, sampling, scoring
+from tokenloom_worker.ops.cuda.kernels import coded_inputs, matmul, rotary, sampling, scoring
 from tokenloom_worker.ops.cuda.kernels import norm as norms
-from tokenloom_worker.ops.cuda.kernels.attention import Attention, Chip
+from tokenloom_worker.ops.cuda.kernels.attention import Attention
+from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
+from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
+from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -25,8 +30,12 @@ from tokenloom_worker.ops.interface import (
 )
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
-_ALIGNED = 16  # elements; cuBLAS and Triton both run slower code on rows that start elsewhere
-_METHODS = {"norm": ("norm", "add_norm"), "attention": ("schedule", "attention")}
+CODED_OPS = ("coded_embed", "coded_linear")  # they share a layout, and so fall back together
+_METHODS = {
+    "norm": ("norm", "add_norm"),
+    "attention": ("schedule", "attention"),
+    **dict.fromkeys(CODED_OPS, ("pack_codes", *CODED_OPS)),
+}
 
 
 class CudaOps(ReferenceOps):
@@ -35,6 +44,7 @@ class CudaOps(ReferenceOps):
     def __init__(self, place: torch.device, queue: Queue, probe: Probe, chip: Chip, invariant: bool = False) -> None:
         super().__init__(place, probe.dtype)
         self._queue = queue
+        self._chip = chip
         self._invariant = invariant
         self._attention = Attention(probe, chip, invariant)
 
@@ -45,13 +55,32 @@ class CudaOps(ReferenceOps):
             setattr(self, method, getattr(twins, method))
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        outputs, depth = weight.shape
-        padded = outputs if gated else _round_up(outputs)
-        data = torch.zeros((padded, depth), dtype=weight.dtype, device=self._place)
-        data[:outputs].copy_(weight)
+        halves, depth = 1 + gated, weight.shape[1]
+        width = len(weight) // halves
+        padded = round_up(width, ALIGNED)
+        data = torch.zeros((halves, padded, depth), dtype=weight.dtype, device=self._place)
+        for half, rows in zip(data, weight.split(width), strict=True):
+            half[:width].copy_(rows)
         if bias is not None:
-            bias = functional.pad(bias, (0, padded - outputs)).to(self._place, self._dtype)
-        return Matrix(data, bias, outputs // (2 if gated else 1), depth, gated)
+            bias = (
+                functional.pad(bias.reshape(halves, width), (0, padded - width)).flatten().to(self._place, self._dtype)
+            )
+        return Matrix(data.flatten(0, 1), bias, width, depth, gated)
+
+    def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
+        tensors = pack_chunks(codes, None if bias is None else bias.to(self._dtype), gated)
+        return self._place_codes(codes, tensors, gated)
+
+    def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
+        return look_up(ids, table, residual, self._dtype)
+
+    def coded_linear(
+        self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
+    ) -> Tensor:
+        return coded_matmul(x, matrix, activation, residual, self._chip, self._invariant)
+
+    def remap(self, x: Tensor, remap: Remap) -> Tensor:
+        return coded_inputs.remap(x, remap)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return norms.norm_heads(x, norm, norm.head_size) if norm.head_size else norms.add_norm(x, None, norm)[1]
@@ -95,7 +124,7 @@ class CudaOps(ReferenceOps):
         settings = settings.view(torch.float32)
         # Edits go to a copy. The logits' type decides the order of the sums, so invariance needs one type for all.
         if len(ids) or self._invariant:
-            room = torch.empty((rows, _round_up(vocabulary)), dtype=torch.float32, device=place)
+            room = torch.empty((rows, round_up(vocabulary, ALIGNED)), dtype=torch.float32, device=place)
             logits = room[:, :vocabulary].copy_(logits)
         if len(ids):
             sampling.edit(logits, settings, starts, ids, offsets.view(torch.float32), repeated)
@@ -105,7 +134,3 @@ class CudaOps(ReferenceOps):
 
     def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
         return scoring.score(logits, tokens, alternatives)
-
-
-def _round_up(count: int) -> int:
-    return -(-count // _ALIGNED) * _ALIGNED

@@ -46,6 +46,9 @@ class ReferenceOps:
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
         tensors = pack_rows(codes) | ({} if bias is None else {"bias": bias.to(self._dtype)})
+        return self._place_codes(codes, tensors, gated)
+
+    def _place_codes(self, codes: Codes, tensors: dict[str, Tensor], gated: bool) -> CodedMatrix:
         placed = {
             name: tensor.to(self._place, copy=True, memory_format=torch.contiguous_format)
             for name, tensor in tensors.items()

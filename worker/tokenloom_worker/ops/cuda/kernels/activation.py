@@ -1,5 +1,7 @@
 """What follows a matmul: the activation, the gate and the residual, in one pass and in float32."""
 
+from typing import get_args
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,25 @@ from torch import Tensor
 
 from tokenloom_worker.ops.interface import Activation
 
+ACTIVATIONS = get_args(Activation)
+_SILU, _GELU, _GELU_TANH, _RELU = (
+    tl.constexpr(ACTIVATIONS.index(name)) for name in ("silu", "gelu", "gelu_tanh", "relu")
+)
 _COLUMNS = 1024
+
+
+@triton.jit
+def activated(x: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    """`activation` is an index into ACTIVATIONS, and may be a constant."""
+    if activation == _SILU:
+        x = x / (1 + tl.exp(-x))
+    elif activation == _GELU:
+        x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
+    elif activation == _GELU_TANH:
+        x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+    elif activation == _RELU:
+        x = tl.where(x < 0, 0.0, x)
+    return x
 
 
 @triton.jit
@@ -20,23 +40,15 @@ def _activate(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
+    UP: tl.constexpr,  # where what the gate multiplies starts, or None
 ) -> None:
     # Neighbouring programs take neighbouring memory.
     row = (tl.program_id(0) // ((WIDTH + COLUMNS - 1) // COLUMNS)).to(tl.int64)
     columns = tl.program_id(0) % ((WIDTH + COLUMNS - 1) // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    x = tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
-    elif ACTIVATION == "gelu":
-        x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
-    elif ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    if GATED:
-        x *= tl.load(y + row * y_stride + WIDTH + columns, inside, 0.0).to(tl.float32)
+    x = activated(tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32), ACTIVATION)
+    if UP is not None:
+        x *= tl.load(y + row * y_stride + UP + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         x += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, x, inside)
@@ -45,6 +57,7 @@ def _activate(
 def activate(y: Tensor, width: int, activation: Activation, gated: bool, residual: Tensor | None) -> Tensor:
     out = torch.empty((len(y), width), dtype=y.dtype, device=y.device)
     _activate[(len(y) * triton.cdiv(width, _COLUMNS),)](
-        y, residual, out, y.stride(0), 0 if residual is None else residual.stride(0), width, _COLUMNS, activation, gated
+        *(y, residual, out, y.stride(0), 0 if residual is None else residual.stride(0)),
+        *(width, _COLUMNS, ACTIVATIONS.index(activation), y.shape[1] // 2 if gated else None),
     )
     return out

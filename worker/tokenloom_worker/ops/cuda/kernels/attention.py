@@ -7,6 +7,10 @@ share each load of keys and values. Head sizes are padded to a power of two in r
 Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
 cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
 of one row are merged in the order of their items.
+
+8-bit keys and values become the queries' type in registers, exactly, with the even channels before the odd ones. A
+token's steps multiply its score and its weight; static steps multiply the query and the result. What goes into a 16-bit
+operand is scaled first, so that float16 neither overflows nor underflows.
 """
 
 import math
@@ -17,13 +21,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.attention_work import FIELDS, Work, list_work
+from tokenloom_worker.ops.cuda.kernels.eight_bits import largest
+from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, deinterleave, interleave, reader
 from tokenloom_worker.ops.interface import AttentionRule, LayerCache, Probe, Sequences
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_AT_ONCE = tl.constexpr(16)
-_BLOCK_SIZE = 16
 _RESIDENT = 4  # programs for each multiprocessor, where the number of items is not known
+
+
+@triton.jit
+def _read(at: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr, READER: tl.constexpr, E4M3: tl.constexpr) -> tl.tensor:
+    stored = tl.load(at, wanted, 0)
+    return stored if READER is None else byte_levels(stored, dtype, READER, E4M3)
 
 
 @triton.jit(do_not_specialize=["block_ids", "window"])
@@ -32,6 +44,8 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    token_steps: tl.tensor,  # or None
+    static_steps: tl.tensor,  # or None
     block_ids: tl.tensor,
     slopes: tl.tensor,  # or None
     out: tl.tensor,
@@ -49,10 +63,18 @@ def _attend(
     ROWS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     SPAN: tl.constexpr,
+    READER: tl.constexpr,  # of an 8-bit cache, which then comes as words
+    E4M3: tl.constexpr,
 ) -> None:
     kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
     token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
     head, columns = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
+    PER_WORD: tl.constexpr = 1 if READER is None else 2
+    words = tl.arange(0, PADDED // PER_WORD)[None, :]
+    if static_steps is not None:
+        key_steps = tl.load(static_steps + kv_head * SIZE + columns, columns < SIZE, 0.0)
+        widest = tl.maximum(tl.max(key_steps), 1e-30)
+        scale *= widest
 
     for index in range(tl.program_id(0), tl.load(items), tl.num_programs(0)):
         item = items + (1 + index) * FIELDS
@@ -64,6 +86,10 @@ def _attend(
             begin = tl.maximum(begin, position + 1 - window)
         inside = used[:, None] & (columns < SIZE)
         query = tl.load(queries + (row * stride + head * SIZE)[:, None] + columns, inside, 0.0)
+        if static_steps is not None:
+            query = (query * (key_steps / widest)).to(query.dtype)
+        if READER is not None:
+            query = deinterleave(query)
         if slopes is not None:
             slope = tl.load(slopes + head, used, 0.0)[:, None] * _LOG2_E
 
@@ -73,9 +99,13 @@ def _attend(
             key = span * SPAN + tl.arange(0, SPAN)
             present = (key >= begin) & (key < end)
             page = tl.load(blocks + key // BLOCK_SIZE, present, 0).to(tl.int64) * KV_HEADS + kv_head
-            stored = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * SIZE)[:, None] + columns
-            loaded = present[:, None] & (columns < SIZE)
-            scores = tl.dot(query, tl.trans(tl.load(keys + stored, loaded, 0.0)), input_precision="ieee") * scale
+            stored = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * (SIZE // PER_WORD))[:, None] + words
+            loaded = present[:, None] & (words < SIZE // PER_WORD)
+            seen = _read(keys + stored, loaded, query.dtype, READER, E4M3)
+            scores = tl.dot(query, tl.trans(seen), input_precision="ieee") * scale
+            if token_steps is not None:
+                steps = token_steps + page * (2 * BLOCK_SIZE) + key % BLOCK_SIZE
+                scores *= tl.load(steps, present, 0.0)[None, :]
             if cap is not None:
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
             age = last - key[None, :]
@@ -89,11 +119,17 @@ def _attend(
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
             weights, rescale = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
             peak, total = new_peak, total * rescale + tl.sum(weights, 1)
-            value = tl.load(values + stored, loaded, 0.0)
+            value = _read(values + stored, loaded, query.dtype, READER, E4M3)
+            if token_steps is not None:
+                weights *= (tl.load(steps + BLOCK_SIZE, present, 0.0) * largest(E4M3))[None, :]
             mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # a split before the window; its peak gives it no weight
-        mixed *= (1 / total)[:, None]
+        mixed *= (1 / (total if token_steps is None else total * largest(E4M3)))[:, None]
+        if READER is not None:
+            mixed = interleave(mixed)
+        if static_steps is not None:
+            mixed *= tl.load(static_steps + (KV_HEADS + kv_head) * SIZE + columns, columns < SIZE, 0.0)
         if parts is not None:
             whole, part = tl.load(item + 6) != 0, (head + index * (KV_HEADS * GROUP)).to(tl.int64)
             tl.store(parts + (part * SIZE)[:, None] + columns, mixed, inside & ~whole)
@@ -132,12 +168,6 @@ def _merge(
 
 
 @dataclass(frozen=True)
-class Chip:
-    generation: int  # the major compute capability
-    multiprocessors: int
-
-
-@dataclass(frozen=True)
 class _Tile:
     rows: int
     span: int
@@ -145,52 +175,57 @@ class _Tile:
     stages: int
 
 
-def _choose_tiles(dtype: torch.dtype, padded: int, group: int, chip: Chip, invariant: bool) -> tuple[_Tile, _Tile]:
+def _choose_tiles(probe: Probe, padded: int, group: int, chip: Chip, invariant: bool) -> tuple[_Tile, _Tile]:
     """For prefill and for decode. They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
     span = 32 if padded > 128 else 64
-    if dtype == torch.float32:
+    if probe.dtype == torch.float32:
         return _Tile(16, span // 2, 4, 2), _Tile(16, span // 2, 4, 2)
     # Behind the load of block ids, two buffers of keys take five stages; with Hopper's matmul, three.
     decode = _Tile(min(max(triton.next_power_of_2(group), 16), 32), span, 4, 5)
     rows = 64 if invariant or padded > 128 else 128
-    if chip.generation in (9, 10):
+    if chip.is_large:
         return _Tile(rows, span, 8 if padded > 128 else rows // 16, 3), decode
-    return _Tile(rows, span if rows == 128 else span // 2, rows // 16, 5), decode
+    # Widening 8-bit keys takes registers.
+    return _Tile(rows, span if rows == 128 and not probe.narrow_cache else span // 2, rows // 16, 5), decode
 
 
 class Attention:
     """For one head shape. If `invariant`, all rows run through one compiled kernel, and no keys are split."""
 
     def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
-        self._probe, self._multiprocessors, self._split = probe, chip.multiprocessors, not invariant
+        self._probe, self._chip, self._split = probe, chip, not invariant
         self._group = probe.heads // probe.kv_heads
         self._padded = padded = max(triton.next_power_of_2(probe.head_size), 16)
-        self._prefill, self._decode = _choose_tiles(probe.dtype, padded, self._group, chip, invariant)
+        self._prefill, self._decode = _choose_tiles(probe, padded, self._group, chip, invariant)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
         tile_tokens = max(self._prefill.rows // self._group, 1)
-        work = list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, _BLOCK_SIZE)
+        work = list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, self._probe.block_size)
         return sequences._replace(work=work)
 
     def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         probe, work, count = self._probe, Work(*sequences.work), len(sequences.query_counts)
-        if cache.keys.shape[1:] != (probe.kv_heads, _BLOCK_SIZE, probe.head_size):
+        if cache.keys.shape[1:] != (probe.kv_heads, probe.block_size, probe.head_size):
             raise ValueError(f"a cache of {list(cache.keys.shape)} is not what these kernels were set up for")
         out = torch.empty((len(queries), probe.heads * probe.head_size), dtype=queries.dtype, device=queries.device)
+        narrow, e4m3 = cache.keys.itemsize == 1, cache.keys.dtype == torch.float8_e4m3fn
+        keys, values = (each.view(torch.int16) if narrow else each for each in (cache.keys, cache.values))
 
         def attend(items: Tensor, programs: int, tile: _Tile, parts: Tensor | None, masses: Tensor | None) -> None:
             tile_heads = min(self._group, tile.rows)
             _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
-                *(items, queries, cache.keys, cache.values, sequences.block_ids, rule.slopes, out, parts, masses),
+                *(items, queries, keys, values, cache.token_steps, cache.static_steps),
+                *(sequences.block_ids, rule.slopes, out, parts, masses),
                 *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
                 *(queries.stride(0), probe.kv_heads, self._group),
-                *(probe.head_size, self._padded, _BLOCK_SIZE, tile.rows, tile_heads, tile.span),
+                *(probe.head_size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
+                *(reader(8, "e4m3" if e4m3 else "integer", queries.dtype) if narrow else None, e4m3),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
 
         tiles, splits, merges = (len(items) - 1 for items in work)
-        resident = _RESIDENT * self._multiprocessors
+        resident = _RESIDENT * self._chip.multiprocessors
         if tiles:
             attend(work.tiles, tiles, self._prefill, None, None)
         if splits:

@@ -1,7 +1,7 @@
 """Rotates a token's queries and keys, and writes its keys and values to the cache, in one pass.
 
 A program takes some consecutive heads of one row of [queries | keys | values]. The cache is
-[blocks, KV heads, block size, head size], contiguous.
+[blocks, KV heads, block size, head size], contiguous. An 8-bit key is first rounded to the activations' type.
 """
 
 import torch
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.cuda.kernels.eight_bits import as_stored, magnitude, narrow, step_for
 from tokenloom_worker.ops.interface import LayerCache
 
 _ELEMENTS = 1024  # for each program
@@ -23,6 +24,8 @@ def _rotary(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    token_steps: tl.tensor,  # or None
+    static_steps: tl.tensor,  # or None
     stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -31,6 +34,7 @@ def _rotary(
     BLOCK_SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
+    E4M3: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
@@ -51,8 +55,15 @@ def _rotary(
     tl.store(queries + (row * HEADS + heads) * SIZE + columns, x, inside & (heads < HEADS))
     page = slot // BLOCK_SIZE * KV_HEADS + heads % KV_HEADS  # KV_HEADS divides HEADS
     cached = (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + columns
-    tl.store(keys + cached, x, inside & (heads >= HEADS) & (heads < HEADS + KV_HEADS))
-    tl.store(values + cached, x, inside & (heads >= HEADS + KV_HEADS))
+    kept, part = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS), (heads - HEADS) // KV_HEADS
+    if static_steps is not None:
+        x = narrow(x.to(tl.float32), tl.load(static_steps + (heads - HEADS) * SIZE + columns, inside & kept, 1.0), E4M3)
+    if token_steps is not None:
+        step = step_for(tl.max(magnitude(x.to(tl.float32)), 1, keep_dims=True), E4M3)
+        tl.store(token_steps + (page * 2 + part) * BLOCK_SIZE + slot % BLOCK_SIZE, step, kept)
+        x = narrow(x.to(tl.float32), step, E4M3)
+    tl.store(keys + cached, x, inside & kept & (part == 0))
+    tl.store(values + cached, x, inside & (part == 1))
 
 
 def rotary(qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
@@ -61,7 +72,9 @@ def rotary(qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor |
     heads, tile_heads = all_heads - 2 * kv_heads, max(_ELEMENTS // padded, 1)
     queries = torch.empty((len(qkv), heads * size), dtype=qkv.dtype, device=qkv.device)
     _rotary[len(qkv), triton.cdiv(all_heads, tile_heads)](
-        *(qkv, positions, slots, table, queries, cache.keys, cache.values, qkv.stride(0)),
+        *(qkv, positions, slots, table, queries, as_stored(cache.keys), as_stored(cache.values)),
+        *(cache.token_steps, cache.static_steps, qkv.stride(0)),
         *(heads, kv_heads, size, 0 if table is None else table.shape[1] // 2, block_size, tile_heads, padded),
+        cache.keys.dtype == torch.float8_e4m3fn,
     )
     return queries

@@ -1,0 +1,294 @@
+"""Multiplies by a quantized weight, which is decoded in registers or goes to the 8-bit tensor cores as it is.
+
+Layout. The weight's is in coded_layout.py. The weight is the left operand: only that one can come from registers on
+Hopper, and the right one may be as narrow as a decode batch. Sides of all tensors are multiples of 16, and whatever
+differs between a model's matrices is an argument, so a coding and a tile make one binary.
+
+Order. A sum runs over its inputs first to last, in float32 or int32. A group's scale goes into the weight; an output's
+scale and a row's step multiply the sum. Outliers are added last. If there are too few tiles to fill the GPU, the inputs
+are split among programs, and a second kernel adds their float32 parts in order.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_worker.ops.codes import SPAN, CodedMatrix, Coding, Rounding, round_up
+from tokenloom_worker.ops.cuda.chip import ALIGNED, Chip
+from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated
+from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
+from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, code_at
+from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, nibble_levels, nibble_offset, reader
+from tokenloom_worker.ops.interface import Activation
+
+_OUTLIERS_AT_ONCE = tl.constexpr(32)
+_SUMMED_AT_ONCE = tl.constexpr(512)  # outputs
+_PARTS_AT_ONCE = tl.constexpr(8)
+_MOST_DECODED = 64  # rows; more take the tiles of a prompt
+_FEWEST_CHUNKS = 2  # in a split
+_SWITCHES = ["rows", "splits", "activation", "gated", "biased", "added"]
+
+
+@triton.jit
+def _beside(
+    table: tl.tensor,
+    chunk: tl.tensor,
+    output: tl.tensor,
+    outputs: tl.tensor,
+    groups: tl.tensor,
+    GROUP: tl.constexpr,
+    SHARED: tl.constexpr,
+) -> tl.tensor:
+    """The scales or zeros of a chunk, [outputs, CHUNK / SHARED]."""
+    first = tl.arange(0, CHUNK // SHARED)[None, :] * SHARED + chunk * CHUNK
+    group = first * 0 if GROUP is None else tl.minimum(first // GROUP, groups - 1)
+    return tl.load(table + group * outputs + output[:, None], (output < outputs)[:, None], 0)
+
+
+@triton.jit
+def _spread(each: tl.tensor) -> tl.tensor:
+    runs = tl.broadcast_to(each[:, :, None], (each.shape[0], each.shape[1], CHUNK // each.shape[1]))
+    return tl.reshape(runs, (each.shape[0], CHUNK))
+
+
+@triton.jit
+def _store(y: tl.tensor, row: tl.tensor, first: tl.tensor, rows: tl.tensor, width: tl.tensor, ending: tl.tuple) -> None:
+    residual, out, residual_stride, _, _, _, added = ending
+    column = first + tl.arange(0, y.shape[1])[None, :]
+    inside = (row < rows) & (column < width)
+    if added:
+        y += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, y, inside)
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,  # [rows, outputs] float32
+    row: tl.tensor,
+    tile: tl.tensor,  # of outputs
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    bias: tl.tensor,
+    ending: tl.tuple,
+) -> None:
+    _, _, _, activation, gated, biased, _ = ending
+    output = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    if biased:
+        y += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)
+    if gated:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        _store(activated(gate, activation) * up, row, tile * gate.shape[1], rows, outputs // 32 * 16, ending)
+    else:
+        _store(activated(y, activation), row, tile * y.shape[1], rows, outputs, ending)
+
+
+@triton.jit(do_not_specialize=["groups", *_SWITCHES])
+def _coded_matmul(
+    x: tl.tensor,
+    steps: tl.tensor,  # these three are a `Rounded`
+    outliers: tl.tensor,
+    unrounded: tl.tensor,  # None without outliers
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,  # or None
+    parts: tl.tensor,  # [splits, rows, outputs] float32
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    unrounded_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    depth: tl.tensor,
+    outputs: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    activation: tl.tensor,
+    gated: tl.tensor,
+    biased: tl.tensor,
+    added: tl.tensor,
+    threshold: tl.tensor,  # or None
+    BITS: tl.constexpr,
+    E4M3: tl.constexpr,
+    READER: tl.constexpr,
+    ZERO: tl.constexpr,  # what a level that is read has too much, besides its `zeros`
+    GROUP: tl.constexpr,  # or None
+    SHARED: tl.constexpr,  # so many inputs, from any multiple of it on, are in one group
+    WIDE_SCALES: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    # Programs that run together take the same outputs of different rows, and so find their weights in L2.
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    real, split, chunks = (output < outputs)[:, None], tl.program_id(2), tl.cdiv(depth, CHUNK)
+    dtype: tl.constexpr = x.dtype.element_ty
+    LENGTH: tl.constexpr = CHUNK if dtype == tl.int8 else CHUNK * BITS // 16
+    weights = codes.to(tl.pointer_type(tl.int8)) if dtype == tl.int8 else codes
+
+    begin, end = split * chunks // splits, (split + 1) * chunks // splits
+    # Triton prefetches no load as small as a chunk's scales, so the loop asks for them a chunk ahead.
+    if GROUP is not None:
+        next_scale = _beside(scales, begin, output, outputs, groups, GROUP, SHARED)
+    if zeros is not None:
+        next_zero = _beside(zeros, begin, output, outputs, groups, GROUP, SHARED)
+    summed: tl.constexpr = tl.int32 if dtype == tl.int8 and not E4M3 else tl.float32
+    total = tl.zeros((OUTPUTS, ROWS), summed)
+    for chunk in range(begin, end):
+        column = (tl.arange(0, CHUNK) + chunk * CHUNK)[:, None]
+        present = (row < rows)[None, :] if dtype == tl.int8 else (row < rows)[None, :] & (column < depth)
+        inputs = tl.load(x + (row * stride)[None, :] + column, present, 0)
+        stored = weights + chunk * (outputs * LENGTH).to(tl.int64)
+        weight = tl.load(stored + (output * LENGTH)[:, None] + tl.arange(0, LENGTH)[None, :], real, 0)
+        if dtype != tl.int8:
+            weight = nibble_levels(weight, dtype, READER) if BITS == 4 else byte_levels(weight, dtype, READER, E4M3)
+            if zeros is not None:
+                zero, next_zero = next_zero, _beside(zeros, chunk + 1, output, outputs, groups, GROUP, SHARED)
+                weight -= _spread((zero.to(tl.float32) + ZERO).to(dtype))
+            elif ZERO != 0:
+                weight -= ZERO
+            if GROUP is not None:
+                scale, next_scale = next_scale, _beside(scales, chunk + 1, output, outputs, groups, GROUP, SHARED)
+                weight = (weight * _spread(scale.to(tl.float32 if WIDE_SCALES else dtype))).to(dtype)
+        elif E4M3:
+            weight, inputs = weight.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True)
+        # Hopper sums e4m3 in 14 bits, so each chunk's sum is added apart.
+        total = tl.dot(weight, inputs, total, "ieee", max_num_imprecise_acc=CHUNK if E4M3 else 0, out_dtype=summed)
+
+    y = total.to(tl.float32)
+    if steps is not None:
+        y *= tl.load(steps + row, row < rows, 0.0)[None, :]
+    if outliers is not None:
+        listed = outliers + tl.program_id(0) * (1 + depth)
+        count = tl.where(split == 0, tl.load(listed), 0)
+        for done in tl.range(0, count, _OUTLIERS_AT_ONCE, num_stages=1):
+            index = done + tl.arange(0, _OUTLIERS_AT_ONCE)
+            chosen = tl.load(listed + 1 + index, index < count, 0)
+            wanted = (index < count)[:, None] & (row < rows)[None, :]
+            value = tl.load(unrounded + (row * unrounded_stride)[None, :] + chosen[:, None], wanted, 0.0)
+            level = code_at(codes, outputs, output[:, None], chosen[None, :], real, BITS).to(value.dtype)
+            kept = tl.where(tl.abs(value.to(tl.float32)) >= threshold, value, 0.0)
+            y = tl.dot(level, kept, y, input_precision="ieee")
+    if GROUP is None:
+        y *= tl.load(scales + output[:, None], real, 0.0).to(tl.float32)
+    if splits > 1:
+        part = parts + ((split * rows + row) * outputs)[None, :] + output[:, None]
+        tl.store(part, y, real & (row < rows)[None, :])
+    else:
+        ending = (residual, out, residual_stride, activation, gated, biased, added)
+        _finish(tl.trans(y), row[:, None], tl.program_id(1), rows, outputs, bias, ending)
+
+
+@triton.jit(do_not_specialize=_SWITCHES)
+def _sum_parts(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    residual_stride: tl.tensor,
+    outputs: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    activation: tl.tensor,
+    gated: tl.tensor,
+    biased: tl.tensor,
+    added: tl.tensor,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    output = tl.program_id(1) * _SUMMED_AT_ONCE + tl.arange(0, _SUMMED_AT_ONCE)[None, :]
+    y = tl.zeros((1, _SUMMED_AT_ONCE), tl.float32)
+    for first in range(0, splits, _PARTS_AT_ONCE):
+        for offset in tl.static_range(_PARTS_AT_ONCE):  # so that their loads are under way together
+            split = first + offset
+            y += tl.load(parts + (split * rows + row) * outputs + output, (output < outputs) & (split < splits), 0.0)
+    ending = (residual, out, residual_stride, activation, gated, biased, added)
+    _finish(y, row, tl.program_id(1), rows, outputs, bias, ending)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    resident: int  # programs that a multiprocessor should have
+
+
+def _takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> bool:
+    """Whether the product goes to the 8-bit tensor cores. If not, the 16-bit ones get what rounding leaves."""
+    if rounding is None or rounding.steps == "span":
+        return False
+    if rounding.dtype.is_floating_point and (not chip.has_fp8 or dtype == torch.float32):
+        return False
+    # Listing outliers pays only where arithmetic is the limit, and lets batch mates change the order of a sum.
+    return rounding.outliers is None or (rows > _MOST_DECODED and not invariant)
+
+
+def _choose_tile(rows: int, dtype: torch.dtype, coding: Coding, as_bytes: bool, chip: Chip, invariant: bool) -> _Tile:
+    """They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
+    if dtype == torch.float32 or (coding.group or 0) % SPAN:
+        return _Tile(16, 64, 4, 2, 4)
+    if invariant or 32 < rows <= _MOST_DECODED:
+        return _Tile(64, 64, 4, 3, 2)
+    if rows <= 32:
+        return _Tile(max(triton.next_power_of_2(rows), 16), 64, 4, 4, 4)
+    # Before Hopper, both operands of a chunk are in registers.
+    return _Tile(128 if chip.is_large or as_bytes else 64, 128, 8, 3, 1)
+
+
+def _zero(coding: Coding, dtype: torch.dtype) -> float:
+    if coding.levels != "integer":
+        return 0.0
+    return (nibble_offset(dtype) if coding.bits == 4 else -128.0) + (0 if coding.zeros else 1 << coding.bits - 1)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    width = x.shape[1]
+    if width % ALIGNED or x.stride(0) % ALIGNED or x.storage_offset() % ALIGNED:
+        return functional.pad(x, (0, round_up(width, ALIGNED) - width))
+    return x
+
+
+def coded_matmul(
+    x: Tensor, matrix: CodedMatrix, activation: Activation, residual: Tensor | None, chip: Chip, invariant: bool
+) -> Tensor:
+    """If `invariant`, every batch runs one tile, and no sum is split."""
+    coding, tensors, x = matrix.coding, matrix.tensors, _aligned(x)
+    (rows, depth), (chunks, outputs, _) = x.shape, tensors["codes"].shape
+    as_bytes = _takes_bytes(coding.rounding, rows, x.dtype, chip, invariant)
+    tile = _choose_tile(rows, x.dtype, coding, as_bytes, chip, invariant)
+    grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))
+    room = tile.resident * chip.multiprocessors // max(math.prod(grid), 1)
+    splits = 1 if invariant else max(min(room, chunks // _FEWEST_CHUNKS), 1)
+
+    out = torch.empty((rows, outputs // (1 + matrix.gated)), dtype=x.dtype, device=x.device)
+    parts = torch.empty((splits, rows, outputs) if splits > 1 else (1,), dtype=torch.float32, device=x.device)
+    added = out if residual is None else _aligned(residual)  # a pointer that is None would make another binary
+    ending = (parts, tensors.get("bias", out), added, out)
+    switches = (ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in tensors), int(residual is not None))
+    rounded = Rounded(x)
+    if coding.rounding:
+        rounded = round_rows(x, coding.rounding, tensors.get("input_step"), as_bytes, tile.rows)
+    # With one scale for a whole chunk, Triton would send the decoded weight through shared memory.
+    shared = math.gcd(coding.group or 0, CHUNK.value // 2)
+    wide_scales = coding.bits == 8 and x.dtype == torch.float16 != coding.scale_dtype  # or they could underflow
+    listed = rounded.outliers is not None
+    _coded_matmul[(*grid, splits)](
+        *(*rounded, x if listed else None, tensors["codes"], tensors["scales"], tensors.get("zeros"), *ending),
+        *(rounded.values.stride(0), x.stride(0), added.stride(0), depth, outputs, len(tensors["scales"])),
+        *(rows, splits, *switches, coding.rounding.outliers if coding.rounding and listed else None),
+        *(coding.bits, coding.levels == "e4m3", reader(coding.bits, coding.levels, x.dtype), _zero(coding, x.dtype)),
+        *(coding.group, shared, wide_scales, tile.rows, tile.outputs),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        _sum_parts[rows, triton.cdiv(outputs, _SUMMED_AT_ONCE.value)](
+            *ending, added.stride(0), outputs, rows, splits, *switches
+        )
+    return out if out.shape[1] == matrix.width else out[:, : matrix.width]
