@@ -143,8 +143,8 @@ class EngineOptions:
     )
     activation_rounding: str = option(
         "auto",
-        "How activations meet quantized weights: off, span (int8, a scale for every 32), static, or auto by format.",
-        one_of("auto", "off", "span", "static"),
+        "Activations in 8 bits, with a scale for each span of 32, for each token, or static; off; or auto by format.",
+        one_of("auto", "off", "span", "token", "static"),
         "KIND",
     )
     outlier_threshold: float | None = option(

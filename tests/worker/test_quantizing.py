@@ -28,6 +28,7 @@ from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
 MODES = ["int8", "int4", "w8a8", "fp8", "nf4", "fp4", "bnb-int8"]
+SPANS = Rounding(steps="span")
 ROOT = Path(__file__).parents[2]
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -170,22 +171,23 @@ def test_a_tied_table_stays_one_copy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "rounding"),
+    ("mode", "options", "roundings"),
     [
-        ({"quantize": "int4"}, Rounding(steps="span")),
-        ({"quantize": "int4", "activation_rounding": "off"}, None),
-        ({"quantize": "w8a8"}, Rounding()),
-        ({"quantize": "w8a8", "activation_rounding": "span"}, Rounding(steps="span")),
-        ({"quantize": "nf4", "activation_rounding": "span"}, None),
-        ({"quantize": "bnb-int8"}, Rounding(outliers=6.0)),
-        ({"quantize": "bnb-int8", "outlier_threshold": 0.0}, Rounding()),
+        ("int4", {}, [SPANS]),
+        ("int4", {"activation_rounding": "off"}, [None]),
+        ("int4", {"activation_rounding": "token"}, [SPANS]),
+        ("w8a8", {}, [SPANS, Rounding()]),
+        ("w8a8", {"activation_rounding": "span"}, [SPANS]),
+        ("w8a8", {"activation_rounding": "token"}, [Rounding()]),
+        ("nf4", {"activation_rounding": "span"}, [None]),
+        ("bnb-int8", {}, [SPANS, Rounding(outliers=6.0)]),
+        ("bnb-int8", {"activation_rounding": "token", "outlier_threshold": 3.0}, [Rounding(outliers=3.0)]),
+        ("bnb-int8", {"outlier_threshold": 0.0}, [SPANS, Rounding()]),
     ],
 )
-def test_activations_are_rounded_as_the_mode_and_the_options_say(floats, options, rounding):
-    assert {
-        coding.rounding
-        for coding in outlook(floats, quantize_head="none", quantize_embeddings="none", **options).codings
-    } == {rounding}
+def test_activations_are_rounded_as_the_mode_and_the_options_say(floats, mode, options, roundings):
+    codings = outlook(floats, quantize=mode, quantize_head="none", quantize_embeddings="none", **options).codings
+    assert [coding.rounding for coding in codings] == roundings
 
 
 def test_what_changes_the_answer_changes_the_fingerprint_and_the_cache_entry(tmp_path, floats):

@@ -237,10 +237,19 @@ class Quantization:
                 f"--activation-rounding is static, but {module.full_name} has no static scale; "
                 "that takes --quantize w8a8 and PaddleNLP's scale files, or a checkpoint with input_scale"
             )
-        own = Rounding(steps="span") if wanted == "span" and coding.levels == "integer" else coding.rounding
+        own, plain = coding.rounding, coding.bits == 8 and not coding.group and not coding.zeros
+        if coding.levels == "integer" and wanted == "span":
+            own = Rounding(steps="span")
+        elif coding.levels == "integer" and wanted == "token" and plain and module.source.role in LAYER_ROLES:
+            own = Rounding(outliers=own.outliers if own else None)
         if own is None or wanted == "off" or (coding.group or 0) % SPAN:
             return None
-        if own.dtype.is_floating_point and own.dtype not in self.traits.fast_roundings and wanted != "static":
-            return None  # it would only lose accuracy
-        llm_int8 = own.outliers is not None or (isinstance(self.scheme, Bitsandbytes) and own.steps == "row")
+        if own.dtype.is_floating_point:  # where it is no faster, it only loses accuracy
+            return own if own.dtype in self.traits.fast_roundings or wanted == "static" else None
+        if own.steps != "row" or isinstance(self.scheme, CompressedTensors):
+            return own
+        # A few channels of a norm's output dwarf the rest. Unless calibration has smoothed them, they need finer steps.
+        if wanted == "auto" and module.source.role in ("qkv", "mlp_in"):
+            return Rounding(steps="span")
+        llm_int8 = own.outliers is not None or isinstance(self.scheme, Bitsandbytes)
         return outlier_rounding(threshold) if llm_int8 and threshold is not None else own
