@@ -43,9 +43,9 @@ _LOADED: dict[str, dict[str, Any]] = {
     "A8W8C8": {"quantize": "w8a8", "kv_cache_dtype": "int8"},
 }
 _PEER = ("Q8_0", "Q4_0")
-_CALIBRATED: dict[str, dict[str, Any]] = {
-    "calibrated A8W8C8": {"scheme": "w8a8", "kv_scales": "int8"},
-    **{f"calibrated {name}": {"scheme": name} for name in ("w8a8", "w4a16", "w8a8-static", "w8a16", "fp8")},
+_CALIBRATED = {  # the scheme, and the cache that it is served with
+    "calibrated A8W8C8": ("w8a8", "int8"),
+    **{f"calibrated {name}": (name, "auto") for name in ("w8a8", "w4a16", "w8a8-static", "w8a16", "fp8")},
 }
 _ROWS = [*_LOADED, *_PEER, *_CALIBRATED]
 _HEADER = "| weights | MB | bytes a weight | perplexity | change | KL | top-1 |\n|---|--:|--:|--:|--:|--:|--:|"
@@ -67,15 +67,17 @@ def _ours(options: EngineOptions, windows: Sequence[Window]) -> tuple[int, Itera
     return fetched.network.nbytes, walk.logits(fetched.network)
 
 
-def _calibrated(name: str, base: EngineOptions, given: argparse.Namespace, scratch: Path) -> EngineOptions:
-    text, out = scratch / "addresses.jsonl", scratch / "model"
-    text.write_text("".join(json.dumps({"text": each}) + "\n" for each in _addresses(_CALIBRATING, given.cache)))
-    sizes: dict[str, Any] = {"calibration_tokens": given.calibration_tokens, "held_out_tokens": 1}
-    quantize(QuantizeOptions(base.model, str(out), str(text), **_CALIBRATED[name], **sizes), base)
-    return replace(base, model=str(out), kv_cache_dtype=_CALIBRATED[name].get("kv_scales", "auto"))
+def _calibrated(scheme: str, base: EngineOptions, given: argparse.Namespace, scratch: Path) -> str:
+    text, out = scratch / "addresses.jsonl", scratch / scheme
+    if not out.exists():
+        text.write_text("".join(json.dumps({"text": each}) + "\n" for each in _addresses(_CALIBRATING, given.cache)))
+        options = QuantizeOptions(base.model, str(out), str(text), scheme=scheme, held_out_tokens=1)
+        kv_scales = "int8" if scheme == "w8a8" else None
+        quantize(replace(options, kv_scales=kv_scales, calibration_tokens=given.calibration_tokens), base)
+    return str(out)
 
 
-def _table(model: str, given: argparse.Namespace) -> None:
+def _table(model: str, given: argparse.Namespace, scratch: Path) -> None:
     folder = model_folder(model)
     tokenizer, weights = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), count_weights(folder)
     # Past the greetings, which are much the same every year.
@@ -101,8 +103,9 @@ def _table(model: str, given: argparse.Namespace) -> None:
             peer = LlamaCpp(folder, usable_threads(), given.cache)
             show(f"llama.cpp {name}", peer.nbytes(name), peer.logits(name, windows))
         else:
-            with tempfile.TemporaryDirectory() as scratch:
-                show(name, *_ours(_calibrated(name, base, given, Path(scratch)), windows))
+            scheme, cache = _CALIBRATED[name]
+            written = _calibrated(scheme, base, given, scratch)
+            show(name, *_ours(replace(base, model=written, kv_cache_dtype=cache), windows))
 
 
 def main() -> None:
@@ -114,7 +117,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=CACHE, help="where the text and llama.cpp are kept")
     given = parser.parse_args()
     for model in given.models:
-        _table(model, given)
+        with tempfile.TemporaryDirectory() as scratch:
+            _table(model, given, Path(scratch))
 
 
 if __name__ == "__main__":

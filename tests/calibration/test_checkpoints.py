@@ -44,6 +44,12 @@ def save_gentle(folder, family, **options):
     return folder
 
 
+def save_renamed(folder):
+    """As early GPTQ files are, whose config.json says nothing of it."""
+    save_tiny(folder, "llama")
+    edit_tensors(folder, lambda old: {name.replace("proj.weight", "proj.qweight"): each for name, each in old.items()})
+
+
 @pytest.fixture(scope="module")
 def loud(tmp_path_factory):
     """A Llama in which a few channels of each norm, and of keys, are far larger than the rest, to no effect."""
@@ -173,6 +179,7 @@ def test_a_model_with_an_open_prompt_is_scored_only_where_it_cannot_see_ahead(tm
         (ARCHITECTURES["bloom"], {"kv_scales": "int8"}, "--kv-scales cannot be written for bloom"),
         (ARCHITECTURES["llama"], {"scheme": "w4a16"}, "96 and 136 inputs, which groups of 32 do not divide"),
         (ARCHITECTURES["llama"], {"group_size": 32}, "--group-size is for --scheme w4a16"),
+        (save_renamed, {}, r"has no layers\.0\.mlp\.down_proj\.weight"),
         (lambda folder: shutil.copytree(STORED / "w4a16", folder), {}, "is quantized already"),
     ],
 )

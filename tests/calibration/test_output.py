@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.calibrating import calibrate, prose
+from tests.support.engines import engine_for
 from tokenloom.errors import StartupError
 
 
@@ -18,10 +19,18 @@ def command(*arguments):
 
 def test_the_command_shows_progress_then_size_and_quality(tiny, tmp_path):
     (text := tmp_path / "a.txt").write_text(prose(300), encoding="utf-8")
-    done = subprocess.run(command(tiny, tmp_path / "a/b", "--text", text), capture_output=True, text=True, check=True)
+    flags = ["--text", text, "--kv-scales=int8", "--chat-template=alpaca"]
+    done = subprocess.run(command(tiny, tmp_path / "a/b", *flags), capture_output=True, text=True, check=True)
     assert re.search(r"only \d+ of the 36864 tokens(.|\n)*calibrating: 2 of 2(.|\n)*measuring: 2 of 2", done.stderr)
     assert re.search(r"weights +[\d.]+ KiB +[\d.]+ KiB +-\d+%\s+perplexity +[\d.]+ +[\d.]+ +[+-]", done.stdout)
+    assert done.stdout.endswith(f"tokenloom serve {tmp_path}/a/b --kv-cache-dtype=int8 --chat-template=alpaca\n")
     assert (tmp_path / "a/b/config.json").exists()
+
+
+def test_a_template_that_was_given_goes_with_the_result(tiny, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ messages[0].content }} →", encoding="utf-8")
+    calibrate(tiny, tmp_path / "out", loading={"device": "cpu", "chat_template": str(template)})
+    assert engine_for(tmp_path / "out").card.chat_template == "{{ messages[0].content }} →"
 
 
 def test_a_terminated_run_leaves_nothing(tiny, tmp_path):

@@ -19,4 +19,4 @@ def calibrate(model, out, progress=lambda *_: None, loading=None, **options):
         options["text"].write_text(prose(400), encoding="utf-8")
     options = {"calibration_tokens": 768, "held_out_tokens": 192, "window": 96} | options
     given = QuantizeOptions(str(model), str(out), **options | {"text": str(options["text"])})
-    return quantize(given, EngineOptions(device="cpu", **loading or {}), progress)
+    return quantize(given, EngineOptions(**loading or {"device": "cpu"}), progress)

@@ -56,5 +56,4 @@ def _show(report: Report, options: QuantizeOptions) -> None:
     table.add_row("same best token", "", f"{quality.agreement:.1%}")
     print(f"Calibrated on {report.calibration_tokens} tokens, and measured on {report.scored_tokens} others.")
     Console().print(table)
-    cache = ["--kv-cache-dtype", options.kv_scales] if options.kv_scales else []
-    print("Serve it with:", shlex.join(["tokenloom", "serve", options.out, *cache]))
+    print("Serve it with:", shlex.join(["tokenloom", "serve", options.out, *report.flags]))

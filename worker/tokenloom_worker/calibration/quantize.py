@@ -43,6 +43,7 @@ class Report:
     calibration_tokens: int
     scored_tokens: int
     quality: Quality
+    flags: Sequence[str]  # that serve the result as it was measured, since a checkpoint cannot say these
 
 
 @torch.no_grad()
@@ -60,7 +61,9 @@ def quantize(options: QuantizeOptions, loading: EngineOptions, progress: Progres
         calibration, held_out = draw_windows(documents, encoder, model.spec, options)
         del documents
         draft.copy(tokenizer_source(model.source, loading), TOKENIZER_FILES, "tokenizer_config.json")
-        draft.copy(model.source, (*MODEL_FILES, "chat_template.jinja"), "config.json")
+        draft.copy(model.source, MODEL_FILES, "config.json")
+        if text.chat_template and (loading.chat_template or loading.tokenizer):
+            (draft.folder / "chat_template.jinja").write_text(text.chat_template, encoding="utf-8")
 
         context = max(map(len, calibration + held_out))
         original = Opened.of(loading, replace(model, context=context))
@@ -79,7 +82,10 @@ def quantize(options: QuantizeOptions, loading: EngineOptions, progress: Progres
         if not math.isfinite(quality.divergence):
             raise StartupError(f"the model's logits are not finite in {options.scheme}, so nothing was written")
         sizes = (sum(path.stat().st_size for path in each.weights.checkpoint.paths) for each in (original, result))
-        return Report(next(sizes), next(sizes), sum(map(len, calibration)), len(before.targets()), quality)
+        settings = {"dtype": loading.dtype, "kv-cache-dtype": serving.kv_cache_dtype}
+        settings["chat-template"] = text.chat_format.name if text.chat_format else "auto"
+        flags = [f"--{name}={value}" for name, value in settings.items() if value != "auto"]
+        return Report(next(sizes), next(sizes), sum(map(len, calibration)), len(before.targets()), quality, flags)
 
 
 def _find_original(loading: EngineOptions) -> Model:
@@ -103,6 +109,8 @@ def _write(
     files = find_weight_files(model.source, original.weights.options.variant)
     unwritten = {name.removeprefix(names.prefix): name for file in files for name in file.outlines()}
     blueprint = Blueprint(spec, names, model.share, stores_head=True)
+    if (name := f"{names.layer.path.format(0)}.{names.layer.mlp_out.modules[0]}.weight") not in unwritten:
+        raise StartupError(f"{model.source.name} has no {name}; give an unquantized checkpoint in transformers' layout")
 
     def add(tensors: dict[str, Tensor]) -> None:
         first = next(name for name in unwritten if name.startswith(f"{names.layer.path.format(index)}."))
