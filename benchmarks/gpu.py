@@ -24,11 +24,14 @@ from tokenloom_worker.engine import Engine
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe
 from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.timing import Ceilings, measure_ceilings
 from tokenloom_worker.startup import start_engine
 
 LLAMA_8B = Path(__file__).parent / "llama-3.1-8b"
 WORKLOADS = {"solo": Workload(1, 128, 128), "batch": Workload(256, 128, 128), "prefill": Workload(4, 1024, 1)}
+# The bits of a weight in the layers, and in the head where that is quantized too.
+BITS = {"int8": (8, 8), "int4": (4.5, 8), "w8a8": (8, 8), "fp8": (8,), "nf4": (4.25,), "fp4": (4.25,), "bnb-int8": (8,)}
 _keys = itertools.count()
 
 
@@ -38,11 +41,17 @@ class Costs:
 
     spec: ModelSpec
     itemsize: int
+    quantize: str | None = None
+    kv_cache_dtype: str = "auto"
 
     @property
     def token_bytes(self) -> int:
         """In the KV cache."""
-        return 2 * self.spec.layers * self.spec.attention.kv_heads * self.spec.attention.head_size * self.itemsize
+        attention = self.spec.attention
+        head_bytes = 2 * attention.head_size * self.itemsize
+        if self.kv_cache_dtype != "auto":
+            head_bytes = CacheKind(torch.int8).head_bytes(attention.head_size)
+        return self.spec.layers * attention.kv_heads * head_bytes
 
     def least_seconds(self, workload: Workload, ceilings: Ceilings) -> float:
         """A step takes its operations or its bytes, whichever is slower."""
@@ -51,11 +60,12 @@ class Costs:
             2 * (attention.heads + attention.kv_heads) * attention.head_size + (2 + spec.mlp.gated) * spec.mlp.width
         )
         body, head = spec.layers * spec.hidden_size * outputs, spec.hidden_size * spec.vocab_size
+        body_bits, head_bits, *_ = *BITS.get(self.quantize or "", ()), 8 * self.itemsize, 8 * self.itemsize
 
         def step(queries: int, keys: int) -> float:
             pairs = queries * (2 * keys - queries + 1) // 2
             operations = 2 * (queries * body + head) + 4 * pairs * spec.layers * attention.heads * attention.head_size
-            nbytes = (body + head) * self.itemsize + workload.requests * keys * self.token_bytes
+            nbytes = (body * body_bits + head * head_bits) / 8 + workload.requests * keys * self.token_bytes
             return max(workload.requests * operations / ceilings.arithmetic, nbytes / ceilings.bandwidth)
 
         prompt = workload.input_tokens
@@ -83,6 +93,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peer", choices=("compiled", "eager", "none"), default="compiled", help="of transformers")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--quantize", choices=BITS, help="of tokenloom; the peer keeps its 16 bits")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "int8", "fp8"), default="auto")
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--no-cuda-graphs", dest="graphs", action="store_false")
     given = parser.parse_args()
@@ -90,7 +102,7 @@ def main() -> None:
 
     config = json.loads((given.model / "config.json").read_text())
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    costs = Costs(describe(Config(config))[0], getattr(torch, dtype).itemsize)
+    costs = Costs(describe(Config(config))[0], getattr(torch, dtype).itemsize, given.quantize, given.kv_cache_dtype)
     workloads = {name: WORKLOADS[name] for name in given.workloads}
     # Room for the largest workload, and not the default share of the memory, since the peer needs its own.
     tokens = max(each.requests * (each.input_tokens + each.output_tokens + 16) for each in workloads.values())
@@ -99,6 +111,8 @@ def main() -> None:
         device=given.device,
         load_format="dummy",
         kv_cache_memory=tokens * costs.token_bytes,
+        quantize=given.quantize,
+        kv_cache_dtype=given.kv_cache_dtype,
         batch_invariant=given.batch_invariant,
         cuda_graphs=given.graphs,
     )
@@ -108,7 +122,8 @@ def main() -> None:
         raise SystemExit(str(error)) from None
     device = engine.runner.stage.device
     ceilings = measure_ceilings(device)
-    settings = ", ".join([f"{engine.card.kernels} kernels", *(f"{op} fell back" for op in engine.fallbacks)])
+    modes = filter(None, [given.quantize, given.kv_cache_dtype != "auto" and f"{given.kv_cache_dtype} cache"])
+    settings = ", ".join([f"{engine.card.kernels} kernels", *modes, *(f"{op} fell back" for op in engine.fallbacks)])
     contenders = [ours := Contender("tokenloom", settings, partial(_seconds, engine))]
     if given.peer != "none":
         contenders += transformers_peer.dummy_contenders(given.model, device.place, given.peer == "compiled")

@@ -54,6 +54,33 @@ def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked,
     assert_matches_oracle(engine, oracle, prompts_for(name, [random_tokens(22)]), new_tokens=3)
 
 
+def prompt_scores(engine):
+    [answer] = run(engine, request(PROMPTS[2][:8], 2, temperature=0, prompt_logprobs=0))
+    return answer.tokens, torch.tensor([score.logprob for score in answer.prompt_logprobs[1:]])
+
+
+@pytest.mark.parametrize(
+    ("quantize", "cache"),
+    [("int4", "int8"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("nf4", "fp8"), ("w8a8", "auto")])],
+)
+def test_a_quantized_model_answers_as_on_the_reference_ops(tiny, on_gpu, unchecked, monkeypatch, quantize, cache):
+    options = {"quantize": quantize, "kv_cache_dtype": cache, "max_batch_size": 1}
+    engine = on_gpu(tiny, **options)
+    assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), True)
+    monkeypatch.setenv("TOKENLOOM_CUDA_KERNELS", "reference")
+    (tokens, scores), (twins_tokens, twins_scores) = prompt_scores(engine), prompt_scores(on_gpu(tiny, **options))
+    assert tokens == twins_tokens
+    assert (scores - twins_scores).abs().median() < 5e-3  # after a value has rounded the other way, some differ more
+
+
+def test_if_one_coded_op_fails_both_twins_answer_without_graphs(tiny, on_gpu, monkeypatch):
+    monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: ["coded_embed"])
+    engine = on_gpu(tiny, quantize="int4")
+    assert (engine.fallbacks, engine.runner.stage.graphs) == (("coded_embed",), {})
+    expected = prompt_scores(engine_for(tiny, quantize="int4", activation_rounding="off", dtype="float32"))
+    torch.testing.assert_close(prompt_scores(engine), expected, rtol=0, atol=1e-3)
+
+
 def test_a_graph_that_replays_wrongly_is_not_used(tiny, on_gpu, unchecked, monkeypatch, caplog):
     monkeypatch.setattr("tokenloom_worker.ops.cuda.graphs._Captured.__call__", lambda graph: graph.result.zero_())
     assert on_gpu(tiny).fallbacks == ("graph",)

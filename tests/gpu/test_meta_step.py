@@ -43,7 +43,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: capturable(launch))
     monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
     monkeypatch.setattr("tokenloom_worker.runner.stage.Stage.replays_rightly", lambda _: True)
-    monkeypatch.setattr("tokenloom_worker.fetching.Weights._cache", lambda _: None)
+    monkeypatch.setattr("tokenloom_worker.fetching.Weights._cache", lambda *_, **__: None)
     monkeypatch.setattr(CudaQueue, "download", download)
     return downloads
 
@@ -55,6 +55,12 @@ def test_a_captured_step_has_no_host_tensor_and_reads_no_value(tmp_path, on_meta
     assert sorted(graphs) == [1, 2]
     for replay in graphs.values():
         assert {tensor.device.type for tensor in replay.graph.tensors} == {"meta"}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "w8a8", "fp8", "nf4", "bnb-int8"])
+def test_nor_has_a_quantized_one(tiny, on_meta, quantize):
+    engine = engine_for(tiny, device="cuda", max_batch_size=1, quantize=quantize, kv_cache_dtype="fp8")
+    assert {tensor.device.type for tensor in engine.runner.stage.graphs[1].graph.tensors} == {"meta"}
 
 
 @pytest.mark.parametrize("read", [lambda rows: rows.tolist(), lambda rows: bool(rows.any()), lambda rows: rows.cpu()])

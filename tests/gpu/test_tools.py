@@ -21,6 +21,7 @@ from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe
 from tokenloom_worker.ops.cases import Shape
 from tokenloom_worker.ops.check import TRIALS
+from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.timing import Ceilings
 
@@ -38,6 +39,8 @@ def examine(place, monkeypatch):
     monkeypatch.setattr(doctor, "open_device", open_small)
     monkeypatch.setattr(doctor, "LARGE", Shape("a toy", 2, 1, 16, 48, 100, context=300, uncached=1))
     monkeypatch.setattr(doctor, "NARROW_CACHES", doctor.NARROW_CACHES[:1])
+    for module in ("doctor", "ops.cases"):  # each coding takes the interpreter seconds
+        monkeypatch.setattr(f"tokenloom_worker.{module}.common_codings", lambda _: {"int8": Coding(8)})
     monkeypatch.setattr("tokenloom_worker.ops.cases._MOST_COPIES", 1)
     monkeypatch.setattr("tokenloom_worker.ops.timing._SAMPLE", 1e-9)
     return lambda: doctor.examine(DoctorOptions("cuda", "float16"))
@@ -48,7 +51,7 @@ def test_doctor_checks_and_times_every_op(examine, capsys):
     report = capsys.readouterr().out
     assert re.search(r"triton kernels.*\nAt best [\d,.]+ GB/s, and [\d,]+ GFLOP/s", report)
     assert set(re.findall(r"(?m)^(\w+) .* ok +[\d,.]+ ", report)) == set(TRIALS)
-    assert set(re.findall(r"(\S+) gated MLP", report)) == {"int8", "int4", "nf4", "bnb-int8", "w8a8", "fp8"}
+    assert "int8 gated MLP" in report
     assert "on 300 int8 keys" in report
 
 
@@ -67,6 +70,8 @@ def test_the_ceiling_counts_the_weights_of_llama_8b_that_a_token_uses():
     assert costs.token_bytes == 128 << 10
     assert costs.least_seconds(Workload(1, 1, 1), Ceilings(1, 1e9)) == 2 * used + (128 << 10)
     assert costs.least_seconds(Workload(3, 1, 1), Ceilings(1e9, 1)) == 3 * (2 * used + 4 * 32 * 4096)
+    head, narrow = 128_256 * 4096, benchmark.Costs(spec, 2, "int4", "fp8")
+    assert narrow.least_seconds(Workload(1, 1, 1), Ceilings(1, 1e9)) == (used - head) * 9 / 16 + head + (66 << 10)
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +93,10 @@ def bare(tmp_path_factory):
 
 def test_a_bare_checkout_runs_the_benchmark_beside_transformers(bare, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "llama", "vocab_size": 99}))
-    report = bare("benchmark", "--model", tmp_path, "--device=cpu", "--workloads=solo", "--repeats=1", "--peer=eager")
+    options = ("--device=cpu", "--workloads=solo", "--repeats=1", "--quantize=int8", "--kv-cache-dtype=fp8")
+    report = bare("benchmark", "--model", tmp_path, "--peer=eager", *options)
     assert re.findall(r"\| solo \| (\w+) \| [\d.]+ ", report) == ["tokenloom", "transformers", "ceiling"]
-    assert "reference kernels" in report
+    assert "reference kernels, int8, fp8 cache" in report
 
 
 def test_a_bare_checkout_has_doctor_and_runs_these_tests(bare):

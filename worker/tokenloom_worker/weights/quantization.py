@@ -218,7 +218,8 @@ class Quantization:
         return None if mode == "none" else mode
 
     def _at_load(self, mode: str, module: Module) -> Storage:
-        span = Rounding(steps="span") if torch.int8 in self.traits.fast_roundings else None
+        # A GPU's int8 matmul is faster only with one step for a whole row.
+        span = Rounding(steps="span") if self.traits.on_host and torch.int8 in self.traits.fast_roundings else None
         if mode in ("nf4", "fp4"):
             return four_bits_at_load(module, mode, self.options.double_quantization)
         if mode == "int4":

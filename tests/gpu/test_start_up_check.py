@@ -1,0 +1,71 @@
+"""The trials of quantized ops pass what rounds a tie the other way, and fail what is wrong."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernel_kit import CODINGS, E4M3, HALF, Kit
+from tokenloom_worker.ops import check
+from tokenloom_worker.ops.codes import LARGEST
+from tokenloom_worker.ops.cuda.device import TOLERANCES
+from tokenloom_worker.ops.interface import CacheKind, Probe
+from tokenloom_worker.ops.reference import codes, ops
+
+CPU = torch.device("cpu")
+ROUNDED = [name for name, coding in CODINGS.items() if coding.rounding]
+NARROW = codes.narrow
+
+
+def nudged(x, dtype, steps=None):
+    """As if its division were a few bits off."""
+    return NARROW(x, dtype, (NARROW(x, dtype)[1] if steps is None else steps) * (1 + 2.0**-22))
+
+
+def truncating(x, dtype, steps=None):
+    rounded, steps = NARROW(x, dtype, steps)
+    too_far, bits = (rounded.float() * steps).abs() > x.abs() * 1.001, rounded.view(torch.int8)
+    return (bits - too_far * (1 if dtype == E4M3 else bits.sign())).to(torch.int8).view(dtype), steps
+
+
+def failing(monkeypatch, narrow, trial, dtype, **probed):
+    class Other(ops.ReferenceOps):
+        def __getattribute__(self, name):
+            def method(*arguments, **options):
+                with monkeypatch.context() as patch:
+                    for module in (codes, ops):
+                        patch.setattr(module, "narrow", narrow)
+                    return getattr(twins, name)(*arguments, **options)
+
+            return method
+
+    monkeypatch.setattr(check, "TRIALS", {trial: check.TRIALS[trial]})
+    twins, given = ops.ReferenceOps(CPU, dtype), check.Inputs(Probe(dtype, 8, 4, 64, 64, 512, **probed), CPU, dtype)
+    return check.failing_ops(Other(CPU, dtype), twins, given, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_activations_may_round_the_other_way_but_not_wrongly(monkeypatch, name):
+    for dtype in TOLERANCES:
+        assert failing(monkeypatch, nudged, "coded_linear", dtype, codings=(CODINGS[name],)) == []
+    assert failing(monkeypatch, truncating, "coded_linear", HALF, codings=(CODINGS[name],)) == ["coded_linear"]
+
+
+@pytest.mark.parametrize("kind", [CacheKind(dtype, static) for dtype in LARGEST for static in (False, True)], ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_keys_may_round_the_other_way_but_not_wrongly(monkeypatch, kind, dtype):
+    assert failing(monkeypatch, nudged, "rotary", dtype, narrow_cache=kind) == []
+    assert failing(monkeypatch, truncating, "rotary", dtype, narrow_cache=kind) == ["rotary"]
+
+
+def test_the_kernels_pass_in_float16_and_a_product_that_depends_on_the_batch_is_noticed(place, monkeypatch):
+    kit = Kit(place, HALF)
+    kit.narrow_cache, kit.block_size = CacheKind(E4M3), 256
+    probe = Probe(HALF, 2, 1, 16, 16, 512, block_size=256, narrow_cache=kit.narrow_cache, codings=(CODINGS["nf4"],))
+    tuned, given = kit.ops(2, 1, 16, invariant=True), check.Inputs(probe, place, HALF)
+    names = ("coded_embed", "coded_linear", "rotary", "attention")
+    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in names})
+    assert check.failing_ops(tuned, ops.ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []
+    assert check.ignores_batch(tuned, replace(given))
+    tuned.coded_linear = lambda x, matrix: x * len(x)
+    assert not check.ignores_batch(tuned, replace(given))
