@@ -1,6 +1,7 @@
 """Tiny quantized checkpoints, written by each format's own library or by a packer that shares nothing with ours."""
 
 import json
+from dataclasses import replace
 
 import torch
 import transformers
@@ -10,10 +11,11 @@ from tests.support.engines import assert_matches_oracle, engine_for, random_toke
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import find_model
-from tokenloom_worker.fetching import foresee, open_checkpoint
-from tokenloom_worker.ops.devices import traits_of
+from tokenloom_worker.fetching import Weights, foresee, open_checkpoint
+from tokenloom_worker.ops.devices import accelerator, traits_of
 from tokenloom_worker.ops.interface import Claim
 from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 
 # The second of two ranks begins its share of the MLP in the middle of a group of 64.
@@ -48,6 +50,17 @@ def outlook(folder, split=None, bare=False, **options):
     seen = foresee(options, model, checkpoint, dtype, traits_of(Claim("cpu")))
     assert bare or not checkpoint.checksums, "it has read a tensor"
     return seen
+
+
+def fetch(folder, split=None, fast_roundings=(), **options):
+    """One rank by itself."""
+    split = split or Split()
+    options = EngineOptions(str(folder), tensor_parallel_size=split.shards, weight_cache=False, **options)
+    model, device = find_model(options, split), accelerator(torch.device("cpu"), torch.float32, 1)
+    device = replace(device, free_memory=lambda: 1 << 30, fast_roundings=fast_roundings)
+    world = World(split, print, print)
+    weights = Weights(options, model, open_checkpoint(options, model), torch.float32, device, world, None, 1)
+    return weights.load(lambda *_: None)
 
 
 def assert_serves(folder, oracle, tolerance=1e-3, **options):

@@ -16,11 +16,13 @@ from tests.support.quantized import (
     assert_serves,
     awq_words,
     edit_quantization,
+    fetch,
     gptq_packer,
     loaded_weight,
     outlook,
     pack_awq,
     repack,
+    rounded_in_groups,
     save_bitsandbytes,
     save_compressed,
     save_floats,
@@ -38,6 +40,11 @@ BY_TOKEN, STATIC = INT8 | {"strategy": "token", "dynamic": True}, INT8 | {"strat
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
+
+
+@pytest.fixture(autouse=True)
+def in_several_pieces(monkeypatch):
+    monkeypatch.setattr("tokenloom_worker.weights.formats.storage._WEIGHTS_AT_ONCE", 1)
 
 
 def assert_weights_equal(engine, oracle):
@@ -83,6 +90,36 @@ def test_static_activations_are_rounded_as_compressed_tensors_does(tmp_path, sym
     module = model.get_submodule(DOWN)
     assert (module(x) - x @ module.weight.T).abs().max() > 1
     torch.testing.assert_close(got, module(x).detach(), rtol=0, atol=1e-3)
+
+
+def test_fp8_activations_are_rounded_where_the_device_multiplies_them(tmp_path):
+    _, model = save_compressed(save_floats(tmp_path), {"weights": FP8, "input_activations": FP8})
+    x, module = torch.randn(5, 192, generator=torch.Generator().manual_seed(0)) * 4, model.get_submodule(DOWN)
+    got = fetch(tmp_path, fast_roundings=[torch.float8_e4m3fn]).network.layers[0].mlp_out.apply(x)
+    assert (module(x) - x @ module.weight.T).abs().max() > 0.3
+    torch.testing.assert_close(got, module(x).detach(), rtol=0, atol=1e-3)
+
+
+def test_an_early_compressed_tensors_checkpoint_with_reordered_groups_loads(tmp_path):
+    def pack(weight):
+        groups = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0)) // 64
+        levels, zeros, scales, values = rounded_in_groups(weight, 4, groups)
+        tensors = {
+            "packed": words(levels, 4),
+            "scale": scales,
+            "zero_point": (zeros - 8).to(torch.int8),
+            "g_idx": groups.int(),
+        }
+        return {f"weight_{kind}": each for kind, each in tensors.items()}, values
+
+    group = {"targets": ["Linear"], "weights": INT4 | {"symmetric": False, "actorder": "group"}}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"one": group},
+        "ignore": ["lm_head"],
+    }
+    assert_serves(tmp_path, repack(save_floats(tmp_path), pack, compression_config=config))
 
 
 def test_a_quantized_head_and_an_ignored_module_load(tmp_path):

@@ -3,7 +3,6 @@
 import codecs
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,30 +10,14 @@ import torch
 from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import edit_json, edit_tensors, load_oracle
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
-from tests.support.quantized import PROMPTS, layer_linears, outlook, save_floats
+from tests.support.quantized import PROMPTS, fetch, layer_linears, outlook, save_floats
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
-from tokenloom_worker.discovery import find_model
-from tokenloom_worker.fetching import Weights, open_checkpoint
-from tokenloom_worker.ops.devices import accelerator
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.parallel.world import World
 
 A8W8C8 = {"quantize": "w8a8", "kv_cache_dtype": "int8", "quantize_head": "none", "quantize_embeddings": "none"}
 KEY, DOWN = "llama.layers.1.self_attn.cachek_matmul.activation_quanter", "llama.layers.1.mlp.down_proj"
-
-
-def fetch(folder, split=None, **options):
-    """One rank by itself."""
-    split = split or Split()
-    options = EngineOptions(str(folder), tensor_parallel_size=split.shards, weight_cache=False, **options)
-    model, device = find_model(options, split), accelerator(torch.device("cpu"), torch.float32, 1)
-    device = replace(device, free_memory=lambda: 1 << 30)
-    world = World(split, print, print)
-    weights = Weights(options, model, open_checkpoint(options, model), torch.float32, device, world, None, 1)
-    return weights.load(lambda *_: None)
 
 
 def store_cache_scales(folder, attention, keys, values):
