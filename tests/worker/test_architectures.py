@@ -12,6 +12,7 @@ from tests.support.architectures import ARCHITECTURES, FAMILIES, MODULES, TOLERA
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
+from tests.support.plans import assert_as_planned
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom_worker.models import families
@@ -31,9 +32,11 @@ def test_it_matches_its_oracle(tmp_path, monkeypatch, name):
     engine = engine_for(tmp_path, **chunks)
     assert engine.runner.stage.decoder.recordable == (name in FAMILIES)
     check(name, engine, oracle)
+    assert_as_planned(engine, tmp_path)
     check(name, engine_for(tmp_path), oracle)  # from the weight cache
     with two_ranks(tmp_path, **chunks) as halves:
         check(name, halves, oracle)
+        assert_as_planned(halves, tmp_path, tensor_parallel_size=2)
         assert max(halves.weight_bytes) < engine.weight_bytes[0] * 0.8
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "reference")
     check(name, engine_for(tmp_path, **chunks), oracle)

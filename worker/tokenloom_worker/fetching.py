@@ -68,7 +68,7 @@ def foresee(
     if not isinstance(model.build, TensorNames):
         from tokenloom_worker.models.fallback.loader import count_weights
 
-        return Outlook(count_weights(model.build) * dtype.itemsize // options.tensor_parallel_size, cache)
+        return Outlook(count_weights(model.build, model.share, options.tensor_parallel_size) * dtype.itemsize, cache)
     loader, _ = _loader(model, model.build, quantization, dtype)
     return Outlook(loader.nbytes(), cache, loader.codings(), quantization.name)
 
@@ -132,7 +132,7 @@ class Weights:
         from tokenloom_worker.models.fallback import loader as fallback
 
         split, share = self.world.split, self.model.share
-        self._require_room(fallback.count_weights(architecture) * self.dtype.itemsize // split.shards)
+        self._require_room(fallback.count_weights(architecture, share, split.shards) * self.dtype.itemsize)
         module = fallback.read_module(architecture, self.checkpoint.paths, self.options.variant, self.dtype)
         checksums = self.world.collect(fallback.checksums(module))[0]  # and so all have loaded
         with self.world.first_steps(self.options.step_timeout):

@@ -10,6 +10,7 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import encoder_memory
 from tokenloom_worker.fetching import Outlook
+from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.interface import Traits
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.runner.batch import bucket_sizes
@@ -19,6 +20,7 @@ LISTED_TOKENS = 2048  # that a request may bias or stop on
 ALTERNATIVES = 20
 
 _REQUESTS = 64 << 20  # on a host: queued prompts, and scores on their way out
+_TRANSFORMERS = 120 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _SWAP = 4 << 30
 
@@ -87,13 +89,14 @@ class Rank:
         tokens, size = self.batch_limits(model.context)
         images, host_blocks = encoder_memory(model, options, self.dtype, self.split), self._host_blocks(host_memory)
         table = model.context * model.spec.rotary.size * 4 if model.spec.rotary else 0
-        buckets = bucket_sizes(size) if options.cuda_graphs and not on_host else []
+        module = not isinstance(model.build, TensorNames)
+        buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
         graphs = sum(
             _GRAPH_LAYER * len(model.share.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
         )
         swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
         return Needs(
-            runtime=self.traits.runtime_bytes + table,
+            runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and (module or images.weights > 0)),
             weights=self.outlook.weight_bytes + images.weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),

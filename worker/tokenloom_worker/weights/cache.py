@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import logging
+import mmap
 import os
 import shutil
 import zlib
@@ -59,7 +60,11 @@ class WeightCache:
                 return convert()
             if _identity(path) != tried and (found := self._open(path, state)):
                 return found
-            return self._store(path, state, convert())
+            stored = self._store(path, state, convert())
+        # Now that the first copy is gone. Pages that were not yet resident would be taken for free memory.
+        for tensor in stored.tensors.values():
+            tensor.reshape(-1)[:: mmap.PAGESIZE // tensor.itemsize].clone()
+        return stored
 
     def _open(self, path: Path, state: str) -> Converted | None:
         try:

@@ -5,7 +5,7 @@ import copy
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -41,11 +41,15 @@ def _in_one_line(architecture: Architecture) -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def count_weights(architecture: Architecture) -> int:
+def count_weights(architecture: Architecture, share: Share, shards: int) -> int:
+    """In one rank's share."""
     with _in_one_line(architecture), torch.device("meta"):
         outline = architecture.module_class._from_config(
             copy.deepcopy(architecture.config), attn_implementation="eager"
         )
+        if shards > 1:  # an outline never runs, so its peers need no group
+            peers = Peers(cast("Any", None), shards, ordered=False)
+            shard(outline.get_decoder(), architecture.spec.attention, share, share.shard, peers)
     return sum(parameter.numel() for parameter in outline.parameters())
 
 

@@ -1,0 +1,32 @@
+"""A worker keeps to its budget under far more demand than its cache holds."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+from benchmarks.memory import answers, demand
+from tests.support.plans import plan_for
+from tests.support.servers import Server
+from tests.support.vision import save_vision
+from tokenloom_worker.ops.cpu.limits import total_memory
+
+FLAGS = {"max_model_len": 512, "max_image_pixels": 1 << 20, "swap_space": 16 << 20, "limit_images_per_request": 1}
+
+
+def test_ten_times_the_cache_finishes_within_the_budget_and_with_the_answers_of_an_idle_worker(tmp_path):
+    # A token takes 64 KiB of cache, so that a few thousand fill what the budget leaves.
+    save_vision(tmp_path, "idefics3", text={"head_dim": 256, "num_attention_heads": 16, "num_key_value_heads": 16})
+    plan = plan_for(tmp_path, kv_cache_memory=96 << 20, **FLAGS)
+    budget, flags = plan.peak(plan.ranks[0]), [f"--{name.replace('_', '-')}={value}" for name, value in FLAGS.items()]
+
+    def served(server):
+        return SimpleNamespace(address=server.ready().address, model=server.client.list_models()[0])
+
+    with Server("serve", tmp_path, "--device=cpu", f"--memory-fraction={budget / total_memory()}", *flags) as server:
+        requests = demand(served(server), int(server.metric("tokenloom_worker_kv_cache_capacity_tokens")))
+        loaded = answers(served(server), requests, len(requests))
+        status = Path(f"/proc/{server.child('worker').pid}/status").read_text()
+        assert 0.8 * budget < int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10 <= budget
+        assert server.metric("tokenloom_worker_swapped_out_tokens_total") > 0
+    with Server("serve", tmp_path, "--device=cpu", *flags) as server:
+        assert answers(served(server), requests[::4], 1) == loaded[::4]
