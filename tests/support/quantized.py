@@ -21,7 +21,7 @@ from tokenloom_worker.weights.dummy import DummyCheckpoint
 # The second of two ranks begins its share of the MLP in the middle of a group of 64.
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 PROMPTS = [random_tokens(24, 1)]
-FLOATS = {"activation_rounding": "off", "dtype": "float32"}  # so that the weights alone decide the answer
+FLOATS = {"activation_rounding": "off", "dtype": "float32", "threads": 1}  # the weights alone decide the answer
 
 
 def save_floats(folder, family="llama", **options):

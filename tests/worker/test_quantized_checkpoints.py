@@ -53,7 +53,7 @@ def assert_weights_equal(engine, oracle):
 
 def assert_runs_from_its_config(folder):
     (folder / "model.safetensors").unlink()
-    engine = engine_for(folder, load_format="dummy")
+    engine = engine_for(folder, load_format="dummy", threads=1)
     [answer] = run(engine, request(PROMPTS[0], 3, logprobs=0))
     assert [math.isfinite(score.logprob) for score in answer.logprobs] == [True] * 3
     assert engine.weight_bytes == [outlook(folder, bare=True).weight_bytes]

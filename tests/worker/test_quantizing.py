@@ -93,7 +93,7 @@ def test_any_family_is_quantized_alike_on_one_rank_and_two(tmp_path, name, mode)
         torch.testing.assert_close(prompt_scores(halves), prompt_scores(engine), rtol=0, atol=2e-3)
     foreseen = [outlook(tmp_path, Split(2, 1, rank), **options).weight_bytes for rank in range(2)]
     assert foreseen == halves.weight_bytes
-    plain, fine = (prompt_scores(engine_for(tmp_path, quantize=each)) for each in (None, "int8"))
+    plain, fine = (prompt_scores(engine_for(tmp_path, quantize=each, threads=1)) for each in (None, "int8"))
     assert 0 < (fine - plain).abs().mean() < (prompt_scores(engine) - plain).abs().mean() < 2
 
 
@@ -197,7 +197,7 @@ def test_what_changes_the_answer_changes_the_fingerprint_and_the_cache_entry(tmp
     choices += [{"quantize": "bnb-int8", "outlier_threshold": 1.0}]
 
     def served(**options):
-        engine = engine_for(floats, weight_cache_dir=str(tmp_path), **options)
+        engine = engine_for(floats, weight_cache_dir=str(tmp_path), threads=1, **options)
         return engine.card.fingerprint, tuple(prompt_scores(engine).tolist())
 
     first = [served(**options) for options in choices]
