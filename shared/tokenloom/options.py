@@ -19,6 +19,12 @@ def address(text: str) -> str:
     return text
 
 
+def _named_adapter(text: str) -> str:
+    if not re.fullmatch(r"[^=]+=.+", text):
+        raise ValueError("expected NAME=FOLDER or NAME=HUB_NAME")
+    return text
+
+
 def _device(text: str) -> str:
     if not re.fullmatch(r"[a-z]+(:\d+)?", text):
         raise ValueError("expected auto, cpu, cuda, cuda:N or another torch device")
@@ -207,7 +213,23 @@ class EngineOptions:
         parse_size,
         "SIZE",
     )
-    adapter_memory: int | None = option(None, "Memory that each rank keeps free for adapters.", parse_size, "SIZE")
+    adapter: tuple[str, ...] = option((), "Adapters to serve, each a folder or a hub name.", _named_adapter, "NAME=PATH")
+    adapter_dir: str | None = option(
+        None, "Each of its subfolders is an adapter, also one that comes later.", metavar="FOLDER"
+    )
+    max_loaded_adapters: int = option(64, "Most adapters on the device at once.", integer(1, 4096), "N")
+    max_lora_rank: int = option(128, "Highest rank of a LoRA.", integer(1, 1024), "N")
+    adapter_memory: int | None = option(
+        None,
+        "Each rank's device memory for adapters. Unset: a fifth of its weights, and at least 512MiB.",
+        parse_size,
+        "SIZE",
+    )
+    adapter_host_memory: int | None = option(
+        None, "Each rank's host memory for adapters that wait. Unset: as --adapter-memory.", parse_size, "SIZE"
+    )
+    merge_adapter: str | None = option(None, "A LoRA to fold into the weights at load.", metavar="NAME|FOLDER")
+    delta_base: str | None = option(None, "MODEL is a delta, to be added to this model.", metavar="NAME|FOLDER")
     max_batch_tokens: int | None = option(
         None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1, 65536), "N"
     )

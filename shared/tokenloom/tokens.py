@@ -41,6 +41,12 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterVersion:
+    name: str
+    digest: str  # of its files' content, so a replaced adapter is another one
+
+
+@dataclass(frozen=True, slots=True)
 class TokenRequest:
     """A request's whole state. Any worker with the same fingerprint can carry it on from here."""
 
@@ -51,6 +57,7 @@ class TokenRequest:
     priority: int = 0
     cache_salt: str = ""
     images: Sequence[PlacedImage] = ()  # in the order of the prompt
+    adapter: AdapterVersion | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +79,8 @@ class TokenEvent:
     cached_tokens: int | None = None  # comes with a request's first token
     prompt_logprobs: Sequence[TokenScore] = ()  # an engine gives them chunk by chunk, a worker with the first token
     error: str | None = None  # ends the whole request
-    refused: bool = False  # the error is the request's fault
+    refused: bool = False  # the error is the request's fault, or its adapter's
+    stale: bool = False  # the error is that this worker lacks that version of the adapter; another may have it
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,3 +119,30 @@ class ModelCard:
 
     def allows(self, images: Sequence[PlacedImage]) -> bool:
         return len(images) <= self.max_images and all(image.pixels <= self.max_image_pixels for image in images)
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterCard:
+    version: AdapterVersion
+    kind: str  # lora, prompt or prefix
+    # The model as this adapter's requests see it. Its context, vocabulary, tokenizer, chat format, end-of-sequence
+    # ids and sampling defaults may differ from the base's; its name and fingerprint do not.
+    model: ModelCard
+    text_digest: str  # equal for adapters with the same tokenizer and chat format; empty if those are the base's
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterUse:
+    """A worker's adapters at one moment. The names are bounded by its slots and its queue."""
+
+    slots: int = 0
+    loaded: frozenset[str] = frozenset()  # on the device
+    running: frozenset[str] = frozenset()
+    waiting: frozenset[str] = frozenset()  # for their weights, or for a slot
+    device_bytes: int = 0
+    host_bytes: int = 0
+    # Since the start:
+    reads: int = 0  # from disk
+    loads: int = 0  # onto the device
+    evictions: int = 0
+    failures: int = 0
