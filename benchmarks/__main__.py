@@ -24,7 +24,8 @@ def _compare(format: str, given: argparse.Namespace, folder: Path, threads: int)
         return
     rows = list(HEADER)
     with contextlib.ExitStack() as servers:
-        server = servers.enter_context(tokenloom_server.serve(given.model, None if format == _PLAIN else format))
+        flags = [] if format == _PLAIN else [f"--quantize={format}"]
+        server = servers.enter_context(tokenloom_server.serve(given.model, *flags))
         contenders = [ours := server.contender(folder)]
         if format == "nf4":
             plain = servers.enter_context(tokenloom_server.serve(given.model))

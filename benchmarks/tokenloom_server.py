@@ -1,4 +1,4 @@
-"""tokenloom on its default flags but `--quantize`, timed from a client through router and worker."""
+"""tokenloom on its default flags but those given, timed from a client through router and worker."""
 
 import contextlib
 import http.client
@@ -28,11 +28,11 @@ class Server:
     address: str
     model: Model
     process: psutil.Process
-    quantize: str | None
     weight_bytes: float
 
     def contender(self, folder: Path, engine: str = "tokenloom") -> Contender:
-        settings = (self.quantize or self.model.dtype, width(self.weight_bytes, folder), self.model.workers[0].kernels)
+        model = self.model
+        settings = (model.quantization or model.dtype, width(self.weight_bytes, folder), model.workers[0].kernels)
         return Contender(engine, ", ".join(settings), self._seconds)
 
     def peak_memory(self) -> dict[str, int]:
@@ -49,10 +49,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model: str, quantize: str | None = None) -> Iterator[Server]:
+def serve(model: str, *flags: str) -> Iterator[Server]:
     port, http_port = free_ports(2)
     address = f"127.0.0.1:{port}"
-    flags = [f"--port={port}", f"--http-port={http_port}", *([f"--quantize={quantize}"] if quantize else [])]
+    flags += (f"--port={port}", f"--http-port={http_port}")
     with subprocess.Popen([sys.executable, "-m", "tokenloom", "serve", model, *flags]) as process:
         try:
             models: list[Model] = []
@@ -62,7 +62,7 @@ def serve(model: str, quantize: str | None = None) -> Iterator[Server]:
                 time.sleep(0.5)
                 with contextlib.suppress(UnavailableError), Client(address) as client:
                     models = client.list_models()
-            yield Server(address, models[0], psutil.Process(process.pid), quantize, _weight_bytes(http_port))
+            yield Server(address, models[0], psutil.Process(process.pid), _weight_bytes(http_port))
         finally:
             process.send_signal(signal.SIGINT)
 
