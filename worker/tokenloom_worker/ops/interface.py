@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Packing, Remap
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
@@ -28,6 +29,14 @@ class Sequences(NamedTuple):
     work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 
 
+class AdapterRows(NamedTuple):
+    """All int32. A row of the base model has the slot `NO_ADAPTER`."""
+
+    slots: Tensor  # [tokens]
+    virtual: Tensor  # [tokens] which token of a learned prompt a row is, or -1
+    logit_slots: Tensor  # [rows whose logits are wanted]
+
+
 class ForwardBatch(NamedTuple):
     """The inputs of one step. Indices are int32."""
 
@@ -38,7 +47,7 @@ class ForwardBatch(NamedTuple):
     logit_rows: Tensor  # [rows whose logits are wanted]
     anchors: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
-    adapters: Tensor | None = None  # [tokens] each row's adapter slot; None when all use the base model
+    adapters: AdapterRows | None = None  # None on a worker without adapters
 
 
 @dataclass(frozen=True)
@@ -130,6 +139,9 @@ class Ops(Protocol):
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache: ...
 
+    def allocate_words(self, count: int) -> Tensor:
+        """Long-lived int32 memory, of any content."""
+
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
     def add(self, x: Tensor, update: Tensor) -> Tensor: ...
@@ -151,6 +163,12 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor: ...
+
+    def adapt(self, y: Tensor, x: Tensor | None, slots: Tensor, site: Site) -> Tensor:
+        """Changes y in place, each row by its slot's entry, and returns it. A norm's site has no x."""
+
+    def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """What `linear` does after its bias. A gated y has the gate's columns first."""
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
@@ -241,6 +259,7 @@ class Probe:
     block_size: int = 16
     narrow_cache: CacheKind | None = None  # if it is not of `dtype`
     codings: tuple[Coding, ...] = ()
+    max_lora_rank: int = 0  # 0 on a worker without adapters
 
     @property
     def cache(self) -> CacheKind:

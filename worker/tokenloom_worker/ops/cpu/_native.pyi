@@ -32,6 +32,9 @@ class CodedWeight:
 class CacheArrays:
     def __init__(self, *fields: object) -> None: ...
 
+class AdapterSite:
+    def __init__(self, *fields: object) -> None: ...
+
 class RowCount:
     value: int
     def __init__(self, value: int, /) -> None: ...

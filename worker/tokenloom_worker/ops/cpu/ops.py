@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import CODEBOOKS, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
@@ -59,6 +60,9 @@ class CpuOps:
         static_steps = None if static_steps is None else static_steps.contiguous()
         return LayerCache(keys.mT, self._cache_arena.zeros(shape, dtype), steps, static_steps)
 
+    def allocate_words(self, count: int) -> Tensor:
+        return Arena().zeros((count,), torch.int32)
+
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
         native = (ids, table.data, table.width, residual)
         return self._call("embed", ids, table.depth, native, (ids, table, residual))
@@ -93,6 +97,19 @@ class CpuOps:
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor:
         return self._call("remap", x, len(remap.order), (x, remap.order, remap.shift, remap.factor), (x, remap))
+
+    def adapt(self, y: Tensor, x: Tensor | None, slots: Tensor, site: Site) -> Tensor:
+        if "adapt" in self._fallbacks:
+            self._tape.add_torch(self._twins.adapt, (y, x, slots, site), y)
+            return y
+        kind = torch.empty(1, dtype=site.dtype)
+        native = _native.AdapterSite(site.pool, site.entries, kind, list(site.widths), site.first or 0)
+        self._tape.add_native("adapt", y, (y, *((x, None) if site.first is None else (None, x)), slots, native))
+        return y
+
+    def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
+        native = (y, _native.Activation[activation], gated)
+        return self._call("activate", y, y.shape[1] // (2 if gated else 1), native, (y, activation, gated))
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache

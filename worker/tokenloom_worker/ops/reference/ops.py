@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -21,6 +22,7 @@ from tokenloom_worker.ops.interface import (
     Scores,
     Sequences,
 )
+from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.sampling import sample_row
 
@@ -64,6 +66,9 @@ class ReferenceOps:
             return LayerCache(keys, values, static_steps=static_steps.to(self._place).contiguous())
         steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype.itemsize == 1 else None
         return LayerCache(keys, values, steps)
+
+    def allocate_words(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self._place)
 
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
         rows = functional.embedding(ids, table.data).to(self._dtype)
@@ -113,6 +118,14 @@ class ReferenceOps:
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor:
         return ((x.index_select(1, remap.order) + remap.shift) * remap.factor).to(x.dtype)
+
+    def adapt(self, y: Tensor, x: Tensor | None, slots: Tensor, site: Site) -> Tensor:
+        return adapt(y, x, slots, site)
+
+    def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
+        width = y.shape[1] // (2 if gated else 1)
+        out = _ACTIVATIONS[activation](y[:, :width])
+        return out * y[:, width:] if gated else out
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache

@@ -18,6 +18,8 @@ constexpr long kInputSpan = 32;         // activations that are rounded together
 constexpr long kMaxHeadSize = 512;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
 constexpr long kScratchFloats = 1 << 18;
+constexpr long kAdapterLine = 16, kAdapterPanel = 16, kAdapterParts = 3;  // as in ops/adapters.py
+constexpr long kAdapterRows = 48;                                         // in one tile
 
 struct Rows {
   float* data;
@@ -117,6 +119,35 @@ struct AttentionTile {
   long open_count;  // keys that every token sees
 };
 
+// The fields of ops/adapters.py.
+struct AdapterEntry {
+  int32_t base, down, inner, inputs, scale, shift;
+  struct { int32_t up, start, rank; } parts[kAdapterParts];
+  int32_t spare;
+};
+
+struct AdaptArgs {
+  Rows y, x;           // x.data may be null
+  const int32_t* ids;  // in place of x; may be null
+  long first;
+  const int32_t* pool;
+  DType dtype;
+  long widths[kAdapterParts];
+};
+
+// Consecutive rows of one slot. The first column starts a panel of its part.
+struct AdaptTile {
+  const AdapterEntry* entry;
+  long first_row, rows, first_column, end_column;
+};
+
+struct ActivateArgs {
+  Rows y, out;
+  long width;
+  Activation activation;
+  bool gated;
+};
+
 struct SampleArgs {
   float* logits;  // edited in place, then restored
   long vocabulary;
@@ -152,6 +183,8 @@ struct Kernels {
   void (*attention)(const AttentionArgs&, const AttentionTile&, float* scratch);
   int32_t (*sample)(const SampleArgs&, float* scratch);  // needs 3 * vocabulary + kScratchFloats
   void (*score)(const ScoreArgs&);
+  void (*adapt)(const AdaptArgs&, const AdaptTile&, float* scratch);
+  void (*activate)(const ActivateArgs&, long row);
 };
 
 }  // namespace tokenloom

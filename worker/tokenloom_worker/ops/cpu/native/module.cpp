@@ -46,6 +46,7 @@ NB_MODULE(_native, module) {
   define_record<Rounding, Steps, float, float>(module, "Rounding");
   define_record<CodedWeight, Dense<uint8_t, 2>, Array, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");
   define_record<CacheArrays, Array, Array, std::optional<Dense<float, 4>>, std::optional<Dense<float, 3>>>(module, "CacheArrays");
+  define_record<AdapterSite, Indices, Dense<int32_t, 2>, Array, std::vector<long>, long>(module, "AdapterSite");
 
   nb::class_<RowCount>(module, "RowCount").def(nb::init<long>()).def_rw("value", &RowCount::value);
 
@@ -72,6 +73,8 @@ NB_MODULE(_native, module) {
   define_op(program, "rotary", &Program::rotary);
   define_op(program, "attention", &Program::attention);
   define_op(program, "gather", &Program::gather);
+  define_op(program, "adapt", &Program::adapt);
+  define_op(program, "activate", &Program::activate);
   define_op(program, "sample", &Program::sample);
   define_op(program, "score", &Program::score);
 }

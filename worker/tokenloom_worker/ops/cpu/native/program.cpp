@@ -10,6 +10,7 @@ namespace tokenloom {
 namespace {
 
 constexpr long kRowsPerTile = 8;
+constexpr long kAdapterColumns = 16384;  // in one tile
 constexpr long kSettings = 6;  // temperature, top_k, top_p, min_p, repetition_penalty, uniform
 
 void require(bool holds, const char* what) {
@@ -44,6 +45,32 @@ bool has_shape(const A& array, std::initializer_list<long> shape) {
     if (array.shape(axis) > 1 && array.stride(axis) != stride) return false;
   }
   return true;
+}
+
+// Whether the entry changes anything. `depth` is that of x: 0 if there is none, and -1 for ids.
+bool check_entry(const AdapterEntry& entry, const AdaptArgs& a, long depth, long pool_lines) {
+  const long item = a.dtype == DType::f32 ? 4 : 2, line = 4 * kAdapterLine;
+  bool changes = false;
+  auto lies_in_pool = [&](long offset, long outputs, long inputs, long size) {
+    changes = true;
+    const long bytes = (outputs + kAdapterPanel - 1) / kAdapterPanel * kAdapterPanel * size * in_range(inputs, 1, 1 << 24, "an adapter's inputs");
+    in_range(entry.base + offset, 0, pool_lines - (bytes + line - 1) / line, "an adapter's offset");
+  };
+  auto reads_x = [&] { require(depth < 0 || entry.inputs == depth, "an adapter's inputs differ from the site's"); };
+  for (const long offset : {entry.scale, entry.shift})
+    if (offset) lies_in_pool(offset, a.widths[0] + a.widths[1] + a.widths[2], 1, 4);
+  if (entry.down) {
+    reads_x();
+    lies_in_pool(entry.down, in_range(entry.inner, 1, kScratchFloats / kAdapterRows, "an adapter's ranks"), entry.inputs, item);
+  }
+  for (long p = 0; p < kAdapterParts; p++) {
+    const auto [up, start, rank] = entry.parts[p];
+    if (!up) continue;
+    if (start < 0) reads_x();
+    else in_range(rank, 1, entry.down ? (long)entry.inner - start : 0, "an adapter's rank");
+    lies_in_pool(up, a.widths[p], start < 0 ? entry.inputs : rank, item);
+  }
+  return changes;
 }
 
 }  // namespace
@@ -264,6 +291,47 @@ void Program::gather(Count rows, Matrix x, Indices indices, Matrix out) {
   const int32_t* index = hold(indices);
   add_by_row(rows, capacity, [=](long count) { all_below(index, count, available, "a row index"); },
              [=](long row) { std::memcpy(to.data + row * to.stride, from.data + index[row] * from.stride, width * sizeof(float)); });
+}
+
+void Program::adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site) {
+  const long capacity = y.shape(0), width = y.shape(1), depth = ids ? -1 : x ? x->shape(1) : 0;
+  require((long)slots.size() >= capacity && (!ids || (!x && (long)ids->size() >= capacity)), "each row needs a slot, and one kind of input");
+  require(site.entries.shape(1) * 4 == sizeof(AdapterEntry) && site.widths.size() <= kAdapterParts, "the site is not laid out as adapters are");
+  AdaptArgs a = {rows_of(y, width, capacity, "y"), x ? rows_of(*x, depth, capacity, "x") : Rows{}, ids ? hold(*ids) : nullptr,
+                 site.first, hold(site.pool), dtype_of(site.type), {}};
+  for (size_t p = 0; p < site.widths.size(); p++) a.widths[p] = in_range(site.widths[p], 0, width, "a part's width");
+  require(a.widths[0] + a.widths[1] + a.widths[2] == width, "the parts must cover y");
+  auto tiles = std::make_shared<std::vector<AdaptTile>>();
+
+  auto plan = [=, slot = hold(slots), entries = (const AdapterEntry*)hold(site.entries), slot_count = (long)site.entries.shape(0),
+               pool_lines = (long)site.pool.size() / kAdapterLine, threads = machine_->pool.threads()] {
+    const long count = in_range(rows->value, 0, capacity, "the row count");
+    const long tallest = std::clamp((count / (4 * threads) + 5) / 6 * 6, 6L, kAdapterRows);
+    tiles->clear();
+    for (long row = 0, end; row < count; row = end) {
+      for (end = row + 1; end < count && slot[end] == slot[row];) end++;
+      if (in_range(slot[row], -1, slot_count - 1, "an adapter slot") < 0) continue;
+      const AdapterEntry* entry = entries + slot[row];
+      if (!check_entry(*entry, a, depth, pool_lines)) continue;
+      if (width <= kAdapterColumns) {
+        for (long first = row; first < end; first += tallest) tiles->push_back({entry, first, std::min(tallest, end - first), 0, width});
+        continue;
+      }
+      // Each piece of a wide site makes h again, which is little beside its share of UP.
+      for (long p = 0, start = 0; p < kAdapterParts; start += a.widths[p++])
+        for (long column = start; column < start + a.widths[p]; column += kAdapterColumns)
+          for (long first = row; first < end; first += kAdapterRows)
+            tiles->push_back({entry, first, std::min(kAdapterRows, end - first), column, std::min(column + kAdapterColumns, start + a.widths[p])});
+    }
+    return (long)tiles->size();
+  };
+  stages_.push_back({plan, [=, kernel = kernels_->adapt](long tile, float* scratch) { kernel(a, (*tiles)[tile], scratch); }});
+}
+
+void Program::activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out) {
+  const long capacity = y.shape(0), width = out.shape(1);
+  const ActivateArgs a = {rows_of(y, width * (gated ? 2 : 1), capacity, "y"), rows_of(out, width, capacity, "out"), width, activation, gated};
+  add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->activate](long row) { kernel(a, row); });
 }
 
 void Program::sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids,

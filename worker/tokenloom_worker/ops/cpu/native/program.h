@@ -38,6 +38,15 @@ struct CacheArrays {
   std::optional<Dense<float, 3>> static_steps;
 };
 
+// A `Site` of ops/adapters.py. `type` is any array of its matrices' type.
+struct AdapterSite {
+  Indices pool;
+  Dense<int32_t, 2> entries;
+  Array type;
+  std::vector<long> widths;
+  long first;
+};
+
 // How many of a buffer's rows are in use. It is read each time the program runs.
 struct RowCount { long value; };
 using Count = std::shared_ptr<RowCount>;
@@ -72,6 +81,8 @@ class Program {
                  Indices block_starts, Indices block_ids, std::optional<Indices> open_counts, double scale,
                  std::optional<long> window, std::optional<Dense<float>> slopes, double cap, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
+  void adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site);
+  void activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out);
   void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
               Dense<bool> edit_repeated, Indices out);
   void score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids, Dense<float, 2> top_logprobs);

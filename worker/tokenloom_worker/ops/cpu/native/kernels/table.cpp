@@ -1,4 +1,5 @@
 // The kernels of one instruction set. The build compiles this file once for each, naming it TL_PATH.
+#include "adapters.h"
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
@@ -19,6 +20,6 @@ static_assert(kBlockDepth % kWidenedDepth == 0 && kWidenedDepth <= kBlockRows * 
 static_assert(kMaxAttentionRows * (2 * kMaxHeadSize + kLanes + kSpan) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
 extern const Kernels kernels = {kPanel,      kRoundsInputs, plan_linear, linear, embed,     coded_linear, round_row, rounded_linear,
-                                coded_embed, norm,          rotary,      attention, sample, score};
+                                coded_embed, norm,          rotary,      attention, sample, score,     adapt,        activate_row};
 
 }  // namespace tokenloom::TL_PATH
