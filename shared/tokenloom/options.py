@@ -213,7 +213,9 @@ class EngineOptions:
         parse_size,
         "SIZE",
     )
-    adapter: tuple[str, ...] = option((), "Adapters to serve, each a folder or a hub name.", _named_adapter, "NAME=PATH")
+    adapter: tuple[str, ...] = option(
+        (), "Adapters to serve, each a folder or a hub name.", _named_adapter, "NAME=PATH"
+    )
     adapter_dir: str | None = option(
         None, "Each of its subfolders is an adapter, also one that comes later.", metavar="FOLDER"
     )

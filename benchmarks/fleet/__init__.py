@@ -1,0 +1,1 @@
+"""Benchmarks of routers and workers as a fleet: faults, routing, relaying and overload."""
