@@ -13,7 +13,7 @@ def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions)
 
     from tokenloom_router.server import serve
 
-    configure_logging("router", process.log_level)
+    configure_logging("router", process.log_level, process.log_format)
     uvloop.run(serve(workers, process, options))
 
 

@@ -1,9 +1,9 @@
-"""One request in flight: on a worker, on another if that one is lost, and waiting for its reader."""
+"""One request in flight: its answer so far, carried from worker to worker and held for its reader."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tokenloom.errors import (
@@ -12,124 +12,200 @@ from tokenloom.errors import (
     ResourceExhaustedError,
     TokenloomError,
     UnavailableError,
+    quote,
 )
 from tokenloom.request import Delta, Usage
 from tokenloom.tokens import TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.choice import Choice
+from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.link import ServedModel, WorkerLink
+from tokenloom_router.fleet.quarantine import Quarantine
+from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
+from tokenloom_router.placement import MAX_CRASHES, Origin, Placement
 
 log = logging.getLogger(__name__)
 
-_MAX_LOSSES = 3  # workers lost with no token between them: the request itself may be what kills them
+_ADAPTER_RETRY_SECONDS = 0.5  # a worker that lacks an adapter may be about to get it
 
 
 @dataclass(frozen=True)
 class Prepared:
-    request_id: str
     model: ServedModel
     request: TokenRequest
     stop: Sequence[str]
-    arrived: float  # by time.monotonic
+    metrics: ModelMetrics
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    fleet: Fleet
+    quarantine: Quarantine
+    max_backlog: int
 
 
 class Generation:
-    def __init__(self, prepared: Prepared, fleet: Fleet, metrics: ModelMetrics, max_backlog: int) -> None:
-        self.request_id = prepared.request_id
-        self.seed = prepared.request.sampling.seed
+    def __init__(
+        self,
+        origin: Origin,
+        prepared: Prepared,
+        prepare: Callable[[Collection[Session]], Awaitable[Prepared]],
+        around: Surroundings,
+        on_end: Callable[[], None],
+    ) -> None:
+        """Before the first token, `prepare` may move it to another version of its model or adapter.
+
+        `on_end` is called when no more tokens will come.
+        """
+        self.request_id = origin.request_id
         self.started = False  # whether a token has arrived
-        self._prepared = prepared
-        self._fleet = fleet
-        self._metrics = metrics
-        self._max_backlog = max_backlog
-        request, tokenizer = prepared.request, prepared.model.text.tokenizer
-        self._choices = [Choice(index, request, tokenizer, prepared.stop) for index in request.choices]
-        self._unfinished = len(self._choices)
-        self._cached_tokens = 0
+        self.first_token_seconds: float | None = None
+        self._origin = origin
+        self._prepare = prepare
+        self._around = around
+        self._on_end = on_end
+        self._cached_tokens = self._backlog = 0
         self._prompt_logprobs: Sequence[TokenScore] = ()
-        self._placed: tuple[WorkerLink, int] | None = None
-        self._losses = self._backlog = 0
         self._error: TokenloomError | None = None
         self._wake = asyncio.Event()
+        self._homeless_since: float | None = None
+        self._stale_since: float | None = None  # when a worker first lacked its adapter
+        self._stale = False
+        self.placement = Placement(origin, around.fleet, self, self._wake.set)
+        self._adopt(prepared)
 
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
         while not self._backlog:
             if self._error:
                 raise self._error
-            if self._placed is None:
-                await self._place()
             self._wake.clear()
-            await self._wake.wait()
+            await (self._place() if self.placement.pending else self._wake.wait())
         self._backlog = 0
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
-        news = [choice.take_news() for choice in self._choices if choice.has_news]
+        news = [choice.take_news() for choice in self.choices if choice.has_news]
         return Delta(news, scores, None if self._unfinished else self.usage)
 
     @property
+    def seed(self) -> int:
+        return self.prepared.request.sampling.seed
+
+    @property
     def usage(self) -> Usage:
-        generated = sum(len(choice.token_ids) for choice in self._choices)
-        return Usage(len(self._prepared.request.prompt), self._cached_tokens, generated)
+        generated = sum(len(choice.token_ids) for choice in self.choices)
+        return Usage(len(self.prepared.request.prompt), self._cached_tokens, generated)
 
     def stop(self, error: TokenloomError | None = None) -> None:
         """Frees the request on its worker. The reader gets what has arrived, then `error`."""
-        if self._placed:
-            link, key = self._placed
-            link.abort(key)
-        self._error = self._error or error
+        self.placement.release(error.status.lower() if error else None)
+        if error and not self._error:
+            self._error = error
+            self._on_end()
         self._wake.set()
 
     def on_event(self, event: TokenEvent) -> None:
-        if event.error is not None:
+        if event.error is None:
+            try:
+                self._take(event)
+            except Exception:
+                log.exception("a request failed", extra={"request_id": self.request_id})
+                self.stop(InternalError("the router could not decode the answer"))
+        elif event.stale and self.placement.session:
+            self.placement.avoid.add(self.placement.session)
+            self.placement.release("stale_adapter")
+            self._stale, self._stale_since = True, self._stale_since or time.monotonic()
+            self._wake.set()
+        else:
             self.stop((InvalidArgumentError if event.refused else InternalError)(event.error))
-            return
-        try:
-            self._take(event)
-        except Exception:
-            log.exception("request %r failed", self.request_id)
-            self.stop(InternalError("the router could not decode the answer"))
 
-    def on_lost(self) -> None:
-        self._placed = None
-        self._losses += 1
-        if self._losses >= _MAX_LOSSES:
-            self._error = UnavailableError(f"{_MAX_LOSSES} workers in a row were lost while they had this request")
+    def on_lost(self, crashed: bool) -> None:
+        self.placement.lose(crashed)
+        self._stale_since = None
+        if self.placement.crashes >= MAX_CRASHES:
+            self._around.quarantine.add(self.prepared.model.card.fingerprint, self.prepared.request)
+            self.prepared.metrics.gave_up("poison")
+            log.error("a request is failed, since its workers keep crashing", extra={"request_id": self.request_id})
+            self.stop(UnavailableError(f"{MAX_CRASHES} workers in a row were lost while they had this request"))
         self._wake.set()
 
+    def _adopt(self, prepared: Prepared) -> None:
+        self._around.quarantine.check(prepared.model.card.fingerprint, prepared.request)
+        request, tokenizer = prepared.request, prepared.model.text.tokenizer
+        self.prepared = prepared
+        self.choices = [Choice(index, request, tokenizer, prepared.stop) for index in request.choices]
+        self._unfinished = len(self.choices)
+
     async def _place(self) -> None:
-        request = self._prepared.request
-        if self.started:
-            progress = {choice.index: choice.token_ids for choice in self._choices if not choice.finish_reason}
-            request = replace(request, choices=progress, sampling=replace(request.sampling, prompt_logprobs=None))
-        link = await self._fleet.choose(self._prepared.model.card, request)
+        """One attempt: it ends in line, or after a wait for something to change."""
+        fleet, placement, stale = self._around.fleet, self.placement, self._stale
+        since = self._homeless_since = self._stale_since or self._homeless_since or time.monotonic()
+        card, self._stale = self.prepared.model.card, False
+        if not self.started and (stale or (fleet.models[card.name].pools and not fleet.pool_of(card))):
+            version = self.prepared.model.adapter
+            self._adopt(await self._prepare(placement.avoid))
+            if self.prepared.model.adapter != version and time.monotonic() < since + fleet.wait_seconds:
+                placement.avoid.clear()
+            if self._error:
+                return
+        model = self.prepared.model
+        if placement.enter(model, self._remainder(), self.started, self.prepared.metrics):
+            self._homeless_since = None
+            return
+        lacking = bool(placement.avoid or model.lacking)
+        try:
+            await fleet.wait(since, _ADAPTER_RETRY_SECONDS if lacking else None)
+        except UnavailableError as error:
+            raise self._given_up(error, lacking) from None
+        placement.avoid.clear()
+        self.prepared = replace(self.prepared, model=replace(model, lacking=frozenset()))
+
+    def _remainder(self) -> TokenRequest:
+        request = self.prepared.request
+        if not self.started:
+            return request
+        progress = {choice.index: choice.token_ids for choice in self.choices if not choice.finish_reason}
+        return replace(request, choices=progress, sampling=replace(request.sampling, prompt_logprobs=None))
+
+    def _given_up(self, error: UnavailableError, lacking: bool) -> TokenloomError:
         if self._error:
-            raise self._error
-        self._placed = link, link.submit(request, self)
-        if self._losses:
-            log.info("request %r goes on at worker %s", self.request_id, link.address)
-            self._metrics.failovers.inc()
+            return self._error
+        if self.placement.lost_at:
+            self.prepared.metrics.gave_up("no_worker")
+        if lacking and (adapter := self.prepared.model.adapter):
+            return UnavailableError(f"{error} that has this version of adapter {quote(adapter.name)}")
+        return error
 
     def _take(self, event: TokenEvent) -> None:
-        now, choice = time.monotonic(), self._choices[event.choice]
+        now, choice, metrics, placement = (
+            time.monotonic(),
+            self.choices[event.choice],
+            self.prepared.metrics,
+            self.placement,
+        )
         if not self.started:
-            self.started, self._cached_tokens, self._prompt_logprobs = (
-                True,
-                event.cached_tokens or 0,
-                event.prompt_logprobs,
-            )
-            self._metrics.first_token.observe(now - self._prepared.arrived)
+            self.started, self._cached_tokens = True, event.cached_tokens or 0
+            self._prompt_logprobs = event.prompt_logprobs
+            self.first_token_seconds = now - self._origin.arrived
+            metrics.first_token.observe(self.first_token_seconds)
+            self._origin.span.event("first token")
         elif choice.last_token_time is not None:
-            self._metrics.inter_token.observe(now - choice.last_token_time)
-        choice.last_token_time, self._losses = now, 0
+            metrics.inter_token.observe(now - choice.last_token_time)
+        choice.last_token_time = now
+        if placement.lost_at:
+            metrics.pause.observe(now - placement.lost_at)
+            placement.lost_at = None
+        if placement.crashes:
+            placement.gain(len(event.token_ids) / self._unfinished)
 
         choice.add(event)
+        self._backlog += len(event.token_ids) * (1 + (self.prepared.request.sampling.logprobs or 0))
         if choice.finish_reason:
             self._unfinished -= 1
-            if self._placed and not event.finish_reason:
-                link, key = self._placed
-                link.abort(key, choice.index)
-        self._backlog += len(event.token_ids) * (1 + (self._prepared.request.sampling.logprobs or 0))
-        if self._backlog > self._max_backlog and self._unfinished:
-            self.stop(ResourceExhaustedError(f"the client fell more than {self._max_backlog} tokens behind its stream"))
+            if not event.finish_reason:
+                placement.end_choice(choice.index)
+        if not self._unfinished:
+            placement.release()
+            self._on_end()
+        elif self._backlog > (most := self._around.max_backlog):
+            self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))
         self._wake.set()

@@ -1,71 +1,146 @@
 """The router's Prometheus metrics, and its workers' where it is asked to pass them on."""
 
 import asyncio
-from collections.abc import Iterator
-from dataclasses import dataclass
+import statistics
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from tokenloom.request import Usage
+from tokenloom.serving.gateway import lora_info
 from tokenloom.serving.latency import latency_histograms
+from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse
 from tokenloom_router.fleet.fleet import Fleet
 
 _PREFIX = "tokenloom_router"
-
-
-@dataclass(frozen=True)
-class ModelMetrics:
-    first_token: Histogram
-    inter_token: Histogram
-    failovers: Counter
+_ROUTING_REASONS = ("prefix", "adapter", "spill", "load", "turn")
+_LOSS_REASONS = ("closed", "silent", "failed", "drained")
+_WAITS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class RouterMetrics:
     def __init__(self, fleet: Fleet, include_workers: bool) -> None:
         self.registry = registry = CollectorRegistry()
+        self._fleet = fleet
+        self._models: dict[str, ModelMetrics] = {}
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"{_PREFIX}_{name}", text, ["model", *labels], registry=registry)
+            return Counter(f"{_PREFIX}_{name}", text, labels, registry=registry)
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"{_PREFIX}_{name}", text, registry=registry)
+        def seconds(name: str, text: str, buckets: Iterable[float]) -> Histogram:
+            return Histogram(f"{_PREFIX}_{name}_seconds", text, ["model"], registry=registry, buckets=list(buckets))
 
-        self.queued = gauge("requests_queued", "Requests that have no token yet.")
-        self.running = gauge("requests_running", "Requests that have begun to answer.")
-        gauge("workers_ready", "Workers that take requests.").set_function(lambda: len(fleet.ready))
-        self._requests = counter("requests", "Requests that ended.", "outcome")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ended.")
-        self._cached_tokens = counter("prefix_cache_hit_tokens", "Those of them that a worker's cache supplied.")
-        self._generated_tokens = counter("generation_tokens", "Tokens in the answers of requests that ended.")
-        self._failovers = counter("failovers", "Times that a request went on after its worker was lost.")
-        self._first_token, self._inter_token = latency_histograms(_PREFIX, registry)
-        self._duration = Histogram(
-            f"{_PREFIX}_request_duration_seconds",
-            "From arrival to the end, for requests that succeeded.",
-            ["model"],
-            registry=registry,
-            buckets=[0.01 * 2**power for power in range(17)],
-        )
+        self.requests = counter("requests", "Requests that ended.", "model", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ended.", "model")
+        self.cached_tokens = counter("prefix_cache_hit_tokens", "Those that a worker's cache supplied.", "model")
+        self.generated_tokens = counter("generation_tokens", "Tokens in the answers of requests that ended.", "model")
+        self.failovers = counter("failovers", "Times that a request went on after its worker was lost.", "model")
+        self.failed = counter("failovers_failed", "Requests that ended for their worker's loss.", "model", "reason")
+        self.decisions = counter("routing_decisions", "Times that a worker was chosen, and why.", "model", "reason")
+        self._key_requests = counter("key_requests", "Requests that ended, by API key.", "key", "outcome")
+        self._key_tokens = counter("key_tokens", "Their tokens.", "key", "kind")
+        self.first_token, self.inter_token = latency_histograms(_PREFIX, registry)
+        doubling = (0.01 * 2**power for power in range(17))
+        self.duration = seconds("request_duration", "From arrival to the end, for requests that succeeded.", doubling)
+        self.pause = seconds("failover_pause", "From noticing a worker's loss to a request's next token.", _WAITS)
+        self.queue_wait = seconds("queue_wait", "In the router, for a worker with room.", _WAITS)
         if include_workers:
             registry.register(_WorkerCollector(fleet))
 
-    def of(self, model: str) -> ModelMetrics:
-        return ModelMetrics(
-            self._first_token.labels(model), self._inter_token.labels(model), self._failovers.labels(model)
-        )
+    def watch(self, requests: Callable[[], Iterable[tuple[str, bool]]]) -> None:
+        """`requests` gives the model of each that is in progress, and whether it has a token. A thread calls it."""
+        self.registry.register(_FleetCollector(self._fleet, requests))
 
-    def finished(self, model: str, outcome: str, seconds: float, usage: Usage | None) -> None:
-        self._requests.labels(model, outcome).inc()
-        if outcome == "ok":
-            self._duration.labels(model).observe(seconds)
+    def of(self, model: str) -> "ModelMetrics":
+        return self._models.get(model) or self._models.setdefault(model, ModelMetrics(self, model))
+
+    def finished(self, model: str, key: str, outcome: str, seconds: float, usage: Usage | None) -> None:
+        self.requests.labels(model, outcome).inc()
+        if key:
+            self._key_requests.labels(key, outcome).inc()
         if usage:
-            self._prompt_tokens.labels(model).inc(usage.prompt_tokens)
-            self._cached_tokens.labels(model).inc(usage.cached_tokens)
-            self._generated_tokens.labels(model).inc(usage.completion_tokens)
+            self.of(model).answered(usage, seconds if outcome == "ok" else None)
+        if usage and key:
+            self._key_tokens.labels(key, "prompt").inc(usage.prompt_tokens)
+            self._key_tokens.labels(key, "generation").inc(usage.completion_tokens)
+
+
+class ModelMetrics:
+    """One model's series. They all start at zero together, so that `rate` sees the first failover too."""
+
+    def __init__(self, families: RouterMetrics, model: str) -> None:
+        self.first_token = families.first_token.labels(model)
+        self.inter_token = families.inter_token.labels(model)
+        self.pause = families.pause.labels(model)
+        self.failovers = families.failovers.labels(model)
+        self._queue_wait = families.queue_wait.labels(model)
+        self._duration = families.duration.labels(model)
+        self._decisions = {reason: families.decisions.labels(model, reason) for reason in _ROUTING_REASONS}
+        self._failed = {reason: families.failed.labels(model, reason) for reason in ("no_worker", "poison")}
+        self._prompt_tokens = families.prompt_tokens.labels(model)
+        self._cached_tokens = families.cached_tokens.labels(model)
+        self._generated_tokens = families.generated_tokens.labels(model)
+
+    def placed(self, reason: str, waited: float) -> None:
+        self._decisions[reason].inc()
+        self._queue_wait.observe(waited)
+
+    def gave_up(self, reason: str) -> None:
+        self._failed[reason].inc()
+
+    def answered(self, usage: Usage, seconds: float | None) -> None:
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        self._generated_tokens.inc(usage.completion_tokens)
+        if seconds is not None:
+            self._duration.observe(seconds)
+
+
+class _FleetCollector(Collector):
+    """Read at scrape time, so that they cost a request nothing."""
+
+    def __init__(self, fleet: Fleet, requests: Callable[[], Iterable[tuple[str, bool]]]) -> None:
+        self._fleet = fleet
+        self._requests = requests
+
+    def collect(self) -> Iterator[Metric]:
+        ready, requests = list(self._fleet.ready()), Tally(self._requests())
+        models = sorted({*list(self._fleet.models), *(model for model, _ in requests)}) or [""]
+        batches: Tally[str] = Tally()
+        for session in ready:
+            batches[session.card.name] += session.card.max_batch_size
+        queued, running = ({model: requests[model, started] for model in models} for started in (False, True))
+        for name, text, values in (
+            ("requests_queued", "Requests that have no token yet", queued),
+            ("requests_running", "Requests that have begun to answer", running),
+            ("workers_ready", "Workers that take requests", Tally(session.card.name for session in ready)),
+            ("batch_capacity", "Choices that those workers can run at once", batches),
+        ):
+            yield GaugeMetricFamily(f"{_PREFIX}_{name}", f"{text}.", sum(values.values()))
+            family = GaugeMetricFamily(f"{_PREFIX}_model_{name}", f"{text}, by model.", labels=["model"])
+            for model in models:
+                family.add_metric([model], values[model])
+            yield family
+        yield GaugeMetricFamily(f"{_PREFIX}_workers_known", "Addresses, ready or not.", len(self._fleet.links))
+        usage = statistics.fmean([session.load.kv_cache_usage for session in ready] or [0])
+        yield GaugeMetricFamily(f"{_PREFIX}_kv_cache_usage_ratio", "The mean over ready workers.", usage)
+        lost = CounterMetricFamily(f"{_PREFIX}_workers_lost", "Sessions with workers that ended.", labels=["reason"])
+        for reason in _LOSS_REASONS:
+            lost.add_metric([reason], self._fleet.losses[reason])
+        yield lost
+        if slots := sum(session.adapter_slots for session in ready):
+            uses = [session.adapters for session in ready]
+            yield lora_info(
+                _PREFIX,
+                slots,
+                {name for use in uses for name in use.running},
+                {name for use in uses for name in use.waiting},
+            )
 
 
 class _WorkerCollector(Collector):
@@ -87,6 +162,7 @@ class _WorkerCollector(Collector):
         return iter(merged.values())
 
     async def _scrape(self) -> list[tuple[str, str]]:
-        links = list(self._fleet.ready)
-        texts = await asyncio.gather(*(link.scrape() for link in links), return_exceptions=True)
-        return [(link.address, text) for link, text in zip(links, texts, strict=True) if isinstance(text, str)]
+        ready = list(self._fleet.ready())
+        calls = (session.ask(session.stub.GetMetrics, GetMetricsRequest(), 2) for session in ready)
+        answers = zip(ready, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+        return [(session.address, answer.text) for session, answer in answers if isinstance(answer, GetMetricsResponse)]

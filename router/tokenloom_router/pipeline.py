@@ -3,116 +3,167 @@
 import asyncio
 import contextlib
 import time
-import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from tokenloom.errors import TokenloomError, UnavailableError
+from tokenloom.errors import ResourceExhaustedError, TokenloomError, UnavailableError
 from tokenloom.images import PlacedImage
 from tokenloom.options import RouterOptions
-from tokenloom.request import Message, Request
+from tokenloom.request import Caller, Message, Request
+from tokenloom.serving.tracing import Tracer
 from tokenloom.tokens import TokenRequest
 from tokenloom_router import validate
+from tokenloom_router.fleet.adapters import ServedModel, list_adapters
 from tokenloom_router.fleet.admission import Admission
+from tokenloom_router.fleet.catalog import Catalog
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.link import ServedModel
-from tokenloom_router.generation import Generation, Prepared
+from tokenloom_router.fleet.quarantine import Quarantine
+from tokenloom_router.fleet.session import Session
+from tokenloom_router.generation import Generation, Prepared, Surroundings
+from tokenloom_router.keys import ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
+from tokenloom_router.placement import Origin
+from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
 from tokenloom_router.text.tokenizer import PIECE_LENGTH
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1
+_INLINE_CHARACTERS = 256  # a prompt this short is tokenized in less time than a thread takes to wake
 
 
 class Pipeline:
-    def __init__(self, fleet: Fleet, metrics: RouterMetrics, options: RouterOptions) -> None:
-        self.fleet = fleet
-        self.admission = Admission(fleet, options.max_queue, options.max_queued_images)
+    def __init__(
+        self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions
+    ) -> None:
+        self._catalog = Catalog(fleet)
+        self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
+        self._around = Surroundings(fleet, Quarantine(), options.max_stream_backlog)
+        self._keys = keys
         self._metrics = metrics
-        self._max_backlog = options.max_stream_backlog
+        self._tracer = tracer
+        self._options = options
         # Long texts take turns, which bounds their memory and keeps short ones from waiting behind them.
         self._long_texts = ThreadPoolExecutor(1)
         self._images = ThreadPoolExecutor(1)  # so do images, and so only one is ever decoded
-        self._requests = 0
-        self._generations: set[Generation] = set()
-        metrics.running.set_function(self._running)
-        metrics.queued.set_function(lambda: self._requests - self._running())
+        self._records: set[Record] = set()
+        metrics.watch(lambda: [(record.model, record.started) for record in list(self._records)])
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request, caller: Caller) -> AsyncIterator[Generation]:
         """Leaving the block, in any way, frees the request on its worker."""
-        arrived, generation = time.monotonic(), None
-        # The label is a served model's name or empty, so made-up names add no series.
-        name, outcome = "", "internal"
-        self._requests += 1
+        record, outcome = Record(request, caller, self._tracer), "internal"
+        self._records.add(record)
         try:
+            tenant = record.tenant = self._keys.tenant_of(caller.api_key)
             validate.check_request(request)
-            with self.admission.admit(request.n, validate.image_bytes(request.messages)):
-                model = await self.fleet.find_model(request.model)
-                name = model.card.name
-                prepared = await self._prepare(request, model, arrived)
-                generation = Generation(prepared, self.fleet, self._metrics.of(name), self._max_backlog)
-                self._generations.add(generation)
-                yield generation
+            record.model, priority = self._catalog.guess(request.model), max(request.priority, tenant.min_priority)
+            with self.admission.admit(
+                request.n, validate.image_bytes(request.messages), record.model, tenant, priority
+            ):
+                origin = Origin(
+                    record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
+                )
+                prepare = partial(self._prepare, request, record, priority)
+                prepared = await prepare(())
+                async with self._patience() as on_end:
+                    record.generation = Generation(origin, prepared, prepare, self._around, on_end)
+                    try:
+                        yield record.generation
+                    finally:
+                        record.generation.stop()
             outcome = "ok"
         except TokenloomError as error:
             outcome = error.status.lower()
             raise
         except asyncio.CancelledError:
-            expired = timeout is not None and time.monotonic() - arrived >= timeout - _DEADLINE_SLACK
+            expired = (
+                caller.timeout is not None and time.monotonic() - record.arrived >= caller.timeout - _DEADLINE_SLACK
+            )
             outcome = "deadline_exceeded" if expired else "cancelled"
             raise
         finally:
-            self._requests -= 1
-            if generation:
-                generation.stop()
-                self._generations.remove(generation)
-            usage = generation.usage if generation and generation.started else None
-            self._metrics.finished(name, outcome, time.monotonic() - arrived, usage)
+            self._records.remove(record)
+            record.close(outcome, self._metrics, self._options.log_prompts)
 
     async def tokenize(
-        self, name: str, adapter: str, prompt: str | None, messages: Sequence[Message], add_special_tokens: bool
+        self,
+        caller: Caller,
+        name: str,
+        adapter: str,
+        prompt: str | None,
+        messages: Sequence[Message],
+        add_special_tokens: bool,
     ) -> list[int]:
+        tenant = self._keys.tenant_of(caller.api_key)
         validate.check_tokenize(prompt, messages)
-        with self.admission.admit(1, validate.image_bytes(messages)):
-            model = await self.fleet.find_model(name)
-            validate.check_adapter(adapter)
+        with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(name), tenant):
+            model = await self._catalog.find(name, adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
             return (await self._encode(model, prompt, messages, limit, add_special_tokens))[0]
 
-    async def detokenize(self, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
-        with self.admission.admit(1):
-            model = await self.fleet.find_model(name)
-            validate.check_adapter(adapter)
+    async def detokenize(
+        self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
+    ) -> str:
+        with self.admission.admit(1, 0, self._catalog.guess(name), self._keys.tenant_of(caller.api_key)):
+            model = await self._catalog.find(name, adapter)
             await asyncio.to_thread(validate.check_detokenize, token_ids, model.card)
             return await asyncio.to_thread(
                 model.text.need_tokenizer("token_ids").decode, token_ids, skip_special_tokens
             )
 
+    async def list_models(self, caller: Caller) -> list[tuple[Sequence[Session], list[str]]]:
+        """The workers of each version of each model, and their adapters."""
+        self._keys.tenant_of(caller.api_key)
+        models = self._around.fleet.models.values()
+        versions = sorted(
+            (pool.members for model in models for pool in model.pools.values()), key=lambda each: each[0].number
+        )
+        return list(zip(versions, await asyncio.gather(*map(list_adapters, versions)), strict=True))
+
     def end_all(self) -> None:
         reason = "the router shut down before this request finished"
-        self.fleet.close(reason)
-        for generation in self._generations:
-            generation.stop(UnavailableError(reason))
+        self._around.fleet.close(reason)
+        for record in self._records:
+            if record.generation:
+                record.generation.stop(UnavailableError(reason))
 
-    async def _prepare(self, request: Request, model: ServedModel, arrived: float) -> Prepared:
+    @contextlib.asynccontextmanager
+    async def _patience(self) -> AsyncIterator[Callable[[], None]]:
+        """Gives a function that starts the clock. Else a client that never reads would keep its place in the queue."""
+        seconds, loop = self._options.reader_timeout, asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(None) as clock:
+                yield lambda: clock.reschedule(loop.time() + seconds) if clock.when() is None else None
+        except TimeoutError:
+            raise ResourceExhaustedError(f"the client did not read its answer for {seconds:g} s") from None
+
+    async def _prepare(self, request: Request, record: Record, priority: int, doubted: Collection[Session]) -> Prepared:
+        model = await self._catalog.find(request.model, request.adapter, doubted)
+        record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
         prompt = list(request.prompt_token_ids)
         images: Sequence[PlacedImage] = ()
         if not prompt:
             prompt, images = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)
         sampling = validate.resolve_sampling(request, prompt, model.card)
-        tokens = TokenRequest(
-            prompt, sampling, dict.fromkeys(range(request.n), ()), request.priority, request.cache_salt, images
-        )
+        choices, salt = dict.fromkeys(range(request.n), ()), self._salt(record.tenant, request.cache_salt)
+        tokens = TokenRequest(prompt, sampling, choices, priority, salt, images, model.adapter)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
-        return Prepared(request.request_id or uuid.uuid4().hex, model, tokens, stops, arrived)
+        return Prepared(model, tokens, stops, self._metrics.of(record.model))
+
+    def _salt(self, tenant: Tenant, given: str) -> str:
+        """A cache hit shows in usage and timing what others have sent. No name has a space, so none can be forged."""
+        owner = "" if self._options.share_prefix_cache else tenant.name
+        return f"{owner} {given}" if owner or given else ""
 
     async def _encode(
         self, model: ServedModel, prompt: str | None, messages: Sequence[Message], limit: int, special: bool = True
     ) -> tuple[list[int], Sequence[PlacedImage]]:
+        if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
+            return model.text.encode(prompt, messages, limit, special), ()
         run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
         threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
         if not rule or not any(message.images for message in messages):
@@ -120,6 +171,3 @@ class Pipeline:
         images = await run(self._images, check_images, messages, model.card.max_image_pixels)
         ids = await run(threads, model.text.encode, prompt, messages, limit, special, images)
         return ids, place_images(rule, ids, images)
-
-    def _running(self) -> int:
-        return sum(generation.started for generation in list(self._generations))  # a copy: scrapes have a thread

@@ -4,58 +4,76 @@ import asyncio
 import gc
 import logging
 
-import grpc
-
 from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
+from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
-from tokenloom.serving.ports import listen_grpc, listen_metrics
+from tokenloom.serving.logs import request_log
+from tokenloom.serving.tracing import start_tracer
 from tokenloom.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.v1 import inference_pb2, inference_pb2_grpc
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.frontends.grpc import InferenceService
+from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
+_LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clients
+
 
 async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
-    stop = StopSignal()
-    fleet = Fleet(workers.worker, options.worker_wait)
-    metrics = RouterMetrics(fleet, workers.worker_metrics)
-    pipeline = Pipeline(fleet, metrics, options)
-    server = grpc.aio.server(options=server_options(MAX_REQUEST_BYTES))
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), server)
-    health = Health(server, inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name)
-    await health.report(ready=False)
-    address = listen_grpc(server, process.host, options.port)
-    metrics_url = listen_metrics(metrics.registry, process.host, options.http_port)
-    await server.start()
+    stop, keys, fleet = StopSignal(), ApiKeys(options.api_keys_file), Fleet(workers, options)
+    metrics, tracer = RouterMetrics(fleet, workers.worker_metrics), start_tracer("router", process.otlp_endpoint)
+    pipeline = Pipeline(fleet, keys, metrics, tracer, options)
+    if options.log_prompts:
+        request_log.setLevel(logging.INFO)
+
+    settings = server_options(MAX_REQUEST_BYTES)
+    if options.max_connection_age:
+        settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
+    name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+    endpoints = Endpoints("router", name, process, settings, metrics.registry)
+    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), endpoints.server)
+    for files in (keys.file, fleet.dialer.tls):
+        if files:
+            endpoints.watch(files)
+    await endpoints.health.set("accepting", True)
+    address, metrics_url = await endpoints.open(options.port, options.http_port)
     gc.freeze()
     tell_supervisor(READY)
     log.info("listening on %s; metrics at %s", address, metrics_url)
 
     links = asyncio.create_task(fleet.run())
-    readiness = asyncio.create_task(_follow_fleet(fleet, health, address))
+    readiness = asyncio.create_task(_follow_fleet(fleet, endpoints.health, address))
     await stop.wait()
 
-    # The port stays open while streams finish, so that probes see "not ready" and not "dead".
     readiness.cancel()
-    pipeline.admission.closed = True
-    await health.report(ready=False)
-    await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
+    await endpoints.health.report(ready=False)
+    await endpoints.health.set("accepting", False)
+    log.info("draining %d choices", pipeline.admission.choices)
+    if options.drain_delay is None:
+        # The port stays open while streams finish, so that probes see "not ready" and not "dead".
+        pipeline.admission.closed = True
+        await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
+    else:
+        # Proxies learn of it late, and some only from a closed port.
+        await stop.drain(lambda: True, options.drain_delay)
+        closing = asyncio.create_task(endpoints.server.stop(process.drain_timeout + _LAST_WRITES))
+        await asyncio.wait([closing], timeout=0.1)  # calls that were on their way in
+        await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
     pipeline.end_all()
-    await server.stop(1)
+    await endpoints.close(_LAST_WRITES)
     links.cancel()
-    await asyncio.gather(links, return_exceptions=True)
+    await asyncio.gather(links, asyncio.to_thread(tracer.close), return_exceptions=True)
 
 
 async def _follow_fleet(fleet: Fleet, health: Health, address: str) -> None:
     ready = False
     while True:
         change = fleet.change
-        if ready != (ready := bool(fleet.ready)):
+        if ready != (ready := fleet.settled and any(fleet.ready())):
             await health.report(ready=ready)
             log.info(f"ready on {address}" if ready else "not ready: there is no worker")
         await change.wait()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.errors import InvalidArgumentError, NotFoundError, quote
+from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Request
 from tokenloom.tokens import ModelCard, Sampling
 from tokenloom_router.text.model_text import ModelText
@@ -94,7 +94,6 @@ def check_request(request: Request) -> None:
 
 def check_against_model(request: Request, card: ModelCard, text: ModelText) -> None:
     """What must hold before it is worth tokenizing."""
-    check_adapter(request.adapter)
     if request.prompt_token_ids:
         _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
     else:
@@ -139,11 +138,6 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
         prompt_logprobs=request.prompt_logprobs,
         **settings,
     )
-
-
-def check_adapter(adapter: str) -> None:
-    if adapter:
-        raise NotFoundError(f"adapter {quote(adapter)} does not exist; this server has no adapters")
 
 
 def check_tokenize(prompt: str | None, messages: Sequence[Message]) -> None:

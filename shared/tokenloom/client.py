@@ -9,7 +9,8 @@ from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
-from tokenloom.errors import ResourceExhaustedError, TokenloomError
+from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError
+from tokenloom.tls import ClientTls
 from tokenloom.transport import CHANNEL_OPTIONS, RETRY_HINT_KEY, GrpcOptions
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
@@ -55,38 +56,49 @@ class GenerateOptions(TypedDict, total=False):
 class Client:
     """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _channel_options(address))
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: ClientTls | None = None
+    ) -> None:
+        self._metadata, options = _metadata(api_key), _channel_options(address, tls)
+        self._channel = (
+            grpc.secure_channel(address, tls.credentials(), options) if tls else grpc.insecure_channel(address, options)
+        )
         self._stub = InferenceStub(self._channel)
 
     def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            return self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+            return self._stub.Generate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields deltas. Closing or dropping the generator cancels the request."""
-        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout)
+        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
         try:
             with _typed_errors():
                 yield from call
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self, prompt: str | Sequence[Message], *, model: str = "", adapter: str = "", timeout: float | None = None
+    ) -> list[int]:
         with _typed_errors():
-            return list(self._stub.Tokenize(_tokenize_request(prompt, model), timeout=timeout).token_ids)
+            request = _tokenize_request(prompt, model, adapter)
+            return list(self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+    def detokenize(
+        self, token_ids: Sequence[int], *, model: str = "", adapter: str = "", timeout: float | None = None
+    ) -> str:
         with _typed_errors():
-            return self._stub.Detokenize(pb.DetokenizeRequest(model=model, token_ids=token_ids), timeout=timeout).text
+            request = pb.DetokenizeRequest(model=model, adapter=adapter, token_ids=token_ids)
+            return self._stub.Detokenize(request, timeout=timeout, metadata=self._metadata).text
 
     def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
         with _typed_errors():
-            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models)
+            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata).models)
 
     def close(self) -> None:
         self._channel.close()
@@ -101,21 +113,30 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: ClientTls | None = None
+    ) -> None:
+        self._metadata, options = _metadata(api_key), _channel_options(address, tls)
+        self._channel = (
+            grpc.aio.secure_channel(address, tls.credentials(), options)
+            if tls
+            else grpc.aio.insecure_channel(address, options)
+        )
         self._stub = InferenceStub(self._channel)
 
     async def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            return await self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+            return await self._stub.Generate(
+                _generate_request(prompt, options), timeout=timeout, metadata=self._metadata
+            )
 
     async def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields deltas. Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout)
+        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
         try:
             with _typed_errors():
                 async for response in call:
@@ -124,19 +145,24 @@ class AsyncClient:
             call.cancel()
 
     async def tokenize(
-        self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None
+        self, prompt: str | Sequence[Message], *, model: str = "", adapter: str = "", timeout: float | None = None
     ) -> list[int]:
         with _typed_errors():
-            return list((await self._stub.Tokenize(_tokenize_request(prompt, model), timeout=timeout)).token_ids)
+            request = _tokenize_request(prompt, model, adapter)
+            return list((await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+    async def detokenize(
+        self, token_ids: Sequence[int], *, model: str = "", adapter: str = "", timeout: float | None = None
+    ) -> str:
         with _typed_errors():
-            request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
-            return (await self._stub.Detokenize(request, timeout=timeout)).text
+            request = pb.DetokenizeRequest(model=model, adapter=adapter, token_ids=token_ids)
+            return (await self._stub.Detokenize(request, timeout=timeout, metadata=self._metadata)).text
 
     async def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
         with _typed_errors():
-            return list((await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)).models)
+            return list(
+                (await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata)).models
+            )
 
     async def close(self) -> None:
         await self._channel.close()
@@ -148,10 +174,17 @@ class AsyncClient:
         await self.close()
 
 
-def _channel_options(address: str) -> GrpcOptions:
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidArgumentError("the API key has characters other than printable ASCII")
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def _channel_options(address: str, tls: ClientTls | None) -> GrpcOptions:
     """gRPC would send even a call to this machine through $https_proxy."""
     local = address.removeprefix("dns:///").startswith(("localhost:", "127.", "[::1]:"))
-    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
+    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)), *(tls.options if tls else ())]
 
 
 def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:
@@ -161,10 +194,10 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     return pb.GenerateRequest(**fields)
 
 
-def _tokenize_request(prompt: str | Sequence[Message], model: str) -> pb.TokenizeRequest:
+def _tokenize_request(prompt: str | Sequence[Message], model: str, adapter: str) -> pb.TokenizeRequest:
     if isinstance(prompt, str):
-        return pb.TokenizeRequest(model=model, prompt=prompt)
-    return pb.TokenizeRequest(model=model, messages=[pb.Message(**message) for message in prompt])
+        return pb.TokenizeRequest(model=model, adapter=adapter, prompt=prompt)
+    return pb.TokenizeRequest(model=model, adapter=adapter, messages=[pb.Message(**message) for message in prompt])
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The errors that people see. Each request error names the gRPC status that carries it."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 
@@ -19,6 +20,10 @@ class InvalidArgumentError(TokenloomError):
 
 class NotFoundError(TokenloomError):
     status = "NOT_FOUND"
+
+
+class UnauthenticatedError(TokenloomError):
+    status = "UNAUTHENTICATED"
 
 
 class ResourceExhaustedError(TokenloomError):
@@ -48,3 +53,8 @@ class InternalError(TokenloomError):
 def quote(text: str, limit: int = 60) -> str:
     """Quotes what a client sent, cut so that the message still fits in a gRPC trailer."""
     return repr(text) if len(text) <= limit else f"{text[:limit]!r}... ({len(text)} characters)"
+
+
+def some_of(names: Sequence[str], total: int) -> str:
+    """Lists `names`, which are the first of `total`."""
+    return ", ".join(names) + (f" and {total - len(names)} more" if total > len(names) else "")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tokenloom.client import AsyncClient
 from tokenloom.errors import InternalError
+from tokenloom.tls import ClientTls
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,14 @@ def random_prompts(count: int, length: int, vocab_size: int) -> list[list[int]]:
 
 
 async def drive(
-    address: str, prompts: Sequence[Sequence[int]], output_tokens: int, concurrency: int, model: str = ""
+    address: str,
+    prompts: Sequence[Sequence[int]],
+    output_tokens: int,
+    concurrency: int,
+    model: str = "",
+    *,
+    api_key: str | None = None,
+    tls: ClientTls | None = None,
 ) -> Timings:
     """Greedy, with end-of-sequence ignored, so that every request has the same length."""
     first_token: list[float] = []
@@ -46,7 +54,7 @@ async def drive(
             first_token.append(first)
             inter_token.extend(gaps)
 
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, api_key=api_key, tls=tls) as client:
         await client.list_models()  # connects
         queue, start = iter(prompts), time.perf_counter()
         await asyncio.gather(*(work_through(client, queue) for _ in range(concurrency)))

@@ -19,6 +19,18 @@ def address(text: str) -> str:
     return text
 
 
+def _period(text: str) -> float:
+    if not 0.1 <= number(text) <= 86_400:
+        raise ValueError("expected a number of seconds from 0.1 to 86400")
+    return float(text)
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s]+/?", text):
+        raise ValueError("expected http://host:port or https://host:port")
+    return text
+
+
 def _named_adapter(text: str) -> str:
     if not re.fullmatch(r"[^=]+=.+", text):
         raise ValueError("expected NAME=FOLDER or NAME=HUB_NAME")
@@ -59,6 +71,18 @@ class ProcessOptions:
     log_level: str = option(
         "info", "One of debug, info, warning, error.", one_of("debug", "info", "warning", "error"), "LEVEL"
     )
+    log_format: str = option(
+        "text", "text, or json, which also has a line for each request.", one_of("text", "json"), "FORMAT"
+    )
+    otlp_endpoint: str | None = option(
+        None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
+    )
+    tls_cert: str | None = option(None, "Serve gRPC over TLS, with this PEM certificate chain.", metavar="FILE")
+    tls_key: str | None = option(None, "Its private key. Both are read again when they change.", metavar="FILE")
+    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", metavar="FILE")
+    health_port: int | None = option(
+        None, "A further port with only gRPC health and no TLS, for probes.", integer(1, 65535), "PORT"
+    )
 
 
 @dataclass(frozen=True)
@@ -66,7 +90,10 @@ class RouterOptions:
     port: int = option(50051, "gRPC port; 0 takes a free one.", _port, "PORT")
     http_port: int = option(8000, "Port for /metrics; 0 takes a free one.", _port, "PORT")
     max_queue: int = option(
-        1024, "Choices that may wait, beyond those the workers can run. The excess is refused.", integer(0), "N"
+        1024,
+        "Choices that may wait for a model, beyond those its workers can run. The excess is refused.",
+        integer(0),
+        "N",
     )
     max_queued_images: int | None = option(
         None, "Size of the image files of all requests in progress. Unset: 512MiB.", parse_size, "SIZE"
@@ -75,12 +102,43 @@ class RouterOptions:
     max_stream_backlog: int = option(
         65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
     )
+    reader_timeout: float = option(120.0, "How long an ended answer waits for a slow reader.", _period, "SECONDS")
+    worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", _period, "SECONDS")
+    routing: str = option(
+        "cache-aware",
+        "How to choose a worker: cache-aware, least-loaded or round-robin.",
+        one_of("cache-aware", "least-loaded", "round-robin"),
+        "POLICY",
+    )
+    drain_delay: float | None = option(
+        None,
+        "After SIGTERM, take new requests for this long, then close the port. Unset: refuse them on an open port.",
+        seconds,
+        "SECONDS",
+    )
+    max_connection_age: float | None = option(
+        None, "Ask clients to reconnect after this long, which spreads them over routers.", _period, "SECONDS"
+    )
+    api_keys_file: str | None = option(
+        None, "Require one of these keys, one a line. It is read again when it changes.", metavar="FILE"
+    )
+    share_prefix_cache: bool = option(False, "Let different API keys share cached prefixes.")
+    log_prompts: bool = option(False, "Log a line for each request, with its prompt.")
 
 
 @dataclass(frozen=True)
 class FleetOptions:
-    worker: tuple[str, ...] = option((), "Workers, each host:port or dns:///name:port.", address, "ADDR")
+    worker: tuple[str, ...] = option(
+        (), "Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
+    )
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
+    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", _period, "SECONDS")
+    worker_tls_ca: str | None = option(None, "Reach workers over TLS, and trust these authorities.", metavar="FILE")
+    worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", metavar="FILE")
+    worker_tls_key: str | None = option(None, "Its private key.", metavar="FILE")
+    worker_tls_name: str | None = option(
+        None, "The name in the workers' certificates. Unset: the host in --worker.", metavar="NAME"
+    )
 
 
 @dataclass(frozen=True)
@@ -112,7 +170,9 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(DEFAULT_MODEL, "A hub name, a folder or a preset.", metavar="MODEL", positional=True)
+    model: str = option(
+        DEFAULT_MODEL, "A hub name, a folder or a preset, of a model or an adapter.", metavar="MODEL", positional=True
+    )
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
     chat_template: str | None = option(
         None, "A built-in chat format or a Jinja file. Unset: the checkpoint's own.", metavar="NAME|FILE"
@@ -221,14 +281,20 @@ class EngineOptions:
     )
     max_loaded_adapters: int = option(64, "Most adapters on the device at once.", integer(1, 4096), "N")
     max_lora_rank: int = option(128, "Highest rank of a LoRA.", integer(1, 1024), "N")
+    max_added_tokens: int = option(
+        256, "Most tokens that an adapter may add to the vocabulary.", integer(0, 1 << 20), "N"
+    )
     adapter_memory: int | None = option(
         None,
-        "Each rank's device memory for adapters. Unset: a fifth of its weights, and at least 512MiB.",
+        "Each rank's device memory for adapters. Unset: a fifth of its weights, and at least 256MiB.",
         parse_size,
         "SIZE",
     )
     adapter_host_memory: int | None = option(
-        None, "Each rank's host memory for adapters that wait. Unset: as --adapter-memory.", parse_size, "SIZE"
+        None,
+        "Host memory for adapters that are read or wait. Unset: twice --adapter-memory for each rank.",
+        parse_size,
+        "SIZE",
     )
     merge_adapter: str | None = option(None, "A LoRA to fold into the weights at load.", metavar="NAME|FOLDER")
     delta_base: str | None = option(None, "MODEL is a delta, to be added to this model.", metavar="NAME|FOLDER")

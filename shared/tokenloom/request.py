@@ -65,6 +65,16 @@ class Request:
     request_id: str = ""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    """What a call says beside its message, unchecked."""
+
+    api_key: str = field(default="", repr=False)
+    timeout: float | None = None  # seconds to its deadline
+    request_id: str = ""
+    trace: Mapping[str, str] = field(default_factory=dict)  # W3C trace context
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int

@@ -1,9 +1,10 @@
 """The gRPC settings that both ends of a connection must agree on."""
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_DETAIL_BYTES = 1500  # percent-encoding triples a byte, and past 8 KB a trailer may be dropped with its status
 RETRY_HINT_KEY = "grpc-retry-pushback-ms"
 
-GrpcOptions = list[tuple[str, int]]
+GrpcOptions = list[tuple[str, int | str]]
 
 # Answers have no limit: the logprobs of a long prompt are well past gRPC's default of 4 MiB.
 CHANNEL_OPTIONS: GrpcOptions = [
@@ -12,6 +13,10 @@ CHANNEL_OPTIONS: GrpcOptions = [
     ("grpc.min_reconnect_backoff_ms", 2000),  # in gRPC's core this is the time allowed for connecting
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+
+
+def status_details(error: Exception) -> str:
+    return str(error).encode(errors="replace")[:MAX_DETAIL_BYTES].decode(errors="ignore")
 
 
 def server_options(max_request_bytes: int) -> GrpcOptions:

@@ -1,12 +1,22 @@
 """Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar, cast
 
 from tokenloom.images import ImageRule, PlacedImage
 from tokenloom.text_rules import AddedToken, ChatFormat, Infilling, SentencePieceRules
-from tokenloom.tokens import FinishReason, Load, ModelCard, Sampling, TokenEvent, TokenRequest, TokenScore
+from tokenloom.tokens import (
+    AdapterCard,
+    AdapterVersion,
+    FinishReason,
+    Load,
+    ModelCard,
+    Sampling,
+    TokenEvent,
+    TokenRequest,
+    TokenScore,
+)
 from tokenloom.v1 import inference_pb2
 from tokenloom.worker.v1 import worker_pb2
 
@@ -64,6 +74,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         priority=request.priority,
         cache_salt=request.cache_salt,
         images=[worker_pb2.PlacedImage(**_fields_of(PlacedImage, image)) for image in request.images],
+        adapter=worker_pb2.AdapterVersion(**asdict(request.adapter)) if request.adapter else None,
     )
 
 
@@ -82,6 +93,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         message.priority,
         message.cache_salt,
         tuple(PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:]) for each in message.images),
+        AdapterVersion(message.adapter.name, message.adapter.digest) if message.HasField("adapter") else None,
     )
 
 
@@ -97,6 +109,7 @@ def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
         prompt_logprobs=encode_scores(event.prompt_logprobs),
         error=event.error,
         refused=event.refused,
+        stale=event.stale,
     )
 
 
@@ -111,6 +124,7 @@ def decode_event(message: worker_pb2.Event) -> TokenEvent:
         Lazy(message.prompt_logprobs, _decode_score) if message.prompt_logprobs else (),
         message.error if message.HasField("error") else None,
         message.refused,
+        message.stale,
     )
 
 
@@ -162,3 +176,17 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
         else None,
     }
     return ModelCard(**_fields_of(ModelCard, message) | containers)
+
+
+def without_text(card: ModelCard) -> ModelCard:
+    """Tokenizer and chat format are nearly all of a card's size."""
+    return replace(card, tokenizer="", sentencepiece=None, chat_template="", chat_format=None)
+
+
+def encode_adapter_card(card: AdapterCard) -> worker_pb2.AdapterCard:
+    return worker_pb2.AdapterCard(**asdict(card))
+
+
+def decode_adapter_card(message: worker_pb2.AdapterCard) -> AdapterCard:
+    version = AdapterVersion(message.version.name, message.version.digest)
+    return AdapterCard(version, message.kind, decode_card(message.model), message.text_digest)

@@ -1,6 +1,5 @@
 """Several workers, and workers that die, drain or hang."""
 
-import contextlib
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import save_tiny
+from tests.support.fleets import fleet, running
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import ENDLESS, Server, eventually, joined
 from tokenloom.errors import InvalidArgumentError, UnavailableError
@@ -25,17 +25,6 @@ SAMPLED = {
 
 def worker(model, *arguments, **options):
     return Server("worker", model, "--device=cpu", "--threads=1", *arguments, **options)
-
-
-@contextlib.contextmanager
-def fleet(*workers, flags=()):
-    with contextlib.ExitStack() as stack:
-        addresses = [stack.enter_context(each).address for each in workers]
-        yield stack.enter_context(Server("router", "--worker", *addresses, *flags)).ready(len(workers)), *workers
-
-
-def running(server):
-    return server.metric("tokenloom_worker_requests_running")
 
 
 def faulty(fault):

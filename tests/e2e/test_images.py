@@ -75,7 +75,7 @@ def test_a_stream_with_images_outlives_its_worker(idefics, seeing):
     spare = seeing.client.list_models()[0].workers[0].address
     with (
         Server("worker", idefics.folder, *SMALL) as doomed,
-        Server("router", "--worker", doomed.address, spare) as router,
+        Server("router", "--worker", doomed.address, spare, "--routing=least-loaded") as router,
     ):
         stream = router.ready(workers=2).client.stream(**settings)
         responses = [next(stream)]

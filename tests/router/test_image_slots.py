@@ -12,7 +12,6 @@ from tokenloom.request import Message
 from tokenloom.text_rules import ChatFormat
 from tokenloom.tokens import ModelCard
 from tokenloom_router.fleet.admission import Admission
-from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.text.image_slots import CheckedImage, place_images
 from tokenloom_router.text.model_text import ModelText
 
@@ -53,7 +52,7 @@ def test_images_that_a_template_or_a_tokenizer_loses_are_reported():
 
 
 def test_a_queue_full_of_images_refuses_more_of_them_but_takes_text():
-    admission = Admission(Fleet([], 0), max_queue=10, max_image_bytes=100)
+    admission = Admission(lambda _: 0, max_queue=10, max_image_bytes=100)
     with admission.admit(1, 150), admission.admit(1), pytest.raises(ResourceExhaustedError, match="of images"):
         admission.admit(1, 1).__enter__()
     with admission.admit(1, 60), admission.admit(1, 40):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, cast
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tokenloom.serving.gateway import lora_info
 from tokenloom.serving.latency import latency_histograms
+from tokenloom.tokens import AdapterUse
 
 if TYPE_CHECKING:
     from tokenloom_worker.engine import Engine
@@ -30,6 +32,9 @@ class WorkerMetrics:
     def watch(self, engine: Engine) -> None:
         self.registry.register(_EngineCollector(engine))
 
+    def watch_adapters(self, model: str, use: Callable[[], AdapterUse]) -> None:
+        self.registry.register(_AdapterCollector(model, use))
+
     def token(self, now: float, arrived: float | None, previous: float | None) -> None:
         if arrived is not None:
             self._first_token.observe(now - arrived)
@@ -41,6 +46,37 @@ class WorkerMetrics:
 
     def text(self) -> str:
         return generate_latest(self.registry).decode()
+
+
+def _series(model: str, kind: Callable[..., Any], name: str, text: str, value: float) -> Metric:
+    family = kind(f"{_PREFIX}_{name}", text, labels=["model"])
+    family.add_metric([model], value)
+    return cast("Metric", family)
+
+
+class _AdapterCollector(Collector):
+    """No series is an adapter's own, since there may be thousands."""
+
+    def __init__(self, model: str, use: Callable[[], AdapterUse]) -> None:
+        self._model = model
+        self._use = use
+
+    def collect(self) -> Iterator[Metric]:
+        use, gauge, counter = self._use(), GaugeMetricFamily, CounterMetricFamily
+        rows = [
+            (gauge, "adapter_slots", "Most adapters on the device at once.", use.slots),
+            (gauge, "adapters_loaded", "Adapters on the device.", len(use.loaded)),
+            (gauge, "adapters_running", "Adapters with choices in the batch.", len(use.running)),
+            (gauge, "adapters_waiting", "Adapters whose requests wait for weights or a slot.", len(use.waiting)),
+            (gauge, "adapter_device_bytes", "Size of the adapters on the device.", use.device_bytes),
+            (gauge, "adapter_host_bytes", "Size of the adapters in host memory.", use.host_bytes),
+            (counter, "adapter_reads", "Times that an adapter was read from disk.", use.reads),
+            (counter, "adapter_loads", "Times that an adapter was put on the device.", use.loads),
+            (counter, "adapter_evictions", "Times that an adapter lost its slot.", use.evictions),
+            (counter, "adapter_failures", "Times that an adapter could not be loaded.", use.failures),
+        ]
+        yield from (_series(self._model, *row) for row in rows)
+        yield lora_info(_PREFIX, use.slots, use.running, use.waiting)
 
 
 class _EngineCollector(Collector):
@@ -72,10 +108,12 @@ class _EngineCollector(Collector):
                 (counter, "encoder_cache_hit_tiles", "Image tiles that the encoder cache supplied.", tiles.hits),
                 (counter, "encoded_tiles", "Image tiles that went through the vision tower.", tiles.encoded),
             ]
-        for kind, name, text, value in rows:
-            family = kind(f"{_PREFIX}_{name}", text, labels=["model"])
-            family.add_metric([model], value)
-            yield family
+        yield from (_series(model, *row) for row in rows)
+        config = gauge(
+            f"{_PREFIX}_cache_config_info", "The KV cache's shape.", labels=["model", "block_size", "num_gpu_blocks"]
+        )
+        config.add_metric([model, str(limits.block_size), str(limits.blocks)], 1)
+        yield config
         fallback = gauge(
             f"{_PREFIX}_op_fallback", "1 for each op that runs as its reference twin.", labels=["model", "op"]
         )

@@ -9,12 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import grpc
-
 from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
-from tokenloom.serving.health import Health
+from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
-from tokenloom.serving.ports import listen_grpc, listen_metrics
+from tokenloom.serving.tracing import start_tracer
 from tokenloom.tokens import Load, TokenEvent
 from tokenloom.transport import server_options
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc
@@ -35,14 +33,17 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
     """Returns the process's exit status."""
     loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop()
     metrics = WorkerMetrics(options.served_model_name or options.model)
-    service = WorkerService(steps, metrics)
-    server = grpc.aio.server(options=server_options(-1))  # one message may carry many prompts
-    worker_pb2_grpc.add_WorkerServicer_to_server(service, server)
-    health = Health(server, worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name)
-    await health.report(ready=False)
-    address = listen_grpc(server, process.host, worker.port)
-    metrics_url = listen_metrics(metrics.registry, process.host, worker.http_port)
-    await server.start()
+    tracer = start_tracer("worker", process.otlp_endpoint)
+    service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
+    endpoints = Endpoints("worker", name, process, server_options(-1), metrics.registry)  # a message has many prompts
+    worker_pb2_grpc.add_WorkerServicer_to_server(service, endpoints.server)
+    address, metrics_url = await endpoints.open(worker.port, worker.http_port)
+    health = endpoints.health
+
+    def broken() -> bool:
+        if steps.step_seconds > options.step_timeout:
+            steps.fail("a step has taken longer than --step-timeout")
+        return steps.failure is not None
 
     def deliver(events: Sequence[TokenEvent], load: Load) -> None:
         loop.call_soon_threadsafe(service.deliver, events, load)
@@ -56,29 +57,34 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if stop.asked:
             return 0
         engine = await loaded
+        limits, adapters = engine.scheduler.limits, getattr(engine, "adapters", None)
         metrics.watch(engine)
-        service.open(engine.card)
+        if adapters is not None:
+            metrics.watch_adapters(engine.card.name, lambda: adapters.use)
+        cache_tokens = (limits.blocks + limits.host_blocks) * limits.block_size if options.prefix_cache else 0
+        service.open(engine.card, cache_tokens, adapters)
         await health.report(ready=True)
         tell_supervisor(READY)
         log.info("ready on %s; metrics at %s", address, metrics_url)
 
-        while not stop.asked:
-            await asyncio.wait([stopped], timeout=0.2)
-            if steps.step_seconds > options.step_timeout:
-                steps.fail("a step has taken longer than --step-timeout")
-            if steps.failure:
-                # Exiting is what makes routers resume its requests elsewhere, and `serve` replace it.
-                log.error("%s, so this worker exits", steps.failure)
-                await health.report(ready=False, live=False)
-                service.drain()
-                await asyncio.wait([stopped], timeout=_NOTICE)
-                return 1
-        await health.report(ready=False)
-        service.drain()
-        await stop.drain(lambda: service.requests and not steps.failure, process.drain_timeout)
-        return 1 if steps.failure else 0
+        while not stop.asked and not broken():
+            await asyncio.wait([stopped], timeout=0.1)
+        if not broken():
+            await health.report(ready=False)
+            service.drain()
+            log.info("draining %d requests", len(service.requests))
+            await stop.drain(lambda: service.requests and not broken(), process.drain_timeout)
+        if not broken():
+            return 0
+        # Exiting is what makes `serve` or Kubernetes replace it.
+        log.error("%s, so this worker exits", steps.failure)
+        await health.report(ready=False, live=False)
+        service.drain(failed=True)
+        await asyncio.wait([stopped], timeout=_NOTICE)
+        return 1
     finally:
-        await server.stop(0.2)  # time for the last message; sessions never end by themselves
+        await endpoints.close(0.2)  # time for the last message; sessions never end by themselves
+        await asyncio.to_thread(tracer.close)
         if engine:
             engine.close(steps.failure)
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import itertools
+import logging
+import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,47 +13,75 @@ from typing import Any
 import grpc
 
 from tokenloom import wire
-from tokenloom.tokens import Load, ModelCard, TokenEvent
+from tokenloom.errors import InvalidArgumentError, NotFoundError
+from tokenloom.serving.logs import request_log
+from tokenloom.serving.tracing import Span, Tracer
+from tokenloom.tokens import AdapterUse, Load, ModelCard, TokenEvent
+from tokenloom.transport import status_details
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerServicer
+from tokenloom_worker.adapter_service import AdapterCatalog, AdapterService
 from tokenloom_worker.metrics import WorkerMetrics
+from tokenloom_worker.prefix_notes import PrefixNotes
 from tokenloom_worker.step_loop import StepLoop
+
+log = logging.getLogger(__name__)
+
+_TICK = 1.0  # seconds
 
 
 @dataclass(eq=False)
 class _Session:
+    marks: dict[int, bool]  # changes that its router has yet to hear of
     keys: dict[int, int] = field(default_factory=dict)  # from the router's to the engine's
+    choices: Counter[int] = field(default_factory=Counter)  # unfinished, by priority
     # Events pile up here while the router is slow to read, so that the step loop never waits for it.
     events: list[pb.Event] = field(default_factory=list)
     due: asyncio.Event = field(default_factory=asyncio.Event)
+    adapters: tuple[frozenset[str], ...] = ()  # as last told
+    patience: float = math.inf
+    silence: float = 0.0
 
 
 @dataclass
 class _Open:
     session: _Session
     router_key: int
+    request_id: str
+    priority: int
+    span: Span
+    prompt_tokens: int
     arrived: float | None  # None after the first token
     last_token: dict[int, float | None]  # by unfinished choice
+    generated_tokens: int = 0
     # The prompt's scores so far. They go out with the first token, but encoding them all then would stall every stream.
     held: pb.Event | None = None
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, steps: StepLoop, metrics: WorkerMetrics) -> None:
+    def __init__(self, steps: StepLoop, metrics: WorkerMetrics, tracer: Tracer | None = None) -> None:
         self.requests: dict[int, _Open] = {}
         self._steps = steps
         self._metrics = metrics
+        self._tracer = tracer or Tracer()
         self._card: asyncio.Future[ModelCard] = asyncio.get_running_loop().create_future()
+        self._prefixes: PrefixNotes | None = None
+        self._adapters: AdapterService | None = None
         self._sessions: set[_Session] = set()
         self._keys = itertools.count()
+        self._choices: Counter[int] = Counter()  # of all sessions
         self._load = Load()
-        self._draining = False
+        self._draining = self._failed = False
 
-    def open(self, card: ModelCard) -> None:
+    def open(self, card: ModelCard, cache_tokens: int = 0, adapters: AdapterCatalog | None = None) -> None:
+        """`cache_tokens` is the size of the prefix cache."""
+        self._prefixes = PrefixNotes(cache_tokens) if cache_tokens else None
+        self._adapters = None if adapters is None else AdapterService(adapters)
         self._card.set_result(card)
 
-    def drain(self) -> None:
-        self._draining = True
+    def drain(self, failed: bool = False) -> None:
+        """Routers send nothing new. If it has `failed`, they also resume its requests elsewhere now."""
+        self._draining, self._failed = True, failed
         self._notify_all()
 
     def deliver(self, events: Sequence[TokenEvent], load: Load) -> None:
@@ -69,10 +100,13 @@ class WorkerService(WorkerServicer):
             request.session.events.append(message)
             request.session.due.set()
             if event.error is not None:
-                self._close(event.key, None, "error")
+                self._close(event.key, None, "aborted" if event.stale else "error")
                 continue
+            if request.arrived is not None:
+                request.span.event("first token")
             self._metrics.token(now, request.arrived, request.last_token[event.choice])
             request.arrived, request.last_token[event.choice] = None, now
+            request.generated_tokens += len(event.token_ids)
             if event.finish_reason:
                 self._close(event.key, event.choice, "ok")
         if (load.running, load.waiting) != (self._load.running, self._load.waiting):
@@ -83,53 +117,153 @@ class WorkerService(WorkerServicer):
         card = await asyncio.shield(self._card)
         if self._draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this worker is shutting down")
-        session = _Session()
+        session = _Session(dict.fromkeys(self._prefixes.marks if self._prefixes else (), True))
         self._sessions.add(session)
-        writer = asyncio.create_task(self._write(session, card, context))
+        jobs = self._read(session, request_iterator), self._write(session, card, context), self._watch(session)
+        reader, *_ = tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            async for commands in request_iterator:
-                self._apply(session, commands)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if reader.done():
+                reader.result()
         finally:
-            writer.cancel()
+            for task in tasks:
+                task.cancel()
             self._sessions.remove(session)
             for key in list(session.keys.values()):
                 self._steps.abort(key)
                 self._close(key, None, "aborted")
-            await asyncio.gather(writer, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def GetMetrics(self, request: pb.GetMetricsRequest, context: Any) -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(text=self._metrics.text())
 
-    async def _write(self, session: _Session, card: ModelCard, context: Any) -> None:
-        await context.write(pb.Update(model=wire.encode_card(card), load=wire.encode_load(self._load)))
-        while await session.due.wait():
-            session.due.clear()
-            events, session.events = session.events, []
-            await context.write(pb.Update(events=events, load=wire.encode_load(self._load), draining=self._draining))
+    async def DescribeAdapter(self, request: pb.DescribeAdapterRequest, context: Any) -> pb.AdapterCard:
+        try:
+            if self._adapters is None:
+                raise NotFoundError("this worker has no adapters")
+            return await self._adapters.describe(request)
+        except (NotFoundError, InvalidArgumentError) as error:
+            await context.abort(grpc.StatusCode[error.status], status_details(error))
+            raise
 
-    def _apply(self, session: _Session, commands: pb.Commands) -> None:
-        for submit in commands.submit:
-            if submit.key in session.keys:
-                raise ValueError(f"key {submit.key} is already in use in this session")
-            key = session.keys[submit.key] = next(self._keys)
-            request = wire.decode_request(submit)
-            self.requests[key] = _Open(session, submit.key, time.monotonic(), dict.fromkeys(request.choices))
-            self._steps.submit(key, request)
-        for abort in commands.abort:
-            if abort.key in session.keys:
-                choice = abort.choice if abort.HasField("choice") else None
-                self._steps.abort(session.keys[abort.key], choice)
-                # A router ends a single choice when it finds a stop string.
-                self._close(session.keys[abort.key], choice, "aborted" if choice is None else "ok")
+    async def ListAdapters(self, request: pb.ListAdaptersRequest, context: Any) -> pb.ListAdaptersResponse:
+        return await self._adapters.list(request) if self._adapters else pb.ListAdaptersResponse()
+
+    async def _read(self, session: _Session, commands: AsyncIterator[pb.Commands]) -> None:
+        async for message in commands:
+            session.silence = 0
+            if message.patience > 0:
+                session.patience = message.patience
+                session.due.set()
+            for submit in message.submit:
+                self._submit(session, submit)
+            for abort in message.abort:
+                if abort.key in session.keys:
+                    choice = abort.choice if abort.HasField("choice") else None
+                    self._steps.abort(session.keys[abort.key], choice)
+                    # A router ends a single choice when it finds a stop string.
+                    self._close(session.keys[abort.key], choice, "aborted" if choice is None else "ok")
+
+    async def _write(self, session: _Session, card: ModelCard, context: Any) -> None:
+        update = self._update(session)
+        update.model.CopyFrom(wire.encode_card(card))
+        update.abilities.caches_prefixes = self._prefixes is not None
+        update.abilities.serves_adapters = self._adapters is not None
+        update.abilities.adapter_slots = self._adapter_use().slots
+        while True:
+            await context.write(update)
+            await session.due.wait()
+            session.due.clear()
+            update = self._update(session)
+
+    async def _watch(self, session: _Session) -> None:
+        """Returns when the router is frozen or cut off. It counts ticks, so a pause of this process is not blamed."""
+        while session.silence <= session.patience:
+            await asyncio.sleep(_TICK)
+            session.silence += _TICK
+        log.warning("a router has been silent for %g s, so its %d requests end", session.patience, len(session.keys))
+
+    def _update(self, session: _Session) -> pb.Update:
+        events, session.events = session.events, []
+        update = pb.Update(
+            events=events, load=wire.encode_load(self._load), draining=self._draining, failed=self._failed
+        )
+        if len(self._sessions) > 1:
+            update.others.update(self._choices - session.choices)
+        for mark, held in session.marks.items():
+            (update.marks_added if held else update.marks_dropped).append(mark)
+        session.marks.clear()
+        if self._adapters:
+            use = self._adapter_use()
+            if session.adapters != (names := (use.loaded, use.running, use.waiting)):
+                session.adapters = names
+                update.adapters.CopyFrom(pb.AdapterNames(loaded=use.loaded, running=use.running, waiting=use.waiting))
+        return update
+
+    def _adapter_use(self) -> AdapterUse:
+        return self._adapters.catalog.use if self._adapters else AdapterUse()
+
+    def _submit(self, session: _Session, submit: pb.Submit) -> None:
+        if submit.key in session.keys:
+            raise ValueError(f"key {submit.key} is already in use in this session")
+        key = session.keys[submit.key] = next(self._keys)
+        request, span = wire.decode_request(submit), self._tracer.serve("generate", dict(submit.trace))
+        self.requests[key] = _Open(
+            session,
+            submit.key,
+            submit.request_id,
+            request.priority,
+            span,
+            len(request.prompt),
+            time.monotonic(),
+            dict.fromkeys(request.choices),
+        )
+        self._count(session, request.priority, len(request.choices))
+        if self._prefixes and submit.marks:
+            changes = self._prefixes.note(submit.marks, len(request.prompt))
+            for each in self._sessions:
+                each.marks |= changes
+        self._steps.submit(key, request)
 
     def _close(self, key: int, choice: int | None, outcome: str) -> None:
         """Ends one choice or all of them. The request is counted when its last one ends."""
         request = self.requests[key]
-        if choice is not None:
+        before = len(request.last_token)
+        if choice is None:
+            request.last_token.clear()
+        else:
             request.last_token.pop(choice, None)
-        if choice is None or not request.last_token:
-            del self.requests[key], request.session.keys[request.router_key]
-            self._metrics.finished(outcome)
+        self._count(request.session, request.priority, len(request.last_token) - before)
+        if request.last_token:
+            return
+        del self.requests[key], request.session.keys[request.router_key]
+        self._metrics.finished(outcome)
+        usage = {
+            "gen_ai.usage.input_tokens": request.prompt_tokens,
+            "gen_ai.usage.output_tokens": request.generated_tokens,
+        }
+        request.span.end(
+            "error" if outcome == "error" else None,
+            {"tokenloom.request_id": request.request_id, "tokenloom.outcome": outcome, **usage},
+        )
+        if request_log.isEnabledFor(logging.INFO):
+            fields = {
+                "request_id": request.request_id,
+                "trace_id": request.span.trace_id,
+                "outcome": outcome,
+                "prompt_tokens": request.prompt_tokens,
+                "completion_tokens": request.generated_tokens,
+            }
+            request_log.info("request ended", extra=fields)
+
+    def _count(self, session: _Session, priority: int, change: int) -> None:
+        for counts in (self._choices, session.choices):
+            counts[priority] += change
+            if not counts[priority]:
+                del counts[priority]
+        for other in self._sessions:
+            if other is not session:
+                other.due.set()
 
     def _notify_all(self) -> None:
         for session in self._sessions:

@@ -1,1 +1,1 @@
-"""The workers: connections, choice among them, and admission."""
+"""The workers: discovery, connections, choice among them, admission and the queue."""

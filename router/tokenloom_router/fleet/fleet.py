@@ -1,85 +1,159 @@
-"""All the workers: which models they serve, and which one gets a request."""
+"""All the workers: which are there, and which models they serve."""
 
 import asyncio
+import itertools
 import logging
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 
-from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError, quote
-from tokenloom.tokens import ModelCard, TokenRequest
-from tokenloom_router.fleet.link import ServedModel, WorkerLink
+from tokenloom.errors import UnavailableError
+from tokenloom.options import FleetOptions, RouterOptions
+from tokenloom.tokens import ModelCard
+from tokenloom_router.fleet.dialer import Dialer
+from tokenloom_router.fleet.discovery import DNS_SCHEME, follow_name, split_address
+from tokenloom_router.fleet.line import Line
+from tokenloom_router.fleet.link import WorkerLink
+from tokenloom_router.fleet.pool import Pool
+from tokenloom_router.fleet.session import Session
 from tokenloom_router.text.model_text import ModelText
 
 log = logging.getLogger(__name__)
 
+_SETTLE_SECONDS = 2.0
+
+
+class Model:
+    """A served name. It has several versions while one rolls out, and none while its workers are away."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pools: dict[str, Pool[Session]] = {}  # by fingerprint; none is empty
+        self.line = Line(lambda: any(pool.has_room for pool in self.pools.values()))
+        self.serves_adapters = False
+
+    @property
+    def capacity(self) -> int:
+        return sum(pool.capacity for pool in self.pools.values())
+
+    def versions(self) -> list[Pool[Session]]:
+        """The least loaded first."""
+        return sorted(self.pools.values(), key=lambda pool: (pool.choices / pool.capacity, pool.members[0].number))
+
 
 class Fleet:
-    def __init__(self, addresses: Sequence[str], wait_seconds: float) -> None:
-        self.links = [WorkerLink(address, self._text_for, self._changed) for address in dict.fromkeys(addresses)]
-        self.ready: dict[WorkerLink, ServedModel] = {}
-        self.change = asyncio.Event()  # set, and replaced, whenever `ready` may differ
-        self._wait_seconds = wait_seconds
+    def __init__(self, workers: FleetOptions, options: RouterOptions) -> None:
+        self.dialer = Dialer(workers, options.worker_timeout)
+        self.links: dict[str, WorkerLink] = {}
+        self.models: dict[str, Model] = {}  # all that were ever here, since their workers may come back
+        self.current: list[str] = []  # the names that a listed address serves, or served last
+        # Until every address has had its chance, a model that is missing may only be slower to connect.
+        self.settled = False
+        self.change = asyncio.Event()  # set, and replaced, whenever the ready workers may differ
+        self.losses: Counter[str] = Counter()
+        self.wait_seconds = options.worker_wait
+        self._workers = workers
+        self._options = options
         self._closed: str | None = None
-        self._last_served: dict[WorkerLink, str] = {}
+        self._listed: dict[str, list[str]] = {}  # the addresses of each --worker
+        self._numbers = itertools.count()
+        self._last_served: dict[str, str] = {}  # by address
         self._texts: weakref.WeakValueDictionary[str, ModelText] = weakref.WeakValueDictionary()
         self._building = asyncio.Lock()
 
+    def ready(self) -> Iterator[Session]:
+        """Safe on the thread of a scrape."""
+        pools = [pool for model in list(self.models.values()) for pool in list(model.pools.values())]
+        return (session for pool in pools for session in pool.members)
+
+    def pool_of(self, card: ModelCard) -> Pool[Session] | None:
+        """The workers with the very same model, so that a stream never goes on with other weights."""
+        return self.models[card.name].pools.get(card.fingerprint)
+
     async def run(self) -> None:
-        await asyncio.gather(*(link.run() for link in self.links))
+        async with asyncio.TaskGroup() as tasks:
+            for target in dict.fromkeys(self._workers.worker):
+                if target.startswith(DNS_SCHEME):
+                    tasks.create_task(self._follow(target, tasks))
+                else:
+                    self._list(target, [target], tasks)
+            tasks.create_task(self._settle())
 
     def close(self, reason: str) -> None:
         """Ends every wait for a worker."""
         self._closed = reason
         self._changed()
 
-    async def find_model(self, name: str) -> ServedModel:
-        """As the least loaded of its workers has it. They differ while a new version rolls out."""
+    async def wait(self, since: float, poll: float | None = None) -> None:
+        """For a change, or for `poll` seconds. Raises once a request has had no worker for too long."""
+        left = since + self.wait_seconds - time.monotonic()
+        if self._closed or left <= 0:
+            raise UnavailableError(self._closed or f"no worker for this model was ready within {self.wait_seconds:g} s")
+        try:
+            await asyncio.wait_for(self.change.wait(), min(left, poll or left))
+        except TimeoutError:
+            return
 
-        def serves(card: ModelCard) -> bool:
-            # A model whose workers are away for now is worth waiting for. One that was never here is not.
-            names = sorted(set(self._last_served.values()))
-            if name and name not in names:
-                raise NotFoundError(f"model {quote(name)} is not served; the models are {', '.join(names)}")
-            if not name and len(names) > 1:
-                raise InvalidArgumentError(f"model is empty; it must be one of {', '.join(names)}")
-            return not name or card.name == name
-
-        link = await self._least_loaded(serves)
-        return self.ready[link]
-
-    async def choose(self, card: ModelCard, request: TokenRequest) -> WorkerLink:
-        """A worker with the very same model, so that a stream never goes on with other weights."""
-        length = len(request.prompt) + request.sampling.max_tokens
-        return await self._least_loaded(
-            lambda other: (
-                (other.name, other.fingerprint) == (card.name, card.fingerprint)
-                and other.max_model_len >= length
-                and other.allows(request.images)
-            )
-        )
-
-    async def _least_loaded(self, suits: Callable[[ModelCard], bool]) -> WorkerLink:
-        deadline = asyncio.get_running_loop().time() + self._wait_seconds
-        while not (links := [link for link, model in self.ready.items() if suits(model.card)]):
-            if self._closed:
-                raise UnavailableError(self._closed)
-            try:
-                async with asyncio.timeout_at(deadline):
-                    await self.change.wait()
-            except TimeoutError:
-                raise UnavailableError(f"no worker for this model was ready within {self._wait_seconds:g} s") from None
-        return min(links, key=lambda link: link.choices / self.ready[link].card.max_batch_size)
-
-    async def _text_for(self, card: ModelCard) -> ModelText:
+    async def text_for(self, card: ModelCard) -> ModelText:
+        if text := self._texts.get(card.fingerprint):
+            return text
         async with self._building:
             text = self._texts.get(card.fingerprint) or await asyncio.to_thread(ModelText, card)
             self._texts[card.fingerprint] = text
             return text
 
+    def joined(self, link: WorkerLink, session: Session) -> None:
+        name, fingerprint = session.card.name, session.card.fingerprint
+        model = self.models.setdefault(name, Model(name))
+        model.serves_adapters |= session.serves_adapters
+        session.join(model.pools.setdefault(fingerprint, Pool(self._options.routing, model.line.wake)))
+        self._last_served[link.address] = name
+        log.info("worker %s serves %s", link.address, name)
+        self._changed()
+
+    def left(self, session: Session) -> None:
+        if session.leave():
+            model = self.models[session.card.name]
+            model.pools = {fingerprint: pool for fingerprint, pool in model.pools.items() if pool.members}
+            model.line.review()
+            self._changed()
+
+    def lost(self, reason: str) -> None:
+        self.losses[reason] += 1
+
+    async def _follow(self, target: str, tasks: asyncio.TaskGroup) -> None:
+        async for addresses in follow_name(target, self._workers.dns_interval):
+            if addresses is None:  # the resolver may be at fault, so workers that answer stay
+                addresses = [address for address in self._listed.get(target, ()) if self.links[address].session]
+            if addresses != self._listed.get(target):
+                self._list(target, addresses, tasks)
+
+    def _list(self, target: str, addresses: list[str], tasks: asyncio.TaskGroup) -> None:
+        self._listed[target] = addresses
+        for address in addresses:
+            if address not in self.links:
+                dial = partial(self.dialer.dial, address, split_address(target)[0])
+                link = WorkerLink(address, next(self._numbers), dial, self, self._options.worker_timeout)
+                self.links[address] = link
+                link.start(tasks)
+        if gone := self.links.keys() - itertools.chain(*self._listed.values()):
+            for address in gone:
+                self._last_served.pop(address, None)
+                self.links.pop(address).retire()
+            self._changed()
+
+    async def _settle(self) -> None:
+        deadline, targets = time.monotonic() + _SETTLE_SECONDS, len(set(self._workers.worker))
+        while time.monotonic() < deadline:
+            if len(self._listed) == targets and all(link.tried for link in self.links.values()):
+                break
+            await asyncio.sleep(0.01)
+        self.settled = True
+        self._changed()
+
     def _changed(self) -> None:
-        before, self.ready = self.ready, {link: link.model for link in self.links if link.model}
-        for link in self.ready.keys() - before.keys():
-            self._last_served[link] = self.ready[link].card.name
-            log.info("worker %s serves %s", link.address, self._last_served[link])
+        self.current = sorted(set(self._last_served.values())) or self.current
         self.change.set()
         self.change = asyncio.Event()

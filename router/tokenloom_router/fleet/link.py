@@ -1,156 +1,153 @@
-"""The connection to one worker: a single stream that carries all of this router's requests to it."""
+"""Keeps a session open to the worker at one address, and notices when that worker is gone."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
 from tokenloom import wire
-from tokenloom.tokens import Load, ModelCard, TokenEvent, TokenRequest
-from tokenloom.transport import CHANNEL_OPTIONS
-from tokenloom.worker.v1 import worker_pb2 as pb
+from tokenloom.tokens import ModelCard
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
+from tokenloom_router.fleet.session import Session
 from tokenloom_router.text.model_text import ModelText
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.25
-_OPTIONS = [
-    *CHANNEL_OPTIONS,
-    # Pings notice a worker that is frozen or cut off, and so never closes its connection.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.enable_http_proxy", 0),  # workers are never behind the proxy that a host uses for downloads
-]
+_FIRST_RETRY, _LAST_RETRY = 0.1, 1.0  # seconds
+_PINGS = 4  # in one timeout
+_LEAST_PATIENCE = (
+    15.0  # seconds. A worker that gives up on a router that was only busy would fail over all its streams.
+)
 
 
-class Listener(Protocol):
-    """Called from the link's reader, so it must neither block nor raise."""
+class Owner(Protocol):
+    async def text_for(self, card: ModelCard) -> ModelText: ...
 
-    def on_event(self, event: TokenEvent) -> None: ...
+    def joined(self, link: "WorkerLink", session: Session) -> None: ...
 
-    def on_lost(self) -> None: ...
+    def left(self, session: Session) -> None:
+        """It takes no new requests. This may come more than once."""
+
+    def lost(self, reason: str) -> None: ...
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    card: ModelCard
-    text: ModelText
+class _Lost(Exception):
+    def __init__(self, reason: str, details: str) -> None:
+        super().__init__(details)
+        self.reason = reason
 
 
 class WorkerLink:
     def __init__(
-        self, address: str, text_for: Callable[[ModelCard], Awaitable[ModelText]], on_change: Callable[[], None]
+        self, address: str, number: int, dial: Callable[[], grpc.aio.Channel], owner: Owner, timeout: float
     ) -> None:
         self.address = address
-        self.model: ServedModel | None = None  # set while the worker takes new requests
-        self.load = Load()
-        self._text_for = text_for
-        self._on_change = on_change
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
-        self._stub = WorkerStub(self._channel)
-        self._keys = itertools.count()
-        self._open: dict[int, tuple[Listener, set[int]]] = {}  # with the unfinished choices
-        self._own = self._others = 0
-        self._outbox = pb.Commands()
-        self._due = asyncio.Event()
+        self.session: Session | None = None
+        self.tried = False  # whether the first attempt has shown what is there
+        self._number = number
+        self._dial = dial
+        self._owner = owner
+        self._timeout = timeout
+        self._draining = self._retired = False
+        self._unanswered = 0  # pings
 
-    @property
-    def choices(self) -> int:
-        """This router's as of now, and other routers' as of the worker's last word."""
-        return self._own + self._others
+    def start(self, tasks: asyncio.TaskGroup) -> None:
+        self._task = tasks.create_task(self._run())
 
-    def submit(self, request: TokenRequest, listener: Listener) -> int:
-        key = next(self._keys)
-        self._outbox.submit.append(wire.encode_request(key, request))
-        self._due.set()
-        self._open[key] = (listener, set(request.choices))
-        self._own += len(request.choices)
-        return key
+    def retire(self) -> None:
+        """Lets its requests finish, and sends it no more."""
+        self._retired = True
+        if self.session:
+            self._owner.left(self.session)
+        else:
+            self._task.cancel()
 
-    def abort(self, key: int, choice: int | None = None) -> None:
-        if self._forget(key, choice):
-            self._outbox.abort.add(key=key, choice=choice)
-            self._due.set()
+    async def _run(self) -> None:
+        """Connects, and connects again, until it is retired."""
+        delay, complaint = _FIRST_RETRY, ""
+        while not self._retired:
+            try:
+                # A new channel each time: the last one may lead nowhere, and certificates may have changed.
+                async with self._dial() as channel:
+                    await self._converse(WorkerStub(channel))
+                reason, details = "closed", "it closed the session"
+            except _Lost as lost:
+                reason, details = lost.reason, str(lost)
+            except grpc.aio.AioRpcError as error:
+                reason, details = "closed", error.details() or error.code().name
+            except Exception:
+                log.exception("the session with worker %s failed", self.address)
+                reason, details = "closed", "the session failed"
+            self.tried = True
+            if self.session:
+                self._end(self.session, "drained" if self._draining and reason == "closed" else reason, details)
+                delay = _FIRST_RETRY
+            elif details != complaint and delay == _LAST_RETRY:
+                # Workers come and go. One that is there and cannot be reached is a mistake in the set-up.
+                away = any(words in details for words in ("refused", "shutting down"))
+                log.log(logging.DEBUG if away else logging.WARNING, "cannot reach worker %s: %s", self.address, details)
+                complaint = details
+            await asyncio.sleep(delay)
+            delay = min(1.3 * delay, _LAST_RETRY)
 
-    async def scrape(self) -> str:
-        return (await self._stub.GetMetrics(pb.GetMetricsRequest(), timeout=2)).text
-
-    async def run(self) -> None:
-        """Connects, and connects again, until cancelled."""
-        async with self._channel:
-            while True:
-                reason = "it closed the session"
-                try:
-                    await self._session()
-                except grpc.aio.AioRpcError as error:
-                    reason = error.details() or error.code().name
-                except Exception:
-                    log.exception("the session with worker %s failed", self.address)
-                log.log(logging.WARNING if self.model else logging.DEBUG, "lost worker %s: %s", self.address, reason)
-                self._set_model(None)
-                orphans, self._open, self._own, self._outbox = self._open, {}, 0, pb.Commands()
-                for listener, _ in orphans.values():
-                    listener.on_lost()
-                await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _session(self) -> None:
-        call = self._stub.Session(wait_for_ready=True)
-        writer = asyncio.create_task(self._write(call))
+    async def _converse(self, stub: Any) -> None:
+        call = stub.Session()
+        tasks: list[asyncio.Task[None]] = []
         try:
-            async for update in call:
-                if update.HasField("model"):
-                    card = wire.decode_card(update.model)
-                    slim = replace(card, tokenizer="", sentencepiece=None)
-                    self._set_model(ServedModel(slim, await self._text_for(card)))
-                if update.draining and self.model:
-                    log.info("worker %s is draining", self.address)
-                    self._set_model(None)
-                for message in update.events:
-                    self._dispatch(wire.decode_event(message))
-                self.load = wire.decode_load(update.load)
-                self._others = max(0, self.load.running + self.load.waiting - self._own)
+            first = await call.read()  # it comes once the model is loaded
+            if first is grpc.aio.EOF:
+                return
+            card = wire.decode_card(first.model)
+            text, patience = await self._owner.text_for(card), max(_LEAST_PATIENCE, 3 * self._timeout)
+            session = Session(self.address, self._number, stub, first, wire.without_text(card), text, patience)
+            self.session, self.tried, self._draining, self._unanswered = session, True, False, 0
+            self._owner.joined(self, session)
+            self._take(session, first)
+            del first, card  # they hold the tokenizer, once for every worker
+            jobs = self._read(session, call), self._watch(session), session.write(call)
+            tasks = [asyncio.create_task(job) for job in jobs]
+            # If the writer fails, the reader sees why.
+            done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
         finally:
+            if self.session:
+                self._owner.left(self.session)
             call.cancel()
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)  # the reader has seen the same failure
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _write(self, call: Any) -> None:
-        while await self._due.wait():
-            self._due.clear()
-            commands, self._outbox = self._outbox, pb.Commands()
-            await call.write(commands)
+    async def _read(self, session: Session, call: Any) -> None:
+        while (update := await call.read()) is not grpc.aio.EOF:
+            self._take(session, update)
 
-    def _dispatch(self, event: TokenEvent) -> None:
-        if event.key not in self._open:
-            return  # aborted while its step ran
-        listener, choices = self._open[event.key]
-        if event.error is not None:
-            self._forget(event.key, None)
-        elif event.choice not in choices:
-            return
-        elif event.finish_reason:
-            self._forget(event.key, event.choice)
-        listener.on_event(event)
+    def _take(self, session: Session, update: Any) -> None:
+        self._unanswered = 0
+        if update.draining and not self._draining:
+            self._draining = True
+            self._owner.left(session)
+        session.read(update)
+        if update.failed:
+            raise _Lost("failed", "its engine has failed")
 
-    def _forget(self, key: int, choice: int | None) -> bool:
-        """Whether there was anything to forget."""
-        if key not in self._open:
-            return False
-        _, choices = self._open[key]
-        ended = set(choices) if choice is None else choices & {choice}
-        choices -= ended
-        self._own -= len(ended)
-        if not choices:
-            del self._open[key]
-        return bool(ended)
+    async def _watch(self, session: Session) -> None:
+        """Counts pings and not seconds, so that a pause of the router's own is not blamed on its workers."""
+        while not self._retired or session.own:
+            if session.answers_pings:
+                if self._unanswered >= _PINGS:
+                    raise _Lost("silent", f"it has said nothing for {self._timeout:g} s")
+                self._unanswered += 1
+                session.ping()
+            await asyncio.sleep(self._timeout / _PINGS)
+        raise _Lost("drained", "its address is no longer listed")
 
-    def _set_model(self, model: ServedModel | None) -> None:
-        self.model = model
-        self._on_change()
+    def _end(self, session: Session, reason: str, details: str) -> None:
+        self.session = None
+        if reason == "drained":
+            log.info("worker %s has left", self.address)
+        else:
+            log.warning("lost worker %s: %s", self.address, details)
+        self._owner.lost(reason)
+        session.end(crashed=reason != "drained")

@@ -3,25 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import grpc
 
 from tokenloom import wire
 from tokenloom.errors import ResourceExhaustedError, TokenloomError
-from tokenloom.request import ChoiceDelta, Delta, Message, Request, Tool, ToolCall
-from tokenloom.transport import RETRY_HINT_KEY
+from tokenloom.request import Caller, ChoiceDelta, Delta, Message, Request, Tool, ToolCall
+from tokenloom.transport import RETRY_HINT_KEY, status_details
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceServicer
+from tokenloom_router.fleet.session import Session
 from tokenloom_router.generation import Generation
 from tokenloom_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
-
-
-# Percent-encoding triples a byte, and past 8 KB a trailer may be dropped along with its status.
-_MAX_DETAIL_BYTES = 1500
 
 
 class InferenceService(InferenceServicer):
@@ -29,7 +26,7 @@ class InferenceService(InferenceServicer):
         self._pipeline = pipeline
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with _statuses(context), self._pipeline.generate(_request(request), context.time_remaining()) as answer:
+        async with _statuses(context), self._pipeline.generate(_request(request), _caller(context)) as answer:
             response = pb.GenerateResponse(choices=[pb.Choice(index=index) for index in range(request.n or 1)])
             texts: list[list[str]] = [[] for _ in response.choices]
             while not response.HasField("usage"):
@@ -44,7 +41,7 @@ class InferenceService(InferenceServicer):
 
     # A coroutine that writes, not a generator: a cancelled generator's clean-up may run late.
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        async with _statuses(context), self._pipeline.generate(_request(request), context.time_remaining()) as answer:
+        async with _statuses(context), self._pipeline.generate(_request(request), _caller(context)) as answer:
             first, last = True, False
             while not last:
                 delta = await answer.next_delta()
@@ -59,48 +56,68 @@ class InferenceService(InferenceServicer):
             prompt = request.prompt if request.HasField("prompt") else None
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             messages = wire.Lazy(request.messages, _message)
-            ids = await self._pipeline.tokenize(request.model, request.adapter, prompt, messages, special)
+            ids = await self._pipeline.tokenize(
+                _caller(context), request.model, request.adapter, prompt, messages, special
+            )
             return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
         async with _statuses(context):
             skip = request.skip_special_tokens
-            text = await self._pipeline.detokenize(request.model, request.adapter, request.token_ids, skip)
+            text = await self._pipeline.detokenize(
+                _caller(context), request.model, request.adapter, request.token_ids, skip
+            )
             return pb.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
-        models: dict[tuple[str, str], pb.Model] = {}
-        for link, served in self._pipeline.fleet.ready.items():
-            card, load, rule = served.card, link.load, served.card.image_rule
-            described = pb.Model(
-                name=card.name,
-                fingerprint=card.fingerprint,
-                dtype=card.dtype,
-                quantization=card.quantization,
-                kv_cache_dtype=card.kv_cache_dtype,
-                max_model_len=card.max_model_len,
-                vocab_size=card.vocab_size,
-                has_tokenizer=served.text.tokenizer is not None,
-                has_chat_template=served.text.can_chat,
-                reproducible=True,
-                max_images=card.max_images,
-                max_image_pixels=card.max_image_pixels,
-                max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and card.max_images else 0,
-            )
-            model = models.setdefault((card.name, card.fingerprint), described)
-            model.workers.add(
-                address=link.address,
-                device=card.device,
-                kernels=card.kernels,
-                running=load.running,
-                waiting=load.waiting,
-                kv_cache_usage=load.kv_cache_usage,
-            )
-            model.max_model_len = min(model.max_model_len, card.max_model_len)
-            model.max_images = min(model.max_images, card.max_images)
-            model.max_image_pixels = min(model.max_image_pixels, card.max_image_pixels)
-            model.reproducible &= card.reproducible and card.kernels == model.workers[0].kernels
-        return pb.ListModelsResponse(models=models.values())
+        async with _statuses(context):
+            versions = await self._pipeline.list_models(_caller(context))
+            return pb.ListModelsResponse(models=[_model(workers, adapters) for workers, adapters in versions])
+
+
+def _caller(context: Any) -> Caller:
+    metadata = dict(context.invocation_metadata())
+    scheme, _, token = metadata.get("authorization", "").partition(" ")
+    return Caller(
+        api_key=(token if scheme.lower() == "bearer" else metadata.get("x-api-key", "")).strip(),
+        timeout=context.time_remaining(),
+        request_id=metadata.get("x-request-id", ""),
+        trace={name: metadata[name] for name in ("traceparent", "tracestate") if name in metadata},
+    )
+
+
+def _model(workers: Sequence[Session], adapters: Sequence[str]) -> pb.Model:
+    cards, text = [worker.card for worker in workers], workers[0].text
+    card, rule, max_images = cards[0], cards[0].image_rule, min(each.max_images for each in cards)
+    return pb.Model(
+        name=card.name,
+        fingerprint=card.fingerprint,
+        dtype=card.dtype,
+        quantization=card.quantization,
+        kv_cache_dtype=card.kv_cache_dtype,
+        max_model_len=min(each.max_model_len for each in cards),
+        vocab_size=card.vocab_size,
+        has_tokenizer=text.tokenizer is not None,
+        has_chat_template=text.can_chat,
+        reproducible=all(each.reproducible and each.kernels == card.kernels for each in cards),
+        max_images=max_images,
+        max_image_pixels=min(each.max_image_pixels for each in cards),
+        max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and max_images else 0,
+        adapters=adapters,
+        workers=map(_worker, workers),
+    )
+
+
+def _worker(worker: Session) -> pb.WorkerStatus:
+    return pb.WorkerStatus(
+        address=worker.address,
+        device=worker.card.device,
+        kernels=worker.card.kernels,
+        running=worker.load.running,
+        waiting=worker.load.waiting,
+        kv_cache_usage=worker.load.kv_cache_usage,
+        loaded_adapters=sorted(worker.adapters.loaded),
+    )
 
 
 def _message(message: pb.Message) -> Message:
@@ -153,8 +170,7 @@ async def _statuses(context: Any) -> AsyncIterator[None]:
     except TokenloomError as error:
         hint = error.retry_after if isinstance(error, ResourceExhaustedError) else None
         trailers = ((RETRY_HINT_KEY, str(round(hint * 1000))),) if hint else ()
-        details = str(error).encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-        await context.abort(grpc.StatusCode[error.status], details, trailers)
+        await context.abort(grpc.StatusCode[error.status], status_details(error), trailers)
     except Exception:
         log.exception("a request failed")
         await context.abort(grpc.StatusCode.INTERNAL, "the router failed; its log has the details")

@@ -14,7 +14,7 @@ _positive = integer(1, 2**31 - 1)
 
 @dataclass(frozen=True)
 class Workload:
-    model: str = option("", "Needed only if the router has several.", metavar="NAME")
+    model: str = option("", "A model or an adapter. Needed only if the router has several models.", metavar="NAME")
     requests: int = option(32, "Requests to send.", _positive, "N")
     concurrency: int = option(32, "Requests in flight at once.", _positive, "N")
     input_tokens: int = option(128, "Random tokens in each prompt.", _positive, "N")
@@ -36,7 +36,8 @@ def _bench(target: Target, workload: Workload) -> None:
     if not sizes:
         raise UnavailableError(f"the router at {target.address} has no ready worker")
     prompts = random_prompts(workload.requests, workload.input_tokens, min(sizes))
-    timings = uvloop.run(drive(target.address, prompts, workload.output_tokens, workload.concurrency, workload.model))
+    load = prompts, workload.output_tokens, workload.concurrency, workload.model
+    timings = uvloop.run(drive(target.address, *load, api_key=target.api_key, tls=target.client_tls()))
 
     figures = {
         "seconds": timings.seconds,

@@ -9,25 +9,40 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenloom.errors import InvalidArgumentError, StartupError, UnavailableError
+from tokenloom.errors import InvalidArgumentError, StartupError, UnavailableError, some_of
 from tokenloom.flags import Command, integer, number, option
 from tokenloom.options import address
 
 if TYPE_CHECKING:
     from tokenloom.client import Client, Message
+    from tokenloom.tls import ClientTls
     from tokenloom.v1.inference_pb2 import GenerateResponse
 
 _count = integer(0, 2**31 - 1)
+_SHOWN_ADAPTERS = 20
 
 
 @dataclass(frozen=True)
 class Target:
     address: str = option("localhost:50051", "The router.", address, "ADDR")
+    api_key: str | None = option(None, "For a router that asks for one.", metavar="KEY", secret=True)
+    tls: bool = option(False, "Connect over TLS. Each of the next four implies it.")
+    ca_cert: str | None = option(None, "The authorities to trust. Unset: the public ones.", metavar="FILE")
+    client_cert: str | None = option(None, "A certificate chain to show to the router.", metavar="FILE")
+    client_key: str | None = option(None, "Its private key.", metavar="FILE")
+    tls_name: str | None = option(None, "The name in the router's certificate. Unset: its host.", metavar="NAME")
+
+    def client_tls(self) -> ClientTls | None:
+        from tokenloom.tls import ClientTls
+
+        given = self.ca_cert, self.client_cert, self.client_key, self.tls_name
+        return ClientTls(*given) if self.tls or any(given) else None
 
 
 @dataclass(frozen=True)
 class Settings:
     model: str | None = option(None, "Needed only if the router has several.", metavar="NAME")
+    adapter: str | None = option(None, "One of the model's adapters.", metavar="NAME")
     max_tokens: int | None = option(None, "Most tokens in an answer. Unset: until the context is full.", _count, "N")
     temperature: float | None = option(None, "0 is greedy. Unset: the model's.", number, "T")
     top_p: float | None = option(None, "Keep the likeliest tokens up to this probability.", number, "P")
@@ -66,11 +81,15 @@ class Conversation:
 def connect(target: Target) -> Iterator[Client]:
     from tokenloom.client import Client
 
-    with Client(target.address) as client:
+    with Client(target.address, api_key=target.api_key, tls=target.client_tls()) as client:
         try:
             client.list_models()
-        except UnavailableError:
-            raise UnavailableError(f"no router answers at {target.address}; start one with `tokenloom serve`") from None
+        except UnavailableError as error:
+            if "refused" in str(error):
+                advice = "; start one with `tokenloom serve`"
+            else:
+                advice = f" {'over' if target.client_tls() else 'without'} TLS: {error}"
+            raise UnavailableError(f"no router answers at {target.address}{advice}") from None
         yield client
 
 
@@ -142,11 +161,14 @@ def _status(target: Target) -> None:
         cache = f"{model.kv_cache_dtype} KV cache" if model.kv_cache_dtype not in ("", model.dtype) else ""
         types = ", ".join(filter(None, (model.dtype, model.quantization, cache)))
         console.print(f"{model.name}: {types}, context {model.max_model_len}{images}, {answers}", soft_wrap=True)
-        table = Table("worker", "device", "kernels", "running", "waiting", "KV cache", box=None)
+        columns = ("running", "waiting", "KV cache", *(["adapters"] if model.adapters else []))
+        table = Table("worker", "device", "kernels", *columns, box=None)
         for worker in model.workers:
-            load = (str(worker.running), str(worker.waiting), f"{worker.kv_cache_usage:.0%}")
-            table.add_row(worker.address, worker.device, worker.kernels, *load)
+            load = (worker.running, worker.waiting, f"{worker.kv_cache_usage:.0%}", len(worker.loaded_adapters))
+            table.add_row(worker.address, worker.device, worker.kernels, *map(str, load[: len(columns)]))
         console.print(table)
+        if model.adapters:
+            console.print(f"adapters: {some_of(model.adapters[:_SHOWN_ADAPTERS], len(model.adapters))}", soft_wrap=True)
 
 
 GENERATE = Command("Stream the continuation of a prompt.", (Prompt, Attachments, Target, Settings), _generate)

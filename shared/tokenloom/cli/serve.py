@@ -19,12 +19,12 @@ class ServeOptions:
 
 
 def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, router: RouterOptions) -> None:
-    configure_logging("serve", process.log_level)
+    configure_logging("serve", process.log_level, process.log_format)
     os.environ |= secret_variables(engine)
     ports = free_ports(serve.workers)
     fleet = FleetOptions(worker=tuple(f"{_LOOPBACK}:{port}" for port in ports), worker_metrics=True)
     # Only the router faces the network.
-    private = replace(process, host=_LOOPBACK)
+    private = replace(process, host=_LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
     workers = [Child("worker", to_arguments(engine, private, WorkerOptions(port, 0, serve.workers))) for port in ports]
     supervise(Child("router", to_arguments(process, router, fleet)), workers)
 

@@ -9,10 +9,17 @@ class Health:
     def __init__(self, server: grpc.aio.Server, service: str) -> None:
         self._servicer = health.aio.HealthServicer()
         self._readiness_names = ("", "readiness", service)
-        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+        self.add_to(server)
         reflection.enable_server_reflection((service, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
 
+    def add_to(self, server: grpc.aio.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
     async def report(self, *, ready: bool, live: bool = True) -> None:
+        await self.set("liveness", live)
+        for name in self._readiness_names:
+            await self.set(name, ready)
+
+    async def set(self, name: str, serving: bool) -> None:
         status = health_pb2.HealthCheckResponse
-        for name, serving in (("liveness", live), *((name, ready) for name in self._readiness_names)):
-            await self._servicer.set(name, status.SERVING if serving else status.NOT_SERVING)
+        await self._servicer.set(name, status.SERVING if serving else status.NOT_SERVING)

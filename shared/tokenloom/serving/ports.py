@@ -1,4 +1,4 @@
-"""Opens a server's two ports, or says in one line why it cannot."""
+"""Opens a server's ports, or says in one line why it cannot."""
 
 import errno
 import os
@@ -14,7 +14,9 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen_grpc(server: grpc.aio.Server, host: str, port: int) -> str:
+def listen_grpc(
+    server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None = None, flag: str = "--port"
+) -> str:
     """Returns the address, with the real port if `port` is 0."""
     try:
         # gRPC would log a long line of its own and hide the reason. It would also settle for
@@ -25,9 +27,10 @@ def listen_grpc(server: grpc.aio.Server, host: str, port: int) -> str:
             except OSError as error:
                 if family != socket.AF_INET6 or ":" in host or error.errno == errno.EADDRINUSE:
                     raise
-        return join_address(host, server.add_insecure_port(join_address(host, port)))
+        target = join_address(host, port)
+        return join_address(host, server.add_secure_port(target, tls) if tls else server.add_insecure_port(target))
     except (OSError, RuntimeError) as error:
-        raise _cannot_listen(host, port, "--port", error) from None
+        raise _cannot_listen(host, port, flag, error) from None
 
 
 def listen_metrics(registry: CollectorRegistry, host: str, port: int) -> str:

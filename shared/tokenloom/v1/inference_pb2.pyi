@@ -93,9 +93,9 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """May be empty when one model is served."""
+    """A model's name, or an adapter's. May be empty when one model is served."""
     adapter: _builtins.str
-    """Not served yet: any name gives NOT_FOUND."""
+    """One of the model's adapters. Empty: the model as it is."""
     prompt: _builtins.str
     """Exactly one of the next three."""
     max_tokens: _builtins.int
@@ -127,9 +127,9 @@ class GenerateRequest(_message.Message):
     priority: _builtins.int
     """Lower goes first, and may preempt higher."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt and API key share cached prefixes."""
     request_id: _builtins.str
-    """A label that the answer repeats. It need not be unique. Empty: the router makes one."""
+    """A label that the answer repeats. It need not be unique. Empty: the call's x-request-id, or a new one."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -676,6 +676,7 @@ class Model(_message.Message):
     MAX_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     """Equal for workers that hold the same weights, tokenizer, dtype, quantization and KV cache type."""
@@ -698,6 +699,10 @@ class Model(_message.Message):
     """int8, fp8, or the same as dtype."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that any of its workers has, sorted. A request names one in `adapter` or in `model`."""
+
     def __init__(
         self,
         *,
@@ -715,10 +720,11 @@ class Model(_message.Message):
         max_image_tokens: _builtins.int = ...,
         quantization: _builtins.str = ...,
         kv_cache_dtype: _builtins.str = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "kv_cache_dtype", b"kv_cache_dtype", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "kv_cache_dtype", b"kv_cache_dtype", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -734,6 +740,7 @@ class WorkerStatus(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
+    LOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     device: _builtins.str
     kernels: _builtins.str
@@ -742,6 +749,10 @@ class WorkerStatus(_message.Message):
     waiting: _builtins.int
     kv_cache_usage: _builtins.float
     """From 0 to 1."""
+    @_builtins.property
+    def loaded_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those whose weights are on its device."""
+
     def __init__(
         self,
         *,
@@ -751,10 +762,11 @@ class WorkerStatus(_message.Message):
         running: _builtins.int = ...,
         waiting: _builtins.int = ...,
         kv_cache_usage: _builtins.float = ...,
+        loaded_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "loaded_adapters", b"loaded_adapters", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

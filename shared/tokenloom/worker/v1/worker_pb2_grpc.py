@@ -44,6 +44,16 @@ class WorkerStub:
                 request_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
+        self.DescribeAdapter = channel.unary_unary(
+                '/tokenloom.worker.v1.Worker/DescribeAdapter',
+                request_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.DescribeAdapterRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.AdapterCard.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/tokenloom.worker.v1.Worker/ListAdapters',
+                request_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -63,6 +73,19 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeAdapter(self, request, context):
+        """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +98,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetMetrics,
                     request_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsRequest.FromString,
                     response_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsResponse.SerializeToString,
+            ),
+            'DescribeAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeAdapter,
+                    request_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.DescribeAdapterRequest.FromString,
+                    response_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.AdapterCard.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +164,60 @@ class Worker:
             '/tokenloom.worker.v1.Worker/GetMetrics',
             tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsRequest.SerializeToString,
             tokenloom_dot_worker_dot_v1_dot_worker__pb2.GetMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.worker.v1.Worker/DescribeAdapter',
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.DescribeAdapterRequest.SerializeToString,
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.AdapterCard.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.worker.v1.Worker/ListAdapters',
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.SerializeToString,
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,9 @@ class WorkerStub:
     message a step. When the stream ends, the worker drops the requests that came over it.
     """
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetMetricsRequest, _worker_pb2.GetMetricsResponse]
+    DescribeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]
+    """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken."""
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListAdaptersRequest, _worker_pb2.ListAdaptersResponse]
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -45,6 +48,9 @@ class WorkerAsyncStub(WorkerStub):
     message a step. When the stream ends, the worker drops the requests that came over it.
     """
     GetMetrics: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetMetricsRequest, _worker_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    DescribeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]  # type: ignore[assignment]
+    """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken."""
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListAdaptersRequest, _worker_pb2.ListAdaptersResponse]  # type: ignore[assignment]
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -63,5 +69,20 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.GetMetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.GetMetricsResponse, _abc.Awaitable[_worker_pb2.GetMetricsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DescribeAdapter(
+        self,
+        request: _worker_pb2.DescribeAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AdapterCard, _abc.Awaitable[_worker_pb2.AdapterCard]]:
+        """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken."""
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _worker_pb2.ListAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ListAdaptersResponse, _abc.Awaitable[_worker_pb2.ListAdaptersResponse]]: ...
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,103 @@
+"""Turns the `model` and `adapter` of a request into what is served under those names."""
+
+import time
+from collections.abc import Collection, Sequence
+
+from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError, quote, some_of
+from tokenloom_router.fleet.adapters import Adapters, ServedModel, sample_adapters
+from tokenloom_router.fleet.fleet import Fleet, Model
+from tokenloom_router.fleet.session import Session
+
+_MOST_LISTED = 20
+_MAX_NAME_CHARACTERS = 256
+_RETRY_SECONDS = 0.25
+
+
+class Catalog:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._adapters = Adapters()
+
+    def guess(self, name: str) -> str:
+        """The model that a request will turn out to be for, without asking a worker. Empty if that is open."""
+        current = self._fleet.current
+        return name if name in self._fleet.models else current[0] if len(current) == 1 else ""
+
+    def capacity(self, name: str) -> int:
+        """Of a name that `guess` gave."""
+        models = self._fleet.models
+        return models[name].capacity if name else sum(model.capacity for model in models.values())
+
+    async def find(self, name: str, adapter: str, doubted: Collection[Session] = ()) -> ServedModel:
+        """A model whose workers are away for now is worth waiting for. One that was never here is not."""
+        since = time.monotonic()
+        while True:
+            poll = None
+            try:
+                if served := await self._find(name, adapter, doubted):
+                    return served
+            except UnavailableError:
+                poll = _RETRY_SECONDS
+            await self._fleet.wait(since, poll)
+
+    async def _find(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
+        fleet = self._fleet
+        if name not in fleet.models:
+            if not (fleet.settled and fleet.current):
+                return None
+            if name:
+                return await self._find_unlisted(name, adapter, doubted)
+            if len(fleet.current) > 1:
+                raise InvalidArgumentError(f"model is empty; it must be one of {', '.join(fleet.current)}")
+        model = fleet.models[name or fleet.current[0]]
+        if not model.pools:
+            return None
+        if not adapter:
+            pool = model.versions()[0]
+            return ServedModel(pool.card, pool.members[0].text)
+        if served := await self._adapter_of(model, adapter, doubted):
+            return served
+        listed = await _some_adapters([model])
+        known = f"the adapters of {model.name} are {listed}" if listed else f"{model.name} has no adapters"
+        raise NotFoundError(f"adapter {quote(adapter)} does not exist; {known}")
+
+    async def _find_unlisted(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
+        """A name that is no model's may be an adapter's."""
+        models = [self._fleet.models[each] for each in self._fleet.current]
+        hosts = [model for model in models if model.serves_adapters and adapter in ("", name)]
+        found = [served for model in hosts if (served := await self._adapter_of(model, name, doubted))]
+        if len(found) > 1:
+            raise InvalidArgumentError(
+                f"model {quote(name)} is an adapter of {' and '.join(each.card.name for each in found)}; "
+                "put one of those in model, and this name in adapter"
+            )
+        if found or not all(model.pools for model in hosts):
+            return found[0] if found else None
+        listed = await _some_adapters(hosts)
+        raise NotFoundError(
+            f"model {quote(name)} is not served; the models are {', '.join(self._fleet.current)}"
+            + (listed and f"; the adapters are {listed}")
+        )
+
+    async def _adapter_of(self, model: Model, name: str, doubted: Collection[Session]) -> ServedModel | None:
+        if len(name) > _MAX_NAME_CHARACTERS:
+            return None
+        problem = None
+        for pool in model.versions():
+            try:
+                if served := await self._adapters.find(pool, name, doubted):
+                    return served
+            except (InvalidArgumentError, UnavailableError) as error:
+                problem = problem or error  # it may still fit another version of the model
+        if problem:
+            raise problem
+        return None
+
+
+async def _some_adapters(models: Sequence[Model]) -> str:
+    names: list[str] = []
+    total = 0
+    for model in models:
+        some, count = await sample_adapters([each for pool in model.versions() for each in pool.members], _MOST_LISTED)
+        names, total = [*names, *some], total + count
+    return some_of(names[:_MOST_LISTED], total)

@@ -1,0 +1,36 @@
+"""Opens channels to workers, with or without TLS."""
+
+import grpc
+
+from tokenloom.errors import StartupError
+from tokenloom.options import FleetOptions
+from tokenloom.serving.watched import Watched
+from tokenloom.tls import ClientTls
+from tokenloom.transport import CHANNEL_OPTIONS, GrpcOptions
+
+_OPTIONS: GrpcOptions = [
+    *CHANNEL_OPTIONS,
+    # These cover the time before a session's own pings begin, while the worker loads its model.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would get the old connection
+    ("grpc.enable_http_proxy", 0),  # workers are never behind the proxy that a host uses for downloads
+]
+
+
+class Dialer:
+    def __init__(self, options: FleetOptions, timeout: float) -> None:
+        files = options.worker_tls_ca, options.worker_tls_cert, options.worker_tls_key
+        if not options.worker_tls_ca and (any(files) or options.worker_tls_name):
+            raise StartupError("TLS to workers needs --worker-tls-ca")
+        self.tls = Watched("worker_tls", files, ClientTls(*files).credentials) if any(files) else None
+        self._name = options.worker_tls_name
+        wait = round(1000 * max(10, 2 * timeout))
+        self._options = [*_OPTIONS, ("grpc.keepalive_timeout_ms", wait), ("grpc.http2.ping_timeout_ms", wait)]
+
+    def dial(self, address: str, host: str) -> grpc.aio.Channel:
+        """`host` is the name that `address` came from."""
+        if self.tls is None:
+            return grpc.aio.insecure_channel(address, self._options)
+        named = ClientTls(name=self._name or host).options
+        return grpc.aio.secure_channel(address, self.tls.value, [*self._options, *named])

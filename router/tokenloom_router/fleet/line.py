@@ -1,0 +1,116 @@
+"""A model's requests that wait in the router for a worker with room, and the order in which they get one."""
+
+import asyncio
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from tokenloom_router.fleet.pool import Needs, Pool
+from tokenloom_router.fleet.session import Session
+from tokenloom_router.keys import Tenant
+
+_MOST_PASSED = 128  # requests that one round looks past, because the workers with room do not suit them
+_order = attrgetter("order")
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    tenant: Tenant
+    choices: int
+    order: tuple[float, ...]  # among its tenant's claims; no two are equal
+    pool: Pool[Session]
+    needs: Needs
+    # Called once: with a worker and the reason for it, or with None if no worker suits it any more.
+    answer: Callable[[tuple[Session, str] | None], None]
+    placed: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Share:
+    waiting: list[Claim] = field(default_factory=list)
+    placed: int = 0  # choices
+    last_turn: int = 0
+
+
+class Line:
+    """The most urgent go first. Among equals, the tenant with the fewest choices on workers for its weight does."""
+
+    def __init__(self, has_room: Callable[[], bool]) -> None:
+        self._has_room = has_room  # on any of the model's workers
+        self._shares: dict[str, _Share] = {}
+        self._waiting: dict[_Share, None] = {}  # the shares that have a claim in line
+        self._turns = itertools.count(1)
+        self._woken = False
+
+    def enter(self, claim: Claim) -> None:
+        share = self._shares.get(claim.tenant.name) or self._shares.setdefault(claim.tenant.name, _Share())
+        if not self._waiting and self._place(share, claim):
+            return
+        bisect.insort(share.waiting, claim, key=_order)
+        self._waiting[share] = None
+        self.wake()
+
+    def leave(self, claim: Claim) -> None:
+        """Once for each claim, when its request has ended or needs a new one."""
+        share = self._shares.get(claim.tenant.name)
+        if share is None:
+            return
+        if claim.placed:
+            share.placed -= claim.choices
+        else:
+            self._remove(share, claim)
+        if not share.placed and not share.waiting:
+            del self._shares[claim.tenant.name]
+
+    def wake(self) -> None:
+        """A worker may have room. One round then covers all that its message has freed."""
+        if self._waiting and not self._woken:
+            self._woken = True
+            asyncio.get_running_loop().call_soon(self._hand_out)
+
+    def review(self) -> None:
+        """A worker has left."""
+        for claim in [claim for share in self._waiting for claim in share.waiting if not claim.pool.suits(claim.needs)]:
+            self._remove(self._shares[claim.tenant.name], claim)
+            claim.answer(None)
+        self.wake()
+
+    def _hand_out(self) -> None:
+        self._woken = False
+        passed = dict.fromkeys(self._waiting, 0)  # for each share, how many of its claims stay
+
+        def rank(share: _Share) -> tuple[int, bool, float, int]:
+            claim = share.waiting[passed[share]]
+            return claim.needs.priority, not claim.needs.resumed, share.placed / claim.tenant.weight, share.last_turn
+
+        patience = _MOST_PASSED
+        while passed and patience:
+            share = min(passed, key=rank)
+            claim = share.waiting[passed[share]]
+            if self._place(share, claim):
+                self._remove(share, claim)
+            elif claim.needs.suspect_since or self._has_room():
+                passed[share] += 1
+                patience -= 1
+            else:
+                return
+            if passed[share] == len(share.waiting):
+                del passed[share]
+
+    def _place(self, share: _Share, claim: Claim) -> bool:
+        if (chosen := claim.pool.choose(claim.needs)) is None:
+            return False
+        claim.placed = True
+        share.placed += claim.choices
+        share.last_turn = next(self._turns)
+        claim.answer(chosen)
+        return True
+
+    def _remove(self, share: _Share, claim: Claim) -> None:
+        index = bisect.bisect_left(share.waiting, claim.order, key=_order)
+        if share.waiting[index : index + 1] == [claim]:
+            del share.waiting[index]
+        if not share.waiting:
+            self._waiting.pop(share, None)

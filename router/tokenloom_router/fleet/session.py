@@ -1,0 +1,201 @@
+"""One stream to one worker, which carries all of this router's requests to it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from tokenloom import wire
+from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError
+from tokenloom.tokens import Load, ModelCard, TokenEvent, TokenRequest
+from tokenloom.worker.v1 import worker_pb2 as pb
+from tokenloom_router.fleet.pool import Member, Needs, Pool
+from tokenloom_router.text.model_text import ModelText
+
+T = TypeVar("T")
+
+
+class Listener(Protocol):
+    """Called from the session's reader, so it must neither block nor raise."""
+
+    def on_event(self, event: TokenEvent) -> None: ...
+
+    def on_lost(self, crashed: bool) -> None:
+        """`crashed` if the worker had the request, and did not leave in good order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    request: TokenRequest
+    needs: Needs
+    request_id: str
+    trace: Mapping[str, str]
+    # Ask first whether the worker is alive. If it was lost with the last one, that must not count against the request.
+    wary: bool
+
+
+@dataclass(slots=True)
+class _Open:
+    listener: Listener
+    choices: set[int]  # unfinished
+    priority: int
+    suspect: bool
+
+
+class Session(Member):
+    def __init__(
+        self, address: str, number: int, stub: Any, first: pb.Update, card: ModelCard, text: ModelText, patience: float
+    ) -> None:
+        super().__init__(address, number, card, first.abilities.serves_adapters, time.monotonic())
+        self.stub = stub
+        self.text = text
+        self.answers_pings = first.HasField("abilities")
+        self.adapter_slots = first.abilities.adapter_slots
+        self.adapters = pb.AdapterNames()
+        self.load = Load()
+        self._patience = patience
+        self._caches_prefixes = first.abilities.caches_prefixes
+        self._marks: set[int] = set()
+        self._pool: Pool[Session] | None = None  # while it takes new requests
+        self._keys = itertools.count()
+        self._open: dict[int, _Open] = {}
+        self._held: dict[int, pb.Submit] = {}  # until the worker's next word
+        self._outbox = pb.Commands()
+        self._due = asyncio.Event()
+
+    def join(self, pool: "Pool[Session]") -> None:
+        self._pool = pool
+        pool.add(self)
+
+    def leave(self) -> bool:
+        """Whether it was in a pool."""
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.remove(self, self._marks, self.adapters.loaded)
+        return pool is not None
+
+    def submit(self, submission: Submission, listener: Listener) -> int:
+        key, request, needs = next(self._keys), submission.request, submission.needs
+        message = wire.encode_request(key, request)
+        message.request_id = submission.request_id
+        if submission.trace:
+            message.trace.update(submission.trace)
+        if needs.marks and self._caches_prefixes and self._pool:
+            message.marks.extend(needs.marks)
+            self._marks.update(needs.marks)
+            self._pool.note_marks(self, needs.marks, ())  # at once, for the rest of a burst
+        if submission.wary and self.answers_pings:
+            self._held[key] = message
+            self.ping()
+        else:
+            self._outbox.submit.append(message)
+            self._due.set()
+        suspect = needs.suspect_since is not None
+        self._open[key] = _Open(listener, set(request.choices), request.priority, suspect)
+        self.suspects += suspect
+        self._count(request.priority, len(request.choices))
+        return key
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        if self._forget(key, choice) and self._held.pop(key, None) is None:
+            self._outbox.abort.add(key=key, choice=choice)
+            self._due.set()
+
+    def acquit(self, key: int) -> None:
+        if (request := self._open.get(key)) and request.suspect:
+            request.suspect = False
+            self.suspects -= 1
+            self._refresh()
+
+    def ping(self) -> None:
+        self._outbox.patience = self._patience
+        self._due.set()
+
+    async def ask(self, method: Callable[..., Awaitable[T]], request: object, timeout: float) -> T:
+        """A call to one of `stub`'s methods. Every failure but a refusal becomes UnavailableError."""
+        try:
+            return await method(request, timeout=timeout)
+        except grpc.aio.AioRpcError as error:
+            refusals = {kind.status: kind for kind in (NotFoundError, InvalidArgumentError)}
+            raise refusals.get(error.code().name, UnavailableError)(error.details()) from None
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            # Closing a lost worker's channel cancels its calls, which gRPC reports as if this task were cancelled.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError(f"worker {self.address} was lost") from None
+
+    async def write(self, call: Any) -> None:
+        while await self._due.wait():
+            self._due.clear()
+            commands, self._outbox = self._outbox, pb.Commands()
+            await call.write(commands)
+
+    def read(self, update: pb.Update) -> None:
+        if self._held:
+            self._outbox.submit.extend(self._held.values())
+            self._held.clear()
+            self._due.set()
+        for message in update.events:
+            self._dispatch(wire.decode_event(message))
+        self.load = wire.decode_load(update.load)
+        if self.answers_pings:
+            others = dict(update.others)
+        else:
+            others = {0: max(0, self.load.running + self.load.waiting - self.own.total())}
+        if others != self.others:
+            self.others = others
+            self._refresh()
+        if self._pool and (update.marks_added or update.marks_dropped):
+            self._marks.update(update.marks_added)
+            self._marks.difference_update(update.marks_dropped)
+            self._pool.note_marks(self, update.marks_added, update.marks_dropped)
+        if update.HasField("adapters"):
+            if self._pool:
+                before, after = set(self.adapters.loaded), set(update.adapters.loaded)
+                self._pool.note_adapters(self, after - before, before - after)
+            self.adapters = pb.AdapterNames()
+            self.adapters.CopyFrom(update.adapters)  # a reference would keep the whole update alive
+
+    def end(self, crashed: bool) -> None:
+        orphans, self._open = self._open, {}
+        for key, request in orphans.items():
+            request.listener.on_lost(crashed and key not in self._held)
+
+    def _dispatch(self, event: TokenEvent) -> None:
+        request = self._open.get(event.key)
+        if request is None:
+            return  # aborted while its step ran
+        if event.error is not None:
+            self._forget(event.key, None)
+        elif event.choice not in request.choices:
+            return
+        elif event.finish_reason:
+            self._forget(event.key, event.choice)
+        request.listener.on_event(event)
+
+    def _forget(self, key: int, choice: int | None) -> bool:
+        """Whether there was anything to forget."""
+        request = self._open.get(key)
+        if request is None:
+            return False
+        ended = set(request.choices) if choice is None else request.choices & {choice}
+        request.choices -= ended
+        if not request.choices:
+            del self._open[key]
+            self.suspects -= request.suspect
+        self._count(request.priority, -len(ended))
+        return bool(ended)
+
+    def _count(self, priority: int, change: int) -> None:
+        self.own[priority] += change
+        if not self.own[priority]:
+            del self.own[priority]
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if self._pool:
+            self._pool.refresh(self)

@@ -1,0 +1,133 @@
+"""Where one request runs: its place in line, its worker, and the next one if that is lost."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tokenloom.prefixes import prefix_marks
+from tokenloom.serving.tracing import Span
+from tokenloom.tokens import TokenRequest
+from tokenloom_router.fleet.adapters import ServedModel
+from tokenloom_router.fleet.fleet import Fleet
+from tokenloom_router.fleet.line import Claim
+from tokenloom_router.fleet.pool import Needs
+from tokenloom_router.fleet.session import Listener, Session, Submission
+from tokenloom_router.keys import Tenant
+from tokenloom_router.metrics import ModelMetrics
+
+log = logging.getLogger(__name__)
+
+# A request may be what kills its workers. Crashes count against it until it has gained some tokens on one worker.
+MAX_CRASHES = 3
+_SUSPECT_CRASHES = 2
+_ACQUITTING_TOKENS = 8  # for each choice
+_LATEST_DUE = 30.0  # seconds. A request with no deadline must not wait for ever behind those with one.
+
+_arrivals = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What stays the same however often a request is prepared."""
+
+    request_id: str
+    tenant: Tenant
+    priority: int  # as asked for. Below the tenant's least, it only orders that tenant's own requests.
+    arrived: float  # by time.monotonic
+    timeout: float | None
+    span: Span
+
+
+class Placement:
+    def __init__(self, origin: Origin, fleet: Fleet, listener: Listener, on_unsuited: Callable[[], None]) -> None:
+        """`on_unsuited` is called if the workers that it waits for have all left."""
+        self.session: Session | None = None
+        self.avoid: set[Session] = set()  # workers that lack its adapter
+        self.crashes = self.failovers = 0
+        self.lost_at: float | None = None  # until the next token
+        self._origin = origin
+        self._fleet = fleet
+        self._listener = listener
+        self._on_unsuited = on_unsuited
+        self._order = origin.priority, origin.arrived + min(origin.timeout or _LATEST_DUE, _LATEST_DUE), next(_arrivals)
+        self._leave_line: Callable[[], None] | None = None
+        self._key = 0
+        self._first_crash = self._gained = 0.0
+        self._lost = False
+        self._span = origin.span
+
+    @property
+    def pending(self) -> bool:
+        """Whether it is neither on a worker nor in line."""
+        return self._leave_line is None
+
+    def enter(self, model: ServedModel, request: TokenRequest, resumed: bool, metrics: ModelMetrics) -> bool:
+        """Gets in line, unless no worker suits it."""
+        needs = Needs(
+            context=len(request.prompt) + request.sampling.max_tokens + model.reserved_tokens,
+            images=request.images,
+            marks=prefix_marks(request),
+            adapter=request.adapter.name if request.adapter else "",
+            priority=request.priority,
+            avoid=self.avoid | model.lacking,
+            resumed=resumed,
+            suspect_since=self._first_crash if self.crashes >= _SUSPECT_CRASHES else None,
+        )
+        pool, origin, entered = self._fleet.pool_of(model.card), self._origin, time.monotonic()
+        if pool is None or not pool.suits(needs):
+            return False
+
+        def answer(chosen: tuple[Session, str] | None) -> None:
+            if chosen is None:
+                self.release()
+                self._on_unsuited()
+                return
+            session, reason = chosen
+            span = origin.span.call("worker", {"server.address": session.address, "tokenloom.routing": reason})
+            submission = Submission(request, needs, origin.request_id, span.carrier, wary=self.crashes > 0)
+            self.session, self._span, self._key = session, span, session.submit(submission, self._listener)
+            metrics.placed(reason, time.monotonic() - entered)
+            if self._lost:
+                self._lost, self.failovers = False, self.failovers + 1
+                metrics.failovers.inc()
+                fields = {"request_id": origin.request_id, "trace_id": span.trace_id}
+                log.info("a request goes on at worker %s", session.address, extra=fields)
+
+        line, order = self._fleet.models[model.card.name].line, (request.priority, not resumed, *self._order)
+        claim = Claim(origin.tenant, len(request.choices), order, pool, needs, answer)
+        self._leave_line = partial(line.leave, claim)
+        line.enter(claim)
+        return True
+
+    def end_choice(self, index: int) -> None:
+        if self.session:
+            self.session.abort(self._key, index)
+
+    def release(self, error: str | None = None) -> None:
+        """Frees its place, on a worker or in line."""
+        if self.session:
+            self.session.abort(self._key)
+            if self._span is not self._origin.span:
+                self._span.end(error)
+        if self._leave_line:
+            self._leave_line()
+        self.session = self._leave_line = None
+
+    def lose(self, crashed: bool) -> None:
+        self.release("worker_lost" if crashed else None)
+        now = time.monotonic()
+        self._lost, self.lost_at, self._gained = True, self.lost_at or now, 0
+        if crashed:
+            self._first_crash = self._first_crash if self.crashes else now
+            self.crashes += 1
+
+    def gain(self, share: float) -> None:
+        """`share` is the new tokens, divided by the unfinished choices."""
+        self._gained += share
+        if self._gained >= _ACQUITTING_TOKENS:
+            self.crashes = 0
+            if self.session:
+                self.session.acquit(self._key)

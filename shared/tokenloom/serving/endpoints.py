@@ -1,0 +1,84 @@
+"""What router and worker both show to the network: gRPC with or without TLS, health, and /metrics."""
+
+import asyncio
+from typing import Any
+
+import grpc
+from prometheus_client import CollectorRegistry, Gauge
+
+from tokenloom.errors import StartupError
+from tokenloom.options import ProcessOptions
+from tokenloom.serving.health import Health
+from tokenloom.serving.ports import listen_grpc, listen_metrics
+from tokenloom.serving.watched import Watched
+from tokenloom.tls import read_authorities, read_identity
+from tokenloom.transport import GrpcOptions, server_options
+
+
+class Endpoints:
+    """Add the service to `server`, then `open`."""
+
+    def __init__(
+        self, role: str, service: str, process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry
+    ) -> None:
+        self.server = grpc.aio.server(options=options)
+        self.health = Health(self.server, service)
+        self._process = process
+        self._registry = registry
+        self._probes: grpc.aio.Server | None = None
+        self._watchers: list[asyncio.Task[None]] = []
+        self._failing = Gauge(
+            f"tokenloom_{role}_reload_failing",
+            "1 while a changed file is unusable, and its last good version is in use.",
+            ["file"],
+            registry=registry,
+        )
+
+    def watch(self, files: Watched[Any]) -> None:
+        self._failing.labels(files.name).set_function(lambda: files.failing)
+        self._watchers.append(asyncio.create_task(files.follow()))
+
+    async def open(self, port: int, http_port: int) -> tuple[str, str]:
+        """Returns the gRPC address and the metrics' URL. The server starts out live and not ready."""
+        host = self._process.host
+        await self.health.report(ready=False)
+        address = listen_grpc(self.server, host, port, self._credentials())
+        metrics_url = listen_metrics(self._registry, host, http_port)
+        if self._process.health_port:
+            # The kubelet's probes do not speak TLS.
+            self._probes = grpc.aio.server(options=server_options(4096))
+            self.health.add_to(self._probes)
+            listen_grpc(self._probes, host, self._process.health_port, flag="--health-port")
+            await self._probes.start()
+        await self.server.start()
+        return address, metrics_url
+
+    async def close(self, grace: float) -> None:
+        await self.server.stop(grace)
+        if self._probes:
+            await self._probes.stop(None)
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    def _credentials(self) -> grpc.ServerCredentials | None:
+        cert, key, ca = self._process.tls_cert, self._process.tls_key, self._process.tls_client_ca
+        if not (cert or key or ca):
+            return None
+        if not (cert and key):
+            raise StartupError("TLS needs both --tls-cert and --tls-key")
+
+        def load() -> grpc.ServerCertificateConfiguration:
+            authorities = read_authorities(ca) if ca else None
+            return grpc.ssl_server_certificate_configuration([read_identity(cert, key)], authorities)
+
+        files = Watched("tls", (cert, key, ca), load)
+        self.watch(files)
+        in_use = files.value
+
+        def fetch() -> Any:
+            """gRPC asks before each handshake, and takes None for no change."""
+            nonlocal in_use
+            before, in_use = in_use, files.value
+            return None if in_use is before else in_use
+
+        return grpc.dynamic_ssl_server_credentials(in_use, fetch, require_client_authentication=bool(ca))

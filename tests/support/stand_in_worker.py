@@ -1,0 +1,145 @@
+"""A real worker process around an engine that needs no model, so that a test can start many: run it as `tokenloom`.
+
+A token is a hash of the request's whole state and of MODEL, which stands for the weights. A step takes $STEP seconds.
+A prompt that starts with CRASH ends the process. Each subfolder of --adapter-dir is an adapter, with a `card.json` of
+the fields in which its model differs. One whose folder has a file `slow` is not described until that is gone.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.support.tokenizers import CHAT_TEMPLATE, EOS, byte_level
+from tokenloom.cli.main import main
+from tokenloom.errors import InvalidArgumentError, NotFoundError
+from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
+
+PROGRAM = (sys.executable, "-m", "tests.support.stand_in_worker")
+CRASH = 7
+
+
+def answer(weights, prompt, count, adapter=""):
+    """What a request with seed 0 gets. `adapter` is the text of its card.json."""
+    digest = adapter and hashlib.sha256(adapter.encode()).hexdigest()
+    return [_token(_state(weights, prompt, 0, digest), 0, position) for position in range(count)]
+
+
+def _state(weights, prompt, seed, digest):
+    return zlib.crc32(repr((weights, list(prompt), seed, digest)).encode())
+
+
+def _token(state, choice, position):
+    return 10 + zlib.crc32(f"{choice} {position}".encode(), state) % 200
+
+
+class _Catalog:
+    def __init__(self, folder, card):
+        self.use = AdapterUse(slots=8)
+        self._folder, self._card = Path(folder), card
+
+    def names(self):
+        return sorted(os.listdir(self._folder))
+
+    def describe(self, name):
+        if name not in self.names():
+            raise NotFoundError(name)
+        while (self._folder / name / "slow").exists():
+            time.sleep(0.02)
+        try:
+            changes = json.loads(content := (self._folder / name / "card.json").read_bytes())
+        except (OSError, ValueError):
+            raise InvalidArgumentError(f"adapter {name!r} has no readable card.json") from None
+        changes.pop("weights", None)
+        text = repr([changes.get(field) for field in ("tokenizer", "chat_template")])
+        text_digest = hashlib.sha256(text.encode()).hexdigest() if text != "[None, None]" else ""
+        version = AdapterVersion(name, hashlib.sha256(content).hexdigest())
+        return AdapterCard(version, "lora", replace(self._card, **changes), text_digest)
+
+
+class _Engine:
+    fallbacks = weight_bytes = ()
+    tiles = None
+    host = SimpleNamespace(size=0, used=0, saved=0, loaded=0)
+
+    def __init__(self, options):
+        self.card = ModelCard(
+            name=options.served_model_name or options.model,
+            fingerprint=options.model,
+            dtype="float32",
+            max_model_len=options.max_model_len or 65536,
+            vocab_size=300,
+            eos_token_ids=[EOS],
+            sampling_defaults={},
+            tokenizer=byte_level().to_str(),
+            sentencepiece=None,
+            chat_template=CHAT_TEMPLATE,
+            chat_format=None,
+            infilling=None,
+            special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
+            device="none",
+            kernels="none",
+            reproducible=True,
+            max_batch_size=options.max_batch_size or 64,
+        )
+        self.adapters = _Catalog(options.adapter_dir, self.card) if options.adapter_dir else None
+        self.scheduler = self
+        self.limits = SimpleNamespace(blocks=4096, host_blocks=0, block_size=16)
+        self.totals = SimpleNamespace(prompt_tokens=0, cached_tokens=0, generated_tokens=0, preemptions=0)
+        self._choices = {}  # by (priority, key, index): state, tokens so far, and the most
+        self._refusals = []
+
+    @property
+    def load(self):
+        running = min(len(self._choices), self.card.max_batch_size)
+        return Load(running, len(self._choices) - running)
+
+    def add(self, key, request):
+        if request.prompt[0] == CRASH:
+            time.sleep(0.1)
+            os._exit(9)
+        if adapter := request.adapter:
+            try:
+                current = self.adapters.describe(adapter.name).version
+            except (NotFoundError, InvalidArgumentError):
+                current = None
+            if current != adapter:
+                self._refusals.append(TokenEvent(key, 0, error="stale", stale=True))
+                return
+            self.adapters.use = replace(self.adapters.use, loaded=self.adapters.use.loaded | {adapter.name})
+        self.totals.prompt_tokens += len(request.prompt)
+        state = _state(self.card.fingerprint, request.prompt, request.sampling.seed, adapter.digest if adapter else "")
+        for index, tokens in request.choices.items():
+            self._choices[request.priority, key, index] = state, len(tokens), request.sampling.max_tokens
+
+    def abort(self, key, choice=None):
+        self._choices = {at: rest for at, rest in self._choices.items() if at[1] != key or choice not in (None, at[2])}
+
+    def step(self):
+        events, self._refusals = self._refusals, []
+        if not self._choices:
+            return events or None
+        time.sleep(float(os.environ.get("STEP", 0.005)))
+        for at in sorted(self._choices)[: self.card.max_batch_size]:
+            (_, key, index), (state, done, most) = at, self._choices.pop(at)
+            if done + 1 < most:
+                self._choices[at] = state, done + 1, most
+            finish = None if at in self._choices else FinishReason.LENGTH
+            events.append(TokenEvent(key, index, [_token(state, index, done)], finish_reason=finish))
+            self.totals.generated_tokens += 1
+        return events
+
+    def close(self, failure):
+        pass
+
+
+if __name__ == "__main__":
+    from tokenloom_worker import server
+
+    server._load = lambda options, *_: _Engine(options)
+    main()
