@@ -1,7 +1,8 @@
-"""Compiles the Triton kernels for a GPU that is not there: python -m tests.support.compile_ahead 90 [quantized]
+"""Compiles the Triton kernels for a GPU that is not there: python -m tests.support.compile_ahead 90 [PART]
 
 Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
 It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
+PART is plain, quantized or adapters.
 """
 
 import json
@@ -27,6 +28,7 @@ from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.interface import CacheKind, Probe
+from tokenloom_worker.ops.lone_site import Effect
 from tokenloom_worker.startup import start_engine
 
 META = torch.device("meta")
@@ -107,10 +109,14 @@ def main():
     patch.setattr("tokenloom_worker.ops.cuda.device.ignores_batch", lambda *_: True)
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
-    if sys.argv[2:] == ["quantized"]:
-        compile_quantized(compiler, chip)
-    else:
-        compile_plain(compiler, chip)
+    parts = {"plain": compile_plain, "quantized": compile_quantized, "adapters": compile_adapters}
+    parts[sys.argv[2] if sys.argv[2:] else "plain"](compiler, chip)
+
+
+def compile_adapters(compiler, chip):
+    compiler.phase = "adapters"
+    given = Inputs(Probe(torch.bfloat16, 1, 1, 16, 0, 1, max_lora_rank=128), META, torch.bfloat16)
+    TRIALS["adapt"](CudaOps(META, CudaQueue(META), given.probe, chip), given)
 
 
 def compile_quantized(compiler, chip):
@@ -139,6 +145,8 @@ def compile_plain(compiler, chip):
     TRIALS["coded_embed"](ops, given)
     for name, rows in [("nf4", 1), ("fp8", 1), ("bnb-int8", 101)]:
         ops.coded_linear(given.rows(rows, 816), ops.pack_codes(given.codes(CODINGS[name], 16, 816)))
+    site = given.site((16,), Effect())
+    ops.adapt(given.rows(1, 16), given.rows(1, 16), given.indices(0), site)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         compiler.phase = str(dtype)
         # The two 16-bit types have the same tiles, and float32 has few.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.check import Inputs
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
 from tokenloom_worker.ops.interface import (
@@ -23,7 +24,9 @@ from tokenloom_worker.ops.interface import (
     Sizes,
     Traits,
 )
+from tokenloom_worker.ops.lone_site import Effect
 
+LORA_RANK = 16
 _MOST_COPIES = 16
 _DISTINCT_ROWS = 256  # of a coded weight; drawing them all would take longer than timing them
 
@@ -55,7 +58,16 @@ class Shape:
 
     def probe(self, dtype: torch.dtype) -> Probe:
         sizes = Sizes(self.heads * self.head_size, self.mlp, self.vocabulary)
-        return Probe(dtype, self.heads, self.kv_heads, self.head_size, self.head_size, self.context, sizes)
+        return Probe(
+            dtype,
+            self.heads,
+            self.kv_heads,
+            self.head_size,
+            self.head_size,
+            self.context,
+            sizes,
+            max_lora_rank=LORA_RANK,
+        )
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,8 @@ class Cases:
         yield from (self._linear("gated MLP", rows, 2 * shape.mlp, hidden, "silu") for rows in (1, batch, prefill))
         for name, coding in common_codings(self.device).items():
             yield from (self._coded_linear(name, coding, rows) for rows in (1, batch, prefill))
+        for rows, adapters in ((1, 1), (batch, 0), (batch, min(batch, 64)), (prefill, 3)):
+            yield self._adapt(rows, adapters, (hidden, keys, keys))
         yield from self.attention()
         for rows in (1, prefill):
             yield from self._row_ops(rows, hidden, keys)
@@ -134,6 +148,24 @@ class Cases:
         nbytes = self.device.packing.nbytes(width, depth, True, coding)
         return Case("coded_linear", f"{name} gated MLP, {rows} rows", nbytes, 2 * rows * width * depth, prepare)
 
+    def _adapt(self, rows: int, adapters: int, widths: tuple[int, ...]) -> Case:
+        depth, given = widths[0], self._given
+
+        def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
+            # UP is 0, or each call would change the result of the next.
+            loras = [given.lora(width, depth, LORA_RANK) for width in widths]
+            site = given.site(widths, *[Effect([replace(each, up=each.up * 0) for each in loras])] * max(adapters, 1))
+            slots = self._count(rows) * adapters // rows if adapters else self._count(rows) * 0 + NO_ADAPTER
+            call = partial(ops.adapt, self._rows(rows, sum(widths)), self._rows(rows, depth), slots)
+            copies = self._copies(site.pool.nbytes if rows <= self.device.batch_size else self.shape.uncached)
+            return [partial(call, replace(site, pool=site.pool.clone())) for _ in copies]
+
+        weights, used = LORA_RANK * (len(widths) * depth + sum(widths)), rows if adapters else 0
+        nbytes = adapters * weights * self.probe.dtype.itemsize
+        nbytes += used * (depth + 2 * sum(widths)) * self.device.activation_dtype.itemsize
+        size = f"attention in, {adapters} of rank {LORA_RANK}, {rows} rows"
+        return Case("adapt", size, nbytes, 2 * used * weights, prepare)
+
     def _attention(self, count: int, queries: int, keys: int) -> Case:
         shape, kind, blocks = self.shape, self.probe.cache, -(-keys // self.probe.block_size)
         width = shape.heads * shape.head_size
@@ -167,6 +199,10 @@ class Cases:
             "embed": (2 * hidden, lambda ops: partial(ops.embed, index, self._matrix(ops, rows, hidden))),
             "coded_embed": (hidden, lambda ops: partial(ops.coded_embed, index, ops.pack_codes(codes))),
             "remap": (2 * hidden, lambda ops: partial(ops.remap, x, remap)),
+            "activate": (
+                3 * shape.mlp,
+                lambda ops: partial(ops.activate, self._rows(rows, 2 * shape.mlp), "silu", True),
+            ),
             "add": (3 * hidden, lambda ops: partial(ops.add, x, update)),
             "norm": (4 * hidden, lambda ops: lambda: ops.add_norm(x, update, norm)[1]),
             "rotary": (

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenloom_worker.ops.adapters import NO_ADAPTER, Change, Site
 from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import ALIGNED
 from tokenloom_worker.ops.interface import (
@@ -24,6 +25,7 @@ from tokenloom_worker.ops.interface import (
     SamplingBatch,
     Sequences,
 )
+from tokenloom_worker.ops.lone_site import Effect, lone_site
 from tokenloom_worker.ops.reference.codes import narrow, round_inputs
 
 log = logging.getLogger(__name__)
@@ -103,6 +105,13 @@ class Inputs:
         step = torch.tensor([5 / LARGEST[coding.rounding.dtype]]) if coding.rounding and static else None
         return Codes(coding, codes, scales, zeros, step)
 
+    def lora(self, width: int, depth: int, rank: int) -> Change:
+        rank = min(rank, self.probe.max_lora_rank)
+        return Change(self.weight(width, rank), self.weight(rank, depth))
+
+    def site(self, widths: tuple[int, ...], *effects: Effect, first: int | None = None) -> Site:
+        return lone_site(effects, widths, self.probe.dtype, self.place, first)
+
     def sequences(self, ops: Ops, *lengths: tuple[int, int], open_count: int = 0) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
         queries, keys = zip(*lengths, strict=True)
@@ -156,6 +165,10 @@ def ignores_batch(ops: Ops, given: Inputs) -> bool:
     products = [partial(ops.linear, matrix=matrix)]
     products += [partial(ops.coded_linear, matrix=ops.pack_codes(given.codes(each, 80, 816))) for each in probe.codings]
     pairs = [(decode, prefill[[3, 40]]), *((product(x[77:78]), product(x)[77:78]) for product in products)]
+    if probe.max_lora_rank:
+        site = given.site((80,), *(Effect([given.lora(80, 1632, rank)]) for rank in (40, 8)))
+        x, y, slots = given.rows(29, 1632), given.rows(29, 80), given.indices(1, NO_ADAPTER, *[0] * 27)
+        pairs.append((ops.adapt(y[21:22].clone(), x[21:22], slots[21:22], site), ops.adapt(y, x, slots, site)[21:22]))
     return all(torch.equal(*pair) for pair in pairs)
 
 
@@ -219,6 +232,34 @@ def _remap(ops: Ops, given: Inputs) -> list[Tensor]:
     return [ops.remap(given.rows(9, 21), Remap(given.indices(20, 0, 3, 3, 7), given.floats(5), given.floats(5)))]
 
 
+def _adapt(ops: Ops, given: Inputs) -> list[Tensor]:
+    """A matrix, a lookup and a norm. A GPU has a kernel for aligned parts and one for others, and splits the depth."""
+    if not given.probe.max_lora_rank:
+        return []
+    slots, results = given.indices(1, NO_ADAPTER, 2, *[0] * 15, 1), []
+    ids = given.indices(5, 5, 5, *range(-1, 44, 3), 41)
+    for widths, depth in (((272, 16, 32), 2 * given.probe.sizes.depth), ((37, 0, 21), 70)):
+        vectors = (given.normal(sum(widths)), given.normal(sum(widths)))
+        for x, inputs, first in ((given.rows(len(slots), depth), depth, None), (ids, 37, 5)):
+            low = Effect([given.lora(widths[0], inputs, 5), None, given.lora(widths[2], inputs, 40)], *vectors)
+            whole = Effect([given.lora(widths[0], inputs, 1), None, Change(given.weight(widths[2], inputs))])
+            site = given.site(widths, low, whole, Effect(), first=first)
+            results += ops.adapt(given.rows(len(slots), sum(widths)) / 8, x, slots, site).split([3, 15, 1])
+        site = given.site((sum(widths),), Effect((), *vectors), Effect(shift=vectors[0]), Effect())
+        results.append(ops.adapt(given.rows(len(slots), sum(widths)), None, slots, site))
+    return results
+
+
+def _activate(ops: Ops, given: Inputs) -> list[Tensor]:
+    if not given.probe.max_lora_rank:
+        return []
+    return [
+        ops.activate(given.as_logits(given.normal(3, given.probe.sizes.mlp * (1 + gated))), activation, gated)
+        for activation in get_args(Activation)
+        for gated in (False, True)
+    ]
+
+
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     # Its products with 16-bit values are exact, so that fusing them with the sum changes no key.
@@ -268,6 +309,6 @@ TRIALS: dict[str, Callable[[Ops, Inputs], list[Tensor]]] = {
     trial.__name__.lstrip("_"): trial
     for trial in (
         *(_embed, _add, _norm, _linear, _coded_embed, _coded_linear, _remap),
-        *(_rotary, _attention, _gather, _sample, _score),
+        *(_adapt, _activate, _rotary, _attention, _gather, _sample, _score),
     )
 }

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import ALIGNED, Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
-from tokenloom_worker.ops.cuda.kernels import coded_inputs, matmul, rotary, sampling, scoring
+from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, matmul, rotary, sampling, scoring
 from tokenloom_worker.ops.cuda.kernels import norm as norms
 from tokenloom_worker.ops.cuda.kernels.attention import Attention
 from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
@@ -81,6 +82,12 @@ class CudaOps(ReferenceOps):
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor:
         return coded_inputs.remap(x, remap)
+
+    def adapt(self, y: Tensor, x: Tensor | None, slots: Tensor, site: Site) -> Tensor:
+        return adapters.adapt(y, x, slots, site, self._chip)
+
+    def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return activations.activate(y, y.shape[1] // (1 + gated), activation, gated, None)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return norms.norm_heads(x, norm, norm.head_size) if norm.head_size else norms.add_norm(x, None, norm)[1]
