@@ -22,6 +22,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
+from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import MAX_CRASHES, Origin, Placement
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Prepared:
 class Surroundings:
     fleet: Fleet
     quarantine: Quarantine
+    pacer: Pacer
     max_backlog: int
 
 
@@ -68,6 +70,7 @@ class Generation:
         self._prompt_logprobs: Sequence[TokenScore] = ()
         self._error: TokenloomError | None = None
         self._wake = asyncio.Event()
+        self._has_turn = False  # whether the reader may take the backlog
         self._homeless_since: float | None = None
         self._stale_since: float | None = None  # when a worker first lacked its adapter
         self._stale = False
@@ -76,12 +79,14 @@ class Generation:
 
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
-        while not self._backlog:
-            if self._error:
+        if not self._has_turn:
+            self._around.pacer.done(self._give_turn)
+        while not self._has_turn:
+            if self._error and not self._backlog:
                 raise self._error
             self._wake.clear()
-            await (self._place() if self.placement.pending else self._wake.wait())
-        self._backlog = 0
+            await (self._place() if self.placement.pending and not self._backlog else self._wake.wait())
+        self._backlog, self._has_turn = 0, False
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
         news = [choice.take_news() for choice in self.choices if choice.has_news]
         return Delta(news, scores, None if self._unfinished else self.usage)
@@ -98,6 +103,7 @@ class Generation:
     def stop(self, error: TokenloomError | None = None) -> None:
         """Frees the request on its worker. The reader gets what has arrived, then `error`."""
         self.placement.release(error.status.lower() if error else None)
+        self._around.pacer.done(self._give_turn)
         if error and not self._error:
             self._error = error
             self._on_end()
@@ -182,7 +188,7 @@ class Generation:
             self.prepared.metrics,
             self.placement,
         )
-        if not self.started:
+        if first := not self.started:
             self.started, self._cached_tokens = True, event.cached_tokens or 0
             self._prompt_logprobs = event.prompt_logprobs
             self.first_token_seconds = now - self._origin.arrived
@@ -198,6 +204,10 @@ class Generation:
             placement.gain(len(event.token_ids) / self._unfinished)
 
         choice.add(event)
+        if first:
+            self._give_turn()
+        elif not self._backlog:
+            self._around.pacer.ask(self._give_turn)
         self._backlog += len(event.token_ids) * (1 + (self.prepared.request.sampling.logprobs or 0))
         if choice.finish_reason:
             self._unfinished -= 1
@@ -208,4 +218,7 @@ class Generation:
             self._on_end()
         elif self._backlog > (most := self._around.max_backlog):
             self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))
+
+    def _give_turn(self) -> None:
+        self._has_turn = True
         self._wake.set()

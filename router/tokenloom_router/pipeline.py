@@ -23,6 +23,7 @@ from tokenloom_router.fleet.session import Session
 from tokenloom_router.generation import Generation, Prepared, Surroundings
 from tokenloom_router.keys import ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
+from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin
 from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
@@ -39,7 +40,7 @@ class Pipeline:
     ) -> None:
         self._catalog = Catalog(fleet)
         self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
-        self._around = Surroundings(fleet, Quarantine(), options.max_stream_backlog)
+        self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
         self._keys = keys
         self._metrics = metrics
         self._tracer = tracer
