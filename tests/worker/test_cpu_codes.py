@@ -13,7 +13,7 @@ from tokenloom_worker.ops.codes import Codes, Coding, Rounding
 from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Probe, Sequences
 
-SPANS, FP8 = Rounding(steps="span"), torch.float8_e4m3fn
+SPANS, FINE, FP8 = Rounding(steps="span"), Rounding(torch.int16, "span"), torch.float8_e4m3fn
 CODINGS = {
     "nf4": Coding(4, "nf4", 64, torch.float16),
     "fp4 in small groups": Coding(4, "fp4", 4),
@@ -26,6 +26,9 @@ CODINGS = {
     "4 bits with zeros on spans": Coding(4, group=160, zeros=True, rounding=SPANS),
     "8 bits on spans": Coding(8, rounding=SPANS),
     "8 bits with zeros on spans": Coding(8, zeros=True, rounding=SPANS),
+    "nf4 on fine spans": Coding(4, "nf4", 64, torch.float16, rounding=FINE),
+    "4 bits with zeros on fine spans": Coding(4, group=160, scale_dtype=torch.bfloat16, zeros=True, rounding=FINE),
+    "8 bits on fine spans": Coding(8, rounding=FINE),
     "8 bits on rows": Coding(8, rounding=Rounding()),
     "8 bits on a static step": Coding(8, rounding=Rounding(steps="static")),
     "8 bits with outliers": Coding(8, rounding=Rounding(outliers=6.0)),
@@ -72,11 +75,24 @@ def test_a_lookup_gives_the_exact_weights(ops, coding):
 def test_the_largest_codes_and_inputs_overflow_no_sum(ops, bits, zero):
     top, x = 2**bits - 1, torch.tensor([[127.0] * 4096, [-127.0] * 4096])
     zeros = None if zero is None else torch.full((2, 1), zero, dtype=torch.uint8)
-    for rounding in [SPANS, Rounding()] if bits == 8 and zero is None else [SPANS]:
+    for rounding in [SPANS, FINE, Rounding()] if bits == 8 and zero is None else [SPANS, FINE]:
         coding, stored = Coding(bits, zeros=zero is not None, rounding=rounding), torch.tensor([[0], [top]]).byte()
         got = ops.coded_linear(x, ops.pack_codes(Codes(coding, stored.repeat(1, 4096), torch.ones(2, 1), zeros)))
         levels = torch.tensor([0.0, top]) - (2 ** (bits - 1) if zero is None else zero)
         close(got, x[:, :1] * 4096 * levels, 1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_the_largest_levels_of_a_codebook_overflow_no_sum(ops, rows):
+    codes = Codes(Coding(4, "nf4", rounding=FINE), torch.tensor([[0], [15]]).byte().repeat(1, 64), torch.ones(2, 1))
+    close(ops.coded_linear(torch.ones(rows, 64), ops.pack_codes(codes)), torch.tensor([[-64.0, 64]] * rows), 1e-6)
+
+
+def test_fine_spans_lose_less_than_bfloat16_would(ops):
+    codes, x = inputs().codes(Coding(4, "nf4", 64), 40, 256), torch.randn(9, 256) * torch.randn(256).exp()
+    exact, coarse = x @ codes.widen().T, x.bfloat16().float() @ codes.widen().T
+    got = ops.coded_linear(x, ops.pack_codes(replace(codes, coding=replace(codes.coding, rounding=FINE))))
+    assert (got - exact).norm() < (coarse - exact).norm() / 4
 
 
 @every_coding

@@ -24,6 +24,7 @@ from tests.support.quantized import (
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Rounding
+from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
@@ -188,6 +189,25 @@ def test_a_tied_table_stays_one_copy(tmp_path):
 def test_activations_are_rounded_as_the_mode_and_the_options_say(floats, mode, options, roundings):
     codings = outlook(floats, quantize=mode, quantize_head="none", quantize_embeddings="none", **options).codings
     assert [coding.rounding for coding in codings] == roundings
+
+
+@pytest.mark.skipif(torch.int16 not in cpu_traits().fast_roundings, reason="these kernels keep floats")
+def test_a_16_bit_model_rounds_finely_what_a_weight_only_format_would_keep_as_floats(floats):
+    options = {"quantize": "nf4", "dtype": "bfloat16", "prefix_cache": False}
+    assert [coding.rounding for coding in outlook(floats, **options).codings] == [Rounding(torch.int16, "span")]
+    fine, chunked, plain = (
+        prompt_scores(engine_for(floats, **options | more))
+        for more in ({}, {"max_batch_tokens": 1, "threads": 1}, {"activation_rounding": "off"})
+    )
+    assert torch.equal(fine, chunked)
+    assert 0 < (fine - plain).abs().mean() < 0.02
+
+
+def test_an_int8_cache_holds_1_8_times_the_tokens(tmp_path):
+    save_floats(tmp_path, head_dim=64)
+    engines = (engine_for(tmp_path, dtype="bfloat16", kv_cache_dtype=cache) for cache in ("auto", "int8"))
+    plain, narrow = (engine.scheduler.limits.blocks for engine in engines)
+    assert narrow >= 1.8 * plain
 
 
 def test_what_changes_the_answer_changes_the_fingerprint_and_the_cache_entry(tmp_path, floats):

@@ -35,10 +35,11 @@ def common_codings(traits: Traits) -> dict[str, Coding]:
     """What the usual values of `--quantize` come to on a device."""
     spans = Rounding(steps="span") if traits.on_host and torch.int8 in traits.fast_roundings else None
     native = Rounding(torch.float8_e4m3fn) if torch.float8_e4m3fn in traits.fast_roundings else None
+    fine = Rounding(torch.int16, "span") if torch.int16 in traits.fast_roundings else None
     return {
         "int8": Coding(8, rounding=spans),
         "int4": Coding(4, group=32, scale_dtype=torch.float16, rounding=spans),
-        "nf4": Coding(4, "nf4", group=64),
+        "nf4": Coding(4, "nf4", group=64, rounding=fine),
         "bnb-int8": Coding(8, rounding=Rounding(outliers=6.0)),
         "w8a8": Coding(8, rounding=Rounding()),
         "fp8": Coding(8, "e4m3", rounding=native),

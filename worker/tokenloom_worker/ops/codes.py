@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 SPAN = 32  # inputs that are rounded together, unless a whole row is
-LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}  # of what activations, keys and values are rounded to
+# Of what activations, keys and values are rounded to. In int16, a span's sum of products must fit 32 bits.
+LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.int16: 8191.0}
 
 _FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 CODEBOOKS = {
@@ -26,13 +27,13 @@ CODEBOOKS = {
 
 @dataclass(frozen=True)
 class Rounding:
-    """Activations become 8-bit before they meet the weight, each row by itself.
+    """Activations are rounded before they meet the weight, each row by itself.
 
     A dynamic step is the largest magnitude over `LARGEST`. A value is multiplied by the step's inverse, clamped to
     that range, and rounded to the nearest, ties to even.
     """
 
-    dtype: torch.dtype = torch.int8  # for integer levels; float8_e4m3fn for e4m3 levels
+    dtype: torch.dtype = torch.int8  # for integer levels; float8_e4m3fn for e4m3; int16, in spans, for all but e4m3
     steps: Literal["span", "row", "static"] = "row"  # all but `span` need 8 bits, no zeros and no groups
     outliers: float | None = None  # with row steps, values of this magnitude or more are kept out, and stay floats
 
@@ -48,6 +49,12 @@ class Coding:
 
     def groups(self, depth: int) -> int:
         return -(-depth // (self.group or depth))
+
+    @property
+    def codebook(self) -> tuple[float, ...]:
+        """The levels of 4-bit codes. To meet rounded activations they are rounded too, to multiples of 2 ** -13."""
+        levels = CODEBOOKS.get(self.levels, range(16))
+        return tuple(round(level * 8192) / 8192 if self.rounding else float(level) for level in levels)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Codes:
         elif coding.levels == "e4m3":
             levels = self.codes.view(torch.float8_e4m3fn).float()
         else:
-            levels = torch.tensor(CODEBOOKS[coding.levels]).to(self.codes.device)[self.codes.int()]
+            levels = torch.tensor(coding.codebook).to(self.codes.device)[self.codes.int()]
         return levels * spread(self.scales)
 
 

@@ -230,6 +230,12 @@ class Quantization:
         roundings = {"bnb-int8": outlier_rounding(THRESHOLD), "w8a8": Rounding(steps="static" if static else "row")}
         return at_load.ByOutput(module.coding(8, rounding=roundings.get(mode, span)))
 
+    def _rounds_finely(self, storage: Storage, module: Module) -> bool:
+        """In a 16-bit model, 14 bits lose less than its own type would. A rank's scattered groups pad best if small."""
+        padded = storage.scattered and self.options.tensor_parallel_size > 1
+        fast = torch.int16 in self.traits.fast_roundings and storage.coding.levels != "e4m3"
+        return fast and module.dtype.itemsize == 2 and not padded
+
     def _rounding(self, storage: Storage, module: Module) -> Rounding | None:
         """The format's own, unless the operator or the device rules it out."""
         coding, wanted, threshold = storage.coding, self.options.activation_rounding, self.options.outlier_threshold
@@ -243,6 +249,8 @@ class Quantization:
             own = Rounding(steps="span")
         elif coding.levels == "integer" and wanted == "token" and plain and module.source.role in LAYER_ROLES:
             own = Rounding(outliers=own.outliers if own else None)
+        elif own is None and wanted == "auto" and self._rounds_finely(storage, module):
+            own = Rounding(torch.int16, "span")
         if own is None or wanted == "off" or (coding.group or 0) % SPAN:
             return None
         if own.dtype.is_floating_point:  # where it is no faster, it only loses accuracy

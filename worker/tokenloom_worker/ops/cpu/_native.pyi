@@ -22,6 +22,7 @@ class Steps(enum.Enum):
     span = 1
     row = 2
     static = 3
+    fine = 4
 
 class Rounding:
     def __init__(self, steps: Steps, step: float, outliers: float, /) -> None: ...

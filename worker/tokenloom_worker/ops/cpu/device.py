@@ -33,7 +33,7 @@ def cpu_traits(kernels: str | None = None) -> Traits:
     return Traits(
         True,
         packing,
-        (torch.int8,),
+        (torch.int8, torch.int16) if kernels.startswith("avx") else (torch.int8,),
         _RUNTIME,
         operations_per_copied_byte=30,
         batch_tokens=384,

@@ -177,11 +177,11 @@ class CpuOps:
         if "linear" in self._fallbacks:
             return None
         coding, tensors, rounding = matrix.coding, matrix.tensors, matrix.coding.rounding
-        steps = _native.Steps[rounding.steps if rounding else "none"]
+        steps = _native.Steps["none" if not rounding else "fine" if rounding.dtype == torch.int16 else rounding.steps]
         numbers = (float(tensors.get("input_step", 0)), float((rounding and rounding.outliers) or 0))
         return _native.CodedWeight(
             *(tensors["codes"], tensors["scales"], tensors.get("zeros")),
-            np.array(CODEBOOKS.get(coding.levels, range(16)), np.float32),
+            np.array(coding.codebook, np.float32),
             *(coding.bits, _native.Levels["codebook" if coding.levels in CODEBOOKS else coding.levels]),
             *(coding.group or 0, _native.Rounding(steps, *numbers)),
         )

@@ -10,7 +10,7 @@ namespace tokenloom {
 
 enum class DType { f32, f16, bf16, i8, f8 };
 enum class Levels { integer, codebook, e4m3 };
-enum class Steps { none, span, row, fixed };
+enum class Steps { none, span, row, fixed, fine };  // fine is by span, to 14 bits
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
@@ -60,8 +60,9 @@ struct Rounding {
   float step, outliers;  // a threshold of 0 is none
 };
 
+template <class Value>
 struct RoundedSpan {
-  int8_t values[kInputSpan];
+  Value values[kInputSpan];
   float step;
   int32_t offset;  // what the zeros add to the dot product of the run that starts here
 };

@@ -41,7 +41,7 @@ NB_MODULE(_native, module) {
       .value("relu", Activation::relu);
 
   nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
-  nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed);
+  nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed).value("fine", Steps::fine);
 
   define_record<Rounding, Steps, float, float>(module, "Rounding");
   define_record<CodedWeight, Dense<uint8_t, 2>, Array, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");

@@ -99,8 +99,10 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
               (!w.zeros || has_shape(*w.zeros, {panels, groups, lanes})),
           "the weight is not packed for this depth and instruction set");
   if (rounding.steps != Steps::none) {
-    require(w.levels == Levels::integer && w.group % kInputSpan == 0, "rounding needs integer levels, in groups of whole spans");
-    require(rounding.steps == Steps::span ? !rounding.outliers : w.bits == 8 && groups == 1 && !w.zeros,
+    const bool fine = rounding.steps == Steps::fine;
+    require((fine ? w.levels != Levels::e4m3 : w.levels == Levels::integer) && w.group % kInputSpan == 0,
+            "rounding needs integer levels, or a codebook if it is fine, in groups of whole spans");
+    require(fine || rounding.steps == Steps::span ? !rounding.outliers : w.bits == 8 && groups == 1 && !w.zeros,
             "a step for a whole row needs 8 bits, no groups and no zeros, and outliers need such a step");
   }
   CodedArgs a = {};
@@ -208,7 +210,7 @@ void Program::coded_linear(Count rows, Matrix x, CodedWeight weight, std::option
   static_cast<LinearArgs&>(*a) = linear_args(x, a->weight, bias, activation, gated, residual, out);
   if (a->rounding.steps == Steps::none) return add_matmul(rows, capacity, a, kernels_->coded_linear);
 
-  const long row_bytes = (depth + kInputSpan - 1) / kInputSpan * sizeof(RoundedSpan) + (a->rounding.outliers ? 4 * (depth + 1) : 0);
+  const long row_bytes = (depth + kInputSpan - 1) / kInputSpan * sizeof(RoundedSpan<int16_t>) + (a->rounding.outliers ? 4 * (depth + 1) : 0);
   a->workspace = &machine_->workspace_start;
   auto prepare = [=, machine = machine_.get()](long count) {
     if ((long)machine->workspace.size() < count * row_bytes) machine->workspace = std::vector<char>(count * row_bytes);

@@ -20,6 +20,17 @@ typedef __m256i Wide;
 
 TL_INLINE Vec floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
+// As a float, since some CPUs broadcast only those without the help of a vector unit.
+TL_INLINE Ints splat_word(const void* from) {
+#if defined(TL_AVX2)
+  Ints words;
+  asm("vbroadcastss %1, %0" : "=x"(words) : "m"(*(const char(*)[4])from));
+  return words;
+#else
+  return Ints{} + read<int32_t>(from);
+#endif
+}
+
 // A byte for each lane, sign-extended.
 TL_INLINE Ints load_bytes(const void* from) {
 #if defined(TL_AVX2)
@@ -128,9 +139,10 @@ struct Quad {
 #else
     if constexpr (Width == 8) x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), Wide{}, x);
 #endif
-    const Wide pairs = TL_WIDE(maddubs_epi16)(sizes, x);
-    Ints value = Width == 8 ? sum + settle((Ints)pairs) : (Ints)TL_WIDE(add_epi16)((Wide)sum, pairs);
-    asm volatile("" : "+v"(value));  // or GCC reorders the sums, and runs out of registers
+    const Ints pairs = (Ints)TL_WIDE(maddubs_epi16)(sizes, x);
+    Ints value = sum;  // left to choose, GCC reorders the sums and moves them about
+    if constexpr (Width == 8) asm volatile("vpaddd %1, %0, %0" : "+v"(value) : "v"(settle(pairs)));
+    else asm volatile("vpaddw %1, %0, %0" : "+v"(value) : "v"(pairs));
     sum = value;
   }
   static TL_INLINE Ints settle(Ints sum) { return (Ints)TL_WIDE(madd_epi16)((Wide)sum, TL_WIDE(set1_epi16)(1)); }

@@ -35,6 +35,14 @@ TL_INLINE Vec scales_at(const Coding& c, long panel, long group, long vector) {
   return scales;
 }
 
+TL_INLINE void both_scales(const Coding& c, long panel, long group, Vec (&scales)[2]) {
+  with_type(c.scale_dtype, [&](auto type) __attribute__((always_inline)) {
+    const auto* at = (const decltype(type)*)c.scales + (panel * c.groups + group) * kPanel;
+    __builtin_prefetch(at + 8 * kPanel, 0, 2);
+    scales[0] = load(at), scales[1] = load(at + kLanes);
+  });
+}
+
 TL_INLINE Ints zeros_at(const Coding& c, long panel, long group, long vector) {
   if (!c.zeros) return Ints{} + (1 << (c.bits - 1));
   const uint8_t* at = c.zeros + (panel * c.groups + group) * kPanel + vector * kLanes;

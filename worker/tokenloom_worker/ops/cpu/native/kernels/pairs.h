@@ -1,0 +1,154 @@
+// Quantized weights as 16-bit integers, and their dot products with 16-bit inputs.
+//
+// Layout. Each word of coded.h's four codes becomes two words of two levels: those of its inputs 0 and 2, then of
+// 1 and 3. The inputs are stored in that order too. An integer level has its zero taken off, and a codebook's is
+// counted in units of kCodebookUnit.
+#pragma once
+
+#include "coded.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr float kCodebookUnit = 0x1p-13f;
+constexpr float kLargestFine = 8191;  // so that a span's sum of products fits 32 bits
+
+typedef int16_t Halves __attribute__((vector_size(kLanes * 4)));
+
+// Each lane's lowest 16 bits, in the order above.
+TL_INLINE void store_pairs(int16_t* to, Ints values) {
+#if defined(TL_AVX2)
+  const Wide packed = _mm256_shuffle_epi8((Wide)values, _mm256_set1_epi64x(0x0d0c050409080100));
+  _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 8)));
+#else
+  const Shorts halves = __builtin_convertvector((Bits)values, Shorts);
+  typedef uint64_t Fours __attribute__((vector_size(sizeof halves)));
+  const Fours fours = (Fours)halves, swapped = (fours ^ fours >> 16) & 0xffff0000;
+  const Fours ordered = fours ^ swapped ^ swapped << 16;
+  memcpy(to, &ordered, sizeof ordered);
+#endif
+}
+
+TL_INLINE void add_pairs(Ints& sum, Ints levels, Ints inputs) {
+#if defined(TL_VNNI)
+  Ints value = sum;
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(value) : "v"(levels), "v"(inputs));
+  sum = value;
+#elif defined(TL_WIDE)
+  Ints value = sum;
+  asm volatile("vpaddd %1, %0, %0" : "+v"(value) : "v"(TL_WIDE(madd_epi16)((Wide)levels, (Wide)inputs)));
+  sum = value;
+#else
+  auto low = [](Ints words) { return (Ints)((Bits)words << 16) >> 16; };
+  sum += low(levels) * low(inputs) + (levels >> 16) * (inputs >> 16);
+#endif
+}
+
+// The levels of four inputs, by pair and by vector.
+struct Pairs { Ints of[2][2]; };
+
+// Makes them from one panel's codes. `enter` names the panel and the group.
+template <long Width, Levels Kind>
+struct Decoding {
+  Halves zeros[2];
+
+  TL_INLINE Decoding(const Coding&) {}
+  TL_INLINE void enter(const Coding& c, long panel, long group) {
+    TL_UNROLL for (long v = 0; v < 2; v++) {
+      const Ints zero = zeros_at(c, panel, group, v);
+      zeros[v] = (Halves)(zero | zero << 16);
+    }
+  }
+  TL_INLINE Pairs operator()(const char* codes) const {
+    Pairs pairs;
+    TL_UNROLL for (long v = 0; v < 2; v++) {
+      const Bits words = read<Bits>(codes + (Width == 8 ? v * sizeof(Bits) : 0));
+      TL_UNROLL for (long pair = 0; pair < 2; pair++)
+        pairs.of[pair][v] = (Ints)((Halves)(words >> (8 * pair + (Width == 4 ? 4 * v : 0)) & ((1 << Width) - 1) * 0x10001) - zeros[v]);
+    }
+    return pairs;
+  }
+};
+
+// A byte shuffle looks up a whole vector of codes at once, so the table is split into its low and its high bytes.
+template <>
+struct Decoding<4, Levels::codebook> {
+#if defined(TL_WIDE)
+  Wide low, high;
+
+  static TL_INLINE Wide repeated(__m128i bytes) {
+#if defined(TL_AVX2)
+    return _mm256_broadcastsi128_si256(bytes);
+#else
+    return _mm512_maskz_broadcast_i32x4(0xffff, bytes);
+#endif
+  }
+  TL_INLINE Decoding(const Coding& c) {
+    __m128i bytes[2];
+    for (long i = 0; i < 16; i += kLanes) {
+      const Ints levels = __builtin_convertvector(load(c.codebook + i) * (1 / kCodebookUnit), Ints);
+      store_bytes((char*)&bytes[0] + i, levels);
+      store_bytes((char*)&bytes[1] + i, levels >> 8);
+    }
+    low = repeated(bytes[0]), high = repeated(bytes[1]);
+  }
+  TL_INLINE Pairs operator()(const char* codes) const {
+    const Wide by_pair = repeated(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+    const Bits words = (Bits)TL_WIDE(shuffle_epi8)(read<Wide>(codes), by_pair);
+    Pairs pairs;
+    TL_UNROLL for (long v = 0; v < 2; v++) {
+      const Wide own = (Wide)(words >> 4 * v & 0x0f0f0f0f);
+      const Wide lows = TL_WIDE(shuffle_epi8)(low, own), highs = TL_WIDE(shuffle_epi8)(high, own);
+      pairs.of[0][v] = (Ints)TL_WIDE(unpacklo_epi8)(lows, highs);
+      pairs.of[1][v] = (Ints)TL_WIDE(unpackhi_epi8)(lows, highs);
+    }
+    return pairs;
+  }
+#else
+  int16_t table[16];
+
+  TL_INLINE Decoding(const Coding& c) {
+    for (long i = 0; i < 16; i++) table[i] = (int16_t)(c.codebook[i] / kCodebookUnit);
+  }
+  TL_INLINE Pairs operator()(const char* codes) const {
+    Halves levels[2][2];
+    for (long i = 0; i < 4 * kLanes; i++)
+      for (long v = 0; v < 2; v++) levels[i % 2][v][i / 2] = table[codes[i] >> 4 * v & 15];
+    return read<Pairs>(levels);
+  }
+#endif
+  TL_INLINE void enter(const Coding&, long, long) {}
+};
+
+template <class Body>
+TL_INLINE void with_decoding(const Coding& c, Body body) {
+  if (c.levels == Levels::codebook) body(Constant<4>{}, Decoding<4, Levels::codebook>(c));
+  else if (c.bits == 4) body(Constant<4>{}, Decoding<4, Levels::integer>(c));
+  else body(Constant<8>{}, Decoding<8, Levels::integer>(c));
+}
+
+// The group that a span is in, followed from one span to the next without dividing.
+struct Group {
+  long spans, index, left;
+
+  TL_INLINE Group(const Coding& c, long span)
+      : spans(c.groups > 1 ? c.group / kInputSpan : INT32_MAX), index(span ? span / spans : 0), left((index + 1) * spans - span) {}
+  TL_INLINE void advance() {
+    if (--left == 0) index++, left = spans;
+  }
+};
+
+// Spans `begin` to `end` of a panel.
+__attribute__((noinline)) void widen_pairs(const CodedArgs& a, long panel, long begin, long end, Pairs* out) {
+  const Coding c = a.coding;
+  with_decoding(c, [&](auto width, auto decode) {
+    const char* codes = codes_at(a, panel, begin * kInputSpan);
+    for (Group group(c, begin); begin < end; begin++, group.advance()) {
+      decode.enter(c, panel, group.index);
+      for (long i = 0; i < kInputSpan; i += 4, codes += kQuadBytes<width.value>) *out++ = decode(codes);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tokenloom
