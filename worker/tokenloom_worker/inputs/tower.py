@@ -17,6 +17,8 @@ from tokenloom_worker.ops.interface import Device
 from tokenloom_worker.weights.files import WeightFile
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
+_QUANTIZED = (".absmax", ".SCB", ".qweight", ".weight_scale")
+
 
 def outline_tower(processor: ImageProcessor) -> Tower:
     """Its parameters have shapes and no memory. Buffers are real, since no checkpoint has them all."""
@@ -40,6 +42,11 @@ def load_tower(
         _fill(tower.module, _random, dtype, device)
         return {}
     checkpoint = StoredCheckpoint(f"the vision tower of {name}", subset(files, tower.prefixes), "")
+    if packed := next((key for key in checkpoint if key.endswith(_QUANTIZED)), None):
+        raise StartupError(
+            f"the vision tower of {name} is quantized (it has {packed}), and only the language model may be; "
+            "take a checkpoint that skips the tower, or serve text alone with --limit-images-per-request 0"
+        )
     checkpoint.expect({key: tuple(weight.shape) for key, weight in tower.module.named_parameters()})
     _fill(tower.module, lambda key, _: checkpoint.read(key)[0], dtype, device)
     return checkpoint.checksums

@@ -68,9 +68,11 @@ class CodedFormat:
     checkpoint: Checkpoint
     prefix: str
     choose: Callable[[Module], Storage | None]
+    within: Mapping[str, str] | None = None
 
     def storages(self, source: LinearSource) -> list[tuple[Module, Storage]]:
-        modules = (Module(name, source, self.checkpoint, self.dense.dtype, self.prefix) for name in source.modules)
+        shared = (source, self.checkpoint, self.dense.dtype, self.prefix, self.within)
+        modules = (Module(name, *shared) for name in source.modules)
         return [(module, storage) for module in modules if (storage := self.choose(module))]
 
     def shapes(self, source: LinearSource) -> Shapes:

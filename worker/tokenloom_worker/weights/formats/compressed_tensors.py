@@ -154,10 +154,11 @@ class CompressedTensors:
         """A name wins over a pattern, and that over a class."""
         table = module.source.role in ("embedding", "learned_positions")
         kind = "Embedding" if table else "Conv1D" if module.source.transposed else "Linear"
+        spellings = module.spellings
 
         def matches(target: str) -> bool:
-            pattern = target.startswith("re:") and re.match(target[3:], module.full_name)
-            return bool(pattern) or target in (module.full_name, module.name, kind)
+            pattern = target.startswith("re:") and any(re.match(target[3:], name) for name in spellings)
+            return pattern or target in (*spellings, module.name, kind)
 
         if any(map(matches, self._ignored)):
             return None

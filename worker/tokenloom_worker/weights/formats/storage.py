@@ -1,7 +1,6 @@
 """The seam between a quantized format and the loader: a format only says how one module's tensors become `Codes`."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ class Module:
     checkpoint: Checkpoint
     dtype: torch.dtype  # that the model is served in
     prefix: str
+    within: Mapping[str, str] | None = None  # as in `TensorNames`
 
     @property
     def width(self) -> int:
@@ -46,6 +46,12 @@ class Module:
         """As configs spell it."""
         return self.name if self.source.role == "head" and "." not in self.name else self.prefix + self.name
 
+    @property
+    def spellings(self) -> list[str]:
+        """The config of a larger model, such as one with a vision tower, names the module from there."""
+        name, within = self.full_name, (self.within or {}).items()
+        return [name, *(outer + name.removeprefix(inner) for outer, inner in within if name.startswith(inner))]
+
     def outline(self, kind: str) -> Outline | None:
         return self.checkpoint.outline(f"{self.name}.{kind}")
 
@@ -53,7 +59,7 @@ class Module:
         """Whether it is quantized: by the tensor that says so, or with no files by the names that a config skips."""
         if self.checkpoint.paths:
             return self.outline(kind) is not None
-        named = any(re.search(rf"(^|\.){re.escape(name)}(\.|$)", self.full_name) for name in skipped)
+        named = any(f".{name}." in f".{own}." for name in skipped for own in self.spellings)
         return self.source.role in (*LAYER_ROLES, "project_in", "project_out", *["head"] * head) and not named
 
     def either(self, kind: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
