@@ -1,6 +1,7 @@
 """One request in flight: its answer so far, carried from worker to worker and held for its reader."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -19,11 +20,11 @@ from tokenloom.tokens import TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.choice import Choice
 from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.quarantine import Quarantine
+from tokenloom_router.fleet.quarantine import MAX_CRASHES, Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
-from tokenloom_router.placement import MAX_CRASHES, Origin, Placement
+from tokenloom_router.placement import Origin, Placement
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Generation:
         self._homeless_since: float | None = None
         self._stale_since: float | None = None  # when a worker first lacked its adapter
         self._stale = False
-        self.placement = Placement(origin, around.fleet, self, self._wake.set)
+        self.placement = Placement(origin, around.fleet, self._wake.set)
         self._adopt(prepared)
 
     async def next_delta(self) -> Delta:
@@ -83,7 +84,7 @@ class Generation:
             self._around.pacer.done(self._give_turn)
         while not self._has_turn:
             if self._error and not self._backlog:
-                raise self._error
+                raise copy.copy(self._error)  # or its traceback would tie this object into a cycle
             self._wake.clear()
             await (self._place() if self.placement.pending and not self._backlog else self._wake.wait())
         self._backlog, self._has_turn = 0, False
@@ -127,19 +128,30 @@ class Generation:
     def on_lost(self, crashed: bool) -> None:
         self.placement.lose(crashed)
         self._stale_since = None
-        if self.placement.crashes >= MAX_CRASHES:
-            self._around.quarantine.add(self.prepared.model.card.fingerprint, self.prepared.request)
+        if self.placement.suspect:
+            self._note_crashes()
+        if self.placement.crashes.count >= MAX_CRASHES:
             self.prepared.metrics.gave_up("poison")
             log.error("a request is failed, since its workers keep crashing", extra={"request_id": self.request_id})
             self.stop(UnavailableError(f"{MAX_CRASHES} workers in a row were lost while they had this request"))
         self._wake.set()
 
+    def _note_crashes(self) -> None:
+        self._around.quarantine.note(
+            self.prepared.model.card.fingerprint, self.prepared.request, self.placement.crashes
+        )
+
     def _adopt(self, prepared: Prepared) -> None:
-        self._around.quarantine.check(prepared.model.card.fingerprint, prepared.request)
-        request, tokenizer = prepared.request, prepared.model.text.tokenizer
+        earlier = self._around.quarantine.recall(prepared.model.card.fingerprint, prepared.request)
+        if earlier.count > self.placement.crashes.count:
+            self.placement.crashes = earlier
         self.prepared = prepared
-        self.choices = [Choice(index, request, tokenizer, prepared.stop) for index in request.choices]
-        self._unfinished = len(self.choices)
+        self.choices: list[Choice] = []
+        self._unfinished = len(prepared.request.choices)
+
+    def _make_choices(self) -> None:
+        request, tokenizer, stops = self.prepared.request, self.prepared.model.text.tokenizer, self.prepared.stop
+        self.choices = self.choices or [Choice(index, request, tokenizer, stops) for index in request.choices]
 
     async def _place(self) -> None:
         """One attempt: it ends in line, or after a wait for something to change."""
@@ -154,8 +166,9 @@ class Generation:
             if self._error:
                 return
         model = self.prepared.model
-        if placement.enter(model, self._remainder(), self.started, self.prepared.metrics):
+        if placement.enter(model, self._remainder(), self.started, self, self.prepared.metrics):
             self._homeless_since = None
+            asyncio.get_running_loop().call_soon(self._make_choices)  # while the worker computes
             return
         lacking = bool(placement.avoid or model.lacking)
         try:
@@ -175,6 +188,9 @@ class Generation:
     def _given_up(self, error: UnavailableError, lacking: bool) -> TokenloomError:
         if self._error:
             return self._error
+        if self.placement.suspect and self._around.fleet.pool_of(self.prepared.model.card):
+            self.prepared.metrics.gave_up("poison")
+            return UnavailableError("two workers crashed while they had this request, so it does not get the last one")
         if self.placement.lost_at:
             self.prepared.metrics.gave_up("no_worker")
         if lacking and (adapter := self.prepared.model.adapter):
@@ -182,12 +198,10 @@ class Generation:
         return error
 
     def _take(self, event: TokenEvent) -> None:
-        now, choice, metrics, placement = (
-            time.monotonic(),
-            self.choices[event.choice],
-            self.prepared.metrics,
-            self.placement,
-        )
+        if not self.choices:
+            self._make_choices()
+        now, choice = time.monotonic(), self.choices[event.choice]
+        metrics, placement = self.prepared.metrics, self.placement
         if first := not self.started:
             self.started, self._cached_tokens = True, event.cached_tokens or 0
             self._prompt_logprobs = event.prompt_logprobs
@@ -200,8 +214,6 @@ class Generation:
         if placement.lost_at:
             metrics.pause.observe(now - placement.lost_at)
             placement.lost_at = None
-        if placement.crashes:
-            placement.gain(len(event.token_ids) / self._unfinished)
 
         choice.add(event)
         if first:
@@ -213,6 +225,11 @@ class Generation:
             self._unfinished -= 1
             if not event.finish_reason:
                 placement.end_choice(choice.index)
+        if placement.crashes.count:
+            suspect = placement.suspect
+            placement.gain(len(event.token_ids), self._unfinished)
+            if suspect and not placement.suspect:
+                self._note_crashes()
         if not self._unfinished:
             placement.release()
             self._on_end()

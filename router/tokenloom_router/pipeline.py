@@ -31,7 +31,7 @@ from tokenloom_router.text.tokenizer import PIECE_LENGTH
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1
-_INLINE_CHARACTERS = 256  # a prompt this short is tokenized in less time than a thread takes to wake
+_INLINE_CHARACTERS = 2048  # tokenizing a prompt this short takes about as long as handing it to a thread and back
 
 
 class Pipeline:
@@ -145,7 +145,7 @@ class Pipeline:
         model = await self._catalog.find(request.model, request.adapter, doubted)
         record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
-        prompt = list(request.prompt_token_ids)
+        prompt = request.prompt_token_ids[:]
         images: Sequence[PlacedImage] = ()
         if not prompt:
             prompt, images = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)

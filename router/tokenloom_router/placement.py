@@ -1,5 +1,6 @@
 """Where one request runs: its place in line, its worker, and the next one if that is lost."""
 
+import asyncio
 import itertools
 import logging
 import time
@@ -14,16 +15,14 @@ from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.line import Claim
 from tokenloom_router.fleet.pool import Needs
+from tokenloom_router.fleet.quarantine import SUSPECT_CRASHES, Crashes
 from tokenloom_router.fleet.session import Listener, Session, Submission
 from tokenloom_router.keys import Tenant
 from tokenloom_router.metrics import ModelMetrics
 
 log = logging.getLogger(__name__)
 
-# A request may be what kills its workers. Crashes count against it until it has gained some tokens on one worker.
-MAX_CRASHES = 3
-_SUSPECT_CRASHES = 2
-_ACQUITTING_TOKENS = 8  # for each choice
+_ACQUITTING_TOKENS = 8  # for each choice, on one worker. Earlier crashes then no longer count against the request.
 _LATEST_DUE = 30.0  # seconds. A request with no deadline must not wait for ever behind those with one.
 
 _arrivals = itertools.count()
@@ -42,20 +41,20 @@ class Origin:
 
 
 class Placement:
-    def __init__(self, origin: Origin, fleet: Fleet, listener: Listener, on_unsuited: Callable[[], None]) -> None:
+    def __init__(self, origin: Origin, fleet: Fleet, on_unsuited: Callable[[], None]) -> None:
         """`on_unsuited` is called if the workers that it waits for have all left."""
         self.session: Session | None = None
         self.avoid: set[Session] = set()  # workers that lack its adapter
-        self.crashes = self.failovers = 0
+        self.crashes = Crashes()
+        self.failovers = 0
         self.lost_at: float | None = None  # until the next token
         self._origin = origin
         self._fleet = fleet
-        self._listener = listener
         self._on_unsuited = on_unsuited
         self._order = origin.priority, origin.arrived + min(origin.timeout or _LATEST_DUE, _LATEST_DUE), next(_arrivals)
         self._leave_line: Callable[[], None] | None = None
         self._key = 0
-        self._first_crash = self._gained = 0.0
+        self._gained = 0.0
         self._lost = False
         self._span = origin.span
 
@@ -64,7 +63,13 @@ class Placement:
         """Whether it is neither on a worker nor in line."""
         return self._leave_line is None
 
-    def enter(self, model: ServedModel, request: TokenRequest, resumed: bool, metrics: ModelMetrics) -> bool:
+    @property
+    def suspect(self) -> bool:
+        return self.crashes.count >= SUSPECT_CRASHES
+
+    def enter(
+        self, model: ServedModel, request: TokenRequest, resumed: bool, listener: Listener, metrics: ModelMetrics
+    ) -> bool:
         """Gets in line, unless no worker suits it."""
         needs = Needs(
             context=len(request.prompt) + request.sampling.max_tokens + model.reserved_tokens,
@@ -74,7 +79,7 @@ class Placement:
             priority=request.priority,
             avoid=self.avoid | model.lacking,
             resumed=resumed,
-            suspect_since=self._first_crash if self.crashes >= _SUSPECT_CRASHES else None,
+            suspect_since=self.crashes.since if self.suspect else None,
         )
         pool, origin, entered = self._fleet.pool_of(model.card), self._origin, time.monotonic()
         if pool is None or not pool.suits(needs):
@@ -87,9 +92,9 @@ class Placement:
                 return
             session, reason = chosen
             span = origin.span.call("worker", {"server.address": session.address, "tokenloom.routing": reason})
-            submission = Submission(request, needs, origin.request_id, span.carrier, wary=self.crashes > 0)
-            self.session, self._span, self._key = session, span, session.submit(submission, self._listener)
-            metrics.placed(reason, time.monotonic() - entered)
+            submission = Submission(request, needs, origin.request_id, span.carrier, wary=self.crashes.count > 0)
+            self.session, self._span, self._key = session, span, session.submit(submission, listener)
+            asyncio.get_running_loop().call_soon(metrics.placed, reason, time.monotonic() - entered)  # after the write
             if self._lost:
                 self._lost, self.failovers = False, self.failovers + 1
                 metrics.failovers.inc()
@@ -118,16 +123,13 @@ class Placement:
 
     def lose(self, crashed: bool) -> None:
         self.release("worker_lost" if crashed else None)
-        now = time.monotonic()
-        self._lost, self.lost_at, self._gained = True, self.lost_at or now, 0
+        self._lost, self.lost_at, self._gained = True, self.lost_at or time.monotonic(), 0
         if crashed:
-            self._first_crash = self._first_crash if self.crashes else now
-            self.crashes += 1
+            self.crashes = self.crashes.one_more()
 
-    def gain(self, share: float) -> None:
-        """`share` is the new tokens, divided by the unfinished choices."""
-        self._gained += share
+    def gain(self, tokens: int, unfinished_choices: int) -> None:
+        self._gained += tokens / unfinished_choices if unfinished_choices else _ACQUITTING_TOKENS
         if self._gained >= _ACQUITTING_TOKENS:
-            self.crashes = 0
+            self.crashes = Crashes()
             if self.session:
                 self.session.acquit(self._key)

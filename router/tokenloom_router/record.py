@@ -1,12 +1,12 @@
 """What one request leaves behind: its metrics, its log line and its span."""
 
 import logging
-import secrets
+import random
 import time
 from dataclasses import asdict
 from typing import Any
 
-from tokenloom.request import Caller, Request, Usage
+from tokenloom.request import Caller, Request
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.tracing import Tracer
 from tokenloom_router.generation import Generation
@@ -20,7 +20,7 @@ _LOGGED_CHARACTERS = 4096  # of a prompt
 class Record:
     def __init__(self, request: Request, caller: Caller, tracer: Tracer) -> None:
         self.arrived = time.monotonic()
-        self.request_id = (request.request_id or caller.request_id)[:MAX_LABEL_CHARACTERS] or secrets.token_hex(16)
+        self.request_id = (request.request_id or caller.request_id)[:MAX_LABEL_CHARACTERS] or random.randbytes(16).hex()
         self.tenant = ANYONE
         self.model = ""  # a served model's name or empty, so made-up names add no series
         self.generation: Generation | None = None
@@ -35,6 +35,7 @@ class Record:
     def close(self, outcome: str, metrics: RouterMetrics, log_prompt: bool) -> None:
         """Only `log_prompt` lets out any of the client's text. An error's message may quote it, so that stays out."""
         seconds, generation = time.monotonic() - self.arrived, self.generation
+        self.generation = None  # it refers back to this, and a cycle would keep prompt and images until a collection
         usage = generation.usage if generation and generation.started else None
         # A name that is not found is counted under no model, whichever queue it was admitted to.
         model = self.model if generation or outcome != "not_found" else ""
@@ -50,7 +51,7 @@ class Record:
         if self.span.recording:
             attributes = {f"tokenloom.{name}": value for name, value in facts.items() if value != ""}
             name = f"{self._operation} {model}".strip()
-            self.span.end(None if outcome == "ok" else outcome, attributes | self._conventions(model, usage), name)
+            self.span.end(None if outcome == "ok" else outcome, attributes | self._conventions(model, generation), name)
         if request_log.isEnabledFor(logging.INFO):
             first_token = generation and generation.first_token_seconds
             facts |= {
@@ -63,7 +64,7 @@ class Record:
             }
             request_log.info("request ended", extra=facts)
 
-    def _conventions(self, model: str, usage: Usage | None) -> dict[str, Any]:
+    def _conventions(self, model: str, generation: Generation | None) -> dict[str, Any]:
         """OpenTelemetry's names for generative AI."""
         attributes: dict[str, Any] = {"gen_ai.operation.name": self._operation, "gen_ai.provider.name": "tokenloom"}
         if model:
@@ -71,8 +72,8 @@ class Record:
                 "gen_ai.request.model": self._request.model[:MAX_LABEL_CHARACTERS] or model,
                 "gen_ai.response.model": model,
             }
-        if usage and self.generation:
-            reasons = [choice.finish_reason for choice in self.generation.choices]
+        if generation and generation.started:
+            usage, reasons = generation.usage, [choice.finish_reason for choice in generation.choices]
             attributes |= {
                 "gen_ai.usage.input_tokens": usage.prompt_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,

@@ -1,7 +1,7 @@
 """Checks every field of a request, sizes before contents. Errors name the field, the value and the range."""
 
 import math
-import secrets
+import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +73,8 @@ def check_request(request: Request) -> None:
         prompt=request.prompt is not None, prompt_token_ids=request.prompt_token_ids, messages=request.messages
     )
     for field, allowed in _RANGES.items():
-        allowed.check(field, getattr(request, field))
+        if (value := getattr(request, field)) is not None:
+            allowed.check(field, value)
     _check_length("stop", request.stop, MAX_STOP_STRINGS, "strings")
     for index, stop in enumerate(request.stop):
         _Range(1, MAX_LABEL_CHARACTERS).check(f"the length of stop[{index}]", len(stop))
@@ -98,7 +99,7 @@ def check_against_model(request: Request, card: ModelCard, text: ModelText) -> N
         _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
     else:
         check_input(request.prompt, request.messages, card)
-    for field in ("prompt_token_ids", "stop_token_ids", "logit_bias"):
+    for field in ("stop_token_ids", "logit_bias"):
         _check_token_ids(field, getattr(request, field), card)
     if request.stop:
         text.need_tokenizer("stop")
@@ -108,8 +109,7 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
     """Checks the tokenized prompt, and fills in what the client left out."""
     field = "prompt_token_ids" if request.prompt_token_ids else "messages" if request.messages else "prompt"
     _check_prompt_length(field, len(prompt), card)
-    if not request.prompt_token_ids:
-        _check_token_ids(field, prompt, card)  # a tokenizer can know more tokens than its model
+    _check_token_ids(field, prompt, card)  # a text too, since a tokenizer can know more tokens than its model
     room = card.max_model_len - len(prompt)
     max_tokens = request.max_tokens or room
     if max_tokens > room:
@@ -131,7 +131,7 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
             settings[name] = min(int(value), card.vocab_size) if name == "top_k" else value
     return Sampling(
         max_tokens=max_tokens,
-        seed=secrets.randbits(53) if request.seed is None else request.seed,  # a JavaScript number holds 53 bits
+        seed=random.getrandbits(53) if request.seed is None else request.seed,  # a JavaScript number holds 53 bits
         logit_bias=dict(request.logit_bias),
         stop_token_ids=stop_ids,
         logprobs=request.logprobs,
@@ -226,6 +226,6 @@ def _check_prompt_length(field: str, length: int, card: ModelCard) -> None:
 
 
 def _check_token_ids(field: str, token_ids: Collection[int], card: ModelCard) -> None:
-    for token in (min(token_ids, default=0), max(token_ids, default=0)):
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token < card.vocab_size:
             raise InvalidArgumentError(f"{field} holds token id {token}; ids go from 0 to {card.vocab_size - 1}")

@@ -25,6 +25,12 @@ def _period(text: str) -> float:
     return float(text)
 
 
+def _file(text: str) -> str:
+    if not text:  # as from a shell variable that is not set, which must not turn a protection off
+        raise ValueError("expected a file's path")
+    return text
+
+
 def _url(text: str) -> str:
     if not re.fullmatch(r"https?://[^/\s]+/?", text):
         raise ValueError("expected http://host:port or https://host:port")
@@ -77,9 +83,9 @@ class ProcessOptions:
     otlp_endpoint: str | None = option(
         None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
     )
-    tls_cert: str | None = option(None, "Serve gRPC over TLS, with this PEM certificate chain.", metavar="FILE")
-    tls_key: str | None = option(None, "Its private key. Both are read again when they change.", metavar="FILE")
-    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", metavar="FILE")
+    tls_cert: str | None = option(None, "Serve gRPC over TLS, with this PEM certificate chain.", _file, "FILE")
+    tls_key: str | None = option(None, "Its private key. Both are read again when they change.", _file, "FILE")
+    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", _file, "FILE")
     health_port: int | None = option(
         None, "A further port with only gRPC health and no TLS, for probes.", integer(1, 65535), "PORT"
     )
@@ -120,7 +126,7 @@ class RouterOptions:
         None, "Ask clients to reconnect after this long, which spreads them over routers.", _period, "SECONDS"
     )
     api_keys_file: str | None = option(
-        None, "Require one of these keys, one a line. It is read again when it changes.", metavar="FILE"
+        None, "Require one of these keys, one a line. It is read again when it changes.", _file, "FILE"
     )
     share_prefix_cache: bool = option(False, "Let different API keys share cached prefixes.")
     log_prompts: bool = option(False, "Log a line for each request, with its prompt.")
@@ -133,9 +139,9 @@ class FleetOptions:
     )
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
     dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", _period, "SECONDS")
-    worker_tls_ca: str | None = option(None, "Reach workers over TLS, and trust these authorities.", metavar="FILE")
-    worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", metavar="FILE")
-    worker_tls_key: str | None = option(None, "Its private key.", metavar="FILE")
+    worker_tls_ca: str | None = option(None, "Reach workers over TLS, and trust these authorities.", _file, "FILE")
+    worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", _file, "FILE")
+    worker_tls_key: str | None = option(None, "Its private key.", _file, "FILE")
     worker_tls_name: str | None = option(
         None, "The name in the workers' certificates. Unset: the host in --worker.", metavar="NAME"
     )

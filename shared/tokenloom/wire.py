@@ -1,7 +1,7 @@
 """Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar, cast
 
 from tokenloom.images import ImageRule, PlacedImage
@@ -23,9 +23,9 @@ from tokenloom.worker.v1 import worker_pb2
 T = TypeVar("T")
 
 
-def _fields_of(record: type, source: object) -> dict[str, Any]:
+def _fields_of(record: Any, source: object) -> dict[str, Any]:
     """Reads a dataclass's fields from one of its instances, or from the message with the same names."""
-    return {field.name: getattr(source, field.name) for field in fields(record)}
+    return {name: getattr(source, name) for name in record.__dataclass_fields__}
 
 
 def encode_finish_reason(reason: FinishReason | None) -> inference_pb2.FinishReason.ValueType:
@@ -74,7 +74,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         priority=request.priority,
         cache_salt=request.cache_salt,
         images=[worker_pb2.PlacedImage(**_fields_of(PlacedImage, image)) for image in request.images],
-        adapter=worker_pb2.AdapterVersion(**asdict(request.adapter)) if request.adapter else None,
+        adapter=worker_pb2.AdapterVersion(**_fields_of(AdapterVersion, request.adapter)) if request.adapter else None,
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tokenloom import wire
 from tokenloom.images import PlacedImage
-from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
+from tokenloom.tokens import AdapterVersion, FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
 
 
 def across(message):
@@ -22,7 +22,9 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
         logprobs=logprobs,
     )
     images = (PlacedImage(b"file", b"digest", 12, [0, 1]),)
-    request = TokenRequest([3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s", images=images)
+    request = TokenRequest(
+        [3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s", images=images, adapter=AdapterVersion("a", "1")
+    )
     assert wire.decode_request(across(wire.encode_request(0, request))) == request
 
 
@@ -32,6 +34,7 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
         TokenEvent(7, 1, [5]),
         TokenEvent(7, 0, [5], [TokenScore(5, 0.0, [(5, 0.0)])], FinishReason.LENGTH, 0, (TokenScore(3, None, []),)),
         TokenEvent(7, 0, [], error=""),
+        TokenEvent(7, 0, [], error="gone", stale=True),
     ],
 )
 def test_an_event_crosses_to_the_router_unchanged(event):

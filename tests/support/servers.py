@@ -45,12 +45,18 @@ def run_command(*arguments, input=None, env=None, program=TOKENLOOM):
 class Server:
     """`tokenloom COMMAND` on free ports. As a context manager, it ends with all that it started."""
 
-    def __init__(self, command, *arguments, program=TOKENLOOM, port=None, env=None, cwd=None):
-        free, self.http_port = free_ports(2)
+    def __init__(self, command, *arguments, program=TOKENLOOM, port=None, env=None, cwd=None, host="127.0.0.1"):
+        free, self.http_port, health_port = free_ports(3)
         self.port = port or free
-        self.address = f"127.0.0.1:{self.port}"
+        self.address = f"{host}:{self.port}"
+        self._host, self._health_address = host, self.address
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         line = [*program, command, *map(str, arguments), f"--port={self.port}", f"--http-port={self.http_port}"]
+        if host != "127.0.0.1":
+            line.append(f"--host={host}")
+        if "--tls-cert" in line:
+            line.append(f"--health-port={health_port}")
+            self._health_address = f"{host}:{health_port}"
         with open(self._log.name, "a") as log:
             self.process = psutil.Popen(line, stderr=log, env=os.environ | (env or {}), cwd=cwd, start_new_session=True)
         self.client = Client(self.address)
@@ -75,7 +81,7 @@ class Server:
 
     def health(self, service=""):
         """True, False, or None if nothing answers."""
-        with grpc.insecure_channel(self.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        with grpc.insecure_channel(self._health_address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             try:
                 reply = health_pb2_grpc.HealthStub(channel).Check(
                     health_pb2.HealthCheckRequest(service=service), timeout=10
@@ -92,7 +98,7 @@ class Server:
         return self
 
     def samples(self):
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.http_port}/metrics", timeout=10) as reply:
+        with urllib.request.urlopen(f"http://{self._host}:{self.http_port}/metrics", timeout=10) as reply:
             families = text_string_to_metric_families(reply.read().decode())
         return [sample for family in families for sample in family.samples]
 

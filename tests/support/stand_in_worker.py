@@ -22,6 +22,25 @@ from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReas
 
 PROGRAM = (sys.executable, "-m", "tests.support.stand_in_worker")
 CRASH = 7
+CARD = ModelCard(
+    name="m",
+    fingerprint="m",
+    dtype="float32",
+    max_model_len=65536,
+    vocab_size=300,
+    eos_token_ids=[EOS],
+    sampling_defaults={},
+    tokenizer=byte_level().to_str(),
+    sentencepiece=None,
+    chat_template=CHAT_TEMPLATE,
+    chat_format=None,
+    infilling=None,
+    special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
+    device="none",
+    kernels="none",
+    reproducible=True,
+    max_batch_size=64,
+)
 
 
 def answer(weights, prompt, count, adapter=""):
@@ -68,24 +87,12 @@ class _Engine:
     host = SimpleNamespace(size=0, used=0, saved=0, loaded=0)
 
     def __init__(self, options):
-        self.card = ModelCard(
+        self.card = replace(
+            CARD,
             name=options.served_model_name or options.model,
             fingerprint=options.model,
-            dtype="float32",
-            max_model_len=options.max_model_len or 65536,
-            vocab_size=300,
-            eos_token_ids=[EOS],
-            sampling_defaults={},
-            tokenizer=byte_level().to_str(),
-            sentencepiece=None,
-            chat_template=CHAT_TEMPLATE,
-            chat_format=None,
-            infilling=None,
-            special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
-            device="none",
-            kernels="none",
-            reproducible=True,
-            max_batch_size=options.max_batch_size or 64,
+            max_model_len=options.max_model_len or CARD.max_model_len,
+            max_batch_size=options.max_batch_size or CARD.max_batch_size,
         )
         self.adapters = _Catalog(options.adapter_dir, self.card) if options.adapter_dir else None
         self.scheduler = self

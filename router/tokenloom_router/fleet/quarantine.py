@@ -1,34 +1,53 @@
-"""Remembers requests that were failed for killing workers, since clients and meshes send a failed request again."""
+"""Requests that may be what kills their workers. They are remembered, since clients and meshes send them again."""
 
 import hashlib
 import time
 from array import array
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import TokenRequest
 
+SUSPECT_CRASHES = 2  # one crash says nothing: every request on a worker has it
+MAX_CRASHES = 3
 _SECONDS = 600
 _MOST = 1024
 
 
+@dataclass(frozen=True, slots=True)
+class Crashes:
+    """In a row, with next to no tokens between them."""
+
+    count: int = 0
+    since: float = 0.0  # by time.monotonic
+
+    def one_more(self) -> "Crashes":
+        return Crashes(self.count + 1, self.since or time.monotonic())
+
+
 class Quarantine:
     def __init__(self) -> None:
-        self._until: dict[bytes, float] = {}  # the oldest first
+        self._known: dict[bytes, tuple[float, Crashes]] = {}  # each with its end, the earliest first
 
-    def add(self, fingerprint: str, request: TokenRequest) -> None:
-        self._until.setdefault(_digest(fingerprint, request), time.monotonic() + _SECONDS)
+    def note(self, fingerprint: str, request: TokenRequest, crashes: Crashes) -> None:
+        self._known.pop(digest := _digest(fingerprint, request), None)
+        if crashes.count >= SUSPECT_CRASHES:
+            self._known[digest] = time.monotonic() + _SECONDS, crashes
 
-    def check(self, fingerprint: str, request: TokenRequest) -> None:
-        while self._until:
-            digest, until = next(iter(self._until.items()))
-            if until > time.monotonic() and len(self._until) <= _MOST:
+    def recall(self, fingerprint: str, request: TokenRequest) -> Crashes:
+        """What an equal request has against it. Refuses one that has had all its tries."""
+        while self._known:
+            digest, (end, _) = next(iter(self._known.items()))
+            if end > time.monotonic() and len(self._known) <= _MOST:
                 break
-            del self._until[digest]
-        if self._until and _digest(fingerprint, request) in self._until:
+            del self._known[digest]
+        known = self._known.get(_digest(fingerprint, request)) if self._known else None
+        crashes = known[1] if known else Crashes()
+        if crashes.count >= MAX_CRASHES:
             raise InvalidArgumentError(
                 f"workers crashed one after another on a request like this one, so it is refused for {_SECONDS} s"
             )
+        return crashes
 
 
 def _digest(fingerprint: str, request: TokenRequest) -> bytes:

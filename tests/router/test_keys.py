@@ -1,0 +1,71 @@
+import hashlib
+
+import pytest
+
+from tokenloom.errors import ResourceExhaustedError, StartupError, UnauthenticatedError
+from tokenloom_router.fleet.admission import Admission
+from tokenloom_router.keys import ApiKeys, Tenant
+
+
+def keys_of(folder, content):
+    (folder / "keys").write_bytes(content.encode() if isinstance(content, str) else content)
+    return ApiKeys(str(folder / "keys"))
+
+
+def test_a_key_file_may_have_comments_hashes_settings_and_the_habits_of_windows(tmp_path):
+    hashed = hashlib.sha256(b"three").hexdigest().upper()
+    keys = keys_of(
+        tmp_path,
+        f"\ufeff# keys\r\n\r\n one== \r\ntwo\tname=a weight=3 # old\r\n"
+        f"sha256:{hashed} name=a weight=3\r\nfour min_priority=-5",
+    )
+    assert keys.tenant_of("two") == keys.tenant_of("three") == Tenant("a", weight=3)
+    assert keys.tenant_of("four").min_priority == -5
+    assert "one" not in keys.tenant_of("one==").name != keys.tenant_of("four").name
+    for wrong in ("", "one", "TWO", f"sha256:{hashed}", hashed.lower(), "é"):
+        with pytest.raises(UnauthenticatedError):
+            keys.tenant_of(wrong)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# none\n", "lists no API key"),
+        ('ok\n"secret"', "line 2: a line starts with a key"),
+        ("secret,other", "line 1: a line starts with a key"),
+        ("sha256:secret", "line 1: a line starts with a key"),
+        ("alice secret", "line 1: word 2 must be name=NAME"),
+        ("secret weight=0", "weight: expected a whole number from 1"),
+        ("secret name=a\nsecret name=b", "line 2: an earlier line has the same key"),
+        ("secret name=a\nother name=a weight=2", "line 2: an earlier line has the same name"),
+        ("secret".encode("utf-16"), "is not UTF-8"),
+    ],
+)
+def test_a_bad_key_file_is_refused_by_line_without_showing_a_key(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message) as caught:
+        keys_of(tmp_path, content)
+    assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
+
+
+def fill(admission, held, **who):
+    """How many single choices get in."""
+    before = len(held)
+    while True:
+        try:
+            (ticket := admission.admit(1, **who)).__enter__()
+        except ResourceExhaustedError:
+            return len(held) - before
+        held.append(ticket)
+
+
+def test_a_full_queue_still_takes_other_models_more_urgent_requests_and_other_keys_but_never_past_twice_its_size():
+    admission, held, flood = Admission(lambda _: 2, max_queue=10), [], Tenant("flood")
+    assert fill(admission, held, tenant=flood, priority=5) == 12
+    assert fill(admission, held, tenant=flood, priority=4) == 6
+    assert fill(admission, held, tenant=flood, priority=3) == 0
+    assert fill(admission, held, tenant=Tenant("light"), priority=5) == 6
+    assert fill(admission, held, tenant=Tenant("late", weight=100), priority=-9) == 0
+    assert fill(admission, held, tenant=flood, model="other") == 12
+    for ticket in held:
+        ticket.__exit__(None, None, None)
+    assert (admission.choices, fill(admission, [], tenant=flood)) == (0, 12)
