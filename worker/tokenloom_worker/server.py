@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
+from tokenloom.serving.logs import adopt_logger
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.tokens import Load, TokenEvent
 from tokenloom.transport import server_options
@@ -48,6 +49,8 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
     def deliver(events: Sequence[TokenEvent], load: Load) -> None:
         loop.call_soon_threadsafe(service.deliver, events, load)
 
+    if process.log_format == "json":
+        await asyncio.to_thread(_adopt_hub_logs)
     steps.start(partial(_load, options, worker.colocated, steps.fail), deliver)
     stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     loaded = asyncio.wrap_future(steps.loaded)
@@ -87,6 +90,13 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         await asyncio.to_thread(tracer.close)
         if engine:
             engine.close(steps.failure)
+
+
+def _adopt_hub_logs() -> None:
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    adopt_logger("huggingface_hub")
 
 
 def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine:

@@ -50,3 +50,9 @@ def configure_logging(role: str, level: str, form: str = "text") -> None:
     for package in ("tokenloom", "tokenloom_router", "tokenloom_worker"):
         logging.getLogger(package).setLevel(level.upper())
     request_log.setLevel(logging.NOTSET if as_json or level == "debug" else logging.WARNING)
+
+
+def adopt_logger(name: str) -> None:
+    """For a library that has given its logger a handler of its own, when it was imported."""
+    logger = logging.getLogger(name)
+    logger.handlers, logger.propagate = [], True
