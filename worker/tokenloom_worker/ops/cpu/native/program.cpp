@@ -10,7 +10,8 @@ namespace tokenloom {
 namespace {
 
 constexpr long kRowsPerTile = 8;
-constexpr long kAdapterColumns = 16384;  // in one tile
+constexpr long kAdapterColumns = 16384;     // in one tile
+constexpr long kReplacedWeights = 1 << 17;  // in one tile, so that they stay in L2 from one row to the next
 constexpr long kSettings = 6;  // temperature, top_k, top_p, min_p, repetition_penalty, uniform
 
 void require(bool holds, const char* what) {
@@ -71,6 +72,13 @@ bool check_entry(const AdapterEntry& entry, const AdaptArgs& a, long depth, long
     lies_in_pool(up, a.widths[p], start < 0 ? entry.inputs : rank, item);
   }
   return changes;
+}
+
+long columns_of_a_tile(const AdapterEntry& entry) {
+  const long unit = 3 * kAdapterPanel;  // what a single row takes at once
+  for (const auto& part : entry.parts)
+    if (part.up && part.start < 0) return std::clamp(kReplacedWeights / entry.inputs / unit * unit, unit, kAdapterColumns);
+  return kAdapterColumns;
 }
 
 }  // namespace
@@ -315,15 +323,18 @@ void Program::adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional
       if (in_range(slot[row], -1, slot_count - 1, "an adapter slot") < 0) continue;
       const AdapterEntry* entry = entries + slot[row];
       if (!check_entry(*entry, a, depth, pool_lines)) continue;
-      if (width <= kAdapterColumns) {
+      const long columns = a.ids ? kAdapterColumns : columns_of_a_tile(*entry);
+      if (width <= columns) {
         for (long first = row; first < end; first += tallest) tiles->push_back({entry, first, std::min(tallest, end - first), 0, width});
         continue;
       }
       // Each piece of a wide site makes h again, which is little beside its share of UP.
-      for (long p = 0, start = 0; p < kAdapterParts; start += a.widths[p++])
-        for (long column = start; column < start + a.widths[p]; column += kAdapterColumns)
+      for (long p = 0, start = 0; p < kAdapterParts; start += a.widths[p++]) {
+        const long step = entry->parts[p].start < 0 ? columns : kAdapterColumns;
+        for (long column = start; column < start + a.widths[p]; column += step)
           for (long first = row; first < end; first += kAdapterRows)
-            tiles->push_back({entry, first, std::min(kAdapterRows, end - first), column, std::min(column + kAdapterColumns, start + a.widths[p])});
+            tiles->push_back({entry, first, std::min(kAdapterRows, end - first), column, std::min(column + step, start + a.widths[p])});
+      }
     }
     return (long)tiles->size();
   };

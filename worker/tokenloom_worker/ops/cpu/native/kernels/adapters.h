@@ -27,23 +27,46 @@ struct Thin {
 };
 
 template <long R, long P, class T>
-__attribute__((noinline)) void multiply_thin(const Thin<T> job) {
+TL_INLINE void multiply_thin(const Thin<T>& job, const T* panel, float* out) {
   Vec sums[R][P * kPanelVectors] = {};
   const long panel_size = job.depth * kAdapterPanel;
   for (long k = 0; k < job.depth; k++) {
-    TL_UNROLL for (long v = 0; v < P * kPanelVectors; v++) {
-      const T* at = job.panel + v / kPanelVectors * panel_size + k * kAdapterPanel + v % kPanelVectors * kLanes;
-      if (v % kPanelVectors == 0) __builtin_prefetch((const char*)at + 2048, 0, 2);
-      const Vec weights = load(at);
-      TL_UNROLL for (long r = 0; r < R; r++) accumulate(sums[r][v], splat(job.x[r * job.stride + k]), weights);
+    TL_UNROLL for (long p = 0; p < P; p++) {
+      const T* at = panel + p * panel_size + k * kAdapterPanel;
+      __builtin_prefetch((const char*)at + 2048, 0, 2);
+      Vec weights[kPanelVectors];  // held across the rows: holding the rows' inputs instead spills a tall tile's sums
+      TL_UNROLL for (long v = 0; v < kPanelVectors; v++) weights[v] = load(at + v * kLanes);
+      TL_UNROLL for (long r = 0; r < R; r++) {
+        const Vec input = splat(job.x[r * job.stride + k]);
+        TL_UNROLL for (long v = 0; v < kPanelVectors; v++) accumulate(sums[r][p * kPanelVectors + v], input, weights[v]);
+      }
     }
   }
   TL_UNROLL for (long r = 0; r < R; r++) {
     TL_UNROLL for (long v = 0; v < P * kPanelVectors; v++) {
-      float* to = job.out + r * job.out_stride + v * kLanes;
-      if (const long left = job.width - v * kLanes; left > 0)
-        store_up_to(to, job.adds ? load_up_to(to, left) + sums[r][v] : sums[r][v], left);
+      float* to = out + r * job.out_stride + v * kLanes;
+      store(to, job.adds ? load(to) + sums[r][v] : sums[r][v]);
     }
+  }
+}
+
+// Takes P panels at a time, while there are so many. Returns the first column that it left.
+template <long R, long P, class T>
+__attribute__((noinline)) long multiply_panels(const Thin<T> job, long column) {
+  for (; column + P * kAdapterPanel <= job.width; column += P * kAdapterPanel)
+    multiply_thin<R, P>(job, job.panel + column * job.depth, job.out + column);
+  if constexpr (P > 1) return column + kAdapterPanel <= job.width ? multiply_panels<R, P - 1>(job, column) : column;
+  return column;
+}
+
+// The last columns, which fill no panel, go through a whole one.
+template <long R, class T>
+void multiply_rest(const Thin<T>& job, long column) {
+  float products[R][kAdapterPanel];
+  multiply_panels<R, 1, T>({job.x, job.stride, job.depth, job.panel + column * job.depth, products[0], kAdapterPanel, kAdapterPanel, false}, 0);
+  for (long r = 0; r < R; r++) {
+    float* to = job.out + r * job.out_stride + column;
+    for (long i = 0; i < job.width - column; i++) to[i] = job.adds ? to[i] + products[r][i] : products[r][i];
   }
 }
 
@@ -54,12 +77,7 @@ void multiply_rows(const Thin<T>& all, long rows) {
     constexpr long kFit = kAdapterSums / (height.value * kPanelVectors), kTogether = kFit < 3 ? kFit : 3;
     Thin<T> job = all;
     job.x += row * job.stride, job.out += row * job.out_stride;
-    for (long together; job.width > 0; job.width -= together * kAdapterPanel) {
-      together = job.width > (kTogether - 1) * kAdapterPanel ? kTogether : 1;
-      if (together == 1) multiply_thin<height.value, 1>(job);
-      else multiply_thin<height.value, kTogether>(job);
-      job.panel += together * job.depth * kAdapterPanel, job.out += together * kAdapterPanel;
-    }
+    if (const long column = multiply_panels<height.value, kTogether>(job, 0); column < job.width) multiply_rest<height.value>(job, column);
   });
 }
 
@@ -87,13 +105,18 @@ void adapt_rows(const AdaptArgs& a, const AdaptTile& tile, long first_row, long 
   };
 
   with_vector(entry.scale, [](float value, float scale) { return value * scale; });
-  if (entry.down) times_x((const T*)stored(entry.down), h, entry.inner, entry.inner);
+  bool has_h = false;
   for (long p = 0, start = 0; p < kAdapterParts; start += a.widths[p++]) {
     const auto [up, first_inner, rank] = entry.parts[p];
     const long first = greater(tile.first_column, start), width = lesser(tile.end_column, start + a.widths[p]) - first;
     if (!up || width <= 0) continue;
-    if (first_inner < 0) times_x((const T*)stored(up) + (first - start) * entry.inputs, y + first, a.y.stride, width);
-    else multiply_rows<T>({h + first_inner, entry.inner, rank, (const T*)stored(up) + (first - start) * rank, y + first, a.y.stride, width, true}, rows);
+    if (first_inner < 0) {
+      times_x((const T*)stored(up) + (first - start) * entry.inputs, y + first, a.y.stride, width);
+      continue;
+    }
+    if (!has_h) times_x((const T*)stored(entry.down), h, entry.inner, entry.inner);
+    has_h = true;
+    multiply_rows<T>({h + first_inner, entry.inner, rank, (const T*)stored(up) + (first - start) * rank, y + first, a.y.stride, width, true}, rows);
   }
   with_vector(entry.shift, [](float value, float shift) { return value + shift; });
 }
