@@ -25,7 +25,9 @@ def contenders(folder: Path, threads: int, nf4: bool = False) -> list[Contender]
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
         size = width(sum({each.data_ptr(): each.nbytes for each in model.state_dict().values()}.values()), folder)
         kind = f"NF4 by bitsandbytes {metadata.version('bitsandbytes')} in {dtype}" if nf4 else dtype
-        found.append(Contender("transformers", f"{kind}, {size}, {transformers.__version__}", partial(_seconds, model)))
+        found.append(
+            Contender("transformers", f"{kind}, {size}, {transformers.__version__}", partial(generation_seconds, model))
+        )
     return found
 
 
@@ -39,13 +41,16 @@ def dummy_contenders(folder: Path, place: torch.device, compiled: bool) -> list[
         caches["static cache, compiled"] = {"cache_implementation": "static"}
     return [
         Contender(
-            "transformers", f"{transformers.__version__}, {name}", partial(_seconds, model, **options), bool(options)
+            "transformers",
+            f"{transformers.__version__}, {name}",
+            partial(generation_seconds, model, **options),
+            bool(options),
         )
         for name, options in caches.items()
     ]
 
 
-def _seconds(model: Any, workload: Workload, **options: str) -> float:
+def generation_seconds(model: Any, workload: Workload, **options: Any) -> float:
     prompts = torch.randint(model.config.vocab_size, (workload.requests, workload.input_tokens)).to(model.device)
     length = workload.output_tokens
     start = time.perf_counter()
