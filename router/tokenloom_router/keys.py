@@ -20,6 +20,9 @@ class Tenant:
     weight: int = 1
     min_priority: int = 0  # the most urgent that it may be towards other tenants
 
+    def grant(self, priority: int) -> int:
+        return max(priority, self.min_priority)
+
 
 ANYONE = Tenant("", min_priority=-(2**31))
 

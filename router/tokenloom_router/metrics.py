@@ -17,6 +17,7 @@ from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse
 from tokenloom_router.fleet.fleet import Fleet
 
 _PREFIX = "tokenloom_router"
+_OUTCOMES = ("ok", "resource_exhausted", "unavailable", "deadline_exceeded", "internal")  # those that alerts watch
 _ROUTING_REASONS = ("prefix", "adapter", "spill", "load", "turn")
 _LOSS_REASONS = ("closed", "silent", "failed", "drained")
 _WAITS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -74,6 +75,8 @@ class ModelMetrics:
     """One model's series. They all start at zero together, so that `rate` sees the first failover too."""
 
     def __init__(self, families: RouterMetrics, model: str) -> None:
+        for outcome in _OUTCOMES:
+            families.requests.labels(model, outcome)
         self.first_token = families.first_token.labels(model)
         self.inter_token = families.inter_token.labels(model)
         self.pause = families.pause.labels(model)

@@ -59,14 +59,12 @@ class Pipeline:
         try:
             tenant = record.tenant = self._keys.tenant_of(caller.api_key)
             validate.check_request(request)
-            record.model, priority = self._catalog.guess(request.model), max(request.priority, tenant.min_priority)
-            with self.admission.admit(
-                request.n, validate.image_bytes(request.messages), record.model, tenant, priority
-            ):
+            record.model, image_bytes = self._catalog.guess(request.model), validate.image_bytes(request.messages)
+            with self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority):
                 origin = Origin(
                     record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
                 )
-                prepare = partial(self._prepare, request, record, priority)
+                prepare = partial(self._prepare, request, record)
                 prepared = await prepare(())
                 async with self._patience() as on_end:
                     record.generation = Generation(origin, prepared, prepare, self._around, on_end)
@@ -108,7 +106,8 @@ class Pipeline:
     async def detokenize(
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
     ) -> str:
-        with self.admission.admit(1, 0, self._catalog.guess(name), self._keys.tenant_of(caller.api_key)):
+        tenant = self._keys.tenant_of(caller.api_key)
+        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
             model = await self._catalog.find(name, adapter)
             await asyncio.to_thread(validate.check_detokenize, token_ids, model.card)
             return await asyncio.to_thread(
@@ -141,7 +140,7 @@ class Pipeline:
         except TimeoutError:
             raise ResourceExhaustedError(f"the client did not read its answer for {seconds:g} s") from None
 
-    async def _prepare(self, request: Request, record: Record, priority: int, doubted: Collection[Session]) -> Prepared:
+    async def _prepare(self, request: Request, record: Record, doubted: Collection[Session]) -> Prepared:
         model = await self._catalog.find(request.model, request.adapter, doubted)
         record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
@@ -151,7 +150,9 @@ class Pipeline:
             prompt, images = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         choices, salt = dict.fromkeys(range(request.n), ()), self._salt(record.tenant, request.cache_salt)
-        tokens = TokenRequest(prompt, sampling, choices, priority, salt, images, model.adapter)
+        tokens = TokenRequest(
+            prompt, sampling, choices, record.tenant.grant(request.priority), salt, images, model.adapter
+        )
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
         return Prepared(model, tokens, stops, self._metrics.of(record.model))
 

@@ -46,7 +46,7 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     log.info("listening on %s; metrics at %s", address, metrics_url)
 
     links = asyncio.create_task(fleet.run())
-    readiness = asyncio.create_task(_follow_fleet(fleet, endpoints.health, address))
+    readiness = asyncio.create_task(_follow_fleet(fleet, metrics, endpoints.health, address))
     await stop.wait()
 
     readiness.cancel()
@@ -69,10 +69,12 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     await asyncio.gather(links, asyncio.to_thread(tracer.close), return_exceptions=True)
 
 
-async def _follow_fleet(fleet: Fleet, health: Health, address: str) -> None:
+async def _follow_fleet(fleet: Fleet, metrics: RouterMetrics, health: Health, address: str) -> None:
     ready = False
     while True:
         change = fleet.change
+        for name in fleet.models:
+            metrics.of(name)  # so that its counters are scraped at zero
         if ready != (ready := fleet.settled and any(fleet.ready())):
             await health.report(ready=ready)
             log.info(f"ready on {address}" if ready else "not ready: there is no worker")

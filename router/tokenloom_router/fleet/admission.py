@@ -67,7 +67,7 @@ class Admission:
         if self.closed:
             raise UnavailableError("this router is shutting down")
         account = self._models.get(model) or self._models.setdefault(model, _Account())
-        capacity = self._max_queue + self._batches(model)
+        capacity, priority = self._max_queue + self._batches(model), tenant.grant(priority)
         if not account.takes(choices, tenant, priority, capacity):
             raise _full(f"({account.total} of {capacity} choices in progress)")
         if image_bytes and not self._images.takes(image_bytes, tenant, priority, self._max_image_bytes):

@@ -52,6 +52,11 @@ def configure_logging(role: str, level: str, form: str = "text") -> None:
     request_log.setLevel(logging.NOTSET if as_json or level == "debug" else logging.WARNING)
 
 
+def log_format() -> str:
+    """The one in use, for a child process."""
+    return "json" if any(isinstance(each.formatter, _Json) for each in logging.root.handlers) else "text"
+
+
 def adopt_logger(name: str) -> None:
     """For a library that has given its logger a handler of its own, when it was imported."""
     logger = logging.getLogger(name)
