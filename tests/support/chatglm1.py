@@ -44,7 +44,9 @@ def turn(x, positions):
     return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
 
-def logits(tensors, tokens):
+def logits(tensors, tokens, prefix=None):
+    """A prefix is [tokens, layers, keys and values, heads, head size]."""
+
     def parameters(module):
         return tensors[f"transformer.{module}.weight"], tensors[f"transformer.{module}.bias"]
 
@@ -56,12 +58,15 @@ def logits(tensors, tokens):
     places = [index if index < start else mask for index in range(count)]
     steps = [0 if index < start else index - start + 1 for index in range(count)]
     hidden_keys = torch.tensor([[key >= start and key > query for key in range(count)] for query in range(count)])
+    prefix = torch.empty(0, LAYERS, 2, HEADS, HIDDEN // HEADS) if prefix is None else prefix
+    hidden_keys = functional.pad(hidden_keys, (len(prefix), 0))
     x = tensors["transformer.word_embeddings.weight"][tokens]
-    for layer in (f"layers.{index}" for index in range(LAYERS)):
+    for layer, learned in zip((f"layers.{index}" for index in range(LAYERS)), prefix.unbind(1), strict=True):
         x = norm(x, f"{layer}.input_layernorm")
         fused = functional.linear(x, *parameters(f"{layer}.attention.query_key_value"))
         *turning, values = fused.view(count, HEADS, 3, -1).unbind(2)
         queries, keys = (torch.cat(list(map(turn, each.chunk(2, -1), (places, steps))), -1) for each in turning)
+        keys, values = torch.cat([learned[:, 0], keys]), torch.cat([learned[:, 1], values])
         scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(HIDDEN // HEADS)
         mixed = torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden_keys, -math.inf).softmax(-1), values)
         x = alpha * x + functional.linear(mixed.flatten(1), *parameters(f"{layer}.attention.dense"))

@@ -63,7 +63,6 @@ def test_a_missing_or_truncated_shard_is_named(tmp_path):
         ({"hidden_act": "mish"}, "hidden_act in config.json is 'mish'"),
         ({"num_key_value_heads": 4}, "6 attention heads, which its 4 KV heads do not divide"),
         ({"model_type": "codegen", "n_embd": 1024, "n_head": 8, "n_layer": 1}, "marks CodeGen2's"),
-        ({"model_type": "chatglm", "pre_seq_len": 128}, "a P-tuning prefix cannot be served"),
         ({"wbits": 5}, "wbits in config.json is 5; it must be 2 or 3 or 4 or 8"),
         (
             {"quantization_config": {"quant_method": "hqq"}},

@@ -21,7 +21,7 @@ def _require(*needed: str) -> None:
 
 def _work(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     split = find_split(engine)
-    configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level)
+    configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level, process.log_format)
     if split.rank:
         from tokenloom_worker.follower import run_rank
 

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
+from tokenloom.presets import Preset
+from tokenloom_worker.adapters.files import AdapterFolder
+from tokenloom_worker.adapters.merging import Merge, read_merge
+from tokenloom_worker.adapters.modules import Modules
+from tokenloom_worker.adapters.origin import open_model
+from tokenloom_worker.adapters.text import TextReader
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.weights.hub import HubSettings
-from tokenloom_worker.weights.source import Source, open_source, read_json
+from tokenloom_worker.text.files import TextFiles
+from tokenloom_worker.weights.source import Source, read_json
 
 if TYPE_CHECKING:  # transformers takes seconds to import
     from tokenloom_worker.models.fallback.architecture import Architecture
@@ -33,10 +39,28 @@ class Model:
     share: Share
     context: int
     inputs: ModelInputs
+    added_tokens: int | None = None  # that adapters may add; None on a worker without adapters
+    own_adapter: AdapterFolder | None = None  # MODEL, if the rest is its base
+    merge: Merge | None = None
+
+    @property
+    def adapted(self) -> bool:
+        return self.added_tokens is not None
+
+    def on(self, split: Split) -> Model:
+        return replace(self, share=share_of(self.spec, split, self.added_tokens or 0))
+
+    def text(self, options: EngineOptions, preset: Preset | None = None) -> TextReader:
+        def read(source: Source, options: EngineOptions, added: bool) -> TextFiles:
+            tokens = self.spec.vocab_size + (self.added_tokens or 0) * added
+            return self.inputs.text.processor(source, self.config, tokens, options, preset)
+
+        reader = TextReader(self.source, options, read)
+        return replace(reader.under(self.merge.folder.source, reader.read()), adds=False) if self.merge else reader
 
 
 def find_model(options: EngineOptions, split: Split) -> Model:
-    source = open_source(options.model, HubSettings.of(options), options.subfolder)
+    source, own_adapter = open_model(options)
     config = Config(read_json(source, "config.json") or {})
     if not config.values:
         raise StartupError(f"model {source.name!r} has no config.json")
@@ -52,7 +76,22 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     inputs = find_inputs(source, config, spec, context, options)
     if inputs.images and not family:
         raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
-    return Model(source, config, spec, build, share_of(spec, split), context, inputs)
+    model = Model(source, config, spec, build, share_of(spec, split), context, inputs, own_adapter=own_adapter)
+    return _tuned(model, options).on(split)
+
+
+def _tuned(model: Model, options: EngineOptions) -> Model:
+    named = bool(options.adapter or options.adapter_dir)
+    if not (named or model.own_adapter or options.merge_adapter or options.delta_base):
+        return model
+    if not isinstance(model.build, TensorNames):
+        raise model.build.refusal("such a module takes neither adapters nor a delta")
+    if named and model.own_adapter:
+        raise StartupError(f"{options.model} is an adapter; to serve others beside it, give its base as MODEL")
+    if options.merge_adapter:
+        merge = read_merge(options, Modules.of(model.spec, model.build), model.text(options))
+        model = replace(model, spec=replace(model.spec, vocab_size=merge.vocab_size), merge=merge)
+    return replace(model, added_tokens=options.max_added_tokens) if named or model.own_adapter else model
 
 
 def _find_architecture(source: Source, config: Config, options: EngineOptions) -> Architecture:

@@ -3,17 +3,18 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.tokens import ModelCard, TokenEvent, TokenRequest
+from tokenloom.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
+from tokenloom_worker.adapters.catalog import Catalog
 from tokenloom_worker.runner.runner import Results, Runner
-from tokenloom_worker.scheduling.plan import SliceResult, StepPlan
+from tokenloom_worker.scheduling.plan import AdapterTraits, SliceResult, StepPlan
 from tokenloom_worker.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-_IMAGE_WAIT = 0.01  # seconds; after that, new requests get their turn
+_WAIT = 0.01  # seconds, for an image or an adapter; after that, new requests get their turn
 
 
 @dataclass
@@ -24,6 +25,8 @@ class Engine:
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
     close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
+    adapters: Catalog | None = None  # those that a request may name
+    own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
     _started: deque[tuple[StepPlan, Results]] = field(default_factory=deque, init=False)
 
     def add(self, key: int, request: TokenRequest) -> None:
@@ -32,22 +35,24 @@ class Engine:
         answers = request.choices.values()
         if not request.prompt or not answers or any(len(tokens) >= sampling.max_tokens for tokens in answers):
             raise InvalidArgumentError("a request needs a prompt, and choices that have tokens left to generate")
-        if (length := len(request.prompt) + sampling.max_tokens) > self.card.max_model_len:
-            raise InvalidArgumentError(f"{length} tokens exceed this worker's context of {self.card.max_model_len}")
-        for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *answers):
-            if tokens and not 0 <= min(tokens) <= max(tokens) < self.card.vocab_size:
-                raise InvalidArgumentError(f"a token id is outside 0 to {self.card.vocab_size - 1}")
+        if request.adapter and not self.adapters:
+            raise InvalidArgumentError("this worker has no adapters; see --adapter and --adapter-dir")
+        if not request.adapter:  # else that waits until the adapter is read
+            self._check_tokens(request, AdapterTraits(self.card.vocab_size))
         if min(sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
             raise InvalidArgumentError("a number of alternatives is negative")
         if request.images:
             self._check_images(request)
-        self.scheduler.add(key, request)
+        self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request)
 
     def abort(self, key: int, choice: int | None = None) -> None:
         self.scheduler.abort(key, choice)
 
     def step(self) -> list[TokenEvent] | None:
         """The events of the oldest step under way, or None if there was nothing to do. Raising ends the worker."""
+        if adapters := self.scheduler.adapters:
+            for upload in self.scheduler.admit_adapted(self._check_tokens):
+                self.runner.upload(upload)
         while len(self._started) < self.runner.depth and (plan := self.scheduler.plan()):
             try:
                 self._started.append((plan, self.runner.start(plan)))
@@ -62,9 +67,20 @@ class Engine:
             self.scheduler.failures = []
             return failures
         if not self._started and (tiles := self.scheduler.tiles) and tiles.starved:
-            tiles.source.wait(_IMAGE_WAIT)
+            tiles.source.wait(_WAIT)
+            return []
+        if not self._started and adapters and adapters.choices:
+            adapters.source.wait(0 if adapters.uploads else _WAIT)
             return []
         return self._commit() if self._started else None
+
+    def _check_tokens(self, request: TokenRequest, traits: AdapterTraits) -> None:
+        sampling, context = request.sampling, self.scheduler.limits.max_model_len - traits.virtual
+        if (length := len(request.prompt) + sampling.max_tokens) > context:
+            raise InvalidArgumentError(f"{length} tokens exceed this worker's context of {context}")
+        for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *request.choices.values()):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < traits.vocab_size:
+                raise InvalidArgumentError(f"a token id is outside 0 to {traits.vocab_size - 1}")
 
     def _check_images(self, request: TokenRequest) -> None:
         rule, free = self.card.image_rule, 0

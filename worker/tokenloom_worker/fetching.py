@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
+from tokenloom_worker.adapters.merging import MergedCheckpoint
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.models.cache_steps import read_cache_steps
 from tokenloom_worker.models.loader import Loader, Progress
@@ -25,13 +26,16 @@ from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.cache import Converted, WeightCache, default_folder
 from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.delta import DeltaCheckpoint
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.formats.coded import CodedFormat
 from tokenloom_worker.weights.formats.dense import DenseFormat
 from tokenloom_worker.weights.formats.paddle import as_torch
 from tokenloom_worker.weights.formats.storage import Settings
+from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.quantization import Quantization
+from tokenloom_worker.weights.source import Source, open_source
 from tokenloom_worker.weights.stored import StoredCheckpoint, checksum
 
 if TYPE_CHECKING:
@@ -57,6 +61,7 @@ class Fetched:
     network: Network
     checksums: Mapping[str, int]  # of what it was made from
     cache_steps: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, as `LayerCache.static_steps`
+    format: CodedFormat | None = None  # None for a transformers module
 
 
 def foresee(
@@ -87,7 +92,7 @@ def _loader(
 ) -> tuple[Loader, CodedFormat]:
     checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
     format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage)
-    return Loader(model.spec, names, model.share, checkpoint, format, quantization.adds_biases), format
+    return Loader(model.spec, names, model.share, checkpoint, format, quantization.adds_biases, model.adapted), format
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,7 @@ class Weights:
         checksums |= {f"form of {name} {shard}": zlib.crc32(form.encode()) for name, form in forms.items()}
         checksums |= {f"cache steps {index} {shard}": checksum(each) for index, each in steps.items()}
         network = loader.build(device, converted.tensors, model.context, self.peers)
-        return Fetched(network, checksums | _cache_mark(quantization), steps)
+        return Fetched(network, checksums | _cache_mark(quantization), steps, format)
 
     def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
         from tokenloom_worker.models.fallback import loader as fallback
@@ -149,6 +154,7 @@ class Weights:
         options, paths = self.options, self.checkpoint.paths
         # Such files are already what the cache would hold, and a device with memory of its own shares no pages.
         ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1 and not quantized
+        ready = ready and not (options.delta_base or options.merge_adapter)
         ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
         if not options.weight_cache or not paths or ready:
             return None
@@ -161,14 +167,23 @@ def _cache_mark(quantization: Quantization) -> dict[str, int]:
 
 
 def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
-    if options.load_format != "dummy":
-        prefix, within = (
-            (model.build.prefix, model.build.within) if isinstance(model.build, TensorNames) else ("", None)
-        )
-        files = subset(as_torch(find_weight_files(model.source, options.variant)), within)
-        return StoredCheckpoint(model.source.name, files, prefix)
-    log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
-    return DummyCheckpoint(declared_dtype(model))
+    names = model.build if isinstance(model.build, TensorNames) else None
+
+    def stored(source: Source, variant: str | None) -> Checkpoint:
+        files = subset(as_torch(find_weight_files(source, variant)), names.within if names else None)
+        return StoredCheckpoint(source.name, files, names.prefix if names else "")
+
+    if options.load_format == "dummy":
+        log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
+        return DummyCheckpoint(declared_dtype(model))
+    checkpoint = stored(model.source, options.variant)
+    if options.delta_base and names:
+        try:
+            base = stored(open_source(options.delta_base, replace(HubSettings.of(options), revision=None)), None)
+        except StartupError as error:
+            raise StartupError(f"--delta-base cannot be opened: {error}") from None
+        checkpoint = DeltaCheckpoint(checkpoint, base, (names.embedding, names.head.module))
+    return MergedCheckpoint(checkpoint, model.merge) if model.merge else checkpoint
 
 
 def declared_dtype(model: Model) -> torch.dtype:

@@ -4,25 +4,31 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
+from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import load_encoder
 from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
 from tokenloom_worker.memory.needs import Rank
 from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.loader import Progress
+from tokenloom_worker.models.sites import find_places
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
 from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
+from tokenloom_worker.runner.adapters import PoolShape
 from tokenloom_worker.runner.stage import Stage
+from tokenloom_worker.scheduling.adapter_queue import LINE_BYTES
 from tokenloom_worker.scheduling.scheduler import Limits
 from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.formats.coded import CodedFormat
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +44,8 @@ class Loaded:
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
     quantization: str
+    adapters: PoolShape | None
+    format: CodedFormat | None
 
 
 def load_stage(options: EngineOptions, model: Model, world: World, colocated: int, progress: Progress) -> Loaded:
@@ -54,6 +62,7 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
             "--quantize": outlook.quantization,
             "--kv-cache-dtype": str(outlook.cache),
             "--tensor-parallel-size": str(split.shards),
+            "the adapter options": str((model.added_tokens, options.max_loaded_adapters, options.max_lora_rank)),
         },
     )
     reproducible = all(world.collect(device.reproducible))
@@ -66,11 +75,14 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     fetched = weights.load(progress)
     network, checksums = fetched.network, fetched.checksums
 
-    def build(limits: Limits) -> Stage:
-        cache = (outlook.cache.dtype, fetched.cache_steps)
-        return Stage(network, device, limits, *cache, split, links, model.inputs, encoder)
+    pool = _pool_shape(options, model, dtype, min(world.collect(outlook.weight_bytes)))
 
-    stage = build(find_limits(Rank(options, model, split, dtype, outlook, device), device, world, build))
+    def build(limits: Limits, pool: PoolShape | None) -> Stage:
+        cache = (outlook.cache.dtype, fetched.cache_steps)
+        return Stage(network, device, limits, *cache, split, links, model.inputs, encoder, pool)
+
+    trial = partial(build, pool=pool and replace(pool, lines=1))  # the real one is a reserve, not part of a step
+    stage = build(find_limits(Rank(options, model, split, dtype, outlook, device), device, world, trial), pool)
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
@@ -83,7 +95,16 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     digest = _digest(sorted(read.items()), split.shards)
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
     reproducible = reproducible and network.recordable
-    return Loaded(stage, dtype, digest, reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization)
+    traits = (reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization)
+    return Loaded(stage, dtype, digest, *traits, pool, fetched.format)
+
+
+def _pool_shape(options: EngineOptions, model: Model, dtype: torch.dtype, weight_bytes: int) -> PoolShape | None:
+    if model.added_tokens is None or not isinstance(model.build, TensorNames):
+        return None
+    places, known = find_places(model.spec, model.build, model.share), model.spec.vocab_size
+    lines, tokens = budget.device_bytes(options, weight_bytes) // LINE_BYTES, range(known, known + model.added_tokens)
+    return PoolShape(places, lines, options.max_loaded_adapters, dtype, options.max_lora_rank, tokens)
 
 
 def open_for(
@@ -97,15 +118,16 @@ def open_for(
     )
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
     outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
-    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook, options.block_size))
+    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook, options))
 
 
-def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, block_size: int) -> Probe:
+def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, options: EngineOptions) -> Probe:
     spec, share = model.spec, model.share
     heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
     sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size)
     narrow = outlook.cache if outlook.cache.dtype != dtype else None
-    return Probe(dtype, *heads, model.context, sizes, block_size, narrow, outlook.codings)
+    rank = options.max_lora_rank * model.adapted
+    return Probe(dtype, *heads, model.context, sizes, options.block_size, narrow, outlook.codings, rank)
 
 
 def _digest(*parts: object) -> str:

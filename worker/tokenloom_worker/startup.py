@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -12,6 +13,8 @@ from tokenloom.options import EngineOptions
 from tokenloom.presets import apply_preset, find_preset
 from tokenloom.sizes import format_size
 from tokenloom.tokens import ModelCard
+from tokenloom_worker.adapters.text import Texts
+from tokenloom_worker.adapting import find_adapters, load_own_adapter, open_catalog
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.engine import Engine
 from tokenloom_worker.loading import load_stage
@@ -48,7 +51,8 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     if split.launched and split.ranks > 1:
         world.join()  # first, so that other machines hear of whatever goes wrong
     model = find_model(options, split)
-    text = model.inputs.text.processor(model.source, model.config, model.spec.vocab_size, options, preset)
+    reader = model.text(options, preset)
+    text, registry = reader.read(), find_adapters(options, model) if model.adapted else None
     if not split.launched and split.ranks > 1:
         world.start(Children(options, colocated))
     loaded = load_stage(options, model, world, colocated, progress)
@@ -66,20 +70,13 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
     card = ModelCard(
         name=options.served_model_name or options.model,
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        fingerprint=_fingerprint(identity),
         dtype=str(loaded.dtype).removeprefix("torch."),
         quantization=loaded.quantization,
         kv_cache_dtype=options.kv_cache_dtype.replace("auto", str(loaded.dtype).removeprefix("torch.")),
         max_model_len=limits.max_model_len,
         vocab_size=model.spec.vocab_size,
-        eos_token_ids=text.eos_token_ids,
-        sampling_defaults=text.sampling_defaults,
-        tokenizer=text.tokenizer,
-        sentencepiece=text.sentencepiece,
-        chat_template=text.chat_template,
-        chat_format=text.chat_format,
-        infilling=text.infilling,
-        special_tokens=text.special_tokens,
+        **text.as_fields(),
         device=str(device.place),
         kernels=kernels,
         reproducible=loaded.reproducible,
@@ -93,5 +90,16 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         " + ".join(map(format_size, loaded.weight_bytes)),
         *(card.quantization or card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
     )
-    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles)
-    return Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave)
+    catalog = open_catalog(options, model, loaded, registry, card, Texts(reader, text)) if registry else None
+    queue = catalog.queue if catalog else None
+    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles, queue)
+    engine = Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave, catalog)
+    if not catalog or not model.own_adapter:
+        return engine
+    own = load_own_adapter(catalog, model.own_adapter.name)
+    card = replace(own.model, fingerprint=_fingerprint(identity + own.version.digest))
+    return replace(engine, card=card, adapters=None, own_adapter=own.version)
+
+
+def _fingerprint(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]

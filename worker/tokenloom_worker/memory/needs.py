@@ -7,6 +7,7 @@ import torch
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
+from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import encoder_memory
 from tokenloom_worker.fetching import Outlook
@@ -94,9 +95,10 @@ class Rank:
         graphs = sum(
             _GRAPH_LAYER * len(model.share.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
         )
+        imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
         swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
         return Needs(
-            runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and (module or images.weights > 0)),
+            runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and imports),
             weights=self.outlook.weight_bytes + images.weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),
@@ -104,11 +106,15 @@ class Rank:
             image_work=images.working + images.host * on_host,
             graphs=graphs + self._activations(buckets[-1], buckets[-1]) + self.block_bytes if buckets else 0,
             swapping=swapped * self.block_bytes,
-            adapters=options.adapter_memory or 0,
+            adapters=self._adapters() if model.adapted else 0,
             requests=_REQUESTS if on_host and not self.split.rank else 0,
             block_bytes=self.block_bytes,
             host_blocks=host_blocks,
         )
+
+    def _adapters(self) -> int:
+        weights, hosts = self.outlook.weight_bytes, self.traits.on_host and not self.split.rank
+        return budget.device_bytes(self.options, weights) + budget.host_bytes(self.options, weights) * hosts
 
     def _row(self, width: int) -> int:
         return width * (4 if self.traits.on_host else self.dtype.itemsize)
@@ -117,15 +123,17 @@ class Rank:
         """A layer's results live until the next layer's replace them."""
         spec, share, on_host = self.model.spec, self.model.share, self.traits.on_host
         queries, keys = (len(heads) * spec.attention.head_size for heads in (share.heads, share.kv_heads))
-        # The CPU kernels apply the activation as they go.
-        mlp = len(share.mlp) * (1 if on_host else 2 + spec.mlp.gated)
+        # The CPU kernels apply the activation as they go, unless an adapter must come first.
+        fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
+        mlp = len(share.mlp) * (1 if fused else 2 + spec.mlp.gated)
         width = 6 * spec.hidden_size + 2 * queries + 2 * (queries + 2 * keys) + mlp
         tables = 2 * 4 * size * -(-self.model.context // self.options.block_size)
         splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
         return tokens * self._row(width) + tables + splits
 
     def _logits(self, tokens: int, size: int) -> int:
-        vocabulary, rows = self.model.spec.vocab_size, min(tokens, self.traits.logit_rows)
+        vocabulary = self.model.spec.vocab_size + (self.model.added_tokens or 0)
+        rows = min(tokens, self.traits.logit_rows)
         # Peers gather theirs and put them in order. A GPU keeps the last piece's, and edits a float32 copy.
         copies = 1 + 2 * (self.split.shards > 1) + (not self.traits.on_host)
         edited = 0 if self.traits.on_host else min(rows, size) * vocabulary * 4

@@ -14,7 +14,6 @@ from tokenloom_worker.discovery import Model
 from tokenloom_worker.fetching import declared_dtype, foresee
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import Needs, Rank
-from tokenloom_worker.models.share import share_of
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.devices import default_dtype, traits_of
 from tokenloom_worker.ops.interface import Claim
@@ -67,7 +66,7 @@ def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> Memor
     budget = int(memory_fraction(options) * (host if traits.on_host else machine.device_memory // machine.colocated))
     ranks = []
     for each in (replace(split, rank=rank) for rank in range(split.ranks)):
-        own = replace(model, share=share_of(model.spec, each))
+        own = model.on(each)
         ranks.append(Rank(options, own, each, dtype, foresee(options, own, checkpoint, dtype, traits), traits))
     needs = [rank.needs(host) for rank in ranks]
     if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy

@@ -1,7 +1,7 @@
 """The one decoder. Every family runs on it, and so gets every kernel and weight format."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -11,7 +11,8 @@ from tokenloom_worker.models.biases import Biases
 from tokenloom_worker.models.rotation import Rotation
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.models.spec import ModelSpec
-from tokenloom_worker.ops.interface import ForwardBatch, LayerCache, Norm, Ops
+from tokenloom_worker.ops.adapters import Site
+from tokenloom_worker.ops.interface import Activation, ForwardBatch, LayerCache, Norm, Ops
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.weights.linear import LinearWeight
 
@@ -51,6 +52,7 @@ class Decoder:
     final_norm: Norm | None = None  # these with its last
     project_out: LinearWeight | None = None
     head: LinearWeight | None = None
+    sites: Mapping[str, Site] = field(default_factory=dict)  # as `find_places` names them; none without adapters
 
     @property
     def nbytes(self) -> int:
@@ -63,14 +65,15 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
         ops, spec = self.ops, self.spec
+        slots, virtual, logit_slots = batch.adapters or (None, None, None)
         sequences = ops.schedule(batch.sequences, len(batch.positions))
         positions, table = self.rotation.prepare(ops, batch) if self.rotation else (None, None)
         x, update = self.embed(batch) if batch.embeddings is None else batch.embeddings, None
         for index in layers:
-            layer, cache = self.layers[index], caches[index]
-            x, normed = self._enter(x, update, layer.attention_norm, layer.attention_residual)
-            qkv = layer.qkv.apply(normed)
-            qkv = ops.norm(qkv, layer.head_norm) if layer.head_norm else qkv
+            layer, cache, own = self.layers[index], caches[index], self._rows(slots, f"{index}.")
+            x, normed = self._enter(x, update, own, "attention", layer.attention_norm, layer.attention_residual)
+            qkv = own.linear("qkv", layer.qkv, normed)
+            qkv = own.adapt("prefix", own.norm("head_norm", layer.head_norm, qkv), virtual)
             queries = self.biases.scale_queries(
                 ops, ops.rotary(qkv, positions, batch.slots, table, cache), batch.positions
             )
@@ -78,28 +81,38 @@ class Decoder:
             if index == spec.layers - 1:  # the other rows have left all that is wanted of them in the cache
                 x, mixed = ops.gather(x, batch.logit_rows), ops.gather(mixed, batch.logit_rows)
                 normed = normed if layer.mlp_norm else ops.gather(normed, batch.logit_rows)
-            attended, unsummed = layer.attention_out.apply(mixed), None
+                own = self._rows(logit_slots, f"{index}.")
+            attended, unsummed = own.linear("attention_out", layer.attention_out, mixed), None
             if spec.parallel_residual:  # one sum over the peers then serves both branches
-                normed, unsummed = ops.norm(x, layer.mlp_norm) if layer.mlp_norm else normed, attended
+                normed, unsummed = own.norm("mlp_norm", layer.mlp_norm, x) if layer.mlp_norm else normed, attended
             else:
-                x, normed = self._enter(x, self._sum(attended), layer.mlp_norm, layer.mlp_residual)
-            update = self._sum(layer.mlp_out.apply(layer.mlp_in.apply(normed, spec.mlp.activation), residual=unsummed))
+                x, normed = self._enter(x, self._sum(attended), own, "mlp", layer.mlp_norm, layer.mlp_residual)
+            wide = own.linear("mlp_in", layer.mlp_in, normed, spec.mlp.activation, spec.mlp.gated)
+            update = self._sum(own.linear("mlp_out", layer.mlp_out, wide, residual=unsummed))
+            del wide  # so that the next layer can have its memory
         return x if update is None else ops.add(x, update)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, slots: Tensor | None = None) -> Tensor:
         assert self.head
-        x = self.ops.norm(hidden, self.final_norm) if self.final_norm else hidden
-        own = self.head.apply(self.project_out.apply(x) if self.project_out else x)
-        return self.ops.call(self.peers.side_by_side, self.peers.count * own.shape[1], own) if self.peers else own
+        own = self._rows(slots)
+        x = own.norm("final_norm", self.final_norm, hidden)
+        y = own.linear("head", self.head, own.linear("project_out", self.project_out, x) if self.project_out else x)
+        return self.ops.call(self.peers.side_by_side, self.peers.count * y.shape[1], y) if self.peers else y
 
-    def _enter(self, x: Tensor, update: Tensor | None, norm: Norm | None, scaled: Norm | None) -> tuple[Tensor, Tensor]:
+    def _rows(self, slots: Tensor | None, prefix: str = "") -> "_Rows":
+        return _Rows(self.ops, self.sites, slots, prefix)
+
+    def _enter(
+        self, x: Tensor, update: Tensor | None, own: "_Rows", block: str, norm: Norm | None, scaled: Norm | None
+    ) -> tuple[Tensor, Tensor]:
         """Adds the last block's update, and gives the next block its residual and its input."""
         if norm is None:
             x = normed = x if update is None else self.ops.add(x, update)
         else:
             x, normed = (x, self.ops.norm(x, norm)) if update is None else self.ops.add_norm(x, update, norm)
+            normed = own.adapt(f"{block}_norm", normed)
         if self.spec.normed_residual:
-            x = self.ops.norm(x, scaled) if scaled else normed
+            x = own.norm(f"{block}_residual", scaled, x) if scaled else normed
         return x, normed
 
     def _sum(self, x: Tensor) -> Tensor:
@@ -107,19 +120,55 @@ class Decoder:
 
     def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None) -> Tensor:
         """The first layer's input. `overwrite` may change the tokens' embeddings, but not in a recording."""
-        embedding, own = self.embedding, self.share.vocabulary
+        embedding, vocabulary, ids = self.embedding, self.share.vocabulary, batch.token_ids
+        slots, virtual, _ = batch.adapters or (None, None, None)
+        own = self._rows(slots)
         assert embedding
 
-        def own_rows(ids: Tensor) -> Tensor:
-            held = ids.clamp(own.start, own.stop - 1)
-            return torch.where((held == ids)[:, None], embedding.lookup(held - own.start), 0)
+        def held_rows(ids: Tensor) -> Tensor:
+            held = ids.clamp(vocabulary.start, vocabulary.stop - 1)
+            return torch.where((held == ids)[:, None], embedding.lookup(held - vocabulary.start), 0)
 
-        if self.peers:
-            x = self._sum(self.ops.call(own_rows, self.spec.embedding_size or self.spec.hidden_size, batch.token_ids))
-        else:
-            x = embedding.lookup(batch.token_ids)
+        width = self.spec.embedding_size or self.spec.hidden_size
+        x = self.ops.call(held_rows, width, ids) if self.peers else embedding.lookup(ids)
+        x = self._sum(own.adapt("embedding", x, ids))
+        x = own.adapt("prompt", own.adapt("added", x, ids), virtual)
         if overwrite:
             overwrite(x)
-        x = self.project_in.apply(x) if self.project_in else x
-        x = self.learned_positions.lookup(batch.positions, x) if self.learned_positions else x
-        return self.ops.norm(x, self.embedding_norm) if self.embedding_norm else x
+        x = own.linear("project_in", self.project_in, x) if self.project_in else x
+        if (table := self.learned_positions) and slots is not None:
+            x = self.ops.add(own.adapt("learned_positions", table.lookup(batch.positions), batch.positions), x)
+        elif table:
+            x = table.lookup(batch.positions, x)
+        return own.norm("embedding_norm", self.embedding_norm, x)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The ops on rows that may each have an adapter. A row with none gets the bits that it gets without `slots`."""
+
+    ops: Ops
+    sites: Mapping[str, Site]
+    slots: Tensor | None
+    prefix: str  # of the sites' names
+
+    def adapt(self, site: str, y: Tensor, x: Tensor | None = None) -> Tensor:
+        return y if self.slots is None else self.ops.adapt(y, x, self.slots, self.sites[self.prefix + site])
+
+    def norm(self, site: str, norm: Norm | None, x: Tensor) -> Tensor:
+        return self.adapt(site, self.ops.norm(x, norm)) if norm else x
+
+    def linear(
+        self,
+        site: str,
+        weight: LinearWeight,
+        x: Tensor,
+        activation: Activation = "none",
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if self.slots is None:
+            return weight.apply(x, activation, residual)
+        y = self.adapt(site, weight.apply(x), x)
+        y = y if activation == "none" else self.ops.activate(y, activation, gated)
+        return y if residual is None else self.ops.add(y, residual)

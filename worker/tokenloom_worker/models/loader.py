@@ -36,6 +36,7 @@ class Loader:
         checkpoint: Checkpoint,
         format: WeightFormat,
         spare_biases: bool = False,
+        adapted: bool = False,
     ) -> None:
         self._checkpoint, self._format = checkpoint, format
         stores_head, stores_embedding = (
@@ -45,7 +46,7 @@ class Loader:
         if names.head.tied and stores_head and not stores_embedding:
             names = replace(names, embedding=names.head.module)  # a saver may keep either name of a shared tensor
         has_bias = (lambda module: f"{module}.bias" in checkpoint) if spare_biases else None
-        self.blueprint = Blueprint(spec, names, share, stores_head, has_bias)
+        self.blueprint = Blueprint(spec, names, share, stores_head, has_bias, adapted)
         self._parts = self.blueprint.parts()
         if self._parts.get("head") == self._parts.get("embedding", False):
             del self._parts["head"]

@@ -33,6 +33,7 @@ class Blueprint:
     share: Share
     stores_head: bool  # whether the checkpoint has a weight under the head's name
     has_bias: Callable[[str], bool] | None = None  # for formats that give modules a bias where the model has none
+    adapted: bool = False  # adapters come between a matmul and its gate
 
     def parts(self) -> Parts:
         layers = self.share.layers
@@ -106,10 +107,11 @@ class Blueprint:
 
         qkv = [_scaled(heads, size) for heads in self._stored_heads()]
         mlp_in = [_moved(share.mlp, part * mlp.width) for part in range(2 if mlp.gated else 1)]
+        gated = mlp.gated and not self.adapted
         parts: Parts = {
             "qkv": replace(source(names.qkv, [queries, keys, keys], hidden, qkv, whole), order=self.rotary_order()),
             "attention_out": source(names.attention_out, [hidden], queries, [whole], _scaled(share.heads, size)),
-            "mlp_in": replace(source(names.mlp_in, [mlp.width] * len(mlp_in), hidden, mlp_in, whole), gated=mlp.gated),
+            "mlp_in": replace(source(names.mlp_in, [mlp.width] * len(mlp_in), hidden, mlp_in, whole), gated=gated),
             "mlp_out": source(names.mlp_out, [hidden], mlp.width, [whole], share.mlp),
         }
         middle = names.attention_norm if names.post_norm else names.mlp_norm

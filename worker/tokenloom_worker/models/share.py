@@ -22,9 +22,9 @@ class Share:
         return self.vocabulary.start // len(self.vocabulary)
 
 
-def share_of(spec: ModelSpec, split: Split) -> Share:
+def share_of(spec: ModelSpec, split: Split, added_tokens: int = 0) -> Share:
     _check(spec, split)
-    shard, shards, tokens = split.shard, split.shards, spec.vocab_size
+    shard, shards, tokens = split.shard, split.shards, spec.vocab_size + added_tokens
     if shards > 1:
         tokens = -(-tokens // (shards * _ALIGNED)) * _ALIGNED
     kv_heads = _part(spec.attention.kv_heads, shard, shards)

@@ -53,6 +53,11 @@ def traits_of(claim: Claim) -> Traits:
     return cpu_traits() if kind == "cpu" else cuda_traits(_PLAIN) if kind == "cuda" else _PLAIN
 
 
+def host_ops() -> Ops:
+    """For work beside the steps, on any thread."""
+    return ReferenceOps(torch.device("cpu"), torch.float32)
+
+
 def memory_sizes(name: str) -> tuple[int, int]:
     """Of the device, or 0 if there is none, and of the host."""
     try:

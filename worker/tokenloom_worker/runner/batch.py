@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.interface import ForwardBatch, Sequences
 from tokenloom_worker.runner.swap import NO_TRANSFERS
-from tokenloom_worker.scheduling.plan import Slice
+from tokenloom_worker.scheduling.plan import AdapterTraits, Slice
 from tokenloom_worker.scheduling.scheduler import Limits
 
 _LARGEST_BUCKET = 512  # beyond this a step takes far longer than launching it
-_NO_FEATURES = np.empty(0, np.int32)
+_NONE = np.empty(0, np.int32)
 
 
 class Extent(NamedTuple):
@@ -57,6 +58,7 @@ class Step:
     indices: NDArray[np.int32]  # the columns, end to end
     features: NDArray[np.int32]  # the rows that stand for images, and then their rows in the encoder cache
     transfers: NDArray[np.int32]  # as `flatten_transfers` gives them
+    adapters: NDArray[np.int32]  # the columns of `AdapterRows`, end to end; none if no row has an adapter
 
 
 def draw_order(slices: Sequence[Slice]) -> list[int]:
@@ -96,7 +98,7 @@ def build_step(
     for piece in slices:
         row, length, blocks = len(positions), piece.length, piece.blocks
         span = range(piece.start, piece.start + length)
-        positions += span
+        positions += _positions(span, piece.adaptation.traits) if piece.adaptation else span
         slots += [blocks[index // block_size] * block_size + index % block_size for index in span]
         anchors += [piece.anchor] * length
         query_counts.append(length)
@@ -140,8 +142,27 @@ def build_step(
     joined: list[int] = []
     for column in (*columns, block_ids):
         joined += column
-    features = np.array(image_rows + cached_rows, np.int32) if image_rows else _NO_FEATURES
-    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features, transfers)
+    features = np.array(image_rows + cached_rows, np.int32) if image_rows else _NONE
+    adapters = _adapter_columns(slices, logit_rows, extent) if any(piece.adaptation for piece in slices) else _NONE
+    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features, transfers, adapters)
+
+
+def _positions(span: range, traits: AdapterTraits) -> Sequence[int]:
+    if not traits.ready_made:
+        return span
+    return [index - traits.skipped if index >= traits.virtual else 0 for index in span]  # position 0 turns nothing
+
+
+def _adapter_columns(slices: Sequence[Slice], logit_rows: Sequence[int], extent: Extent) -> NDArray[np.int32]:
+    slots: list[int] = []
+    virtual = [-1] * extent.tokens
+    for piece in slices:
+        if piece.adaptation and piece.start < piece.adaptation.traits.virtual:
+            learned = range(piece.start, piece.adaptation.traits.virtual)[: piece.length]
+            virtual[len(slots) : len(slots) + len(learned)] = learned
+        slots += [piece.adaptation.slot if piece.adaptation else NO_ADAPTER] * piece.length
+    logit_slots = [slots[row] for row in logit_rows] + [NO_ADAPTER] * (extent.logit_rows - len(logit_rows))
+    return np.array(slots + [NO_ADAPTER] * (extent.tokens - len(slots)) + virtual + logit_slots, np.int32)
 
 
 def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:

@@ -8,9 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tokenloom_worker.ops.adapters import BASE, LINE
 from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.runner.adapters import Write
 from tokenloom_worker.runner.batch import Extent, Step, Wanted
 from tokenloom_worker.runner.stage import Stage
+from tokenloom_worker.scheduling.adapter_queue import Upload
+
+_STEP, _WRITE = range(2)  # what a message to the other ranks is
+_NONE = np.empty(0, np.int32)
 
 
 def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Callable[[], NDArray[np.int32]]:
@@ -21,8 +27,8 @@ def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Cal
     split, control = stage.split, stage.links.control
     last = split.members(split.stages - 1)
     if control:
-        header = np.array([step.number, step.names_tokens, *step.extent, *step.wanted], np.int64)
-        control.send_arrays([header, step.indices, step.features, step.transfers], range(1, split.ranks))
+        header = np.array([_STEP, step.number, step.names_tokens, *step.extent, *step.wanted], np.int64)
+        control.send_arrays([header, step.indices, step.features, step.transfers, step.adapters], range(1, split.ranks))
     outputs, batch = stage.forward(step), sampling()
     if control:
         arrays = (batch.settings, batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
@@ -31,6 +37,22 @@ def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Cal
             received = control.receive(torch.empty(step.wanted.result_size, dtype=torch.int32), last[0])
             return lambda: received().numpy()
     return stage.device.queue.download(stage.finish(step, *outputs, batch))
+
+
+def send_adapter(stage: Stage, upload: Upload) -> None:
+    """Each rank gets its own share. Only rank 0 reads an adapter's files, so the ranks cannot differ on them."""
+    packed, lines = upload.packed, upload.lines
+    for rank, (words, stored) in enumerate(packed.ranks):
+        entries = _NONE
+        if lines.stop == packed.lines:
+            entries = np.append(stored, np.int32(packed.traits.vocab_size))
+            entries[:-1].reshape(stored.shape)[:, BASE] = upload.base
+        piece = Write(upload.slot, upload.base + lines.start, words[lines.start * LINE : lines.stop * LINE], entries)
+        if rank and stage.links.control:
+            header = np.array([_WRITE, piece.slot, piece.line], np.int64)
+            stage.links.control.send_arrays([header, piece.words, piece.entries, _NONE, _NONE], [rank])
+        elif stage.adapters:
+            stage.adapters.write(piece)
 
 
 def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
@@ -47,8 +69,11 @@ def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
             failed(error)
 
     while True:
-        header, *arrays = control.receive_arrays([np.int64, np.int32, np.int32, np.int32], 0)
-        number, names_tokens, *sizes = header.tolist()
+        header, *arrays = control.receive_arrays([np.int64, *[np.int32] * 4], 0)
+        if header[0] == _WRITE and stage.adapters:
+            stage.adapters.write(Write(int(header[1]), int(header[2]), *arrays[:2]))
+            continue
+        _, number, names_tokens, *sizes = header.tolist()
         step = Step(number, bool(names_tokens), Extent(*sizes[:4]), Wanted(*sizes[4:]), *arrays)
         outputs = stage.forward(step)
         if stage.last:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from tokenloom.tokens import Sampling, TokenScore
 from tokenloom_worker.runner.batch import Wanted, build_step, draw_order
-from tokenloom_worker.runner.relay import lead
+from tokenloom_worker.runner.relay import lead, send_adapter
 from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.runner.swap import flatten_transfers
+from tokenloom_worker.scheduling.adapter_queue import Upload
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Slice, SliceResult, StepPlan
 
 Results = Callable[[], list[SliceResult]]  # waits for them
@@ -61,6 +62,10 @@ class Runner:
         self._recent[plan.number] = _Started(dict(zip(order, itertools.count(stage.drawn_at(plan.number)))), results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
         return results
+
+    def upload(self, upload: Upload) -> None:
+        """It follows the plans that are under way, so their adapters may be overwritten."""
+        send_adapter(self.stage, upload)
 
     def warm_up(self) -> None:
         """Takes every way through a step once: a device that compiles, or that fails, does so before any client."""

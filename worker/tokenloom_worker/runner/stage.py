@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from tokenloom_worker.models.network import Network
 from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, Replay, SamplingBatch
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
+from tokenloom_worker.runner.adapters import AdapterPool, PoolShape
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
@@ -34,7 +37,12 @@ class Stage:
         links: Links,
         inputs: ModelInputs,
         encoder: Encoder | None,
+        adapters: PoolShape | None,
     ) -> None:
+        self.adapters = AdapterPool(adapters, limits.max_batch_tokens, device) if adapters else None
+        if self.adapters:
+            assert isinstance(decoder, Decoder)
+            decoder = replace(decoder, sites=self.adapters.sites)
         spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
         self.inputs, self.encoder = inputs, encoder
@@ -55,11 +63,12 @@ class Stage:
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
             decoder.forward, caches=self.caches, layers=share.layers
         )
-        self._logits: Callable[[Tensor], Tensor] = decoder.logits
+        self._logits: Callable[[Any], Tensor] = lambda inputs: decoder.logits(*inputs)
         if decoder.recordable:
             self._forward = ops.record(self._forward, self._view(largest)[0])
         if decoder.recordable and self.last:
-            self._logits = ops.record(self._logits, rows(device.logit_rows, spec.hidden_size))
+            slots = [self._indices.new_zeros(device.logit_rows)] if self.adapters else []
+            self._logits = ops.record(self._logits, (rows(device.logit_rows, spec.hidden_size), *slots))
 
     def capture(self) -> bool:
         """Fills `graphs`, and says whether that worked."""
@@ -89,6 +98,8 @@ class Stage:
         if self._swap:
             self._swap.move(step.transfers)
         self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
+        if self.adapters:
+            self.adapters.assign(step.adapters)
         batch, targets = self._view(extent)
         if step.names_tokens:
             ids = batch.token_ids
@@ -109,11 +120,15 @@ class Stage:
 
     def finish(self, step: Step, hidden: Tensor, targets: Tensor, sampling: SamplingBatch) -> Tensor:
         """Samples and scores. The result is one int32 tensor, laid out as `Wanted.result_size` says."""
-        ops, wanted, vocabulary = self.device.ops, step.wanted, self.decoder.spec.vocab_size
+        ops, wanted, adapters = self.device.ops, step.wanted, self.adapters
         results = [targets[: wanted.draws]]
         for first in range(0, wanted.rows, self.device.logit_rows):
             end = min(first + self.device.logit_rows, wanted.rows)
-            logits = self._logits(hidden[first:end])[:, :vocabulary]
+            if adapters:
+                slots = adapters.rows(step.extent).logit_slots[first:end]
+                logits = adapters.own_tokens(self._logits((hidden[first:end], slots)), slots)
+            else:
+                logits = self._logits((hidden[first:end],))[:, : self.decoder.spec.vocab_size]
             if (draws := min(end, wanted.draws) - first) > 0:
                 targets[first : first + draws] = ops.sample(logits[:draws], sampling.rows(first, draws))
             if (scored := max(first, wanted.unscored)) < end:
@@ -143,6 +158,8 @@ class Stage:
 
     def _view(self, extent: Extent) -> tuple[ForwardBatch, Tensor]:
         batch, targets = view_batch(self._indices, extent)
+        if self.adapters:
+            batch = batch._replace(adapters=self.adapters.rows(extent))
         return (
             batch if self._received is None else batch._replace(embeddings=self._received[: extent.tokens])
         ), targets

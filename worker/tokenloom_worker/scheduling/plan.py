@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.tokens import Sampling, TokenScore
+from tokenloom.tokens import AdapterVersion, Sampling, TokenScore
 from tokenloom_worker.scheduling.tally import Tally
 
 MAX_OUTSTANDING_PLANS = 8
@@ -60,6 +60,23 @@ class Features:
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterTraits:
+    vocab_size: int
+    virtual: int = 0  # tokens of a learned prompt or prefix, which go before all others
+    ready_made: bool = False  # they bring their keys and values, which are not rotated
+    skipped: int = 0  # how many of them take up no position
+
+
+@dataclass(frozen=True, slots=True)
+class Adaptation:
+    """An adapter on the device."""
+
+    version: AdapterVersion
+    slot: int
+    traits: AdapterTraits
+
+
+@dataclass(frozen=True, slots=True)
 class Slice:
     """Consecutive tokens of one sequence to compute. The cache holds all before `start`."""
 
@@ -71,6 +88,7 @@ class Slice:
     anchor: int = 0  # these two as `PromptRule` gives them
     open_tokens: int = 0
     features: Sequence[Features] = ()
+    adaptation: Adaptation | None = None
 
     @property
     def length(self) -> int:

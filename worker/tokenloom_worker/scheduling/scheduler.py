@@ -6,12 +6,15 @@ from collections import abc, deque
 from dataclasses import dataclass
 from operator import attrgetter
 
-from tokenloom.errors import InvalidArgumentError
-from tokenloom.tokens import Load, TokenEvent, TokenRequest
+from tokenloom.errors import InvalidArgumentError, TokenloomError
+from tokenloom.tokens import AdapterVersion, Load, TokenEvent, TokenRequest
+from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, StaleAdapterError, Upload
 from tokenloom_worker.scheduling.block_pool import BlockPool
 from tokenloom_worker.scheduling.host_tier import HostTier
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
+    Adaptation,
+    AdapterTraits,
     Features,
     InFlight,
     PromptRule,
@@ -23,6 +26,7 @@ from tokenloom_worker.scheduling.sequence import Sequence, tiles_of
 from tokenloom_worker.scheduling.tile_cache import TileCache
 
 _rank = attrgetter("rank")
+_RESUMED = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Scheduler:
         stages: int = 1,
         rule: PromptRule = lambda _: (0, 0),
         tiles: TileCache | None = None,
+        adapters: AdapterQueue | None = None,
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self._stages = stages
@@ -60,7 +65,8 @@ class Scheduler:
         self.limits = limits
         self.host = HostTier(limits.host_blocks)
         self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
-        self.tiles = tiles
+        self.tiles, self.adapters = tiles, adapters
+        self._pinned: dict[AdapterVersion, list[int]] = {}  # the whole blocks of learned prompts
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
         self._prefix_cache = prefix_cache
@@ -74,25 +80,51 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        running = len(self._running)
-        return Load(running, self._unfinished - running, 1 - self.pool.available / self.pool.size)
+        running, held = len(self._running), self.adapters.choices if self.adapters else 0
+        return Load(running, self._unfinished - running + held, 1 - self.pool.available / self.pool.size)
 
     def add(self, key: int, request: TokenRequest) -> None:
-        traits, arrival = self._rule(request.prompt), next(self._arrivals)
+        # One that comes from another worker goes first, since its client is in the middle of an answer.
+        arrival = next(self._arrivals) - (_RESUMED if any(request.choices.values()) else 0)
+        if self.adapters and request.adapter:
+            self.adapters.add(Held((request.priority, arrival), key, request.adapter, request))
+        else:
+            self._enter(key, request, arrival, None)
+
+    def admit_adapted(self, check: abc.Callable[[TokenRequest, AdapterTraits], None]) -> abc.Sequence[Upload]:
+        """Takes in the requests whose adapters are ready. The uploads must be queued before the next plan."""
+        assert self.adapters
+        for held, outcome in self.adapters.advance():
+            try:
+                if isinstance(outcome, TokenloomError):
+                    raise outcome.with_traceback(None)
+                check(held.request, outcome.traits)
+                self._enter(held.key, held.request, held.rank[1], outcome)
+            except TokenloomError as error:
+                self._fail(held.key, 0, error)
+                self.adapters.release(held.key)
+        for version in self.adapters.evicted:
+            self.pool.release(self._pinned.pop(version, ()))
+        return self.adapters.uploads
+
+    def _enter(self, key: int, request: TokenRequest, arrival: int, adaptation: Adaptation | None) -> None:
+        virtual, skipped = (adaptation.traits.virtual, adaptation.traits.skipped) if adaptation else (0, 0)
+        anchor, opened = self._rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
+        traits = anchor, opened and opened + skipped
         # With the cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
         salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
-        tiles = tiles_of(request, self.tiles.tile_tokens) if self.tiles else ()
-        sequences = {
-            choice: Sequence(key, request, choice, arrival, salt.encode(), self._stages == 1, traits, tiles)
-            for choice in request.choices
-        }
+        tiles = tiles_of(request, self.tiles.tile_tokens, virtual) if self.tiles else ()
+        common = (arrival, salt.encode(), self._stages == 1, traits, tiles, adaptation)
+        sequences = {choice: Sequence(key, request, choice, *common) for choice in request.choices}
         self._requests[key] = sequences
         self._unfinished += len(sequences)
         leader, *leader.followers = sequences.values()
         bisect.insort(self._waiting, leader, key=_rank)
 
     def abort(self, key: int, choice: int | None = None) -> None:
+        if self.adapters and key not in self._requests:
+            self.adapters.abort(key, choice)
         for sequence in list(self._requests.get(key, {}).values()):
             if choice in (None, sequence.choice):
                 self._retire(sequence)
@@ -109,7 +141,7 @@ class Scheduler:
         slices: list[Slice] = []
         owners, loading = [], self.host.is_loading
         # Single tokens go first, so that a long prompt slows running streams but never stops them.
-        order = sorted(self._running, key=lambda sequence: sequence.pending > 1)
+        order = sorted(self._running, key=_by_adapter if self.adapters else lambda sequence: sequence.pending > 1)
         for sequence in sorted(order, key=loading) if self.host.size else order:
             if slices and self.host.size and loading(sequence):
                 break  # its blocks arrive while the others compute
@@ -166,9 +198,19 @@ class Scheduler:
 
     def _prepare_images(self, tiles: TileCache) -> None:
         for sequence, error in tiles.begin(self._running):
-            refused = isinstance(error, InvalidArgumentError)
-            self.failures.append(TokenEvent(sequence.key, sequence.choice, error=str(error), refused=refused))
+            self._fail(sequence.key, sequence.choice, error)
             self.abort(sequence.key)
+
+    def _fail(self, key: int, choice: int, error: TokenloomError) -> None:
+        refused, stale = isinstance(error, InvalidArgumentError), isinstance(error, StaleAdapterError)
+        self.failures.append(TokenEvent(key, choice, error=str(error), refused=refused, stale=stale))
+
+    def _unpin(self) -> bool:
+        """No request waits for blocks, or loses its own, while idle learned prompts hold some."""
+        idle = [version for version, blocks in self._pinned.items() if self.pool.users(blocks[-1]) == 1]
+        if idle:
+            self.pool.release(self._pinned.pop(idle[0]))
+        return bool(idle)
 
     def _grow(self) -> None:
         """Gives each running sequence a block for its next token, at the cost of the worst-ranked ones."""
@@ -176,7 +218,7 @@ class Scheduler:
             while sequence.blocks and (missing := self._blocks_for(sequence) - len(sequence.blocks)) > 0:
                 if (blocks := self.pool.take(missing)) is not None:
                     sequence.blocks += blocks
-                else:
+                elif not self._unpin():
                     self._preempt(self._running[-1])
 
     def _admit(self) -> None:
@@ -209,8 +251,9 @@ class Scheduler:
     def _place(self, sequence: Sequence) -> bool:
         """Takes blocks for all of a sequence's tokens at once, so that a prompt is not dropped half computed."""
         hits, size = self._find_prefix(sequence), self.limits.block_size
-        if not self.pool.has(self._blocks_for(sequence) - len(hits), hits):
-            return False
+        while not self.pool.has(self._blocks_for(sequence) - len(hits), hits):
+            if not self._unpin():
+                return False
         # Before the taking, whose evictions would push them out.
         swapped = self.host.hold(
             sequence.block_hash(index, size) for index in range(len(hits), sequence.reusable // size)
@@ -220,8 +263,8 @@ class Scheduler:
         self.host.load(sequence, blocks[len(hits) :], swapped)
         sequence.enter(blocks, len(hits) * size, len(swapped) * size)
         if sequence.owes_report and sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
-            self.totals.prompt_tokens += sequence.prompt_length
+            sequence.cached_tokens = max(min(sequence.planned, sequence.prompt_length) - sequence.virtual, 0)
+            self.totals.prompt_tokens += sequence.prompt_length - sequence.virtual
             self.totals.cached_tokens += sequence.cached_tokens
         return True
 
@@ -232,7 +275,11 @@ class Scheduler:
         size = self.limits.block_size
         for index in range(sequence.published // size, computed // size):
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
-        sequence.published = computed
+        sequence.published, whole = computed, sequence.virtual // size
+        if sequence.adaptation and 0 < whole <= computed // size and sequence.adaptation.version not in self._pinned:
+            found = self.pool.find(sequence.block_hash(index, size) for index in range(whole))
+            if blocks := self.pool.take(0, found):
+                self._pinned[sequence.adaptation.version] = blocks
 
     def _release_followers(self, sequence: Sequence) -> None:
         for follower in sequence.followers:
@@ -259,9 +306,17 @@ class Scheduler:
         self._release_followers(sequence)
         choices = self._requests[sequence.key]
         if not self._prefix_cache and len(choices) == 1:  # nobody can find them again, so they are not worth saving
-            self.pool.retract(sequence.blocks)
+            self.pool.retract(sequence.blocks[sequence.virtual // self.limits.block_size :])
         self._vacate(sequence)
         self._unfinished -= 1
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.key]
+            if self.adapters:
+                self.adapters.release(sequence.key)
+
+
+def _by_adapter(sequence: Sequence) -> tuple[bool, int]:
+    """Neighbouring rows of one adapter read its weights once."""
+    longer = sequence.pending > 1
+    return longer, sequence.adaptation.slot if sequence.adaptation and not longer else -1

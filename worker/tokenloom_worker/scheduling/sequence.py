@@ -10,6 +10,7 @@ from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.scheduling.block_pool import hash_block
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
+    Adaptation,
     Draw,
     Features,
     InFlight,
@@ -31,10 +32,10 @@ class Tile:
     number: int  # within the image
 
 
-def tiles_of(request: TokenRequest, tile_tokens: int) -> list[Tile]:
+def tiles_of(request: TokenRequest, tile_tokens: int, virtual: int) -> list[Tile]:
     salt = request.cache_salt.encode()
     return [
-        Tile(start, start + tile_tokens, hash_block(image.digest, [number], salt), image, number)
+        Tile(virtual + start, virtual + start + tile_tokens, hash_block(image.digest, [number], salt), image, number)
         for image in request.images
         for number, start in enumerate(image.tile_starts)
     ]
@@ -51,15 +52,18 @@ class Sequence:
         runs_ahead: bool,
         traits: tuple[int, int],
         tiles: abc.Sequence[Tile],
+        adaptation: Adaptation | None = None,
     ) -> None:
-        self.tiles = tiles
+        self.tiles, self.adaptation = tiles, adaptation
+        self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.anchor, self.open_tokens = traits
         self.key = key
         self.choice = choice
         self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
         self.sampling = request.sampling
-        self.prompt_length = len(request.prompt)
-        self.tokens = array("i", [*request.prompt, *request.choices[choice]])  # a tenth of a list's size
+        self.prompt_length = self.virtual + len(request.prompt)
+        # An array has a tenth of a list's size.
+        self.tokens = array("i", [*[0] * self.virtual, *request.prompt, *request.choices[choice]])
         # The other choices, held back until this one has put the prompt in the cache for them.
         self.followers: list[Sequence] = []
 
@@ -67,9 +71,13 @@ class Sequence:
         self.owes_report = choice == next(iter(request.choices))
         self.cached_tokens: int | None = None
         self._wants_scores = self.owes_report and self.sampling.prompt_logprobs is not None
-        self._scored = 0  # prompt tokens whose scores have been reported
+        self._scored = self.virtual  # prompt tokens whose scores have been reported, or never are
         self._seen: Tally | None = None
-        self._hashes = [hashlib.sha256(salt).digest()]
+        # Blocks of virtual tokens alone hold nothing of the request's, so the salt enters only after them.
+        self._salt, root = hashlib.sha256(salt).digest(), adaptation.version.digest if adaptation else ""
+        if adaptation and not adaptation.traits.ready_made:
+            root += f" {traits} {self.tokens[: self.open_tokens]}"
+        self._hashes = [hashlib.sha256(root.encode()).digest()]
 
         # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally.
         self._most_ahead = (1 if self.sampling.penalizes else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
@@ -100,7 +108,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens may come from the cache: not those whose logits are still wanted."""
-        return max(self._scored - 1, 0) if self._scoring else len(self.tokens) - 1
+        return max(self._scored - 1, self.virtual) if self._scoring else len(self.tokens) - 1
 
     @property
     def hashes(self) -> list[bytes]:
@@ -119,7 +127,8 @@ class Sequence:
         for block in range(len(self._hashes) - 1, index + 1):
             start, end = block * block_size, (block + 1) * block_size
             images = b"".join(hash_block(tile.key, [tile.start]) for tile in self.tiles if start <= tile.start < end)
-            self._hashes.append(hash_block(self._hashes[-1], self.tokens[start:end], images))
+            salt = self._salt if start <= self.virtual < end else b""
+            self._hashes.append(hash_block(self._hashes[-1] + salt, self.tokens[start:end], images))
         return self._hashes[index + 1]
 
     def next_slice(self, length: int, place: InFlight, features: abc.Sequence[Features] = ()) -> Slice:
@@ -134,18 +143,20 @@ class Sequence:
         draw = None
         if length == self.pending:
             if self.sampling.penalizes and not self._seen:
-                self._seen = Tally.of(self.tokens[: self.prompt_length], self.tokens[self.prompt_length :])
+                prompt = self.tokens[self.virtual : self.prompt_length]
+                self._seen = Tally.of(prompt, self.tokens[self.prompt_length :])
             draw = Draw(self.sampling, self.choice, end, self.prompt_length, self._seen and self._seen.copy())
             self._in_flight += 1
             self._last_draw = place
         self.planned = end
-        return Slice(start, tokens, self.blocks[:], draw, scoring, self.anchor, self.open_tokens, features)
+        traits = (self.anchor, self.open_tokens, features, self.adaptation)
+        return Slice(start, tokens, self.blocks[:], draw, scoring, *traits)
 
     def accept(self, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens."""
         scores = result.prompt_logprobs
-        if self._wants_scores and not self._scored:
-            scores = [TokenScore(self.tokens[0], None), *scores]
+        if self._wants_scores and self._scored == self.virtual:
+            scores = [TokenScore(self.tokens[self.virtual], None), *scores]
         self._scored += len(scores)
         if not result.token_ids:
             return TokenEvent(self.key, self.choice, prompt_logprobs=scores) if scores else None

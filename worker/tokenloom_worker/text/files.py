@@ -3,8 +3,9 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tokenloom.errors import StartupError, quote
 from tokenloom.options import EngineOptions
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # The first file that exists decides.
-_READERS = {
+READERS = {
     "tokenizer.json": read_tokenizer_json,
     "tokenizer.model": read_tokenizer_model,
     "ice_text.model": read_ice_text,
@@ -46,6 +47,11 @@ class TextFiles:
     special_tokens: Mapping[str, str]
     eos_token_ids: Sequence[int]
     sampling_defaults: Mapping[str, float]
+    tokens: int = field(default=0, repr=False)  # the tokenizer's highest id, plus 1
+
+    def as_fields(self) -> dict[str, Any]:
+        """Of a `ModelCard`."""
+        return {name: value for name, value in vars(self).items() if name != "tokens"}
 
 
 def read_text_files(
@@ -65,7 +71,7 @@ def read_text_files(
     files = _tokenizer_files(source, config, options, name)
     vocabulary = _read_vocabulary(files)
     if vocabulary is None:
-        lack = f"{files.source.name} has no tokenizer (none of {', '.join(_READERS)})"
+        lack = f"{files.source.name} has no tokenizer (none of {', '.join(READERS)})"
         if options.tokenizer or options.chat_template:
             raise StartupError(f"{lack}; give --tokenizer a folder or a hub name that has one")
         log.warning("%s, so it takes and gives token ids only", lack)
@@ -91,6 +97,7 @@ def read_text_files(
         special_tokens=vocabulary.names,
         eos_token_ids=sorted(ends),
         sampling_defaults=defaults,
+        tokens=max(vocabulary.ids.values(), default=-1) + 1,
     )
 
 
@@ -142,7 +149,7 @@ def _tokenizer_files(source: Source, config: Config, options: EngineOptions, cha
 
 
 def _read_vocabulary(files: TokenizerFiles) -> Vocabulary | None:
-    for file, read in _READERS.items():
+    for file, read in READERS.items():
         if vocabulary := read(files):
             if file != "tokenizer.json" and "auto_map" in files.settings and files.kind not in _KNOWN_CODE:
                 log.warning("%s has tokenizer code of its own, which is not run; ids may differ", files.source.name)

@@ -30,7 +30,7 @@ def open_source(
     if path.is_dir():
         if not (path / folder).is_dir():
             raise StartupError(f"--subfolder is {subfolder!r}, but {model} has no such folder")
-        source = _Folder(model, path)
+        source = Folder(model, path)
     elif path.exists():
         raise StartupError(f"model {model!r} is a file; give the folder that holds config.json")
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
@@ -61,7 +61,7 @@ def read_json(source: Source, file: str) -> dict[str, Any] | None:
     return content
 
 
-class _Folder:
+class Folder:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._path = path

@@ -10,8 +10,6 @@ from tokenloom_worker.models.spec import AttentionSpec, Head, MlpSpec, ModelSpec
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    if "pre_seq_len" in config:
-        raise config.error("pre_seq_len", "null, since a P-tuning prefix cannot be served")
     return _first(config) if "position_encoding_2d" in config or "inner_hidden_size" in config else _later(config)
 
 

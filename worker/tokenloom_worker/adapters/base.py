@@ -1,0 +1,89 @@
+"""The base's own weights, read again from its files when an adapter is defined in terms of them."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.adapters.folding import pieces
+from tokenloom_worker.adapters.modules import Modules, Shape
+from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.formats.coded import CodedFormat
+from tokenloom_worker.weights.formats.restore import restore_rows
+
+
+def stored_name(module: str, modules: Modules, checkpoint: Checkpoint) -> str:
+    """Tied tables may be stored under either name."""
+    if module not in modules.by_token or not modules.names.head.tied:
+        return module
+    stored = (name for name in (module, *modules.by_token) if any(each.startswith(f"{name}.") for each in checkpoint))
+    return next(stored, modules.names.embedding)
+
+
+def stored_rows(checkpoint: Checkpoint, name: str, shape: Shape, rows: range) -> Tensor:
+    own, every = slice(rows.start, rows.stop), slice(0, shape.depth)
+    if shape.transposed:
+        return checkpoint.read(f"{name}.weight", [(every, own)])[0].T.float()
+    return checkpoint.read(f"{name}.weight", [(own, every)])[0].float()
+
+
+class Base:
+    """Any thread may call it. All results are float32."""
+
+    def __init__(self, modules: Modules, format: CodedFormat) -> None:
+        self.modules = modules
+        self._format, self._checkpoint = format, format.checkpoint
+        self._state = self._identity()
+        self._stored = {module: stored_name(module, modules, self._checkpoint) for module in modules.by_token}
+        self._vectors: dict[str, Tensor] = {}
+        self._lock = threading.Lock()
+
+    def rows(self, module: str, rows: range) -> Tensor:
+        """As they are served, so perhaps quantized."""
+        source = self.modules.shapes[self._stored.get(module, module)].source
+        assert source
+        with self._reading():
+            return restore_rows(self._format, source, rows)
+
+    def begins_with(self, module: str, weight: Tensor) -> bool:
+        """Whether the two are equal, in the rows that both have."""
+        name, shape = self._stored.get(module, module), self.modules.shapes[module]
+        if not (outline := self._checkpoint.outline(f"{name}.weight")) or not outline.is_float:
+            return False
+        for rows in pieces(range(min(len(weight), shape.rows)), shape.depth):
+            with self._reading():
+                stored = stored_rows(self._checkpoint, name, shape, rows)
+                if not torch.equal(stored, weight[rows.start : rows.stop].float()):
+                    return False
+        return True
+
+    def gain(self, module: str) -> Tensor:
+        """Of a norm."""
+        has_gain = self.modules.spec.norm.gain or self.modules.shapes[module].rows != self.modules.spec.hidden_size
+        return self._vector(f"{module}.weight") if has_gain else torch.ones(self.modules.shapes[module].rows)
+
+    def bias(self, module: str) -> Tensor:
+        shape, name = self.modules.shapes[module], f"{module}.bias"
+        return self._vector(name) if shape.bias or name in self._checkpoint else torch.zeros(shape.rows)
+
+    def _vector(self, name: str) -> Tensor:
+        if name not in self._vectors:
+            with self._reading():
+                self._vectors[name] = self._checkpoint.read(name)[0].to(torch.float32, copy=True)
+        return self._vectors[name]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        with self._lock:
+            if self._identity() != self._state:
+                raise StartupError("it needs the base's weights, whose files have changed since this worker started")
+            yield
+
+    def _identity(self) -> list[tuple[int, int, int]] | None:
+        with contextlib.suppress(OSError):
+            return [(each.st_size, each.st_ino, each.st_mtime_ns) for each in map(os.stat, self._checkpoint.paths)]
+        return None

@@ -1,0 +1,102 @@
+"""An adapter's folder. Files are read, not mapped: one that is overwritten while mapped would kill the worker."""
+
+import contextlib
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.text.files import READERS
+from tokenloom_worker.weights.hub import HubSettings
+from tokenloom_worker.weights.source import Folder, open_source
+
+CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # where ChatGLM's P-tuning saves
+PREFIX_ENCODER = "transformer.prefix_encoder."
+VOCABULARY = (*READERS, "merges.txt")
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER = (*VOCABULARY, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEXT = (*TOKENIZER, *TEMPLATES, "generation_config.json")
+_ALL = (CONFIG, "config.json", *PEFT_WEIGHTS, *MODEL_WEIGHTS, *TEXT)
+
+State = dict[str, tuple[int, int, int, int]]  # of each file that exists; the first number is its size
+
+
+@dataclass(frozen=True)
+class AdapterFolder:
+    name: str  # for messages, which clients see
+    path: Path
+
+    @property
+    def source(self) -> Folder:
+        return Folder(self.name, self.path)
+
+    def state(self) -> State:
+        """It changes whenever a file does."""
+        state = {}
+        with contextlib.suppress(OSError), os.scandir(self.path) as entries:
+            for entry in entries:
+                if entry.name in _ALL:
+                    status = entry.stat()
+                    state[entry.name] = (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        return state
+
+    def digest(self, files: Iterable[str]) -> str:
+        digest = hashlib.sha256()
+        for file in sorted(files):
+            with self._open(file) as opened:
+                digest.update(file.encode() + hashlib.file_digest(opened, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+    def tensors(self, file: str) -> dict[str, Tensor]:
+        """A pickle is read weights-only, so it runs no code."""
+        with self._open(file) as opened:
+            content = opened.read()
+        if content.startswith(b"version https://git-lfs"):
+            raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
+        try:
+            if file.endswith(".safetensors"):
+                return safetensors.torch.load(content)
+            tensors = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+        except Exception as error:  # the libraries have no one type for this
+            reason = str(error).partition(". ")[0][:100] or type(error).__name__
+            raise StartupError(f"{file} is cut short, or holds more than weights ({reason})") from None
+        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+            raise StartupError(f"{file} must hold tensors by name")
+        return {str(name): tensor.detach() for name, tensor in tensors.items()}
+
+    @contextlib.contextmanager
+    def _open(self, file: str) -> Iterator[io.BufferedReader]:
+        try:
+            if not (self.path / file).is_file():  # opening a pipe would never end
+                raise StartupError(f"{file} is not a file")
+            with (self.path / file).open("rb") as opened:
+                yield opened
+        except OSError as error:
+            raise StartupError(f"cannot read {file}: {error.strerror}") from None
+
+
+def fetch_adapter(name: str, place: str, hub: HubSettings, subfolder: str | None = None) -> AdapterFolder:
+    """`place` is a folder or a hub name, whose files are downloaded now."""
+    try:
+        source = open_source(place, hub, subfolder, first=CONFIG)
+    except StartupError as error:
+        try:
+            source = open_source(place, hub, subfolder)  # ChatGLM's P-tuning has only a config.json
+        except StartupError:
+            raise error from None
+    peft = source.find(CONFIG, essential=True)
+    if not (config := peft or source.find("config.json")):
+        raise StartupError(f"{source.name} is no adapter: it has no {CONFIG}")
+    next(filter(source.find, PEFT_WEIGHTS if peft else MODEL_WEIGHTS), None)
+    for file in TEXT:
+        source.find(file)
+    return AdapterFolder(name, config.parent)

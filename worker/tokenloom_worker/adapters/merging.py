@@ -1,0 +1,119 @@
+"""A checkpoint with a LoRA worked into its weights as they are read, and so before they are quantized."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom_worker.adapters.base import stored_name, stored_rows
+from tokenloom_worker.adapters.files import AdapterFolder, fetch_adapter
+from tokenloom_worker.adapters.folding import Folding, pieces
+from tokenloom_worker.adapters.modules import Modules
+from tokenloom_worker.adapters.reading import import_peft, read_adapter
+from tokenloom_worker.adapters.text import TextReader, count_tokens
+from tokenloom_worker.adapters.tuning import Edit, Tuning
+from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes
+from tokenloom_worker.weights.hub import HubSettings
+
+
+@dataclass(frozen=True)
+class Merge:
+    folder: AdapterFolder
+    tuning: Tuning
+    digest: str
+    modules: Modules  # of the base
+    vocab_size: int
+
+
+def read_merge(options: EngineOptions, modules: Modules, text: TextReader) -> Merge:
+    assert options.merge_adapter
+    import_peft()
+    try:
+        name, hub = options.merge_adapter, replace(HubSettings.of(options), revision=None)
+        folder = fetch_adapter(name, name, hub)
+        tuning, digest = read_adapter(folder, folder.state(), modules)
+        if tuning.kind != "lora":
+            raise StartupError(f"it is a learned {tuning.kind}, which changes no weight; give it as MODEL or --adapter")
+        base = text.read()
+        own = text.under(folder.source, base).read()
+    except StartupError as error:
+        raise StartupError(f"--merge-adapter cannot be used: {error}") from None
+    return Merge(folder, tuning, digest, modules, count_tokens(tuning.vocab_size, own, base, modules.spec.vocab_size))
+
+
+class MergedCheckpoint:
+    """It has a head of its own whenever the adapter touches either table. The loader ties them again if they match."""
+
+    def __init__(self, base: Checkpoint, merge: Merge) -> None:
+        own = [merge.folder.path / file for file in sorted(merge.folder.state())]
+        self.dtype, self.paths = base.dtype, [*base.paths, *own]
+        self._base, self._merge = base, merge
+        modules, self._edits = merge.modules, dict(merge.tuning.edits)
+        if merge.vocab_size != modules.spec.vocab_size or not self._edits.keys().isdisjoint(modules.by_token):
+            self._edits = dict.fromkeys(modules.by_token, Edit()) | self._edits
+        self._stored = {module: stored_name(module, modules, base) for module in self._edits}
+        self._foldings: dict[str, Folding] = {}
+        for module, edit in self._edits.items():
+            shape, stored = modules.shapes[module], self._stored[module]
+            outline = base.outline(f"{stored}.weight")
+            if shape.kind != "norm" and not (outline and outline.is_float):
+                raise StartupError(f"--merge-adapter needs {module} in floats; a quantized checkpoint takes --adapter")
+            if edit.extra_bias is not None and not shape.bias:
+                raise StartupError(f"--merge-adapter cannot give {module} a bias (lora_bias); --adapter can")
+            self._foldings[module] = Folding(edit, shape, partial(stored_rows, base, stored, shape))
+
+    @property
+    def checksums(self) -> dict[str, int]:
+        return {**self._base.checksums, "merged adapter": int(self._merge.digest[:15], 16)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._base or self.outline(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._base, *(f"{each}.weight" for each in self._edits)]))
+
+    def outline(self, name: str) -> Outline | None:
+        module = name.rpartition(".")[0]
+        outline = self._base.outline(self._base_name(name))
+        if outline and module in self._merge.modules.by_token:
+            return replace(outline, shape=(self._merge.vocab_size, *outline.shape[1:]))
+        return outline
+
+    def expect(self, shapes: Shapes) -> None:
+        modules, stored = self._merge.modules, {}
+        for name, shape in shapes.items():
+            grown = name.rpartition(".")[0] in modules.by_token and isinstance(shape, tuple)
+            stored[self._base_name(name)] = (modules.spec.vocab_size, *shape[1:]) if grown else shape  # type: ignore[index]
+        self._base.expect(stored)
+
+    def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
+        module, _, kind = name.rpartition(".")
+        if module not in self._edits or kind not in ("weight", "bias"):
+            return self._base.read(name, regions)
+        folding, edit = self._foldings[module], self._edits[module]
+        rows = self._merge.vocab_size if module in self._merge.modules.by_token else folding.shape.rows
+        if kind == "weight" and folding.shape.kind != "norm":
+            return [self._weight(folding, rows, region) for region in regions]
+        own = edit.bias if kind == "bias" else edit.weight
+        vector = (self._base.read(name)[0] if own is None else own).to(torch.float32, copy=True)
+        vector = torch.cat([vector, vector.mean().expand(max(rows - len(vector), 0))])
+        if kind == "bias" and edit.extra_bias is not None:
+            vector[: len(edit.extra_bias)] += edit.scale * edit.extra_bias
+        return [vector[:rows][region] for region in regions]
+
+    def _weight(self, folding: Folding, count: int, region: Region) -> Tensor:
+        whole = (*region, slice(None), slice(None))[:2]
+        rows, columns = whole[::-1] if folding.shape.transposed else whole
+        weight = torch.empty(len(range(count)[rows]), len(range(folding.shape.depth)[columns]))
+        first = range(count)[rows].start
+        for piece in pieces(range(count)[rows], folding.shape.depth):
+            weight[piece.start - first : piece.stop - first] = folding.merged(piece)[:, columns]
+        return weight.T if folding.shape.transposed else weight
+
+    def _base_name(self, name: str) -> str:
+        module, _, kind = name.rpartition(".")
+        return f"{self._stored.get(module, module)}.{kind}" if kind == "weight" else name

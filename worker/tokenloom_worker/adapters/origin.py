@@ -1,0 +1,48 @@
+"""Finds the base when MODEL is an adapter."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tokenloom.errors import StartupError
+from tokenloom.options import EngineOptions
+from tokenloom_worker.adapters.files import CONFIG, MODEL_WEIGHTS, PREFIX_ENCODER, AdapterFolder, fetch_adapter
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.hub import HubSettings
+from tokenloom_worker.weights.source import Source, open_source, read_json
+
+
+def open_model(options: EngineOptions) -> tuple[Source, AdapterFolder | None]:
+    """The files of the model or of its base; and MODEL's own, if it is an adapter."""
+    hub = HubSettings.of(options)
+    try:
+        source = open_source(options.model, hub, options.subfolder)
+    except StartupError as error:
+        try:
+            source = open_source(options.model, hub, options.subfolder, first=CONFIG)
+        except StartupError:
+            raise error from None
+    config = Config(read_json(source, "config.json") or {})
+    if "pre_seq_len" in config:
+        names = (name for file in find_weight_files(source, options.variant) for name in file.outlines())
+        key = "_name_or_path" if all(name.startswith(PREFIX_ENCODER) for name in names) else None
+    elif (not config.values or _lacks_weights(source, options)) and source.find(CONFIG):
+        config, key = Config(read_json(source, CONFIG) or {}, CONFIG), "base_model_name_or_path"
+    else:
+        return source, None
+    adapter = fetch_adapter(options.served_model_name or options.model, options.model, hub, options.subfolder)
+    if key is None:  # the checkpoint holds its base too
+        return source, adapter
+    other = "; or serve the base, and give this as --adapter"
+    if not isinstance(base := config.values.get(key), str) or not base:
+        raise config.error(key, f"the name of its base{other}")
+    try:
+        return open_source(base, replace(hub, revision=config.values.get("revision"))), adapter
+    except StartupError as error:
+        raise StartupError(f"{options.model} is an adapter whose base cannot be opened: {error}{other}") from None
+
+
+def _lacks_weights(source: Source, options: EngineOptions) -> bool:
+    """Some trainers save the base's config.json beside the adapter. Asking the hub would slow every start."""
+    own = (name for file in MODEL_WEIGHTS for name in (file, f"{file}.index.json"))
+    return Path(options.model).expanduser().is_dir() and not any(map(source.find, own))

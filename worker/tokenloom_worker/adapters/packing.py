@@ -1,0 +1,152 @@
+"""Cuts an adapter into each rank's share, in the order in which that rank holds the base."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom_worker.adapters.effects import Effect
+from tokenloom_worker.adapters.modules import Modules
+from tokenloom_worker.adapters.tuning import Tuning
+from tokenloom_worker.models.parts import NormSource
+from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.sites import Place, find_places
+from tokenloom_worker.ops.adapters import FIELDS, LINE, Change, Packer
+from tokenloom_worker.scheduling.adapter_queue import Packed
+from tokenloom_worker.scheduling.plan import AdapterTraits
+from tokenloom_worker.weights.linear import LinearSource
+
+Rows = range | Tensor  # of a module
+_Entry = tuple[Sequence[Change | None], Tensor | None, Tensor | None]  # the arguments of `Packer.entry`
+
+
+class Packing:
+    def __init__(self, modules: Modules, shares: Sequence[Share], dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._ranks = [_Rank.of(modules, share) for share in shares]
+
+    def pack(self, tuning: Tuning, effects: Mapping[str, Effect], traits: AdapterTraits) -> Packed:
+        ranks = [rank.pack(tuning, effects, self.dtype) for rank in self._ranks]
+        nbytes = sum(array.nbytes for arrays in ranks for array in arrays)
+        return Packed(traits, max(len(words) for words, _ in ranks) // LINE, nbytes, ranks)
+
+
+@dataclass(frozen=True)
+class _Rank:
+    modules: Modules
+    share: Share
+    places: Mapping[str, Place]
+    members: Mapping[str, Sequence[tuple[str, Rows]]]  # of each place with a matrix or a table
+
+    @staticmethod
+    def of(modules: Modules, share: Share) -> "_Rank":
+        places = find_places(modules.spec, modules.names, share)
+        sources = {name: place.source for name, place in places.items() if isinstance(place.source, LinearSource)}
+        return _Rank(modules, share, places, {name: _members(source) for name, source in sources.items()})
+
+    def pack(self, tuning: Tuning, effects: Mapping[str, Effect], dtype: torch.dtype) -> tuple[Any, Any]:
+        packer, entries = Packer(dtype), np.zeros((len(self.places), FIELDS), np.int32)
+        for index, (name, place) in enumerate(self.places.items()):
+            if place.source is None:
+                entry = self._own_rows(name, tuning, effects)
+            elif effects.keys().isdisjoint(place.source.modules):
+                continue
+            elif isinstance(place.source, NormSource):
+                entry = _norm(place, place.source, effects)
+            elif place.first is None:
+                entry = self._matrix(name, place.source, effects)
+            else:
+                entry = self._table(name, effects)
+            entries[index] = packer.entry(*entry)
+        return packer.words().numpy(), entries
+
+    def _matrix(self, name: str, source: LinearSource, effects: Mapping[str, Effect]) -> _Entry:
+        members = [(effects.get(module, Effect()), rows) for module, rows in self.members[name]]
+        columns = slice(source.inputs.start, source.inputs.stop)
+        parts: list[Change | None] = []
+        for effect, rows in members:
+            if effect.weight is not None and len(rows):
+                parts.append(Change(_take(effect.weight, rows)[:, columns]))
+            elif effect.left is not None and effect.right is not None and len(rows):
+                parts.append(Change(_take(effect.left, rows), effect.right[:, columns]))
+            else:
+                parts.append(None)
+        if name == "head":
+            effect, known = members[0][0], self.modules.spec.vocab_size
+            added = self.share.vocabulary[len(members[0][1]) :]
+            rows = range(added.start - known, added.stop - known)
+            parts.append(Change(_take(effect.added, rows)) if effect.added is not None and added else None)
+            members = [(effect, self.share.vocabulary)]
+        scale = _joined([(effect.scale, rows) for effect, rows in members], 1)
+        # Ranks that divide the inputs sum their results, so only the first of them shifts.
+        shift = _joined([(effect.shift, rows) for effect, rows in members], 0) if columns.start == 0 else None
+        return parts, scale, shift
+
+    def _table(self, name: str, effects: Mapping[str, Effect]) -> _Entry:
+        [(module, rows)] = self.members[name]
+        effect = effects[module]
+        if effect.weight is not None and len(rows):
+            return [Change(_take(effect.weight, rows).T)], None, None
+        if effect.left is not None and effect.right is not None and len(rows):
+            return [Change(effect.right.T, _take(effect.left, rows).T)], effect.scale, None
+        return [], None, None
+
+    def _own_rows(self, name: str, tuning: Tuning, effects: Mapping[str, Effect]) -> _Entry:
+        if name.endswith("prefix"):
+            layer = int(name.partition(".")[0])
+            return [] if tuning.prefix is None else [None, Change(self._prefix(tuning.prefix, layer).T)], None, None
+        rows = tuning.prompt if name == "prompt" else effects.get(self.modules.names.embedding, Effect()).added
+        return [] if rows is None else [Change(rows.T)], None, None
+
+    def _prefix(self, prefix: Tensor, layer: int) -> Tensor:  # [virtual tokens, keys and values]
+        heads, rotary, qkv = self.share.kv_heads, self.modules.spec.rotary, self.places[f"{layer}.qkv"].source
+        own = prefix[:, layer, :, heads.start : heads.stop].to(torch.float32, copy=True)
+        if rotary:  # at position 0 the rotary op only scales
+            own[:, 0, :, : rotary.size] /= rotary.amplitude
+        assert isinstance(qkv, LinearSource)
+        own, queries = own.flatten(1), qkv.width - own[0].numel()
+        return own if qkv.order is None else own[:, qkv.order[queries:] - queries]
+
+
+def _members(source: LinearSource) -> list[tuple[str, Rows]]:
+    members: list[tuple[str, Rows]] = []
+    for member in source.apart():
+        [module] = member.modules
+        if member.order is None and len(member.outputs) == 1:
+            members.append((module, member.outputs[0]))
+        else:
+            rows = torch.cat([torch.arange(each.start, each.stop) for each in member.outputs])
+            members.append((module, rows if member.order is None else rows[member.order]))
+    return members or [(next(iter(source.modules)), range(0))]  # a share of added tokens alone
+
+
+def _norm(place: Place, source: NormSource, effects: Mapping[str, Effect]) -> _Entry:
+    """Past its modules, a norm of heads copies the values."""
+    members = [(effects.get(module, Effect()), range(source.size)) for module in source.modules]
+    members.append((Effect(), range(place.widths[0] - source.size * len(members))))
+    shift = _joined([(effect.shift, rows) for effect, rows in members], 0)
+    scale = _joined([(effect.scale, rows) for effect, rows in members], 1)
+    return [], scale, None if shift is None else shift * (source.factor or 1)
+
+
+def _take(tensor: Tensor, rows: Rows, filler: float = 0) -> Tensor:
+    if isinstance(rows, Tensor):
+        return tensor[rows]
+    own = tensor[rows.start : rows.stop]
+    return (
+        own if len(own) == len(rows) else torch.cat([own, own.new_full((len(rows) - len(own), *own.shape[1:]), filler)])
+    )
+
+
+def _joined(vectors: Sequence[tuple[Tensor | None, Rows]], filler: float) -> Tensor | None:
+    if all(vector is None for vector, _ in vectors):
+        return None
+    return torch.cat(
+        [
+            torch.full((len(rows),), float(filler)) if vector is None else _take(vector.float(), rows, filler)
+            for vector, rows in vectors
+        ]
+    )

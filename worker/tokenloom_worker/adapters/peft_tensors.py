@@ -1,0 +1,138 @@
+"""Gives each tensor that peft saved its place in the base. One without a place fails the adapter."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom_worker.adapters.files import CONFIG
+from tokenloom_worker.adapters.modules import Modules, Shape
+from tokenloom_worker.adapters.tuning import Edit, Tuning
+from tokenloom_worker.models.config import Config
+
+_NAME = re.compile(
+    r"(?:base_model\.model\.|base_model\.)?(.+?)\."
+    r"(lora_A\.weight|lora_B\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?"
+    r"|(?:base_layer\.|modules_to_save\.|original_module\.)?(?:weight|bias))"
+)
+_LISTED = 5
+
+
+def read_tuning(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
+    """`config` is peft's."""
+    rest, spec = dict(tensors), modules.spec
+    if config.peft_type == "LORA":
+        return _read_edits(config, rest, modules)
+    if (learned := rest.pop("prompt_embeddings", None)) is None:
+        raise StartupError("the tensor prompt_embeddings is missing")
+    count = Config({"num_virtual_tokens": config.num_virtual_tokens}, CONFIG).count("num_virtual_tokens")
+    tuning = _read_edits(config, rest, modules) if rest else Tuning()
+    if config.peft_type == "PREFIX_TUNING":
+        return replace(tuning, prefix=as_prefix("prompt_embeddings", learned, count, modules))
+    require_shape("prompt_embeddings", learned, count, spec.embedding_size or spec.hidden_size)
+    return replace(tuning, prompt=learned)
+
+
+def as_prefix(name: str, tensor: Tensor, count: int, modules: Modules) -> Tensor:
+    layers, attention = modules.spec.layers, modules.spec.attention
+    require_shape(name, tensor, count, layers * 2 * attention.kv_heads * attention.head_size)
+    return tensor.reshape(count, layers, 2, attention.kv_heads, attention.head_size)
+
+
+def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise StartupError(f"the tensor {name} is {list(tensor.shape)}, not {list(shape)}; is it for another base?")
+
+
+def _read_edits(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
+    grouped: defaultdict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    strays = []
+    for name, tensor in tensors.items():
+        if (match := _NAME.fullmatch(name)) and (module := modules.find(match[1])):
+            grouped[module, match[1]][match[2]] = tensor
+        else:
+            strays.append(name)
+    if strays or not grouped:
+        more = f", and {len(strays) - _LISTED} more" if len(strays) > _LISTED else ""
+        listed = f"this model has no place for {', '.join(sorted(strays)[:_LISTED])}{more}"
+        raise StartupError(listed if strays else "its weight file holds no tensors")
+
+    edits, vocab_size = {}, None
+    for (module, path), own in grouped.items():
+        shape = modules.shapes[module]
+        if module in modules.by_token:
+            vocab_size = vocab_size or _count_tokens(own)
+            shape = replace(shape, rows=vocab_size or shape.rows)
+        edits[module] = _read_edit(config, path, own, shape)
+    if modules.names.head.tied:
+        _follow_ties(config, edits, dict(grouped.keys()), modules)
+    return Tuning(edits, vocab_size)
+
+
+def _count_tokens(own: Mapping[str, Tensor]) -> int | None:
+    axes = {"weight": 0, "base_layer.weight": 0, "lora_B.weight": 0, "lora_embedding_A": 1}
+    return next((own[kind].shape[axis] for kind, axis in axes.items() if kind in own and own[kind].ndim == 2), None)
+
+
+def _read_edit(config: Any, path: str, own: dict[str, Tensor], shape: Shape) -> Edit:
+    def take(*kinds: str, size: tuple[int, ...], needed: bool = False) -> Tensor | None:
+        """The first kind that is there. The others are copies of it, or of what it replaces."""
+        found = [(kind, own.pop(kind)) for kind in kinds if kind in own]
+        if needed and not found:
+            raise StartupError(f"the tensor {path}.{kinds[0]} is missing")
+        for kind, tensor in found:
+            require_shape(f"{path}.{kind}", tensor, *size)
+        return found[0][1] if found else None
+
+    rows, depth, table = shape.rows, shape.depth, shape.kind == "table"
+    wrapped = ("modules_to_save.", "", "base_layer.", "original_module.")
+    size = (rows,) if shape.kind == "norm" else (depth, rows) if shape.transposed else (rows, depth)
+    weight = take(*(f"{each}weight" for each in wrapped), size=size)
+    bias = take(*(f"{each}bias" for each in wrapped), size=(rows,)) if shape.bias else None
+    edit = Edit(weight.T if weight is not None and shape.transposed else weight, bias)
+    if own and config.peft_type == "LORA" and shape.kind != "norm" and any("lora_" in kind for kind in own):
+        rank, scale = _scaling(config, path)
+        if table:
+            down = take("lora_embedding_A", size=(rank, rows), needed=True)
+            up = take("lora_embedding_B", size=(depth, rank), needed=True)
+            assert down is not None and up is not None  # noqa: PT018
+            edit = replace(edit, left=down.T, right=up.T, scale=scale)
+        else:
+            right = take("lora_A.weight", size=(rank, depth), needed=True)
+            left, extra = take("lora_B.weight", size=(rows, rank), needed=True), take("lora_B.bias", size=(rows,))
+            edit = replace(edit, left=left, right=right, scale=scale, extra_bias=extra)
+        if config.use_dora:
+            kinds = ("lora_magnitude_vector", "lora_magnitude_vector.weight")
+            edit = replace(edit, magnitude=take(*kinds, size=(depth if table else rows,), needed=True))
+    if own:
+        raise StartupError(f"neither this model nor {CONFIG} has a place for {path}.{min(own)}")
+    return edit
+
+
+def _scaling(config: Any, path: str) -> tuple[int, float]:
+    from peft.utils.other import get_pattern_key
+
+    def overridden(name: str, default: object) -> Config:
+        try:
+            pattern = getattr(config, name)
+            return Config({name: pattern.get(get_pattern_key(list(pattern), path), default)}, CONFIG)
+        except (re.error, AttributeError, TypeError) as error:
+            raise StartupError(f"{name} in {CONFIG} must map regular expressions to numbers ({error})") from None
+
+    usual = Config({"r": config.r, "lora_alpha": config.lora_alpha, "use_rslora": config.use_rslora}, CONFIG)
+    rank = overridden("rank_pattern", usual.count("r")).count("rank_pattern")
+    alpha = overridden("alpha_pattern", usual.number("lora_alpha")).number("alpha_pattern")
+    return rank, alpha / (rank**0.5 if usual.flag("use_rslora", False) else rank)
+
+
+def _follow_ties(config: Any, edits: dict[str, Edit], paths: Mapping[str, str], modules: Modules) -> None:
+    """In peft the two stay one tensor, unless modules_to_save has made a copy of one."""
+    copied = tuple(map(str, config.modules_to_save or ()))
+    for saved, other in (modules.by_token, modules.by_token[::-1]):
+        weight, edit = edits.get(saved, Edit()).weight, edits.get(other, Edit())
+        if weight is not None and edit.weight is None and not paths[saved].endswith(copied):
+            edits[other] = replace(edit, weight=weight)
