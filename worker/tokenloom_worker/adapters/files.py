@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.text.files import READERS
 from tokenloom_worker.weights.hub import HubSettings
-from tokenloom_worker.weights.source import Folder, open_source
+from tokenloom_worker.weights.source import Folder, open_source, read_json
 
 CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -43,8 +43,8 @@ class AdapterFolder:
         """It changes whenever a file does."""
         state = {}
         with contextlib.suppress(OSError), os.scandir(self.path) as entries:
-            for entry in entries:
-                if entry.name in _ALL:
+            for entry in (entry for entry in entries if entry.name in _ALL):
+                with contextlib.suppress(OSError):  # a link to nothing
                     status = entry.stat()
                     state[entry.name] = (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
         return state
@@ -94,7 +94,8 @@ def fetch_adapter(name: str, place: str, hub: HubSettings, subfolder: str | None
         except StartupError:
             raise error from None
     peft = source.find(CONFIG, essential=True)
-    if not (config := peft or source.find("config.json")):
+    p_tuned = not peft and (read_json(source, "config.json") or {}).get("pre_seq_len")
+    if not (config := source.find("config.json") if p_tuned else peft):
         raise StartupError(f"{source.name} is no adapter: it has no {CONFIG}")
     next(filter(source.find, PEFT_WEIGHTS if peft else MODEL_WEIGHTS), None)
     for file in TEXT:

@@ -34,8 +34,8 @@ class Registry:
         names = set(self.named)
         if self._folder:
             with contextlib.suppress(OSError), os.scandir(self._folder) as entries:
-                plain = (entry for entry in entries if _is_name(entry.name) and entry.is_dir())
-                names.update(entry.name for entry in plain if not entry.is_symlink() or self._inside(entry.name))
+                found = (each for each in entries if (self._inside(each.name) if each.is_symlink() else each.is_dir()))
+                names.update(each.name for each in found if _is_name(each.name))
         return sorted(names)
 
     def find(self, name: str) -> AdapterFolder:
