@@ -43,7 +43,9 @@ def save_adapters(model: str, folder: Path, count: int) -> list[str]:
         (own := folder / str(index)).mkdir()
         shutil.copy(folder / ".first/adapter_config.json", own)
         parts = pool[index:][: sum(sizes)].split(sizes)
-        save_file({name: part.view(shapes[name]).clone() for name, part in zip(shapes, parts, strict=True)}, own / _WEIGHTS)
+        save_file(
+            {name: part.view(shapes[name]).clone() for name, part in zip(shapes, parts, strict=True)}, own / _WEIGHTS
+        )
     return [str(index) for index in range(count)]
 
 
@@ -81,7 +83,9 @@ def peft_contender(model: str, folder: Path, names: Sequence[str], dtype: str) -
 def compare_batch(model: str, folder: Path, names: Sequence[str], repeats: int) -> None:
     with serve(model, f"--adapter-dir={folder}") as adapted, serve(model) as plain:
         ours = Contender("tokenloom", f"{len(names)} adapters", partial(served_seconds, adapted, names))
-        base = Contender("the base model", "a worker without adapters", partial(served_seconds, plain, [""] * len(names)))
+        base = Contender(
+            "the base model", "a worker without adapters", partial(served_seconds, plain, [""] * len(names))
+        )
         peers = [peft_contender(model, folder, names, dtype) for dtype in ("float32", "bfloat16")]
         results = turns.measure([ours, base, *peers], BATCH, repeats, BATCH.quarter)
     print(*turns.HEADER, *turns.table_rows("batch", results, ours), sep="\n")

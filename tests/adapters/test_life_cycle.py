@@ -33,7 +33,9 @@ def base(tmp_path_factory):
 def saved(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("saved")
     configs = {"a": lora(), "b": lora(), "wide": lora("all-linear", r=64, use_dora=True), "q": lora(["q_proj"])}
-    for seed, (name, config) in enumerate((configs | {"prefix": prefix_tuning(40), "prompt": prompt_tuning(40)}).items()):
+    for seed, (name, config) in enumerate(
+        (configs | {"prefix": prefix_tuning(40), "prompt": prompt_tuning(40)}).items()
+    ):
         save_adapter(folder / name, base, config, seed)
     return folder
 
@@ -99,7 +101,9 @@ def test_streams_go_on_while_an_adapter_is_read(serving, alone, monkeypatch):
     assert events[-1].finish_reason
     assert (engine.scheduler.load.waiting, engine.adapters.use.waiting) == (1, {"a"})
     may_end.set()
-    assert [token for events in iter(engine.step, None) for each in events for token in each.token_ids] == alone["a"].tokens
+    assert [token for events in iter(engine.step, None) for each in events for token in each.token_ids] == alone[
+        "a"
+    ].tokens
 
 
 def test_both_caches_keep_to_their_sizes(serving, alone):
@@ -110,9 +114,13 @@ def test_both_caches_keep_to_their_sizes(serving, alone):
     assert 0 < use.device_bytes <= 100 << 10
     assert 0 < use.host_bytes <= 180 << 10
     assert use.evictions
-    with pytest.raises(InvalidArgumentError, match=r"'wide' cannot be served: it needs .* --adapter-host-memory is 180"):
+    with pytest.raises(
+        InvalidArgumentError, match=r"'wide' cannot be served: it needs .* --adapter-host-memory is 180"
+    ):
         ask(engine, "wide")
-    assert "--adapter-memory is 100" in ask(serving(adapter_memory=100 << 10, adapter_host_memory=9 << 20), "wide").error
+    assert (
+        "--adapter-memory is 100" in ask(serving(adapter_memory=100 << 10, adapter_host_memory=9 << 20), "wide").error
+    )
 
 
 def test_the_plan_has_what_a_worker_sets_aside(serving, base, saved):
@@ -167,7 +175,9 @@ BREAKS = {
         (folder / WEIGHTS).unlink() or torch.save({Q_A: Code()}, folder / "adapter_model.bin")
     ),
     "holds no tensors": tensors(lambda _: {}),
-    "no place for base_model.model.score.weight": tensors(lambda own: own | {"base_model.model.score.weight": own[Q_A] + 0}),
+    "no place for base_model.model.score.weight": tensors(
+        lambda own: own | {"base_model.model.score.weight": own[Q_A] + 0}
+    ),
     r"layers\.2": tensors(lambda own: {name.replace(".1.", ".2."): each for name, each in own.items()}),
     r"q_proj.lora_A.weight is missing": tensors(lambda own: {name: own[name] for name in own if name != Q_A}),
     r"is \[8, 95\], not \[8, 96\]; is it for another base": tensors(lambda own: own | {Q_A: own[Q_A][:, 1:].clone()}),
@@ -215,7 +225,19 @@ def test_a_name_cannot_leave_the_folder(serving, saved, tmp_path):
     (folder / "escape").symlink_to(tmp_path / "outside")
     (folder / "latest").symlink_to("b")
     (folder / "loop").symlink_to("loop")
-    for name in ("../outside", str(tmp_path / "outside"), "escape", ".", "..", "", "a/", "a\0", ".arriving", "loop", "x" * 999):
+    for name in (
+        "../outside",
+        str(tmp_path / "outside"),
+        "escape",
+        ".",
+        "..",
+        "",
+        "a/",
+        "a\0",
+        ".arriving",
+        "loop",
+        "x" * 999,
+    ):
         with pytest.raises(NotFoundError):
             engine.adapters.describe(name)
     assert engine.adapters.names() == ["a", "b", "latest", "prefix", "prompt", "q", "wide"]
@@ -263,7 +285,9 @@ def test_an_adapter_as_the_model_finds_its_base_and_outlives_its_files(base, sav
     folder = shutil.copytree(saved / "a", tmp_path / "a")
     shutil.copy(base / "config.json", folder)  # as some trainers do
     engine = engine_for(folder)
-    assert len({engine.card.fingerprint, engine_for(saved / "b").card.fingerprint, engine_for(base).card.fingerprint}) == 3
+    assert (
+        len({engine.card.fingerprint, engine_for(saved / "b").card.fingerprint, engine_for(base).card.fingerprint}) == 3
+    )
     edit_json(folder / CONFIG, base_model_name_or_path="/no/such/base")
     assert (run(engine, ASK), engine.card.name, engine.adapters) == ([alone["a"]], str(folder), None)
     with pytest.raises(StartupError, match=r"is an adapter whose base cannot be opened: .*/no/such/base.* --adapter"):

@@ -33,7 +33,9 @@ def test_lora_dora_and_a_prefix_on_nf4_give_the_logprobs_of_peft_on_bitsandbytes
         for name, oracle in oracles.items():
             for engine in (at_load, stored):
                 assert_matches_oracle(With(engine, name), oracle, PROMPTS, 3)
-    with pytest.raises(StartupError, match=r"--merge-adapter needs \S+ in floats; a quantized checkpoint takes --adapter"):
+    with pytest.raises(
+        StartupError, match=r"--merge-adapter needs \S+ in floats; a quantized checkpoint takes --adapter"
+    ):
         engine_for(tmp_path / "nf4", merge_adapter=str(adapters / "lora"))
 
 
@@ -46,7 +48,9 @@ def test_an_adapter_is_merged_before_quantization_and_the_weight_cache_knows_whi
 
     for seed in range(2):
         save_adapter(tmp_path / "a", base, lora("all-linear"), seed)
-        peft.PeftModel.from_pretrained(load_oracle(base), tmp_path / "a").merge_and_unload().save_pretrained(tmp_path / "m")
+        peft.PeftModel.from_pretrained(load_oracle(base), tmp_path / "a").merge_and_unload().save_pretrained(
+            tmp_path / "m"
+        )
         merged = scores(base, merge_adapter=str(tmp_path / "a"))
         torch.testing.assert_close(merged, scores(tmp_path / "m"), rtol=0, atol=5e-3)
         assert (merged - scores(base, adapter=(f"a={tmp_path / 'a'}",))).abs().max() > 0.5

@@ -45,4 +45,6 @@ def test_it_gives_pefts_logprobs(serving, model, name):
     folder, engine = serving(model)
     oracle = save_adapter(folder / name, model, CASES[model, name], spread=0.01)
     text = "Once upon a time, in a village at the edge of a dark forest, there lived"
-    assert_matches_oracle(With(engine, name), oracle, [transformers.AutoTokenizer.from_pretrained(model).encode(text)], 6)
+    assert_matches_oracle(
+        With(engine, name), oracle, [transformers.AutoTokenizer.from_pretrained(model).encode(text)], 6
+    )

@@ -38,7 +38,13 @@ def base(tmp_path_factory):
 def test_adapters_come_change_and_go_while_a_server_runs(base, tmp_path):
     first, second = (save_adapter(tmp_path / name, base, lora(), seed) for seed, name in enumerate(("first", "second")))
     (folder := tmp_path / "all").mkdir()
-    flags = ("--device=cpu", "--served-model-name=tiny", f"--adapter=named={tmp_path / 'first'}", "--adapter-dir", folder)
+    flags = (
+        "--device=cpu",
+        "--served-model-name=tiny",
+        f"--adapter=named={tmp_path / 'first'}",
+        "--adapter-dir",
+        folder,
+    )
     with Server("serve", base, *flags) as server:
         client = server.ready().client
         assert_scores_as(first, server, adapter="named")
@@ -118,6 +124,9 @@ def test_a_trained_lora_shows_what_it_learned_in_16_bits_and_on_nf4(tmp_path):
         return server.client.generate(messages=question, temperature=0, max_tokens=20, **naming).choices[0].text
 
     small = ("--device=cpu", "--max-model-len=256", "--max-batch-tokens=64", "--max-batch-size=4")
-    with Server("serve", *small, "--quantize=nf4", f"--adapter=loom={tmp_path}") as nf4, Server("serve", tmp_path, *small) as own:
+    with (
+        Server("serve", *small, "--quantize=nf4", f"--adapter=loom={tmp_path}") as nf4,
+        Server("serve", tmp_path, *small) as own,
+    ):
         assert reply(own.ready()) == reply(nf4.ready(), adapter="loom") == answer
         assert "Loom" not in reply(nf4)

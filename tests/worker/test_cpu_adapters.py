@@ -34,7 +34,9 @@ def check_adapt(ops, dtype, effects, widths, x, slots, first=None):
 
 
 @every_dtype
-@pytest.mark.parametrize(("widths", "depth"), [((96, 32, 48), 64), ((131, 0, 5), 77), ((1,), 1), ((0, 33), 601), ((100, 7, 49), 2801)])
+@pytest.mark.parametrize(
+    ("widths", "depth"), [((96, 32, 48), 64), ((131, 0, 5), 77), ((1,), 1), ((0, 33), 601), ((100, 7, 49), 2801)]
+)
 def test_a_batch_mixes_adapters_ranks_and_replaced_parts_and_writes_nothing_else(ops, dtype, widths, depth):
     x = torch.randn(len(SLOTS), depth + 3)[:, :depth]
     check_adapt(ops, dtype, mixed_effects(widths, depth, dtype), widths, x, SLOTS)
