@@ -71,9 +71,13 @@ class Process:
         times = self.process.cpu_times()
         return times.user + times.system
 
-    def check_running(self) -> None:
-        if self.process.poll() is not None:
-            raise RuntimeError(f"{' '.join(self._line)[:300]} has exited:\n{self.log[-3000:]}")
+    async def serves(self, address: str) -> None:
+        async def check() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"{' '.join(self._line)[:300]} has exited:\n{self.log[-3000:]}")
+            return await _serving(address)
+
+        await until(check, f"{address} to serve")
 
     async def exited(self) -> int | None:
         return await asyncio.to_thread(self.process.wait, 120)
@@ -92,12 +96,10 @@ class Node(Process):
         """A router can also be asked to have this many workers."""
 
         async def check() -> bool:
-            self.check_running()
-            if not await serving(self.address):
-                return False
             return workers is None or await self.metric("tokenloom_router_workers_ready") == workers
 
-        await until(check, f"{self.address} to be ready")
+        await self.serves(self.address)
+        await until(check, f"{self.address} to have {workers} workers")
 
     async def metric(self, name: str) -> float:
         """The sum over its series."""
@@ -110,7 +112,7 @@ class Node(Process):
             return connection.getresponse().read().decode()
 
 
-async def serving(address: str) -> bool:
+async def _serving(address: str) -> bool:
     async with grpc.aio.insecure_channel(address, _DIRECT) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)  # its type stubs lack the methods
         try:

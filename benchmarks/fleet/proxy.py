@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.fleet.processes import SMALL_MODEL, Node, Process, serving, until
+from benchmarks.fleet.processes import SMALL_MODEL, Node, Process, until
 from benchmarks.fleet.streams import Stream, varied_asks
 from benchmarks.fleet.tools import find_tool
 from tokenloom.cli.serve import free_ports
@@ -17,6 +17,7 @@ from tokenloom.client import AsyncClient
 
 _CONFIG = """
 daemon off;
+user {owner};
 master_process off;
 pid nginx.pid;
 events {{}}
@@ -56,9 +57,10 @@ async def run_restarts(model: Sequence[str], restarts: int, clients: int, tokens
         routers = [stack.enter_context(Node("router", "--drain-delay=0", "--worker", worker.address)) for _ in range(2)]
         await asyncio.gather(*(node.ready() for node in (worker, *routers)))
         folder, address = Path(stack.enter_context(tempfile.TemporaryDirectory())), f"127.0.0.1:{free_ports(1)[0]}"
-        (folder / "nginx.conf").write_text(_CONFIG.format(*(router.address for router in routers), address=address))
-        stack.enter_context(Process([find_tool("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]))
-        await until(lambda: serving(address), "nginx", 20)
+        blanks = {"address": address, "owner": f"{folder.owner()} {folder.group()}"}
+        (folder / "nginx.conf").write_text(_CONFIG.format(*(router.address for router in routers), **blanks))
+        nginx = Process([find_tool("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"])
+        await stack.enter_context(nginx).serves(address)
         client = await stack.enter_async_context(AsyncClient(address))
         expected = [Stream() for _ in asks]
         await asyncio.gather(*(stream.read(client, ask) for stream, ask in zip(expected, asks, strict=True)))

@@ -9,7 +9,7 @@ import contextlib
 import random
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,26 @@ import grpc
 import uvloop
 from huggingface_hub import hf_hub_download
 
-from benchmarks.fleet.processes import Process, serving, until
+from benchmarks.fleet.processes import Process
 from tokenloom.cli.serve import free_ports
 from tokenloom.options import DEFAULT_MODEL
 from tokenloom.serving.health import Health
 from tokenloom.transport import server_options
 from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH
 from tokenloom.worker.v1 import worker_pb2 as pb
-from tokenloom.worker.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 
 VOCAB_SIZE = 49152  # that of the default model, whose tokenizer they hand to routers
+
+
+def stand_in_card(tokenizer: str) -> pb.ModelCard:
+    return pb.ModelCard(
+        name="stand-in",
+        fingerprint="stand-in",
+        max_model_len=1 << 16,
+        vocab_size=VOCAB_SIZE,
+        tokenizer=tokenizer,
+        max_batch_size=128,
+    )
 
 
 def token_age(token: int, first_of_prompt: int) -> float:
@@ -37,20 +47,28 @@ def _millisecond() -> int:
     return time.monotonic_ns() // 1_000_000
 
 
-class _StandIn(WorkerServicer):
+class _StandIn:
     """Each step gives every request a token. An idle one takes its step as soon as a request comes."""
 
     def __init__(self, card: pb.ModelCard, step_seconds: float) -> None:
         self._card = card
         self._step_seconds = step_seconds
 
-    async def Session(self, request_iterator: AsyncIterator[pb.Commands], context: Any) -> None:  # type: ignore[override]
+    async def Session(self, request_iterator: AsyncIterator[pb.Commands], context: Any) -> None:
         running: dict[int, list[int]] = {}  # by key: the prompt's first id, the tokens sent, the tokens wanted
-        arrived = asyncio.Event()
-        await context.write(pb.Update(model=self._card))
-        steps = asyncio.create_task(self._step(running, arrived, context))
+        arrived, writing = asyncio.Event(), asyncio.Lock()
+
+        async def write(update: pb.Update) -> None:
+            update.load.running = len(running)
+            async with writing:
+                await context.write(update)
+
+        await write(pb.Update(model=self._card, abilities=pb.Abilities(caches_prefixes=True)))
+        steps = asyncio.create_task(self._step(running, arrived, write))
         try:
             async for commands in request_iterator:
+                if commands.patience:
+                    await write(pb.Update())
                 for submit in commands.submit:
                     running[submit.key] = [
                         submit.prompt[0],
@@ -63,10 +81,9 @@ class _StandIn(WorkerServicer):
         finally:
             steps.cancel()
 
-    async def GetMetrics(self, request: pb.GetMetricsRequest, context: Any) -> pb.GetMetricsResponse:
-        return pb.GetMetricsResponse()
-
-    async def _step(self, running: dict[int, list[int]], arrived: asyncio.Event, context: Any) -> None:
+    async def _step(
+        self, running: dict[int, list[int]], arrived: asyncio.Event, write: Callable[[pb.Update], Awaitable[None]]
+    ) -> None:
         while await arrived.wait():
             due = time.monotonic() + random.random() * self._step_seconds  # real workers are not in step either
             while running:
@@ -79,8 +96,7 @@ class _StandIn(WorkerServicer):
                     if state[1] == state[2]:
                         event.finish_reason = FINISH_REASON_LENGTH
                         del running[key]
-                update.load.running = len(running)
-                await context.write(update)
+                await write(update)
                 if running:
                     due += self._step_seconds
                     await asyncio.sleep(max(0, due - time.monotonic()))
@@ -92,27 +108,19 @@ async def stand_ins(count: int, step_seconds: float, cores: set[int]) -> AsyncIt
     """Starts them, and gives their addresses."""
     addresses = [f"127.0.0.1:{port}" for port in free_ports(count)]
     with Process([sys.executable, "-m", __name__, str(step_seconds), *addresses], cores) as process:
-
-        async def ready() -> bool:
-            process.check_running()
-            return await serving(addresses[-1])
-
-        await until(ready, "the stand-in workers")
+        await process.serves(addresses[-1])
         yield addresses
 
 
 async def _serve(step_seconds: float, addresses: list[str], tokenizer: str) -> None:
-    card = pb.ModelCard(
-        name="stand-in",
-        fingerprint="stand-in",
-        max_model_len=1 << 16,
-        vocab_size=VOCAB_SIZE,
-        tokenizer=tokenizer,
-        max_batch_size=256,
-    )
     server = grpc.aio.server(options=server_options(-1))
-    add_WorkerServicer_to_server(_StandIn(card, step_seconds), server)
-    await Health(server, pb.DESCRIPTOR.services_by_name["Worker"].full_name).report(ready=True)
+    service, worker = (
+        pb.DESCRIPTOR.services_by_name["Worker"].full_name,
+        _StandIn(stand_in_card(tokenizer), step_seconds),
+    )
+    session = grpc.stream_stream_rpc_method_handler(worker.Session, pb.Commands.FromString, pb.Update.SerializeToString)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {"Session": session})])
+    await Health(server, service).report(ready=True)
     for address in addresses:
         server.add_insecure_port(address)
     await server.start()

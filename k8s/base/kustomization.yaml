@@ -1,0 +1,30 @@
+# Routers and workers, from built-in kinds alone; add components/cpu or components/gpu. Needs Kubernetes 1.30 or newer.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tokenloom
+labels:
+  - pairs:
+      app.kubernetes.io/part-of: tokenloom
+    includeTemplates: true
+resources:
+  - namespace.yaml
+  - router.yaml
+  - worker.yaml
+  - network-policy.yaml
+
+# Every option has a variable (docs/options.md). A change here rolls the pods.
+configMapGenerator:
+  - name: tokenloom-router
+    literals:
+      - TOKENLOOM_WORKER=dns:///tokenloom-workers:50061
+      - TOKENLOOM_LOG_FORMAT=json
+      - TOKENLOOM_DRAIN_DELAY=2
+      - TOKENLOOM_DRAIN_TIMEOUT=280
+      # A Service balances connections, not calls, so old clients would never find a new router.
+      - TOKENLOOM_MAX_CONNECTION_AGE=300
+  - name: tokenloom-worker
+    literals:
+      - TOKENLOOM_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - TOKENLOOM_DEVICE=cpu
+      - TOKENLOOM_LOG_FORMAT=json
+      - TOKENLOOM_DRAIN_TIMEOUT=100

@@ -1,0 +1,38 @@
+# Workers check no API key, so only routers may reach them. Egress is open: DNS, the model hub, the trace collector.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: tokenloom-worker
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: tokenloom-worker
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: tokenloom-router
+      ports:
+        - port: grpc
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: monitoring
+      ports:
+        - port: http
+---
+# Any client may call a router. Add a `from` to narrow that.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: tokenloom-router
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: tokenloom-router
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: grpc
+        - port: http

@@ -1,0 +1,10 @@
+# CPU workers. Needs the Prometheus Operator and KEDA.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tokenloom
+resources:
+  - ../../base
+components:
+  - ../../components/cpu
+  - ../../components/monitoring
+  - ../../components/autoscaling
