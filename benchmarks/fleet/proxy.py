@@ -1,44 +1,18 @@
-"""Restarts two routers in turn behind nginx, under clients that never retry."""
+"""Restarts two routers in turn behind a real proxy, under clients that never retry."""
 
 import asyncio
 import contextlib
 import itertools
 import signal
-import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks.fleet.processes import SMALL_MODEL, Node, Process, until
+from benchmarks.fleet.processes import SMALL_MODEL, Node, until
+from benchmarks.fleet.proxies import start_proxy
 from benchmarks.fleet.streams import Stream, varied_asks
-from benchmarks.fleet.tools import find_tool
 from tokenloom.cli.serve import free_ports
 from tokenloom.client import AsyncClient
-
-_CONFIG = """
-daemon off;
-user {owner};
-master_process off;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi; scgi_temp_path scgi;
-    upstream routers {{
-        server {0} fail_timeout=1s;
-        server {1} fail_timeout=1s;
-    }}
-    server {{
-        listen {address} http2;
-        keepalive_requests 1000000;
-        location / {{
-            grpc_pass grpc://routers;
-            grpc_next_upstream error timeout non_idempotent;
-        }}
-    }}
-}}
-"""
 
 
 @dataclass(frozen=True)
@@ -49,18 +23,15 @@ class Outcome:
     exits: Sequence[int | None]
 
 
-async def run_restarts(model: Sequence[str], restarts: int, clients: int, tokens: int) -> Outcome:
+async def run_restarts(model: Sequence[str], proxy: str, restarts: int, clients: int, tokens: int) -> Outcome:
     asks, lost, held, requests = varied_asks(clients, tokens), [], [], itertools.count()
     exits: list[int | None] = []
     async with contextlib.AsyncExitStack() as stack:
         worker = stack.enter_context(Node("worker", *model, "--device=cpu", "--threads=1"))
-        routers = [stack.enter_context(Node("router", "--drain-delay=0", "--worker", worker.address)) for _ in range(2)]
+        routers = [stack.enter_context(Node("router", "--drain-delay=2", "--worker", worker.address)) for _ in range(2)]
         await asyncio.gather(*(node.ready() for node in (worker, *routers)))
-        folder, address = Path(stack.enter_context(tempfile.TemporaryDirectory())), f"127.0.0.1:{free_ports(1)[0]}"
-        blanks = {"address": address, "owner": f"{folder.owner()} {folder.group()}"}
-        (folder / "nginx.conf").write_text(_CONFIG.format(*(router.address for router in routers), **blanks))
-        nginx = Process([find_tool("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"])
-        await stack.enter_context(nginx).serves(address)
+        address = f"127.0.0.1:{free_ports(1)[0]}"
+        await stack.enter_context(start_proxy(proxy, address, [router.address for router in routers])).serves(address)
         client = await stack.enter_async_context(AsyncClient(address))
         expected = [Stream() for _ in asks]
         await asyncio.gather(*(stream.read(client, ask) for stream, ask in zip(expected, asks, strict=True)))
@@ -84,7 +55,7 @@ async def run_restarts(model: Sequence[str], restarts: int, clients: int, tokens
             status = await router.exited()
             router.start()
             await router.ready()
-            await until(lambda: busy(router), "nginx to use the new router")
+            await until(lambda: busy(router), "the proxy to use the new router")
             exits.append(status)
 
         async with asyncio.TaskGroup() as group:
@@ -95,8 +66,8 @@ async def run_restarts(model: Sequence[str], restarts: int, clients: int, tokens
     return Outcome(next(requests), lost, held, exits)
 
 
-async def report(restarts: int = 10, clients: int = 16, tokens: int = 32) -> bool:
-    outcome = await run_restarts(SMALL_MODEL, restarts, clients, tokens)
+async def report(proxy: str = "traefik", restarts: int = 10, clients: int = 16, tokens: int = 128) -> bool:
+    outcome = await run_restarts(SMALL_MODEL, proxy, restarts, clients, tokens)
     print(f"{restarts} restarts, with {sum(outcome.held)} streams on the routers that were told to stop.")
-    print(f"{outcome.requests} requests: {len(outcome.lost)} lost.", *set(outcome.lost))
+    print(f"{outcome.requests} requests: {len(outcome.lost)} lost.", *Counter(outcome.lost).items())
     return not outcome.lost and not any(outcome.exits)

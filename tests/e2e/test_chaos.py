@@ -17,9 +17,9 @@ def test_streams_come_through_each_kind_of_fault_unchanged(tiny):
     assert len({tuple(stream.choices[0].token_ids) for stream in outcome.undisturbed}) > 50
 
 
-def test_restarting_routers_behind_nginx_loses_no_request(tiny):
-    tool("nginx")
-    outcome = asyncio.run(run_restarts([str(tiny)], restarts=2, clients=12, tokens=100))
+def test_restarting_routers_behind_a_proxy_loses_no_request(tiny):
+    tool("traefik")
+    outcome = asyncio.run(run_restarts([str(tiny)], "traefik", restarts=2, clients=12, tokens=300))
     assert outcome.lost == []
     assert outcome.exits == [0, 0]
     assert outcome.requests > 12
