@@ -2,7 +2,7 @@
 
 Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
 It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
-PART is plain, quantized or adapters.
+PART is plain, quantized, adapters, or adapted, which only lists what engines with adapters would compile.
 """
 
 import json
@@ -53,8 +53,17 @@ class Compiler:
 
         patch.setattr(triton.JITFunction, "run", compile_only)
 
+    def only_list(self):
+        def instead(key, fn, **_):
+            if (fn.name, key) not in self._seen:
+                self._seen.add((fn.name, key))
+                print(json.dumps({"phase": self.phase, "name": fn.name}))
+            return True
+
+        triton.knobs.runtime.jit_cache_hook = instead
+
     def _report(self, kernel):
-        if kernel.hash in self._seen:
+        if kernel is None or kernel.hash in self._seen:
             return
         self._seen.add(kernel.hash)
         with tempfile.NamedTemporaryFile() as cubin:
@@ -83,7 +92,7 @@ def serve(compiler, family, **options):
         engine = start_engine(EngineOptions(folder, device="cuda", load_format="dummy", **options))
     compiler.phase = "serving"
     styles = [{}, {"top_p": 0.5, "logprobs": 1}, {"presence_penalty": 1}, {"prompt_logprobs": 16}, {"logprobs": 0}]
-    for key in range(330 if "quantize" not in options else 80):
+    for key in range(80 if "quantize" in options else 17 if "adapter_dir" in options else 330):
         sampling = Sampling(max_tokens=1 + key % 23, **styles[key % 5 if key % 64 < 30 else 0])
         engine.add(key, TokenRequest([key] * (1 + key * 37 % 700), sampling))
         if key < 70:
@@ -110,7 +119,15 @@ def main():
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
     parts = {"plain": compile_plain, "quantized": compile_quantized, "adapters": compile_adapters}
+    parts["adapted"] = list_adapted
     parts[sys.argv[2] if sys.argv[2:] else "plain"](compiler, chip)
+
+
+def list_adapted(compiler, _):
+    compiler.only_list()
+    with tempfile.TemporaryDirectory() as folder:
+        for family in MODELS:  # which adapter a row has is data, so the base's rows launch the same binaries
+            serve(compiler, family, adapter_dir=folder, max_batch_size=16)
 
 
 def compile_adapters(compiler, chip):
