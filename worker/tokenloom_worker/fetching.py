@@ -91,7 +91,7 @@ def _loader(
     model: Model, names: TensorNames, quantization: Quantization, dtype: torch.dtype
 ) -> tuple[Loader, CodedFormat]:
     checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
-    format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage)
+    format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage, names.within)
     return Loader(model.spec, names, model.share, checkpoint, format, quantization.adds_biases, model.adapted), format
 
 

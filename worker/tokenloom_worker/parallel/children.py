@@ -11,6 +11,7 @@ from collections.abc import Callable
 from tokenloom.flags import secret_variables, to_arguments
 from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, describe_exit
+from tokenloom.serving.logs import log_format
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,8 @@ class Children:
 
     def __init__(self, options: EngineOptions, colocated: int) -> None:
         level = "debug" if log.isEnabledFor(logging.DEBUG) else "warning"  # rank 0 tells the progress for all
-        self._arguments = to_arguments(options, ProcessOptions(log_level=level), WorkerOptions(colocated=colocated))
+        process = ProcessOptions(log_level=level, log_format=log_format())
+        self._arguments = to_arguments(options, process, WorkerOptions(colocated=colocated))
         self._secrets = secret_variables(options)
         self._processes: list[subprocess.Popen[bytes]] = []
 
