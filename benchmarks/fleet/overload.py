@@ -13,7 +13,7 @@ from tokenloom.client import AsyncClient
 from tokenloom.errors import ResourceExhaustedError
 from tokenloom.load import drive, random_prompts
 
-_PROMPT, _OUTPUT = 128, 32
+_PROMPT = 128
 _PERIODS = 6
 _AT_ONCE = 0.05  # seconds, for 99 in 100 refusals
 _FLAT = 1.03  # from the end of the second period, when the queue has been full, to the end
@@ -25,7 +25,7 @@ class _Period:
     refusals: list[float] = field(default_factory=list)  # how long each took, from when it was due to be sent
 
 
-async def report(times: int = 10, seconds: int = 60) -> bool:
+async def report(times: int = 10, seconds: int = 60, output_tokens: int = 128) -> bool:
     worker_core, others = split_cores()
     os.sched_setaffinity(0, others)
     async with contextlib.AsyncExitStack() as held:
@@ -37,25 +37,26 @@ async def report(times: int = 10, seconds: int = 60) -> bool:
         await asyncio.gather(worker.ready(), router.ready())
         client = await held.enter_async_context(AsyncClient(router.address))
         vocab_size = (await client.list_models())[0].vocab_size
-        prompts = random_prompts(384, _PROMPT, vocab_size)
-        capacity = len(prompts) / (await drive(router.address, prompts, _OUTPUT, 128)).seconds
+        prompts = random_prompts(256, _PROMPT, vocab_size)
+        capacity = len(prompts) / (await drive(router.address, prompts, output_tokens, 128)).seconds
         print(f"Capacity: {capacity:.1f} requests/s. Offered: {times * capacity:.0f}.\n")
         periods = [_Period()]
 
         async def ask(due: float) -> None:
             [prompt] = random_prompts(1, _PROMPT, vocab_size)
             try:
-                await client.generate(prompt_token_ids=prompt, max_tokens=_OUTPUT, temperature=0, ignore_eos=True)
+                await client.generate(prompt_token_ids=prompt, max_tokens=output_tokens, temperature=0, ignore_eos=True)
                 periods[-1].served += 1
             except ResourceExhaustedError:
                 periods[-1].refusals.append(time.monotonic() - due)
 
-        print("| until, s | served/s | refused/s | refusal p50, ms | p99, ms | router MB | worker MB |")
-        print("|--:" * 7 + "|")
+        print("| until, s | served/s | refused/s | refusal p50, ms | p99, ms | router CPU, % | router MB | worker MB |")
+        print("|--:" * 8 + "|")
         memory, slowest, start, length = [], 0.0, time.monotonic(), seconds / _PERIODS
         async with asyncio.TaskGroup() as group:  # any other error ends the run
             due, asking = start, set()
             while len(periods) <= _PERIODS:
+                cpu = router.cpu_seconds
                 while (due := due + random.expovariate(times * capacity)) < start + len(periods) * length:
                     await asyncio.sleep(due - time.monotonic())
                     asking.add(task := group.create_task(ask(min(due, time.monotonic()))))
@@ -65,7 +66,13 @@ async def report(times: int = 10, seconds: int = 60) -> bool:
                 waits = statistics.quantiles(period.refusals, n=100) if len(period.refusals) > 1 else [0.0] * 99
                 slowest = max(slowest, waits[98])
                 rates = (len(periods) * length, period.served / length, len(period.refusals) / length)
-                cells = (*rates, waits[49] * 1000, waits[98] * 1000, *memory[-1])
+                cells = (
+                    *rates,
+                    waits[49] * 1000,
+                    waits[98] * 1000,
+                    (router.cpu_seconds - cpu) / length * 100,
+                    *memory[-1],
+                )
                 print(f"| {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
                 periods.append(_Period())
             for task in asking:
