@@ -52,7 +52,8 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     readiness.cancel()
     await endpoints.health.report(ready=False)
     await endpoints.health.set("accepting", False)
-    log.info("draining %d choices", pipeline.admission.choices)
+    if pipeline.admission.choices:
+        log.info("draining %d choices", pipeline.admission.choices)
     if options.drain_delay is None:
         # The port stays open while streams finish, so that probes see "not ready" and not "dead".
         pipeline.admission.closed = True

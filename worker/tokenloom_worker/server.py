@@ -75,7 +75,8 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if not broken():
             await health.report(ready=False)
             service.drain()
-            log.info("draining %d requests", len(service.requests))
+            if service.requests:
+                log.info("draining %d requests", len(service.requests))
             await stop.drain(lambda: service.requests and not broken(), process.drain_timeout)
         if not broken():
             return 0

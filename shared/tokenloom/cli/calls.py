@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenloom.errors import InvalidArgumentError, StartupError, UnavailableError, some_of
+from tokenloom.errors import InvalidArgumentError, StartupError, UnauthenticatedError, UnavailableError, some_of
 from tokenloom.flags import Command, integer, number, option
 from tokenloom.options import address
 
@@ -90,6 +90,10 @@ def connect(target: Target) -> Iterator[Client]:
             else:
                 advice = f" {'over' if target.client_tls() else 'without'} TLS: {error}"
             raise UnavailableError(f"no router answers at {target.address}{advice}") from None
+        except UnauthenticatedError:
+            if target.api_key:
+                raise
+            raise UnauthenticatedError("the router needs an API key; give --api-key or TOKENLOOM_API_KEY") from None
         yield client
 
 
