@@ -104,11 +104,14 @@ class Generation:
     def stop(self, error: TokenloomError | None = None) -> None:
         """Frees the request on its worker. The reader gets what has arrived, then `error`."""
         self.placement.release(error.status.lower() if error else None)
-        self._around.pacer.done(self._give_turn)
-        if error and not self._error:
-            self._error = error
-            self._on_end()
+        self._error = self._error or error
+        self._on_end()
         self._wake.set()
+
+    def close(self) -> None:
+        """The reader has left."""
+        self.placement.release()
+        self._around.pacer.done(self._give_turn)
 
     def on_event(self, event: TokenEvent) -> None:
         if event.error is None:
@@ -206,7 +209,6 @@ class Generation:
             self.started, self._cached_tokens = True, event.cached_tokens or 0
             self._prompt_logprobs = event.prompt_logprobs
             self.first_token_seconds = now - self._origin.arrived
-            metrics.first_token.observe(self.first_token_seconds)
             self._origin.span.event("first token")
         elif choice.last_token_time is not None:
             metrics.inter_token.observe(now - choice.last_token_time)
@@ -218,6 +220,7 @@ class Generation:
         choice.add(event)
         if first:
             self._give_turn()
+            asyncio.get_running_loop().call_soon(metrics.first_token.observe, now - self._origin.arrived)
         elif not self._backlog:
             self._around.pacer.ask(self._give_turn)
         self._backlog += len(event.token_ids) * (1 + (self.prepared.request.sampling.logprobs or 0))
@@ -231,8 +234,7 @@ class Generation:
             if suspect and not placement.suspect:
                 self._note_crashes()
         if not self._unfinished:
-            placement.release()
-            self._on_end()
+            asyncio.get_running_loop().call_soon(self.stop)  # after the reader's write, if that has its turn
         elif self._backlog > (most := self._around.max_backlog):
             self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tokenloom.errors import ResourceExhaustedError, TokenloomError, UnavailableError
+from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.images import PlacedImage
 from tokenloom.options import RouterOptions
 from tokenloom.request import Caller, Message, Request
@@ -25,6 +25,7 @@ from tokenloom_router.keys import ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin
+from tokenloom_router.reader_clock import ReaderClock
 from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
 from tokenloom_router.text.tokenizer import PIECE_LENGTH
@@ -66,12 +67,10 @@ class Pipeline:
                 )
                 prepare = partial(self._prepare, request, record)
                 prepared = await prepare(())
-                async with self._patience() as on_end:
-                    record.generation = Generation(origin, prepared, prepare, self._around, on_end)
-                    try:
+                with ReaderClock(self._options.reader_timeout) as clock:
+                    record.generation = Generation(origin, prepared, prepare, self._around, clock.start)
+                    with contextlib.closing(record.generation):
                         yield record.generation
-                    finally:
-                        record.generation.stop()
             outcome = "ok"
         except TokenloomError as error:
             outcome = error.status.lower()
@@ -129,16 +128,6 @@ class Pipeline:
         for record in self._records:
             if record.generation:
                 record.generation.stop(UnavailableError(reason))
-
-    @contextlib.asynccontextmanager
-    async def _patience(self) -> AsyncIterator[Callable[[], None]]:
-        """Gives a function that starts the clock. Else a client that never reads would keep its place in the queue."""
-        seconds, loop = self._options.reader_timeout, asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(None) as clock:
-                yield lambda: clock.reschedule(loop.time() + seconds) if clock.when() is None else None
-        except TimeoutError:
-            raise ResourceExhaustedError(f"the client did not read its answer for {seconds:g} s") from None
 
     async def _prepare(self, request: Request, record: Record, doubted: Collection[Session]) -> Prepared:
         model = await self._catalog.find(request.model, request.adapter, doubted)

@@ -90,7 +90,8 @@ def check_request(request: Request) -> None:
     if request.tools or request.tool_choice not in (None, "none", "auto"):
         field = "tools" if request.tools else "tool_choice"
         raise InvalidArgumentError(f"{field} is set, and this server does not support tool calls")
-    _check_messages(request.messages)
+    if request.messages:
+        _check_messages(request.messages)
 
 
 def check_against_model(request: Request, card: ModelCard, text: ModelText) -> None:
@@ -147,7 +148,8 @@ def check_tokenize(prompt: str | None, messages: Sequence[Message]) -> None:
 
 def check_input(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
     _check_text_size(prompt, messages, card)
-    _check_images(messages, card)
+    if messages:
+        _check_images(messages, card)
 
 
 def check_detokenize(token_ids: Sequence[int], card: ModelCard) -> None:

@@ -87,7 +87,8 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         await asyncio.wait([stopped], timeout=_NOTICE)
         return 1
     finally:
-        await endpoints.close(0.2)  # time for the last message; sessions never end by themselves
+        service.close()
+        await endpoints.close(0.2)  # time for the last message
         await asyncio.to_thread(tracer.close)
         if engine:
             engine.close(steps.failure)

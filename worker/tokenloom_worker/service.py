@@ -71,7 +71,7 @@ class WorkerService(WorkerServicer):
         self._keys = itertools.count()
         self._choices: Counter[int] = Counter()  # of all sessions
         self._load = Load()
-        self._draining = self._failed = False
+        self._draining = self._failed = self._closing = False
 
     def open(self, card: ModelCard, cache_tokens: int = 0, adapters: AdapterCatalog | None = None) -> None:
         """`cache_tokens` is the size of the prefix cache."""
@@ -82,6 +82,11 @@ class WorkerService(WorkerServicer):
     def drain(self, failed: bool = False) -> None:
         """Routers send nothing new. If it has `failed`, they also resume its requests elsewhere now."""
         self._draining, self._failed = True, failed
+        self._notify_all()
+
+    def close(self) -> None:
+        """Ends each session after one more message."""
+        self._closing = True
         self._notify_all()
 
     def deliver(self, events: Sequence[TokenEvent], load: Load) -> None:
@@ -170,11 +175,11 @@ class WorkerService(WorkerServicer):
         update.abilities.caches_prefixes = self._prefixes is not None
         update.abilities.serves_adapters = self._adapters is not None
         update.abilities.adapter_slots = self._adapter_use().slots
-        while True:
-            await context.write(update)
+        await context.write(update)
+        while not self._closing or session.due.is_set():
             await session.due.wait()
             session.due.clear()
-            update = self._update(session)
+            await context.write(self._update(session))
 
     async def _watch(self, session: _Session) -> None:
         """Returns when the router is frozen or cut off. It counts ticks, so a pause of this process is not blamed."""

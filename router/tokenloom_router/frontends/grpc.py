@@ -127,8 +127,10 @@ def _message(message: pb.Message) -> Message:
 
 def _request(request: pb.GenerateRequest) -> Request:
     given = {field.name: value for field, value in request.ListFields()}
-    given["messages"] = wire.Lazy(request.messages, _message)
-    given["tools"] = wire.Lazy(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
+    if "messages" in given:
+        given["messages"] = wire.Lazy(request.messages, _message)
+    if "tools" in given:
+        given["tools"] = wire.Lazy(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
     return Request(**given)
 
 
