@@ -10,7 +10,7 @@ FOUR_BITS = Scheme("pack-quantized", bits=4, group=32)
 
 
 def seen(x):
-    return Inputs(len(x), x.abs().amax(0), x.T @ x / len(x), x)
+    return Inputs(len(x), x.abs().amax(0), x.T @ x / len(x), x, x[:1])
 
 
 def correlated(tokens, draws):

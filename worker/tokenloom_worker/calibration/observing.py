@@ -13,6 +13,8 @@ from tokenloom_worker.weights.linear import LinearWeight
 
 MATRICES = ("qkv", "attention_out", "mlp_in", "mlp_out")
 _SAMPLE_ROWS = 512
+_SPIKY_ROWS = 8
+_SPIKIEST = 16.0  # times the median token's result
 _LOUDEST = 4.0  # times the median token's length
 
 
@@ -24,10 +26,11 @@ class Inputs:
     peaks: Tensor  # [inputs] the largest magnitudes
     moments: Tensor  # [inputs, inputs] the mean product of each pair
     sample: Tensor  # [some tokens, inputs]
+    spiky: Tensor  # [a few tokens, inputs] those with the largest results, each as long as its result is unusual
 
     def divided(self, factors: Tensor) -> "Inputs":
         moments = (self.moments / factors).div_(factors[:, None])
-        return Inputs(self.tokens, self.peaks / factors, moments, self.sample / factors)
+        return Inputs(self.tokens, self.peaks / factors, moments, self.sample / factors, self.spiky / factors)
 
 
 @dataclass(frozen=True)
@@ -43,25 +46,31 @@ class _Watched:
         self._weight, self._tokens = weight, tokens
         self._peaks: list[Tensor] = []
         self._sample: list[Tensor] = []
+        self._spiky: list[Tensor] = []
         self._moments: Tensor | None = None
         self._draws = torch.Generator().manual_seed(0)
         self.nbytes, self.lookup = weight.nbytes, weight.lookup
 
     def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
-        rows = x.float()
+        rows, result = x.float(), self._weight.apply(x, activation, residual)
         self._peaks.append(rows.abs().amax(0))
         # A few tokens, the first above all, are thousands of times larger than the rest, and would decide alone.
         lengths = rows.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        sizes = result.float().norm(dim=1, keepdim=True)
+        top = sizes[:, 0].topk(min(_SPIKY_ROWS, len(x))).indices
+        gains = (sizes[top] / sizes.median().clamp(min=1e-30)).clamp(max=_SPIKIEST)
+        self._spiky.append(rows[top] / lengths[top] * lengths.median() * gains)
         rows = rows * (_LOUDEST * lengths.median() / lengths).clamp(max=1)
         self._moments = rows.T @ rows if self._moments is None else self._moments.addmm_(rows.T, rows)
         drawn = torch.randperm(len(x), generator=self._draws)[: -(-len(x) * _SAMPLE_ROWS // self._tokens)]
         self._sample.append(rows[drawn.to(x.device)])
-        return self._weight.apply(x, activation, residual)
+        return result
 
     def inputs(self) -> Inputs:
         assert self._moments is not None
-        peaks = torch.stack(self._peaks).amax(0)
-        return Inputs(self._tokens, peaks, self._moments.div_(self._tokens), torch.cat(self._sample))
+        peaks, spiky = torch.stack(self._peaks).amax(0), torch.cat(self._spiky)
+        spiky = spiky[spiky.norm(dim=1).topk(min(_SPIKY_ROWS, len(spiky))).indices]
+        return Inputs(self._tokens, peaks, self._moments.div_(self._tokens), torch.cat(self._sample), spiky)
 
 
 def observe(walk: Walk, fetched: Fetched, tokens: int) -> Observed:

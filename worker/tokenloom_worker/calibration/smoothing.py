@@ -2,6 +2,10 @@
 
 Both shrink loud inputs and enlarge the weights that read them. How far is found by trying: the error of a
 product is estimated as that of rounding the weights plus that of rounding the inputs, each taken as noise.
+
+A sequence's first token often has one input so large that all its others round to zero. Such tokens are too rare to
+show in a mean, but where they make a huge result, their error becomes a wholly wrong prediction. So it is computed in
+full and counted apart, and their spikes may be shrunk further than any strength would.
 """
 
 from collections.abc import Sequence
@@ -15,6 +19,8 @@ from tokenloom_worker.calibration.rounding import nearest, runs, weight_steps
 from tokenloom_worker.calibration.schemes import Scheme
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
+_SPIKE_CUTS = (1, 2, 4, 8, 16)
+_SPIKY_WEIGHT = 1 / 8  # beside the mean of all tokens
 _ROWS = 256  # of each matrix, which stand for all
 _LEAST, _MOST = 2.0**-4, 2.0**10  # times the median factor; float16 must hold what is divided
 
@@ -34,6 +40,10 @@ def choose_factors(fold: Fold, weights: Sequence[Tensor], inputs: Inputs, scheme
             x = inputs.sample / each
             peaks = (inputs.peaks / each).max() if scheme.activations == "static" else x.abs().amax(1, keepdim=True)
             total += ((_rounded(x, peaks / scheme.largest, scheme) - x).square().mean(0) * reach * each**2).sum()
+        if scheme.activations == "token":
+            x = inputs.spiky / each
+            lost = _rounded(x, x.abs().amax(1, keepdim=True) / scheme.largest, scheme) - x
+            total += _SPIKY_WEIGHT * ((lost * each) @ rows.T).square().sum(1).mean()
         return total
 
     def shared(by_input: Tensor) -> Tensor:
@@ -44,6 +54,11 @@ def choose_factors(fold: Fold, weights: Sequence[Tensor], inputs: Inputs, scheme
     weight = shared(reach.sqrt())
     tried = [bounded(each**strength / weight ** (1 - strength)) for each in loudness for strength in _STRENGTHS]
     tried.insert(0, torch.ones_like(weight))
+    if scheme.activations == "token":
+        spikes = shared(inputs.spiky.abs().amax(0))
+        best = sorted(tried, key=lambda factors: float(error(factors)))[:3]
+        ceilings = [(factors, (spikes / factors).max() / cut) for factors in best for cut in _SPIKE_CUTS]
+        tried = [bounded(torch.maximum(factors, spikes / ceiling)) for factors, ceiling in ceilings]
     return tried[int(torch.stack([error(factors) for factors in tried]).argmin())]
 
 
