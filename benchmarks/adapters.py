@@ -91,17 +91,18 @@ def compare_batch(model: str, folder: Path, names: Sequence[str], repeats: int) 
     print(*turns.HEADER, *turns.table_rows("batch", results, ours), sep="\n")
 
 
-def compare_zipf(model: str, folder: Path, names: Sequence[str], requests: int) -> None:
+def compare_zipf(model: str, folder: Path, names: Sequence[str], requests: int, workload: Workload) -> None:
     """The two have a server each, so that neither disturbs what the other has loaded."""
     drawn = random.Random(0).choices(names, [1 / rank for rank in range(1, len(names) + 1)], k=requests)
     few, seconds, rates = list(names[: BATCH.requests]), 0.0, []
     with serve(model, f"--adapter-dir={folder}") as many, serve(model, f"--adapter-dir={folder}") as steady:
         served_seconds(many, [""] * len(few), BATCH.quarter), served_seconds(steady, few, BATCH.quarter)
         for turn, first in enumerate(range(0, requests, _TURN)):
-            seconds += served_seconds(many, drawn[first : first + _TURN], BATCH)
+            seconds += served_seconds(many, drawn[first : first + _TURN], workload)
             if turn % 4 == min(1, (requests - 1) // _TURN):
-                rates.append(_TURN * BATCH.output_tokens / served_seconds(steady, few * (_TURN // len(few)), BATCH))
-    rate, usual = requests * BATCH.output_tokens / seconds, statistics.harmonic_mean(rates)
+                steady_seconds = served_seconds(steady, few * (_TURN // len(few)), workload)
+                rates.append(_TURN * workload.output_tokens / steady_seconds)
+    rate, usual = requests * workload.output_tokens / seconds, statistics.harmonic_mean(rates)
     print(f"{requests} requests over {len(set(drawn))} of {len(names)} adapters: {rate:.1f} tokens/s")
     print(f"{len(few)} adapters: {usual:.1f} ({min(rates):.1f} to {max(rates):.1f}); ratio {rate / usual:.2f}")
 
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["batch", "zipf"], default=["batch", "zipf"])
     parser.add_argument("--adapters", type=int, default=2000, help="that the zipf part registers")
     parser.add_argument("--requests", type=int, default=2000, help="that it sends")
+    parser.add_argument("--tokens", type=int, default=BATCH.output_tokens, help="in and out, in each of those")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +121,7 @@ def main() -> None:
         if "batch" in given.parts:
             compare_batch(given.model, Path(folder), names[: BATCH.requests], given.repeats)
         if "zipf" in given.parts:
-            compare_zipf(given.model, Path(folder), names, given.requests)
+            compare_zipf(given.model, Path(folder), names, given.requests, Workload(BATCH.requests, given.tokens, given.tokens))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -121,6 +122,20 @@ def test_both_caches_keep_to_their_sizes(serving, alone):
     assert (
         "--adapter-memory is 100" in ask(serving(adapter_memory=100 << 10, adapter_host_memory=9 << 20), "wide").error
     )
+
+
+def test_a_running_adapter_does_not_keep_others_out_of_the_host_cache(serving):
+    engine = serving(adapter_host_memory=140 << 10)  # room to read one, but not beside another
+    engine.add(1, using(engine, "a", request([5], 400)))
+    while not engine.step():
+        pass
+    engine.step()
+    with ThreadPoolExecutor(1) as pool:
+        described = pool.submit(engine.adapters.describe, "b")
+        try:
+            assert described.result(timeout=30).kind == "lora"
+        finally:
+            engine.abort(1), engine.step()
 
 
 def test_the_plan_has_what_a_worker_sets_aside(serving, base, saved):

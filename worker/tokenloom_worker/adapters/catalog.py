@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _COPIES = 3  # of a weight file that reading and packing hold at once
 _KNOWN = 1 << 14  # adapters whose description is kept
+_FAULT_SECONDS = 10
 _THREADS = 2
 
 
@@ -46,6 +48,18 @@ class _Described:
     traits: AdapterTraits
 
 
+@dataclass(frozen=True)
+class _Known:
+    state: State
+    outcome: _Described | str  # or what is wrong with it
+    since: float
+
+    def holds(self, state: State) -> bool:
+        """A fault may have been the disk's, so it is not believed for long."""
+        expired = isinstance(self.outcome, str) and time.monotonic() - self.since > _FAULT_SECONDS
+        return state == self.state and not expired
+
+
 class Catalog:
     def __init__(
         self, registry: Registry, card: ModelCard, texts: Texts, base: Base, packing: Packing, bounds: Bounds
@@ -56,7 +70,7 @@ class Catalog:
         self._base, self._packing, self._bounds = base, packing, bounds
         self._cache = HostCache(bounds.host_bytes)
         self._kept: dict[AdapterVersion, Packed] = {}
-        self._known: OrderedDict[str, tuple[State, _Described | str]] = OrderedDict()  # or what is wrong with it
+        self._known: OrderedDict[str, _Known] = OrderedDict()
         self._turns = [threading.Lock() for _ in range(256)]  # so that a burst of requests reads an adapter once
         self._threads = futures.ThreadPoolExecutor(_THREADS, "adapters")
         self._jobs: dict[AdapterVersion, futures.Future[object]] = {}  # the step loop's alone
@@ -70,14 +84,14 @@ class Catalog:
         """Its current version. This may wait for the disk, so it is for any thread but the step loop's."""
         folder = self._registry.find(name)
         state, known = folder.state(), self._known.get(name)
-        if not known or known[0] != state:
+        if not known or not known.holds(state):
             with self._turns[hash(name) % len(self._turns)]:
                 known = self._known.get(name)
-                if not known or known[0] != state:
-                    known = self._known[name] = state, self._examine(folder, state)
+                if not known or not known.holds(state):
+                    known = self._known[name] = _Known(state, self._examine(folder, state), time.monotonic())
                     if len(self._known) > _KNOWN:
                         self._known.popitem(last=False)
-        if isinstance(described := known[1], str):
+        if isinstance(described := known.outcome, str):
             raise InvalidArgumentError(described)
         with _naming(name):
             text, text_digest = self._texts.of(folder, state)

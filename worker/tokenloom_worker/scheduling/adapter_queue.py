@@ -130,7 +130,7 @@ class AdapterQueue:
                 kept.append(held)
         if not blocked:
             self._draining = set()
-        self._held, self._changed = kept, False
+        self._held, self._changed = kept, bool(left)  # the source has yet to hear that those want nothing more
         self.choices -= sum(len(held.request.choices) for held, _ in left)
         self._report()
         return left

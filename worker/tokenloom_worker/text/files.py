@@ -64,7 +64,7 @@ def read_text_files(
         defaults["temperature"] = 0.0
     ends = {token for file in (config, generation) for token in _eos(file) if 0 <= token < vocab_size}
 
-    if preset and preset.note == UNTUNED:
+    if preset and preset.note == UNTUNED and not (options.merge_adapter or options.adapter or options.adapter_dir):
         log.warning("%s is not tuned for chat; give tuned weights as MODEL, with --chat-template", preset.checkpoint)
     chosen, template = _chat_option(options.chat_template)
     name = chosen or (preset.chat_format if preset else "")
