@@ -39,14 +39,15 @@ def save_adapters(model: str, folder: Path, count: int) -> list[str]:
     shapes = {name: tensor.shape for name, tensor in load_file(folder / ".first" / _WEIGHTS).items()}
     sizes = [shape.numel() for shape in shapes.values()]
     pool = (torch.randn(sum(sizes) + count) * 0.01).to(base.dtype)
-    for index in range(count):
-        (own := folder / str(index)).mkdir()
+    names = [f"tuned{index}" for index in range(count)]
+    for index, adapter in enumerate(names):
+        (own := folder / adapter).mkdir()
         shutil.copy(folder / ".first/adapter_config.json", own)
         parts = pool[index:][: sum(sizes)].split(sizes)
         save_file(
             {name: part.view(shapes[name]).clone() for name, part in zip(shapes, parts, strict=True)}, own / _WEIGHTS
         )
-    return [str(index) for index in range(count)]
+    return names
 
 
 def served_seconds(server: Server, adapters: Sequence[str], workload: Workload) -> float:

@@ -124,7 +124,7 @@ def open_for(
 def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, options: EngineOptions) -> Probe:
     spec, share = model.spec, model.share
     heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
-    sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size)
+    sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size + (model.added_tokens or 0))
     narrow = outlook.cache if outlook.cache.dtype != dtype else None
     rank = options.max_lora_rank * model.adapted
     return Probe(dtype, *heads, model.context, sizes, options.block_size, narrow, outlook.codings, rank)
