@@ -12,6 +12,7 @@ from tests.support.architectures import ARCHITECTURES, prompts_for
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tokenloom.errors import StartupError
+from tokenloom_worker.memory.profiler import run_largest_step
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.devices import default_dtype
 from tokenloom_worker.ops.interface import Claim, DeviceLostError, Scores
@@ -79,6 +80,26 @@ def test_if_one_coded_op_fails_both_twins_answer_without_graphs(tiny, on_gpu, mo
     assert (engine.fallbacks, engine.runner.stage.graphs) == (("coded_embed",), {})
     expected = prompt_scores(engine_for(tiny, quantize="int4", activation_rounding="off", dtype="float32"))
     torch.testing.assert_close(prompt_scores(engine), expected, rtol=0, atol=1e-3)
+
+
+def test_the_largest_step_runs_before_and_after_capture_and_spoils_no_answer(tiny, on_gpu, unchecked, monkeypatch):
+    captured = []
+    for module in ("loading", "memory.profiler"):
+        monkeypatch.setattr(
+            f"tokenloom_worker.{module}.run_largest_step",
+            lambda stage: captured.append(bool(stage.graphs)) or run_largest_step(stage),
+        )
+    engine = on_gpu(tiny, max_batch_size=2, max_batch_tokens=8, max_model_len=40)
+    assert (captured, engine.fallbacks) == ([False, True], ())
+    assert_matches_oracle(engine, load_oracle(tiny), PROMPTS[:1], new_tokens=2)
+
+
+def test_a_prompt_comes_back_from_host_memory_with_its_answer(tiny, on_gpu, unchecked):
+    engine = on_gpu(tiny, kv_cache_memory=2 * 8192, swap_space=1 << 16, cuda_graphs=False)
+    asked, other = (request(random_tokens(18, seed), 1, temperature=0, logprobs=0) for seed in range(2))
+    [first], _, [again] = (run(engine, each) for each in (asked, other, asked))
+    assert (again.tokens, again.cached_tokens, engine.scheduler.host.loaded) == (first.tokens, 16, 1)
+    assert again.logprobs[0].logprob == pytest.approx(first.logprobs[0].logprob, abs=1e-4)
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(tiny, on_gpu, unchecked, monkeypatch, caplog):

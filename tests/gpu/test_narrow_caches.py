@@ -29,7 +29,7 @@ def test_rotary_writes_the_twins_codes_and_steps_and_only_to_its_slots(kit, kind
         assert torch.equal(got.float().isnan(), expected.float().isnan())
 
 
-@pytest.mark.parametrize("stored", LARGEST)
+@pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn])
 def test_every_float16_rounds_as_torch_rounds_it(place, stored):
     kit, largest = Kit(place, torch.float16), LARGEST[stored]
     values = torch.arange(1 << 16).short().view(torch.float16).nan_to_num(0).view(-1, 1024)

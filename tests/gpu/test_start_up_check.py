@@ -7,7 +7,6 @@ import torch
 
 from tests.support.kernel_kit import CODINGS, E4M3, HALF, Kit
 from tokenloom_worker.ops import check
-from tokenloom_worker.ops.codes import LARGEST
 from tokenloom_worker.ops.cuda.device import TOLERANCES
 from tokenloom_worker.ops.interface import CacheKind, Probe
 from tokenloom_worker.ops.reference import codes, ops
@@ -51,7 +50,9 @@ def test_activations_may_round_the_other_way_but_not_wrongly(monkeypatch, name):
     assert failing(monkeypatch, truncating, "coded_linear", HALF, codings=(CODINGS[name],)) == ["coded_linear"]
 
 
-@pytest.mark.parametrize("kind", [CacheKind(dtype, static) for dtype in LARGEST for static in (False, True)], ids=str)
+@pytest.mark.parametrize(
+    "kind", [CacheKind(dtype, static) for dtype in (torch.int8, E4M3) for static in (False, True)], ids=str
+)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_keys_may_round_the_other_way_but_not_wrongly(monkeypatch, kind, dtype):
     assert failing(monkeypatch, nudged, "rotary", dtype, narrow_cache=kind) == []

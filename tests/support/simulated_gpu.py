@@ -8,6 +8,7 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -95,7 +96,11 @@ def mend_interpreter(patch):
         patched.clear()
         return run(*args, **kwargs)
 
+    def matmul(a, b, dtype):  # on some CPUs, BLAS sums a row in an order that depends on its place
+        return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
+
     run = interpreter.InterpretedFunction.run
+    patch.setattr(interpreter, "np", SimpleNamespace(**vars(np) | {"matmul": matmul}))
     patch.setattr(interpreter, "_patch_lang_tensor", with_index)
     patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", run_inline_ptx)
     patch.setattr(interpreter, "_patch_lang", once_per_launch)

@@ -6,12 +6,15 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
+from tests.support.plans import assert_as_planned
 from tests.support.quantized import (
+    FLOATS,
     PROMPTS,
     assert_serves,
     awq_words,
@@ -29,6 +32,7 @@ from tests.support.quantized import (
     words,
 )
 from tests.support.threaded_ranks import two_ranks
+from tests.support.vision import ask, image_request, picture, save_vision
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Rounding
 
@@ -154,6 +158,35 @@ def test_skipped_modules_stay_floats_and_nothing_is_quantized_twice(tmp_path, ca
     assert "model.layers.10.mlp.up_proj.weight.absmax" in load_file(tmp_path / "model.safetensors")
     engine = assert_serves(tmp_path, oracle, tolerance=5e-3, quantize="int4")
     assert (engine.card.quantization, "--quantize is ignored" in caplog.text) == ("nf4", True)
+
+
+@pytest.mark.parametrize(("family", "language"), [("llava", "language_model"), ("idefics3", "text_model")])
+@pytest.mark.parametrize("tower", ["floats", "quantized"])
+def test_a_vision_checkpoint_is_served_if_its_tower_is_floats(tmp_path, family, language, tower):
+    import bitsandbytes
+
+    oracle = save_vision(tmp_path / "floats", family, text={"intermediate_size": 128})
+    parts = ["vision_tower", "multi_modal_projector"] if family == "llava" else ["vision_model", "connector"]
+    skipped = ["lm_head", f"model.{language}.layers.1.mlp", *(f"model.{part}" for part in parts if tower == "floats")]
+    config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=skipped)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        oracle.folder, quantization_config=config, device_map="cpu"
+    )
+    for each in (model, oracle.processor):
+        each.save_pretrained(tmp_path)
+    if tower == "quantized":
+        with pytest.raises(StartupError, match=r"vision tower .* is quantized .* --limit-images-per-request 0"):
+            engine_for(tmp_path, **FLOATS)
+        assert engine_for(tmp_path, limit_images_per_request=0, **FLOATS).card.quantization == "nf4"
+        return
+    for name, module in model.named_modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            values = bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+            oracle.model.get_submodule(name).weight.data = values.float()
+    engine, messages = engine_for(tmp_path, **FLOATS), ask(picture())
+    [answer] = run(engine, image_request(engine, messages, prompt_logprobs=0))
+    assert oracle.worst_error(messages, answer.prompt_logprobs, answer.logprobs) < 1e-3
+    assert_as_planned(engine, tmp_path, **FLOATS)
 
 
 def test_the_test_packers_give_the_worked_examples():
