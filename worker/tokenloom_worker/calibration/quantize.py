@@ -96,7 +96,9 @@ def _find_original(loading: EngineOptions) -> Model:
             raise StartupError(f"{source.name} is quantized already (its config.json has {key}); give its original")
     if values and not find_family(Config(values)):
         raise StartupError(f"{values['model_type']} has no family here, so it cannot be calibrated")
-    return find_model(loading, Split())
+    if (model := find_model(loading, Split())).own_adapter:
+        raise StartupError(f"{loading.model} is an adapter; merge it into its base with peft, and give the result")
+    return model
 
 
 def _write(
