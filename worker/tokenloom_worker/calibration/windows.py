@@ -33,7 +33,7 @@ def open_encoder(name: str, spec: ModelSpec, text: TextFiles) -> Encoder:
     if not text.tokenizer and not text.sentencepiece:
         raise StartupError(f"{name} has no tokenizer to read the text with; name one with --tokenizer")
     card = ModelCard(
-        **vars(text),
+        **text.as_fields(),
         name=name,
         max_model_len=spec.max_positions,
         vocab_size=spec.vocab_size,
