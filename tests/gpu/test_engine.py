@@ -141,7 +141,9 @@ def test_with_batch_invariance_load_chunks_and_resuming_change_no_bit(tiny, on_g
 def test_invariance_that_the_device_does_not_give_is_not_claimed(tiny, on_gpu, unchecked, monkeypatch, caplog):
     assert not on_gpu(tiny, cuda_graphs=False).card.reproducible
     linear = CudaOps.linear
-    monkeypatch.setattr(CudaOps, "linear", lambda self, x, *rest: linear(self, x, *rest) * (1 + 1e-7 * len(x)))
+    monkeypatch.setattr(
+        CudaOps, "linear", lambda self, x, *rest, **named: linear(self, x, *rest, **named) * (1 + 1e-7 * len(x))
+    )
     assert not on_gpu(tiny, cuda_graphs=False, batch_invariant=True).card.reproducible
     assert "can depend on the load" in caplog.text
 
