@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import statistics
@@ -40,6 +41,7 @@ async def report(times: int = 10, seconds: int = 60, output_tokens: int = 128) -
         prompts = random_prompts(256, _PROMPT, vocab_size)
         capacity = len(prompts) / (await drive(router.address, prompts, output_tokens, 128)).seconds
         print(f"Capacity: {capacity:.1f} requests/s. Offered: {times * capacity:.0f}.\n")
+        gc.disable()  # a collection here would be timed as slow refusals
         periods = [_Period()]
 
         async def ask(due: float) -> None:
