@@ -122,7 +122,9 @@ def main() -> None:
         if "batch" in given.parts:
             compare_batch(given.model, Path(folder), names[: BATCH.requests], given.repeats)
         if "zipf" in given.parts:
-            compare_zipf(given.model, Path(folder), names, given.requests, Workload(BATCH.requests, given.tokens, given.tokens))
+            compare_zipf(
+                given.model, Path(folder), names, given.requests, Workload(BATCH.requests, given.tokens, given.tokens)
+            )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
 from tokenloom.serving.logs import request_log
+from tokenloom.serving.ports import stop_listening
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.v1 import inference_pb2, inference_pb2_grpc
@@ -20,6 +21,8 @@ from tokenloom_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
+_PENDING_SECONDS = 5
+_LAST_CALLS = 0.25  # seconds for calls on the last connections to come in
 _LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clients
 
 
@@ -30,7 +33,8 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     if options.log_prompts:
         request_log.setLevel(logging.INFO)
 
-    settings = server_options(MAX_REQUEST_BYTES)
+    # Calls that come faster than the router can even refuse them pile up inside gRPC, which sheds them at this age.
+    settings = [*server_options(MAX_REQUEST_BYTES), ("grpc.server_max_unrequested_time_in_server", _PENDING_SECONDS)]
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
     name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -61,8 +65,10 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     else:
         # Proxies learn of it late, and some only from a closed port.
         await stop.drain(lambda: True, options.drain_delay)
+        stop_listening(address)
+        await stop.drain(lambda: True, _LAST_CALLS)
         closing = asyncio.create_task(endpoints.server.stop(process.drain_timeout + _LAST_WRITES))
-        await asyncio.wait([closing], timeout=0.1)  # calls that were on their way in
+        await asyncio.wait([closing], timeout=0.1)  # calls that gRPC has handed over, and that are not yet admitted
         await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
     pipeline.end_all()
     await endpoints.close(_LAST_WRITES)

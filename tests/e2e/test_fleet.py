@@ -5,11 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 
+from tests.support.adapters import disturbed, lora
 from tests.support.checkpoints import save_tiny
 from tests.support.fleets import fleet, running
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import ENDLESS, Server, eventually, joined
+from tests.support.vision import IMAGE_ID, ask, picture
 from tokenloom.errors import InvalidArgumentError, UnavailableError
 
 SAMPLED = {
@@ -25,6 +28,18 @@ SAMPLED = {
 
 def worker(model, *arguments, **options):
     return Server("worker", model, "--device=cpu", "--threads=1", *arguments, **options)
+
+
+def scored(responses):
+    """Each choice's text, tokens and logprobs."""
+    choices = [choice for response in responses for choice in response.choices]
+    return [
+        (
+            *joined(responses, index),
+            [score.logprob for each in choices if each.index == index for score in each.logprobs],
+        )
+        for index in range(SAMPLED["n"])
+    ]
 
 
 def faulty(fault):
@@ -79,6 +94,28 @@ def test_a_stream_outlives_its_worker_and_is_unchanged(tiny, sign):
             undisturbed.prompt_logprobs
         )
         assert responses[-1].usage == undisturbed.usage
+
+
+@needs_kernels
+def test_streams_with_adapters_images_penalties_and_several_choices_outlive_their_worker_unchanged(idefics, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(idefics.folder)
+    targets = r".*text_model.*\.(q|v)_proj"
+    disturbed(model, lora(targets, task_type=None)).save_pretrained(tmp_path / "lora")
+    talk = ask(picture(90, 40))
+    common = SAMPLED | {"prompt": None, "max_tokens": 1000, "repetition_penalty": 1.1, "logit_bias": {IMAGE_ID: -100}}
+    asks = [common | {"messages": talk, "adapter": adapter} for adapter in ("", "lora")]
+    flags = ("--adapter-dir", tmp_path, "--kv-cache-memory=32MiB")
+    workers = [worker(idefics.folder, *flags) for _ in range(2)]
+    with fleet(*workers, flags=["--routing=round-robin"]) as (router, first, _):
+        # In turns, so the first worker gets one of each.
+        streams = [router.client.stream(**each) for each in asks for _ in range(2)]
+        responses = [[next(stream)] for stream in streams]
+        first.process.kill()
+        answers = [scored([*begun, *stream]) for begun, stream in zip(responses, streams, strict=True)]
+        assert router.metric("tokenloom_router_failovers_total") == 2
+        plain, tuned = (scored([router.client.generate(**each)]) for each in asks)
+        assert answers == [plain, plain, tuned, tuned]
+        assert plain != tuned
 
 
 def test_a_stream_never_goes_on_with_other_weights(tiny, tmp_path):

@@ -60,7 +60,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if stop.asked:
             return 0
         engine = await loaded
-        limits, adapters = engine.scheduler.limits, getattr(engine, "adapters", None)
+        limits, adapters = engine.scheduler.limits, engine.adapters
         metrics.watch(engine)
         if adapters is not None:
             metrics.watch_adapters(engine.card.name, lambda: adapters.use)

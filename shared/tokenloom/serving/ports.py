@@ -1,8 +1,10 @@
 """Opens a server's ports, or says in one line why it cannot."""
 
+import contextlib
 import errno
 import os
 import socket
+from pathlib import Path
 
 import grpc
 from prometheus_client import CollectorRegistry, start_http_server
@@ -31,6 +33,24 @@ def listen_grpc(
         return join_address(host, server.add_secure_port(target, tls) if tls else server.add_insecure_port(target))
     except (OSError, RuntimeError) as error:
         raise _cannot_listen(host, port, flag, error) from None
+
+
+def stop_listening(address: str) -> None:
+    """Refuses new connections to a gRPC port of this process, and leaves those that are open alone.
+
+    gRPC can only stop as a whole, which cancels the calls on connections that it has just accepted. It hides its
+    sockets, so they are looked for among the open files. Where that fails, they close with the server.
+    """
+    port = int(address.rpartition(":")[2])
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            found = socket.socket(fileno=int(descriptor.name))
+            try:
+                listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and found.family != socket.AF_UNIX and found.getsockname()[1] == port:
+                    found.shutdown(socket.SHUT_RDWR)
+            finally:
+                found.detach()
 
 
 def listen_metrics(registry: CollectorRegistry, host: str, port: int) -> str:
