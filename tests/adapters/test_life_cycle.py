@@ -147,7 +147,8 @@ def test_the_plan_has_what_a_worker_sets_aside(serving, base, saved):
 
 
 @pytest.mark.parametrize("name", ["prefix", "prompt"])
-def test_learned_tokens_are_shared_and_pinned_until_a_request_needs_their_blocks(serving, name):
+def test_learned_tokens_are_shared_and_pinned_until_a_request_needs_their_blocks(serving, name, tmp_path):
+    (tmp_path / "all/alias").symlink_to(name)
     engine = serving(kv_cache_memory=12 * 8192)
     pool, computed, start = engine.scheduler.pool, [], engine.runner.start
     engine.runner.start = lambda plan: computed.append(plan.slices[0].start) or start(plan)
@@ -155,7 +156,7 @@ def test_learned_tokens_are_shared_and_pinned_until_a_request_needs_their_blocks
     for seed in range(4):  # enough to evict any block that is only cached
         run(engine, request(random_tokens(150, seed), 1))
     computed.clear()
-    run(engine, using(engine, name, request([7], 1, cache_salt="another")))
+    run(engine, using(engine, "alias", request([7], 1, cache_salt="another")))
     assert (computed, pool.size, pool.available) == ([32], 12, 10)
     [answer] = run(engine, request(random_tokens(180), 12))
     assert (len(answer.tokens), pool.available) == (12, 12)

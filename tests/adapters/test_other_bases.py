@@ -1,5 +1,6 @@
 """Adapters on quantized and vision models, and models that come as a delta."""
 
+import copy
 import shutil
 
 import peft
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support.adapters import With, lora, prefix_tuning, save_adapter
 from tests.support.checkpoints import edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
-from tests.support.quantized import FLOATS, save_floats
+from tests.support.quantized import FLOATS, pack_awq, repack, save_floats
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
 
@@ -37,6 +38,16 @@ def test_lora_dora_and_a_prefix_on_nf4_give_the_logprobs_of_peft_on_bitsandbytes
         StartupError, match=r"--merge-adapter needs \S+ in floats; a quantized checkpoint takes --adapter"
     ):
         engine_for(tmp_path / "nf4", merge_adapter=str(adapters / "lora"))
+
+
+def test_a_lora_on_awq_sees_the_scaled_activation(tmp_path):
+    base, scales = save_floats(tmp_path / "base", "gpt_neox"), torch.linspace(0.5, 2, 192)
+    model = repack(base, pack_awq, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64})
+    for layer in model.gpt_neox.layers:
+        layer.mlp.act.register_forward_hook(lambda module, inputs, output: output / scales)
+    edit_tensors(base, lambda own: own | {f"gpt_neox.layers.{index}.mlp.act.scales": scales + 0 for index in range(2)})
+    oracle = save_adapter(tmp_path / "a", base, lora("all-linear"), load=lambda _: copy.deepcopy(model))
+    assert_matches_oracle(With(engine_for(base, adapter=(f"a={tmp_path / 'a'}",), **FLOATS), "a"), oracle, PROMPTS, 3)
 
 
 def test_an_adapter_is_merged_before_quantization_and_the_weight_cache_knows_which(tmp_path):

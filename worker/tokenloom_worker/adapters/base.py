@@ -13,7 +13,7 @@ from tokenloom_worker.adapters.folding import pieces
 from tokenloom_worker.adapters.modules import Modules, Shape
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats.coded import CodedFormat
-from tokenloom_worker.weights.formats.restore import restore_rows
+from tokenloom_worker.weights.formats.restore import input_factor, restore_rows
 
 
 def stored_name(module: str, modules: Modules, checkpoint: Checkpoint) -> str:
@@ -40,6 +40,7 @@ class Base:
         self._state = self._identity()
         self._stored = {module: stored_name(module, modules, self._checkpoint) for module in modules.by_token}
         self._vectors: dict[str, Tensor] = {}
+        self._factors: dict[str, Tensor | None] = {}
         self._lock = threading.Lock()
 
     def rows(self, module: str, rows: range) -> Tensor:
@@ -60,6 +61,13 @@ class Base:
                 if not torch.equal(stored, weight[rows.start : rows.stop].float()):
                     return False
         return True
+
+    def factor(self, module: str) -> Tensor | None:
+        """Of its inputs, which `rows` includes."""
+        if module not in self._factors and (source := self.modules.shapes[module].source):
+            with self._lock:
+                self._factors[module] = input_factor(self._format, source)
+        return self._factors[module]
 
     def gain(self, module: str) -> Tensor:
         """Of a norm."""

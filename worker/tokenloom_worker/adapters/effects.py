@@ -37,8 +37,17 @@ def find_effects(tuning: Tuning, vocab_size: int, base: Base, dtype: torch.dtype
             effects[module] = _of_norm(module, edit, base)
         else:
             rows = vocab_size if module in modules.by_token else modules.shapes[module].rows
-            effects[module] = _of_weight(module, edit, rows, base, dtype)
+            effects[module] = _of_weight(module, _with_factor(module, edit, base), rows, base, dtype)
     return effects
+
+
+def _with_factor(module: str, edit: Edit, base: Base) -> Edit:
+    if (factor := base.factor(module)) is None:
+        return edit
+    if edit.magnitude is not None:
+        raise StartupError(f"it has use_dora, but {module} is AWQ's, with scaled inputs")
+    weight, right = (None if each is None else each * factor for each in (edit.weight, edit.right))
+    return replace(edit, weight=weight, right=right)
 
 
 def _of_norm(module: str, edit: Edit, base: Base) -> Effect:

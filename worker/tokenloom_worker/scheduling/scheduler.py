@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
-from tokenloom.tokens import AdapterVersion, Load, TokenEvent, TokenRequest
+from tokenloom.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, StaleAdapterError, Upload
 from tokenloom_worker.scheduling.block_pool import BlockPool
 from tokenloom_worker.scheduling.host_tier import HostTier
@@ -66,7 +66,7 @@ class Scheduler:
         self.host = HostTier(limits.host_blocks)
         self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
         self.tiles, self.adapters = tiles, adapters
-        self._pinned: dict[AdapterVersion, list[int]] = {}  # the whole blocks of learned prompts
+        self._pinned: dict[str, list[int]] = {}  # the whole blocks of learned prompts, by digest
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
         self._prefix_cache = prefix_cache
@@ -104,7 +104,7 @@ class Scheduler:
                 self._fail(held.key, 0, error)
                 self.adapters.release(held.key)
         for version in self.adapters.evicted:
-            self.pool.release(self._pinned.pop(version, ()))
+            self.pool.release(self._pinned.pop(version.digest, ()))
         return self.adapters.uploads
 
     def _enter(self, key: int, request: TokenRequest, arrival: int, adaptation: Adaptation | None) -> None:
@@ -207,7 +207,7 @@ class Scheduler:
 
     def _unpin(self) -> bool:
         """No request waits for blocks, or loses its own, while idle learned prompts hold some."""
-        idle = [version for version, blocks in self._pinned.items() if self.pool.users(blocks[-1]) == 1]
+        idle = [digest for digest, blocks in self._pinned.items() if self.pool.users(blocks[-1]) == 1]
         if idle:
             self.pool.release(self._pinned.pop(idle[0]))
         return bool(idle)
@@ -276,10 +276,11 @@ class Scheduler:
         for index in range(sequence.published // size, computed // size):
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
         sequence.published, whole = computed, sequence.virtual // size
-        if sequence.adaptation and 0 < whole <= computed // size and sequence.adaptation.version not in self._pinned:
+        digest = sequence.adaptation.version.digest if sequence.adaptation else ""
+        if 0 < whole <= computed // size and digest not in self._pinned:
             found = self.pool.find(sequence.block_hash(index, size) for index in range(whole))
             if blocks := self.pool.take(0, found):
-                self._pinned[sequence.adaptation.version] = blocks
+                self._pinned[digest] = blocks
 
     def _release_followers(self, sequence: Sequence) -> None:
         for follower in sequence.followers:
