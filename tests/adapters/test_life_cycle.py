@@ -119,9 +119,10 @@ def test_both_caches_keep_to_their_sizes(serving, alone):
         InvalidArgumentError, match=r"'wide' cannot be served: it needs .* --adapter-host-memory is 180"
     ):
         ask(engine, "wide")
-    assert (
-        "--adapter-memory is 100" in ask(serving(adapter_memory=100 << 10, adapter_host_memory=9 << 20), "wide").error
-    )
+    engine = serving(adapter_memory=100 << 10, adapter_host_memory=9 << 20)
+    assert "--adapter-memory is 100" in ask(engine, "wide").error
+    with pytest.raises(InvalidArgumentError, match="--adapter-memory is 100"):
+        engine.adapters.describe("wide")
 
 
 def test_a_running_adapter_does_not_keep_others_out_of_the_host_cache(serving):
@@ -162,6 +163,33 @@ def test_learned_tokens_are_shared_and_pinned_until_a_request_needs_their_blocks
     assert (len(answer.tokens), pool.available) == (12, 12)
 
 
+@pytest.mark.parametrize("name", ["prefix", "prompt", "wide"])
+def test_choices_keep_their_bits_when_they_are_swapped_out_or_resumed(serving, name):
+    roomy, tight = serving(), serving(kv_cache_memory=10 * 8192, swap_space=1 << 20)
+    asked = using(roomy, name, request(random_tokens(30), 60, n=3, seed=5, logprobs=0, frequency_penalty=0.5))
+    expected = run(roomy, asked)
+    assert run(tight, asked) == expected
+    assert tight.scheduler.totals.preemptions
+    [resumed] = run(serving(), replace(asked, choices={2: expected[2].tokens[:25]}))
+    assert (resumed.tokens, resumed.logprobs) == (expected[2].tokens[25:], expected[2].logprobs[25:])
+
+
+def test_a_hub_name_serves_as_an_adapter_and_as_the_model(base, saved, alone, tmp_path):
+    repository = tmp_path / "models--some--tuned"
+    shutil.copy(base / "config.json", shutil.copytree(saved / "a", repository / "snapshots" / ("c" * 40)))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("c" * 40)
+    cached = {"download_dir": str(tmp_path), "offline": True}
+    assert ask(engine_for(base, adapter=("x=some/tuned",), **cached), "x") == alone["a"]
+    assert run(engine_for("some/tuned", **cached), ASK) == [alone["a"]]
+
+
+def test_weights_beside_an_adapter_are_served_alone_with_a_warning(base, saved, alone, tmp_path, caplog):
+    folder = shutil.copytree(base, shutil.copytree(saved / "a", tmp_path / "a"), dirs_exist_ok=True)
+    assert run(engine_for(folder), ASK) == [alone[None]]
+    assert "holds weights and an adapter" in caplog.text
+
+
 def test_virtual_tokens_count_towards_the_context(serving):
     engine = serving(max_model_len=100)
     assert engine.adapters.describe("prefix").model.max_model_len == 60
@@ -183,6 +211,8 @@ def tensors(change):
 
 BREAKS = {
     "has no adapter_config.json": lambda folder: (folder / CONFIG).unlink(),
+    "it has no adapter_config.json$": lambda folder: (folder / CONFIG).rename(folder / "config.json"),
+    "no whole header": lambda folder: (folder / WEIGHTS).write_bytes(b"\xff" * 99),
     "has no weights": lambda folder: (folder / WEIGHTS).unlink(),
     "safetensors is cut short": lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9]),
     "Git LFS pointer": lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1"),

@@ -101,6 +101,11 @@ class Catalog:
         model = replace(self._card, vocab_size=size, max_model_len=context, **text.as_fields())
         return AdapterCard(described.version, described.kind, model, text_digest)
 
+    def is_described(self, name: str) -> bool:
+        """Whether `describe` would only look at the times of its files."""
+        known = self._known.get(name)
+        return known is not None and known.holds(self._registry.find(name).state())
+
     def keep(self, version: AdapterVersion) -> None:
         """From now on it serves whatever becomes of its files."""
         self._kept[version] = self._load(version)
@@ -134,18 +139,26 @@ class Catalog:
             try:
                 folder = self._registry.find(version.name)
                 with _naming(version.name):
-                    tuning, described = held.enter_context(self._reading(folder, folder.state()))
+                    tuning, described = held.enter_context(self._reading(folder, state := folder.state()))
             except (NotFoundError, InvalidArgumentError) as error:  # it was sound where it was described
                 raise StaleAdapterError(str(error)) from None
             if described.version != version:
                 raise StaleAdapterError(f"adapter {quote(version.name)} has been replaced")
-            with self._counting(version.name):
-                effects = find_effects(tuning, described.traits.vocab_size, self._base, self._packing.dtype)
-                packed = self._packing.pack(tuning, effects, described.traits)
-                _require_room(packed.lines * LINE_BYTES, self._bounds.device_bytes, "--adapter-memory")
-                _require_room(packed.nbytes, self._bounds.host_bytes, "--adapter-host-memory")
+            try:
+                packed = self._pack(version.name, tuning, described.traits)
+            except InvalidArgumentError as error:  # so that later requests are refused without all this work
+                self._known[version.name] = _Known(state, str(error), time.monotonic())
+                raise
             self._cache.put(version, packed)
             self._reads += 1
+            return packed
+
+    def _pack(self, name: str, tuning: Tuning, traits: AdapterTraits) -> Packed:
+        with self._counting(name):
+            effects = find_effects(tuning, traits.vocab_size, self._base, self._packing.dtype)
+            packed = self._packing.pack(tuning, effects, traits)
+            _require_room(packed.lines * LINE_BYTES, self._bounds.device_bytes, "--adapter-memory")
+            _require_room(packed.nbytes, self._bounds.host_bytes, "--adapter-host-memory")
             return packed
 
     @contextlib.contextmanager

@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -26,6 +26,8 @@ TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOKENIZER = (*VOCABULARY, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEXT = (*TOKENIZER, *TEMPLATES, "generation_config.json")
 _ALL = (CONFIG, "config.json", *PEFT_WEIGHTS, *MODEL_WEIGHTS, *TEXT)
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_LONGEST_HEADER = 16 << 20
 
 State = dict[str, tuple[int, int, int, int]]  # of each file that exists; the first number is its size
 
@@ -59,13 +61,14 @@ class AdapterFolder:
     def tensors(self, file: str) -> dict[str, Tensor]:
         """A pickle is read weights-only, so it runs no code."""
         with self._open(file) as opened:
-            content = opened.read()
-        if content.startswith(b"version https://git-lfs"):
+            content = torch.empty(os.fstat(opened.fileno()).st_size, dtype=torch.uint8)
+            content = content[: opened.readinto(content.numpy().data)]
+        if content[:23].numpy().tobytes() == b"version https://git-lfs":
             raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
         try:
             if file.endswith(".safetensors"):
-                return safetensors.torch.load(content)
-            tensors = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+                return _view_safetensors(content)
+            tensors = torch.load(io.BytesIO(content.numpy().data), "cpu", weights_only=True)
         except Exception as error:  # the libraries have no one type for this
             reason = str(error).partition(". ")[0][:100] or type(error).__name__
             raise StartupError(f"{file} is cut short, or holds more than weights ({reason})") from None
@@ -82,6 +85,22 @@ class AdapterFolder:
                 yield opened
         except OSError as error:
             raise StartupError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _view_safetensors(content: Tensor) -> dict[str, Tensor]:
+    """The library maps a file, or else copies it while it holds the GIL, which would stop every stream."""
+    start = 8 + int.from_bytes(content[:8].numpy().tobytes(), "little")
+    if start > min(len(content), _LONGEST_HEADER):
+        raise ValueError("no whole header")
+    header, data, tensors = json.loads(content[8:start].numpy().tobytes()), content[start:], {}
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        (first, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
+        if not 0 <= first <= end <= len(data):
+            raise ValueError(f"{name} lies past its end")
+        own = data[first:end] if (start + first) % 8 == 0 else data[first:end].clone()
+        tensors[name] = own.view(dtype).view(entry["shape"]) if dtype else own  # others are refused as bytes
+    return tensors
 
 
 def fetch_adapter(name: str, place: str, hub: HubSettings, subfolder: str | None = None) -> AdapterFolder:

@@ -1,7 +1,7 @@
 """Finds the base when MODEL is an adapter."""
 
+import logging
 from dataclasses import replace
-from pathlib import Path
 
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
@@ -10,6 +10,8 @@ from tokenloom_worker.models.config import Config
 from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.source import Source, open_source, read_json
+
+log = logging.getLogger(__name__)
 
 
 def open_model(options: EngineOptions) -> tuple[Source, AdapterFolder | None]:
@@ -26,10 +28,16 @@ def open_model(options: EngineOptions) -> tuple[Source, AdapterFolder | None]:
     if "pre_seq_len" in config:
         names = (name for file in find_weight_files(source, options.variant) for name in file.outlines())
         key = "_name_or_path" if all(name.startswith(PREFIX_ENCODER) for name in names) else None
-    elif (not config.values or _lacks_weights(source, options)) and source.find(CONFIG):
-        config, key = Config(read_json(source, CONFIG) or {}, CONFIG), "base_model_name_or_path"
-    else:
+    elif not source.find(CONFIG):
         return source, None
+    elif config.values and _has_weights(source):  # some trainers save the base's config.json alone beside an adapter
+        log.warning(
+            "%s holds weights and an adapter; they may be merged already, so only --merge-adapter would apply it",
+            source.name,
+        )
+        return source, None
+    else:
+        config, key = Config(read_json(source, CONFIG) or {}, CONFIG), "base_model_name_or_path"
     adapter = fetch_adapter(options.served_model_name or options.model, options.model, hub, options.subfolder)
     if key is None:  # the checkpoint holds its base too
         return source, adapter
@@ -42,7 +50,5 @@ def open_model(options: EngineOptions) -> tuple[Source, AdapterFolder | None]:
         raise StartupError(f"{options.model} is an adapter whose base cannot be opened: {error}{other}") from None
 
 
-def _lacks_weights(source: Source, options: EngineOptions) -> bool:
-    """Some trainers save the base's config.json beside the adapter. Asking the hub would slow every start."""
-    own = (name for file in MODEL_WEIGHTS for name in (file, f"{file}.index.json"))
-    return Path(options.model).expanduser().is_dir() and not any(map(source.find, own))
+def _has_weights(source: Source) -> bool:
+    return any(source.find(name) for file in MODEL_WEIGHTS for name in (f"{file}.index.json", file))

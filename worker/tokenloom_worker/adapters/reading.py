@@ -37,9 +37,9 @@ def import_peft() -> None:
 
 
 def weight_bytes(state: State) -> int:
-    """How much `read_adapter` reads at once."""
+    """Of the file that `read_adapter` reads whole."""
     file = _weight_file(state)
-    return state[file][0] if file else _READ_WHOLE * (CONFIG not in state and "config.json" in state)
+    return state[file][0] if file else 0
 
 
 def read_adapter(folder: AdapterFolder, state: State, modules: Modules) -> tuple[Tuning, str]:
@@ -73,7 +73,7 @@ def _weight_file(state: State) -> str | None:
 def _sound(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     for name, tensor in tensors.items():
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
-            raise StartupError(f"the tensor {name} is {tensor.dtype}, not floats")
+            raise StartupError(f"the tensor {name} is not floats")
         if not tensor.sum(dtype=torch.float32).isfinite():
             raise StartupError(f"the tensor {name} holds NaN or infinity")
     return tensors
