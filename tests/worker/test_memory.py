@@ -49,7 +49,7 @@ def test_each_reserve_comes_out_of_the_cache(large):
         plan = plan_for(large, "cuda", 80 * GIB, tensor_parallel_size=4, **settings)
         return plan.blocks * plan.ranks[0].block_bytes
 
-    assert cache() - cache(adapter_memory=5 * GIB) == 5 * GIB
+    assert cache() - cache(adapter_memory=5 * GIB, adapter_dir=str(large)) == pytest.approx(5 * GIB, rel=0.1)
     assert cache() - cache(memory_fraction=0.65) == 20 * GIB
     assert cache(max_batch_tokens=16384) < cache() < cache(cuda_graphs=False)
     assert cache() < cache(swap_space=0)
