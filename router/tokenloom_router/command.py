@@ -9,11 +9,11 @@ from tokenloom.serving.logs import configure_logging
 def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
     if not workers.worker:
         raise StartupError("a router needs at least one --worker ADDR")
+    configure_logging("router", process.log_level, process.log_format)
     import uvloop
 
     from tokenloom_router.server import serve
 
-    configure_logging("router", process.log_level, process.log_format)
     uvloop.run(serve(workers, process, options))
 
 

@@ -130,7 +130,7 @@ def test_in_a_change_of_version_a_begun_stream_keeps_its_weights_and_a_waiting_r
 
 
 def test_with_a_drain_delay_a_router_serves_on_while_unready_and_then_closes_its_port_but_not_its_streams():
-    with fleet(stand_in(), flags=["--drain-delay=2", "--drain-timeout=4"]) as (router, _):
+    with fleet(stand_in(), flags=["--drain-delay=2", "--drain-timeout=4", "--log-format=json"]) as (router, _):
         finish, endless = begin(router, 600), router.client.stream(**ENDLESS)
         next(endless)
         assert router.health("accepting")
@@ -143,3 +143,4 @@ def test_with_a_drain_delay_a_router_serves_on_while_unready_and_then_closes_its
         with pytest.raises(UnavailableError, match="shut down before this request finished"):
             list(endless)
         assert router.process.wait(20) == 0
+        assert all(line.startswith("{") for line in router.log.splitlines())

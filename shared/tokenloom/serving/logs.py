@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 # One line for each request that ends. Text logs are read by people, so there it takes the debug level.
@@ -46,6 +47,8 @@ def configure_logging(role: str, level: str, form: str = "text") -> None:
     # Libraries stay at warnings: at info, the hub client logs every HTTP request.
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(as_json)
+    if as_json and os.environ.get("GRPC_VERBOSITY") == "ERROR":  # gRPC's core can only write text
+        os.environ["GRPC_VERBOSITY"] = "NONE"
     logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
     for package in ("tokenloom", "tokenloom_router", "tokenloom_worker"):
         logging.getLogger(package).setLevel(level.upper())
