@@ -28,7 +28,7 @@ set(native worker/tokenloom_worker/ops/cpu/native)
 
 nanobind_add_module(_native NOMINSIZE
   ${native}/module.cpp ${native}/program.cpp ${native}/thread_pool.cpp ${native}/dispatch.cpp)
-target_compile_options(_native PRIVATE -Wall -Wextra)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-maybe-uninitialized)  # GCC 12 errs on optional arrays
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One source, compiled once per instruction set. Contraction is off because a product that the
@@ -59,7 +59,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     if(simde_dir)
       include_directories(SYSTEM ${simde_dir})
       add_kernels(avx512_emulated -DTL_AVX512 -DTL_EMULATED ${avx2} -O1)
-      add_kernels(avx512_bf16_emulated -DTL_AVX512 -DTL_BF16_DOT -DTL_EMULATED ${avx2} -O1)
+      add_kernels(avx512_bf16_emulated -DTL_AVX512 -DTL_VNNI -DTL_BF16_DOT -DTL_EMULATED ${avx2} -O1)
     else()
       message(WARNING "SIMDe was not found (Debian: libsimde-dev), so the emulated paths are left out.")
     endif()

@@ -10,12 +10,18 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 struct I8 { int8_t value; };
 struct F8 { uint8_t bits; };  // e4m3
 
-#if defined(TL_AVX512) && !defined(TL_EMULATED)
+#if defined(TL_AVX512)
 #define TL_WIDE(name) _mm512_##name
 typedef __m512i Wide;
 #elif defined(TL_AVX2)
 #define TL_WIDE(name) _mm256_##name
 typedef __m256i Wide;
+#endif
+
+// Each adds to `sum` in its own register. Left to choose, GCC reorders the sums and moves them about.
+#if !defined(TL_EMULATED)
+#define TL_ADD(instruction, sum, x) asm volatile(#instruction " %1, %0, %0" : "+v"(sum) : "v"(x))
+#define TL_DOT(instruction, sum, a, b) asm volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
 TL_INLINE Vec floats(Ints value) { return __builtin_convertvector(value, Vec); }
@@ -121,7 +127,7 @@ struct Quad {
   TL_INLINE void set(Bits words) { codes = words; }
   TL_INLINE void add(Ints& sum, Ints inputs) const {
     Ints value = sum;
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(value) : "v"(codes), "v"(inputs));
+    TL_DOT(vpdpbusd, value, codes, inputs);
     sum = value;
   }
   static constexpr bool kSettled = true;
@@ -140,9 +146,9 @@ struct Quad {
     if constexpr (Width == 8) x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), Wide{}, x);
 #endif
     const Ints pairs = (Ints)TL_WIDE(maddubs_epi16)(sizes, x);
-    Ints value = sum;  // left to choose, GCC reorders the sums and moves them about
-    if constexpr (Width == 8) asm volatile("vpaddd %1, %0, %0" : "+v"(value) : "v"(settle(pairs)));
-    else asm volatile("vpaddw %1, %0, %0" : "+v"(value) : "v"(pairs));
+    Ints value = sum;
+    if constexpr (Width == 8) TL_ADD(vpaddd, value, settle(pairs));
+    else TL_ADD(vpaddw, value, pairs);
     sum = value;
   }
   static TL_INLINE Ints settle(Ints sum) { return (Ints)TL_WIDE(madd_epi16)((Wide)sum, TL_WIDE(set1_epi16)(1)); }

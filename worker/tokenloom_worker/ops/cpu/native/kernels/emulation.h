@@ -31,6 +31,43 @@ static inline __m512 join(Half low, Half high) {
 }
 
 typedef uint32_t EmulatedWords __attribute__((vector_size(64)));
+typedef int16_t EmulatedHalves __attribute__((vector_size(64)));
+typedef int8_t EmulatedBytes __attribute__((vector_size(64)));
+
+// These never cross 128 bits, so AVX2 does them half by half.
+#define TL_BY_HALVES(name)                                                \
+  static inline __m512i emulated_##name(__m512i a, __m512i b) {           \
+    __m256i x[2], y[2];                                                   \
+    memcpy(x, &a, sizeof a), memcpy(y, &b, sizeof b);                     \
+    return (__m512i)join(_mm256_##name(x[0], y[0]), _mm256_##name(x[1], y[1])); \
+  }
+TL_BY_HALVES(maddubs_epi16) TL_BY_HALVES(madd_epi16) TL_BY_HALVES(shuffle_epi8) TL_BY_HALVES(sign_epi8)
+TL_BY_HALVES(unpacklo_epi8) TL_BY_HALVES(unpackhi_epi8)
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_madd_epi16 emulated_madd_epi16
+#define _mm512_shuffle_epi8 emulated_shuffle_epi8
+#define _mm512_unpacklo_epi8 emulated_unpacklo_epi8
+#define _mm512_unpackhi_epi8 emulated_unpackhi_epi8
+#define _mm512_set1_epi16 simde_mm512_set1_epi16
+#define _mm512_abs_epi8(x) [](__m512i own) { return emulated_sign_epi8(own, own); }(x)
+#define _mm512_movepi8_mask(x) ((EmulatedBytes)(x) < 0)
+#define _mm512_mask_sub_epi8(others, mask, a, b) (__m512i)((mask) ? (EmulatedBytes)(a) - (EmulatedBytes)(b) : (EmulatedBytes)(others))
+#define _mm512_maskz_broadcast_i32x4(all, x) (__m512i)join(_mm256_broadcastsi128_si256(x), _mm256_broadcastsi128_si256(x))
+#define _mm512_maskz_cvtepi8_epi32(all, x) join(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_maskz_permutexvar_ps(all, order, x) __builtin_shuffle(x, (EmulatedWords)(order))
+
+static inline EmulatedWords emulated_vpaddd(EmulatedWords sum, EmulatedWords x) { return sum + x; }
+static inline EmulatedWords emulated_vpaddw(EmulatedWords sum, EmulatedWords x) {
+  return (EmulatedWords)((EmulatedHalves)sum + (EmulatedHalves)x);
+}
+static inline EmulatedWords emulated_vpdpwssd(__m512i a, __m512i b) { return (EmulatedWords)emulated_madd_epi16(a, b); }
+// Unsigned bytes times signed ones: the even ones, then the odd.
+static inline EmulatedWords emulated_vpdpbusd(__m512i a, __m512i b) {
+  const EmulatedHalves x = (EmulatedHalves)a, y = (EmulatedHalves)b;
+  return emulated_vpdpwssd((__m512i)(x & 255), (__m512i)(((y & 255) ^ 128) - 128)) + emulated_vpdpwssd((__m512i)(x >> 8 & 255), (__m512i)(y >> 8));
+}
+#define TL_ADD(instruction, sum, x) sum = (Ints)emulated_##instruction((EmulatedWords)sum, (EmulatedWords)(x))
+#define TL_DOT(instruction, sum, a, b) sum += (Ints)emulated_##instruction((__m512i)(a), (__m512i)(b))
 
 // The instruction adds the product of the upper halves of each word first.
 static inline __m512 emulated_dpbf16(__m512 sum, __m512bh a, __m512bh b) {

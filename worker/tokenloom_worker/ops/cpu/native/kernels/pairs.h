@@ -32,11 +32,11 @@ TL_INLINE void store_pairs(int16_t* to, Ints values) {
 TL_INLINE void add_pairs(Ints& sum, Ints levels, Ints inputs) {
 #if defined(TL_VNNI)
   Ints value = sum;
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(value) : "v"(levels), "v"(inputs));
+  TL_DOT(vpdpwssd, value, levels, inputs);
   sum = value;
 #elif defined(TL_WIDE)
   Ints value = sum;
-  asm volatile("vpaddd %1, %0, %0" : "+v"(value) : "v"(TL_WIDE(madd_epi16)((Wide)levels, (Wide)inputs)));
+  TL_ADD(vpaddd, value, TL_WIDE(madd_epi16)((Wide)levels, (Wide)inputs));
   sum = value;
 #else
   auto low = [](Ints words) { return (Ints)((Bits)words << 16) >> 16; };
