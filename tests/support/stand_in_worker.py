@@ -65,6 +65,9 @@ class _Catalog:
     def names(self):
         return sorted(os.listdir(self._folder))
 
+    def is_described(self, name):
+        return not (self._folder / name / "slow").exists()
+
     def describe(self, name):
         if name not in self.names():
             raise NotFoundError(name)

@@ -21,6 +21,8 @@ class AdapterCatalog(Protocol):
 
     def names(self) -> list[str]: ...
 
+    def is_described(self, name: str) -> bool: ...
+
     def describe(self, name: str) -> AdapterCard: ...
 
 
@@ -28,18 +30,24 @@ class AdapterService:
     def __init__(self, catalog: AdapterCatalog) -> None:
         self.catalog = catalog
         self._threads = ThreadPoolExecutor(_THREADS, "adapter lookups")
+        self._readers = ThreadPoolExecutor(_THREADS, "adapter reads")  # apart, so that new ones delay no known one
         # However many requests want a slow adapter, it takes up one thread.
         self._describing: dict[str, asyncio.Future[AdapterCard]] = {}
 
     async def describe(self, request: pb.DescribeAdapterRequest) -> pb.AdapterCard:
         name = request.name
         if name not in self._describing:
-            self._describing[name] = asyncio.wrap_future(self._threads.submit(self.catalog.describe, name))
+            self._describing[name] = asyncio.create_task(self._look_up(name))
             self._describing[name].add_done_callback(lambda _: self._describing.pop(name).exception())
         card = await asyncio.shield(self._describing[name])
         if not (request.with_text and card.text_digest):
             card = replace(card, model=wire.without_text(card.model))
         return wire.encode_adapter_card(card)
+
+    async def _look_up(self, name: str) -> AdapterCard:
+        run, catalog = asyncio.get_running_loop().run_in_executor, self.catalog
+        known = await run(self._threads, catalog.is_described, name)
+        return await run(self._threads if known else self._readers, catalog.describe, name)
 
     async def list(self, request: pb.ListAdaptersRequest) -> pb.ListAdaptersResponse:
         def answer() -> pb.ListAdaptersResponse:
