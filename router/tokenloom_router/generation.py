@@ -25,6 +25,7 @@ from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin, Placement
+from tokenloom_router.reader_clock import ReaderClock
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,11 @@ class Generation:
         prepared: Prepared,
         prepare: Callable[[Collection[Session]], Awaitable[Prepared]],
         around: Surroundings,
-        on_end: Callable[[], None],
+        clock: ReaderClock,
     ) -> None:
         """Before the first token, `prepare` may move it to another version of its model or adapter.
 
-        `on_end` is called when no more tokens will come.
+        `clock` runs while nothing more can happen until the reader comes back.
         """
         self.request_id = origin.request_id
         self.started = False  # whether a token has arrived
@@ -66,7 +67,8 @@ class Generation:
         self._origin = origin
         self._prepare = prepare
         self._around = around
-        self._on_end = on_end
+        self._clock = clock
+        self._reading = False  # whether the reader is in `next_delta`, which alone finds a new worker
         self._cached_tokens = self._backlog = 0
         self._prompt_logprobs: Sequence[TokenScore] = ()
         self._error: TokenloomError | None = None
@@ -80,6 +82,9 @@ class Generation:
 
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
+        self._reading = True
+        if self._unfinished and not self._error:
+            self._clock.pause()
         if not self._has_turn:
             self._around.pacer.done(self._give_turn)
         while not self._has_turn:
@@ -87,7 +92,9 @@ class Generation:
                 raise copy.copy(self._error)  # or its traceback would tie this object into a cycle
             self._wake.clear()
             await (self._place() if self.placement.pending and not self._backlog else self._wake.wait())
-        self._backlog, self._has_turn = 0, False
+        self._backlog, self._has_turn, self._reading = 0, False, False
+        if self.placement.pending:
+            self._clock.start()
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
         news = [choice.take_news() for choice in self.choices if choice.has_news]
         return Delta(news, scores, None if self._unfinished else self.usage)
@@ -105,7 +112,7 @@ class Generation:
         """Frees the request on its worker. The reader gets what has arrived, then `error`."""
         self.placement.release(error.status.lower() if error else None)
         self._error = self._error or error
-        self._on_end()
+        self._clock.start()
         self._wake.set()
 
     def close(self) -> None:
@@ -130,6 +137,8 @@ class Generation:
 
     def on_lost(self, crashed: bool) -> None:
         self.placement.lose(crashed)
+        if not self._reading:
+            self._clock.start()
         self._stale_since = None
         if self.placement.suspect:
             self._note_crashes()

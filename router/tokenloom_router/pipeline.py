@@ -68,7 +68,7 @@ class Pipeline:
                 prepare = partial(self._prepare, request, record)
                 prepared = await prepare(())
                 with ReaderClock(self._options.reader_timeout) as clock:
-                    record.generation = Generation(origin, prepared, prepare, self._around, clock.start)
+                    record.generation = Generation(origin, prepared, prepare, self._around, clock)
                     with contextlib.closing(record.generation):
                         yield record.generation
             outcome = "ok"

@@ -19,6 +19,11 @@ class ReaderClock:
         if self._task and not self._timer:
             self._timer = self._task.get_loop().call_later(self._seconds, self._expire, self._task)
 
+    def pause(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
     def __enter__(self) -> Self:
         return self
 

@@ -93,7 +93,8 @@ class Line:
                 self._remove(share, claim)
             elif claim.needs.suspect_since or self._has_room():
                 passed[share] += 1
-                patience -= 1
+                # Those of a version whose workers are full, and suspects, must not keep the rest from idle workers.
+                patience -= claim.pool.has_room and not claim.needs.suspect_since
             else:
                 return
             if passed[share] == len(share.waiting):
