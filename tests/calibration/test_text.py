@@ -84,7 +84,7 @@ def test_json_lines_are_known_without_their_suffix(tmp_path):
         ('{"messages": [{"from": "human"}]}', "has no role"),
         ('{"messages": [{"role": "user", "value": "Hi"}]}', "has no content"),
         ('{"text": ""}\n', "holds no text"),
-        (gzip.compress(b'{"text": "a"}'), "unpack it"),
+        (gzip.compress(b'{"text": "a"}', mtime=0), "unpack it"),
         (b"PAR1\x15\x00\x15", "is not text"),
     ],
 )

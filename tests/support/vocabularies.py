@@ -95,7 +95,7 @@ def card_of(folder, vocab_size=200_000, preset=None, **options):
     config = Config(json.loads((folder / "config.json").read_text()) if (folder / "config.json").exists() else {})
     text = read_text_files(open_source(str(folder)), config, vocab_size, EngineOptions(**options), PRESETS.get(preset))
     model = {"name": "it", "fingerprint": "", "dtype": "", "max_model_len": 99, "vocab_size": vocab_size}
-    card = ModelCard(**vars(text), **model, device="", kernels="", reproducible=True, max_batch_size=1)
+    card = ModelCard(**text.as_fields(), **model, device="", kernels="", reproducible=True, max_batch_size=1)
     message = wire.encode_card(card)
     return wire.decode_card(type(message).FromString(message.SerializeToString()))
 

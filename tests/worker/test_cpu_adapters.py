@@ -162,7 +162,7 @@ def test_wrong_kernels_are_caught_at_start_up_and_their_twins_answer_in_a_record
         for method in ("adapt", "activate"):
             patch.setattr(CpuOps, method, lambda ops, y, *_: y)
         device = open_cpu(Claim(threads=torch.get_num_threads()), Probe(torch.float32, 1, 1, 16, 0, 9, max_lora_rank=8))
-    assert (device.fallbacks, device.reproducible) == (["adapt", "activate"], False)
+    assert (sorted(device.fallbacks), device.reproducible) == (["activate", "adapt"], False)
     ops, effects, x = device.ops, mixed_effects((33,), 33, torch.float32), torch.randn(len(SLOTS), 33)
     site = lone_site(effects, (33,), torch.float32, CPU)
 

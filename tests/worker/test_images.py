@@ -162,10 +162,9 @@ def test_a_step_encodes_within_its_budget_while_other_requests_start_and_flow(id
 
 def test_streams_flow_while_images_are_decoded_and_only_a_few_are_held(idefics, monkeypatch):
     gate, decode, decoded = threading.Event(), image_files.decode_image, []
-    monkeypatch.setattr(
-        image_files, "decode_image", lambda *given: gate.wait() and (decoded.append(1) or decode(*given))
-    )
     engine = engine_for(idefics.folder, max_batch_tokens=4096)
+    cutter = engine.scheduler.tiles.source
+    monkeypatch.setattr(cutter, "_decode", lambda *given: gate.wait() and (decoded.append(1) or decode(*given)))
     for key in range(12):
         engine.add(key, image_request(engine, ask(picture(seed=key)), 1))
     engine.add(12, request(random_tokens(5), 3))
@@ -173,7 +172,7 @@ def test_streams_flow_while_images_are_decoded_and_only_a_few_are_held(idefics, 
         assert [event.key for _ in range(6) for event in engine.step()] == [12] * 3
     finally:
         gate.set()
-    engine.scheduler.tiles.source._thread.submit(int).result()
+    cutter._thread.submit(int).result()
     assert len(decoded) == HELD_IMAGES
     assert sorted(event.key for events in iter(engine.step, None) for event in events) == list(range(12))
     assert len(decoded) == 12

@@ -154,7 +154,8 @@ def test_a_cache_that_cannot_be_written_costs_a_warning_and_leaves_no_entry(star
     assert start(weight_cache_dir=str(start.model / "config.json/cache")) == expected
     monkeypatch.setattr("tokenloom_worker.weights.cache.write_tensors", fill_disk)
     assert start() == expected
-    assert ({path.suffix for path in start.cache.iterdir()}, caplog.text.count("--weight-cache-dir")) == ({".lock"}, 2)
+    assert {path.suffix for path in start.cache.iterdir()} == {".lock", ".peak"}
+    assert caplog.text.count("--weight-cache-dir") == 2
 
 
 @pytest.mark.parametrize("kernels", ["reference", *INSTRUCTION_SETS])

@@ -43,7 +43,7 @@ def _in_one_line(architecture: Architecture) -> Iterator[None]:
 
 def count_weights(architecture: Architecture, share: Share, shards: int) -> int:
     """In one rank's share."""
-    with _in_one_line(architecture), torch.device("meta"):
+    with _in_one_line(architecture), torch.random.fork_rng(devices=[]), torch.device("meta"):
         outline = architecture.module_class._from_config(
             copy.deepcopy(architecture.config), attn_implementation="eager"
         )

@@ -198,7 +198,7 @@ class ReferenceOps:
 
 def _finish(y: Tensor, matrix: Matrix | CodedMatrix, activation: Activation, residual: Tensor | None) -> Tensor:
     out = _ACTIVATIONS[activation](y[:, : matrix.width])
-    out = out * y[:, matrix.width :] if matrix.gated else out
+    out = out * y[:, y.shape[1] // 2 :][:, : matrix.width] if matrix.gated else out  # a GPU pads each half
     return out if residual is None else out + residual
 
 
