@@ -154,7 +154,8 @@ def test_a_stuck_worker_fails_liveness_and_hands_over_but_loading_and_long_prefi
     with worker(tiny, "--step-timeout=2", "--max-batch-tokens=10", program=slow) as stuck, worker(tiny) as sound:
         eventually(lambda: stuck.health("liveness") is not None)
         eventually(lambda: not stuck.health("liveness") or stuck.health())
-        with Server("router", "--worker", stuck.address, sound.address) as router, ThreadPoolExecutor() as pool:
+        first_listed = ("--worker", stuck.address, sound.address, "--routing=least-loaded")  # or a hash would choose
+        with Server("router", *first_listed) as router, ThreadPoolExecutor() as pool:
             assert router.ready(2).client.generate(prompt_token_ids=[8] * 200, max_tokens=1).choices
             assert (stuck.health("liveness"), stuck.metric("tokenloom_worker_prompt_tokens_total")) == (True, 200)
             answer = pool.submit(router.client.generate, prompt_token_ids=[7], max_tokens=1, timeout=60)
