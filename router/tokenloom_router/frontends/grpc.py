@@ -1,24 +1,16 @@
 """`tokenloom.v1.Inference`."""
 
-import asyncio
-import contextlib
-import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import grpc
-
 from tokenloom import wire
-from tokenloom.errors import ResourceExhaustedError, TokenloomError
-from tokenloom.request import Caller, ChoiceDelta, Delta, Message, Request, Tool, ToolCall
-from tokenloom.transport import RETRY_HINT_KEY, status_details
+from tokenloom.request import ChoiceDelta, Delta, Message, Request, Tool, ToolCall
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceServicer
 from tokenloom_router.fleet.session import Session
+from tokenloom_router.frontends.grpc_calls import caller_of, statuses, write
 from tokenloom_router.generation import Generation
 from tokenloom_router.pipeline import Pipeline
-
-log = logging.getLogger(__name__)
 
 
 class InferenceService(InferenceServicer):
@@ -26,7 +18,7 @@ class InferenceService(InferenceServicer):
         self._pipeline = pipeline
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with _statuses(context), self._pipeline.generate(_request(request), _caller(context)) as answer:
+        async with statuses(context), self._pipeline.generate(_request(request), caller_of(context)) as answer:
             response = pb.GenerateResponse(choices=[pb.Choice(index=index) for index in range(request.n or 1)])
             texts: list[list[str]] = [[] for _ in response.choices]
             while not response.HasField("usage"):
@@ -41,49 +33,38 @@ class InferenceService(InferenceServicer):
 
     # A coroutine that writes, not a generator: a cancelled generator's clean-up may run late.
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
-        async with _statuses(context), self._pipeline.generate(_request(request), _caller(context)) as answer:
+        async with statuses(context), self._pipeline.generate(_request(request), caller_of(context)) as answer:
             first, last = True, False
             while not last:
                 delta = await answer.next_delta()
                 response = pb.GenerateResponse(choices=map(_choice, delta.choices))
                 _add_totals(response, delta)
                 last = delta.usage is not None
-                await _write(context, _labelled(response, answer) if first or last else response)
+                await write(context, _labelled(response, answer) if first or last else response)
                 first = False
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with _statuses(context):
+        async with statuses(context):
             prompt = request.prompt if request.HasField("prompt") else None
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             messages = wire.Lazy(request.messages, _message)
             ids = await self._pipeline.tokenize(
-                _caller(context), request.model, request.adapter, prompt, messages, special
+                caller_of(context), request.model, request.adapter, prompt, messages, special
             )
             return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
-        async with _statuses(context):
+        async with statuses(context):
             skip = request.skip_special_tokens
             text = await self._pipeline.detokenize(
-                _caller(context), request.model, request.adapter, request.token_ids, skip
+                caller_of(context), request.model, request.adapter, request.token_ids, skip
             )
             return pb.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
-        async with _statuses(context):
-            versions = await self._pipeline.list_models(_caller(context))
+        async with statuses(context):
+            versions = await self._pipeline.list_models(caller_of(context))
             return pb.ListModelsResponse(models=[_model(workers, adapters) for workers, adapters in versions])
-
-
-def _caller(context: Any) -> Caller:
-    metadata = dict(context.invocation_metadata())
-    scheme, _, token = metadata.get("authorization", "").partition(" ")
-    return Caller(
-        api_key=(token if scheme.lower() == "bearer" else metadata.get("x-api-key", "")).strip(),
-        timeout=context.time_remaining(),
-        request_id=metadata.get("x-request-id", ""),
-        trace={name: metadata[name] for name in ("traceparent", "tracestate") if name in metadata},
-    )
 
 
 def _model(workers: Sequence[Session], adapters: Sequence[str]) -> pb.Model:
@@ -156,23 +137,3 @@ def _add_totals(response: pb.GenerateResponse, delta: Delta) -> None:
 def _labelled(response: pb.GenerateResponse, answer: Generation) -> pb.GenerateResponse:
     response.seed, response.request_id = answer.seed, answer.request_id
     return response
-
-
-async def _write(context: Any, response: pb.GenerateResponse) -> None:
-    try:
-        await context.write(response)
-    except (grpc.aio.BaseError, asyncio.InvalidStateError) as error:
-        raise asyncio.CancelledError from error  # the client has gone, and gRPC has not cancelled this task yet
-
-
-@contextlib.asynccontextmanager
-async def _statuses(context: Any) -> AsyncIterator[None]:
-    try:
-        yield
-    except TokenloomError as error:
-        hint = error.retry_after if isinstance(error, ResourceExhaustedError) else None
-        trailers = ((RETRY_HINT_KEY, str(round(hint * 1000))),) if hint else ()
-        await context.abort(grpc.StatusCode[error.status], status_details(error), trailers)
-    except Exception:
-        log.exception("a request failed")
-        await context.abort(grpc.StatusCode.INTERNAL, "the router failed; its log has the details")
