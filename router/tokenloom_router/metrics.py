@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator
 
@@ -77,6 +78,7 @@ class ModelMetrics:
     def __init__(self, families: RouterMetrics, model: str) -> None:
         for outcome in _OUTCOMES:
             families.requests.labels(model, outcome)
+        self.last_answer = 0.0  # seconds since the epoch
         self.first_token = families.first_token.labels(model)
         self.inter_token = families.inter_token.labels(model)
         self.pause = families.pause.labels(model)
@@ -97,6 +99,7 @@ class ModelMetrics:
         self._failed[reason].inc()
 
     def answered(self, usage: Usage, seconds: float | None) -> None:
+        self.last_answer = time.time()
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.cached_tokens)
         self._generated_tokens.inc(usage.completion_tokens)

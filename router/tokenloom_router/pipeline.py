@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -21,7 +21,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.generation import Generation, Prepared, Surroundings
-from tokenloom_router.keys import ApiKeys, Tenant
+from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin
@@ -51,6 +51,19 @@ class Pipeline:
         self._images = ThreadPoolExecutor(1)  # so do images, and so only one is ever decoded
         self._records: set[Record] = set()
         metrics.watch(lambda: [(record.model, record.started) for record in list(self._records)])
+
+    @contextlib.contextmanager
+    def reading(self, caller: Caller) -> Iterator[None]:
+        """Goes around a frontend's reading of its own format: the key is checked first, and a refusal is counted."""
+        tenant = ANYONE
+        try:
+            tenant = self._keys.tenant_of(caller.api_key)
+            yield
+        except TokenloomError as error:
+            record = Record(Request(), caller, self._tracer)
+            record.tenant = tenant
+            record.close(error.status.lower(), self._metrics, log_prompt=False)
+            raise
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, caller: Caller) -> AsyncIterator[Generation]:
@@ -121,6 +134,10 @@ class Pipeline:
             (pool.members for model in models for pool in model.pools.values()), key=lambda each: each[0].number
         )
         return list(zip(versions, await asyncio.gather(*map(list_adapters, versions)), strict=True))
+
+    def queued(self, model: str) -> int:
+        """Choices that wait in this router for a worker with room."""
+        return self._around.fleet.models[model].line.choices
 
     def end_all(self) -> None:
         reason = "the router shut down before this request finished"

@@ -38,7 +38,7 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
     name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-    endpoints = Endpoints("router", name, process, settings, metrics.registry)
+    endpoints = Endpoints("router", [name], process, settings, metrics.registry)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), endpoints.server)
     for files in (keys.file, fleet.dialer.tls):
         if files:

@@ -36,7 +36,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
     metrics = WorkerMetrics(options.served_model_name or options.model)
     tracer = start_tracer("worker", process.otlp_endpoint)
     service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
-    endpoints = Endpoints("worker", name, process, server_options(-1), metrics.registry)  # a message has many prompts
+    endpoints = Endpoints("worker", [name], process, server_options(-1), metrics.registry)  # messages hold many prompts
     worker_pb2_grpc.add_WorkerServicer_to_server(service, endpoints.server)
     address, metrics_url = await endpoints.open(worker.port, worker.http_port)
     health = endpoints.health

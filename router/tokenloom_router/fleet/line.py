@@ -44,6 +44,10 @@ class Line:
         self._turns = itertools.count(1)
         self._woken = False
 
+    @property
+    def choices(self) -> int:
+        return sum(claim.choices for share in self._waiting for claim in share.waiting)
+
     def enter(self, claim: Claim) -> None:
         share = self._shares.get(claim.tenant.name) or self._shares.setdefault(claim.tenant.name, _Share())
         if not self._waiting and self._place(share, claim):

@@ -57,6 +57,7 @@ class Session(Member):
         self.adapter_slots = first.abilities.adapter_slots
         self.adapters = pb.AdapterNames()
         self.load = Load()
+        self.generated_tokens = 0
         self._patience = patience
         self._caches_prefixes = first.abilities.caches_prefixes
         self._marks: set[int] = set()
@@ -169,6 +170,7 @@ class Session(Member):
         request = self._open.get(event.key)
         if request is None:
             return  # aborted while its step ran
+        self.generated_tokens += len(event.token_ids)
         if event.error is not None:
             self._forget(event.key, None)
         elif event.choice not in request.choices:

@@ -64,10 +64,13 @@ class InferenceService(InferenceServicer):
     async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
         async with statuses(context):
             versions = await self._pipeline.list_models(caller_of(context))
-            return pb.ListModelsResponse(models=[_model(workers, adapters) for workers, adapters in versions])
+            queued = self._pipeline.queued
+            return pb.ListModelsResponse(
+                models=[_model(workers, adapters, queued(workers[0].card.name)) for workers, adapters in versions]
+            )
 
 
-def _model(workers: Sequence[Session], adapters: Sequence[str]) -> pb.Model:
+def _model(workers: Sequence[Session], adapters: Sequence[str], queued: int) -> pb.Model:
     cards, text = [worker.card for worker in workers], workers[0].text
     card, rule, max_images = cards[0], cards[0].image_rule, min(each.max_images for each in cards)
     return pb.Model(
@@ -85,6 +88,7 @@ def _model(workers: Sequence[Session], adapters: Sequence[str]) -> pb.Model:
         max_image_pixels=min(each.max_image_pixels for each in cards),
         max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and max_images else 0,
         adapters=adapters,
+        queued=queued,
         workers=map(_worker, workers),
     )
 
@@ -98,6 +102,7 @@ def _worker(worker: Session) -> pb.WorkerStatus:
         waiting=worker.load.waiting,
         kv_cache_usage=worker.load.kv_cache_usage,
         loaded_adapters=sorted(worker.adapters.loaded),
+        generated_tokens=worker.generated_tokens,
     )
 
 

@@ -16,13 +16,13 @@ from tokenloom.transport import GrpcOptions, server_options
 
 
 class Endpoints:
-    """Add the service to `server`, then `open`."""
+    """Add the services to `server`, then `open`."""
 
     def __init__(
-        self, role: str, service: str, process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry
+        self, role: str, services: list[str], process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry
     ) -> None:
         self.server = grpc.aio.server(options=options)
-        self.health = Health(self.server, service)
+        self.health = Health(self.server, *services)
         self._process = process
         self._registry = registry
         self._probes: grpc.aio.Server | None = None

@@ -6,16 +6,18 @@ from grpc_reflection.v1alpha import reflection
 
 
 class Health:
-    def __init__(self, server: grpc.aio.Server, service: str) -> None:
+    def __init__(self, server: grpc.aio.Server, *services: str) -> None:
+        self.ready = False
         self._servicer = health.aio.HealthServicer()
-        self._readiness_names = ("", "readiness", service)
+        self._readiness_names = ("", "readiness", *services)
         self.add_to(server)
-        reflection.enable_server_reflection((service, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+        reflection.enable_server_reflection((*services, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
 
     async def report(self, *, ready: bool, live: bool = True) -> None:
+        self.ready = ready
         await self.set("liveness", live)
         for name in self._readiness_names:
             await self.set(name, ready)

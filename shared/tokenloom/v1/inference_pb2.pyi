@@ -677,6 +677,7 @@ class Model(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     """Equal for workers that hold the same weights, tokenizer, dtype, quantization and KV cache type."""
@@ -697,6 +698,8 @@ class Model(_message.Message):
     """Such as int8 or gptq 4-bit; empty if the layers are not quantized."""
     kv_cache_dtype: _builtins.str
     """int8, fp8, or the same as dtype."""
+    queued: _builtins.int
+    """Choices that wait in this router for a worker with room. Versions of one name share the queue."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -721,10 +724,11 @@ class Model(_message.Message):
         quantization: _builtins.str = ...,
         kv_cache_dtype: _builtins.str = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        queued: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "kv_cache_dtype", b"kv_cache_dtype", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "dtype", b"dtype", "fingerprint", b"fingerprint", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "kv_cache_dtype", b"kv_cache_dtype", "max_image_pixels", b"max_image_pixels", "max_image_tokens", b"max_image_tokens", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "queued", b"queued", "reproducible", b"reproducible", "vocab_size", b"vocab_size", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -741,6 +745,7 @@ class WorkerStatus(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
     LOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     device: _builtins.str
     kernels: _builtins.str
@@ -749,6 +754,8 @@ class WorkerStatus(_message.Message):
     waiting: _builtins.int
     kv_cache_usage: _builtins.float
     """From 0 to 1."""
+    generated_tokens: _builtins.int
+    """For this router, since it connected to the worker."""
     @_builtins.property
     def loaded_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those whose weights are on its device."""
@@ -763,10 +770,11 @@ class WorkerStatus(_message.Message):
         waiting: _builtins.int = ...,
         kv_cache_usage: _builtins.float = ...,
         loaded_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        generated_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "loaded_adapters", b"loaded_adapters", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "generated_tokens", b"generated_tokens", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "loaded_adapters", b"loaded_adapters", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
