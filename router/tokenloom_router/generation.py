@@ -82,6 +82,17 @@ class Generation:
 
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
+        await self._take_turn()
+        return self._news()
+
+    async def whole(self) -> Delta:
+        """In place of `next_delta`: all of the answer, once it has ended."""
+        await self._take_turn()
+        while self._unfinished:
+            await self._take_turn()
+        return self._news()
+
+    async def _take_turn(self) -> None:
         self._reading = True
         if self._unfinished and not self._error:
             self._clock.pause()
@@ -95,6 +106,8 @@ class Generation:
         self._backlog, self._has_turn, self._reading = 0, False, False
         if self.placement.pending:
             self._clock.start()
+
+    def _news(self) -> Delta:
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
         news = [choice.take_news() for choice in self.choices if choice.has_news]
         return Delta(news, scores, None if self._unfinished else self.usage)

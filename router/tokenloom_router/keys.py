@@ -50,7 +50,7 @@ class ApiKeys:
         if self.file is None:
             return ANYONE
         if not key:
-            raise UnauthenticatedError("this server needs an API key, in the metadata `authorization: Bearer KEY`")
+            raise UnauthenticatedError("this server needs an API key, sent as `authorization: Bearer KEY`")
         # By hash, so that the time of the search says nothing of the keys.
         if tenant := self.file.value.get(_digest(key)):
             return tenant

@@ -10,7 +10,7 @@ from functools import partial
 from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.images import PlacedImage
 from tokenloom.options import RouterOptions
-from tokenloom.request import Caller, Message, Request
+from tokenloom.request import Caller, Message, Request, Tool
 from tokenloom.serving.tracing import Tracer
 from tokenloom.tokens import TokenRequest
 from tokenloom_router import validate
@@ -106,6 +106,7 @@ class Pipeline:
         prompt: str | None,
         messages: Sequence[Message],
         add_special_tokens: bool,
+        tools: Sequence[Tool] = (),
     ) -> list[int]:
         tenant = self._keys.tenant_of(caller.api_key)
         validate.check_tokenize(prompt, messages)
@@ -125,6 +126,11 @@ class Pipeline:
             return await asyncio.to_thread(
                 model.text.need_tokenizer("token_ids").decode, token_ids, skip_special_tokens
             )
+
+    async def describe(self, caller: Caller, name: str, adapter: str) -> ServedModel:
+        tenant = self._keys.tenant_of(caller.api_key)
+        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
+            return await self._catalog.find(name, adapter)
 
     async def list_models(self, caller: Caller) -> list[tuple[Sequence[Session], list[str]]]:
         """The workers of each version of each model, and their adapters."""

@@ -15,6 +15,9 @@ from tokenloom.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.v1 import inference_pb2, inference_pb2_grpc
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.frontends.grpc import InferenceService
+from tokenloom_router.frontends.http.app import App
+from tokenloom_router.frontends.http.listener import Listener
+from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import Pipeline
@@ -40,49 +43,57 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
     endpoints = Endpoints("router", [name], process, settings, metrics.registry)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), endpoints.server)
-    for files in (keys.file, fleet.dialer.tls):
+    app = App(OpenAiRoutes(pipeline).table, metrics.registry, needs_tls=bool(process.tls_cert))
+    http = Listener(app, process, options)
+    for files in (keys.file, fleet.dialer.tls, http.tls):
         if files:
             endpoints.watch(files)
     await endpoints.health.set("accepting", True)
-    address, metrics_url = await endpoints.open(options.port, options.http_port)
+    address, url = await endpoints.open(options.port), http.open()
     gc.freeze()
     tell_supervisor(READY)
-    log.info("listening on %s; metrics at %s", address, metrics_url)
+    log.info("listening on %s; the OpenAI API is at %s/v1, and metrics at %s/metrics", address, url, url)
 
     links = asyncio.create_task(fleet.run())
-    readiness = asyncio.create_task(_follow_fleet(fleet, metrics, endpoints.health, address))
+    readiness = asyncio.create_task(_follow_fleet(fleet, metrics, endpoints.health, app, address))
     await stop.wait()
 
+    def busy() -> int:
+        return pipeline.admission.choices + app.busy
+
     readiness.cancel()
+    app.ready, app.draining = False, True
     await endpoints.health.report(ready=False)
     await endpoints.health.set("accepting", False)
     if pipeline.admission.choices:
         log.info("draining %d choices", pipeline.admission.choices)
     if options.drain_delay is None:
         # The port stays open while streams finish, so that probes see "not ready" and not "dead".
-        pipeline.admission.closed = True
-        await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
+        pipeline.admission.closed = app.closed = True
+        await stop.drain(busy, process.drain_timeout)
     else:
         # Proxies learn of it late, and some only from a closed port.
         await stop.drain(lambda: True, options.drain_delay)
         stop_listening(address)
+        app.closed = True  # its port stays open, for /metrics
         await stop.drain(lambda: True, _LAST_CALLS)
         closing = asyncio.create_task(endpoints.server.stop(process.drain_timeout + _LAST_WRITES))
         await asyncio.wait([closing], timeout=0.1)  # calls that gRPC has handed over, and that are not yet admitted
-        await stop.drain(lambda: pipeline.admission.choices, process.drain_timeout)
+        await stop.drain(busy, process.drain_timeout)
     pipeline.end_all()
-    await endpoints.close(_LAST_WRITES)
+    await asyncio.gather(endpoints.close(_LAST_WRITES), http.close(_LAST_WRITES))
     links.cancel()
     await asyncio.gather(links, asyncio.to_thread(tracer.close), return_exceptions=True)
 
 
-async def _follow_fleet(fleet: Fleet, metrics: RouterMetrics, health: Health, address: str) -> None:
+async def _follow_fleet(fleet: Fleet, metrics: RouterMetrics, health: Health, app: App, address: str) -> None:
     ready = False
     while True:
         change = fleet.change
         for name in fleet.models:
             metrics.of(name)  # so that its counters are scraped at zero
         if ready != (ready := fleet.settled and any(fleet.ready())):
+            app.ready = ready
             await health.report(ready=ready)
             log.info(f"ready on {address}" if ready else "not ready: there is no worker")
         await change.wait()

@@ -83,7 +83,7 @@ class ProcessOptions:
     otlp_endpoint: str | None = option(
         None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
     )
-    tls_cert: str | None = option(None, "Serve gRPC over TLS, with this PEM certificate chain.", _file, "FILE")
+    tls_cert: str | None = option(None, "Serve requests over TLS, with this PEM certificate chain.", _file, "FILE")
     tls_key: str | None = option(None, "Its private key. Both are read again when they change.", _file, "FILE")
     tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", _file, "FILE")
     health_port: int | None = option(
@@ -94,7 +94,7 @@ class ProcessOptions:
 @dataclass(frozen=True)
 class RouterOptions:
     port: int = option(50051, "gRPC port; 0 takes a free one.", _port, "PORT")
-    http_port: int = option(8000, "Port for /metrics; 0 takes a free one.", _port, "PORT")
+    http_port: int = option(8000, "Port for the OpenAI API, /health and /metrics; 0 takes a free one.", _port, "PORT")
     max_queue: int = option(
         1024,
         "Choices that may wait for a model, beyond those its workers can run. The excess is refused.",
@@ -108,7 +108,7 @@ class RouterOptions:
     max_stream_backlog: int = option(
         65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
     )
-    reader_timeout: float = option(120.0, "How long an ended answer waits for a slow reader.", _period, "SECONDS")
+    reader_timeout: float = option(120.0, "How long an ended answer waits for a slow reader, and HTTP for a stalled client.", _period, "SECONDS")
     worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", _period, "SECONDS")
     routing: str = option(
         "cache-aware",

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from tokenloom.tokens import FinishReason, TokenScore
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """In a stream, a call's first piece has its id and name, and the later ones only more of its arguments."""
+
     id: str
     name: str
     arguments: str
+    index: int = 0  # among the calls of an answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,7 @@ class Tool:
     name: str
     description: str
     parameters: str
+    strict: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,7 @@ class Message:
     images: Sequence[bytes] = ()
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +66,7 @@ class Request:
     grammar: str | None = None
     tools: Sequence[Tool] = ()
     tool_choice: str | None = None
+    parallel_tool_calls: bool = True
     priority: int = 0
     cache_salt: str = ""
     request_id: str = ""
@@ -73,6 +80,17 @@ class Caller:
     timeout: float | None = None  # seconds to its deadline
     request_id: str = ""
     trace: Mapping[str, str] = field(default_factory=dict)  # W3C trace context
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str], timeout: float | None = None) -> Self:
+        """Of HTTP or gRPC, by their names in lower case."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        return cls(
+            api_key=(token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip(),
+            timeout=timeout,
+            request_id=headers.get("x-request-id", ""),
+            trace={name: headers[name] for name in ("traceparent", "tracestate") if name in headers},
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +107,7 @@ class ChoiceDelta:
     token_ids: Sequence[int]
     logprobs: Sequence[TokenScore]
     finish_reason: FinishReason | None
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
 from tokenloom.serving.logs import adopt_logger
+from tokenloom.serving.ports import listen_metrics
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.tokens import Load, TokenEvent
 from tokenloom.transport import server_options
@@ -38,7 +39,8 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
     service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
     endpoints = Endpoints("worker", [name], process, server_options(-1), metrics.registry)  # messages hold many prompts
     worker_pb2_grpc.add_WorkerServicer_to_server(service, endpoints.server)
-    address, metrics_url = await endpoints.open(worker.port, worker.http_port)
+    address = await endpoints.open(worker.port)
+    metrics_url = listen_metrics(metrics.registry, process.host, worker.http_port)
     health = endpoints.health
 
     def broken() -> bool:

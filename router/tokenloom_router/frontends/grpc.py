@@ -19,17 +19,7 @@ class InferenceService(InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         async with statuses(context), self._pipeline.generate(_request(request), caller_of(context)) as answer:
-            response = pb.GenerateResponse(choices=[pb.Choice(index=index) for index in range(request.n or 1)])
-            texts: list[list[str]] = [[] for _ in response.choices]
-            while not response.HasField("usage"):
-                delta = await answer.next_delta()
-                _add_totals(response, delta)
-                for choice in delta.choices:
-                    response.choices[choice.index].MergeFrom(_choice(choice))
-                    texts[choice.index].append(choice.text)
-            for whole, pieces in zip(response.choices, texts, strict=True):
-                whole.text = "".join(pieces)
-            return _labelled(response, answer)
+            return _labelled(_response(await answer.whole()), answer)
 
     # A coroutine that writes, not a generator: a cancelled generator's clean-up may run late.
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
@@ -37,9 +27,7 @@ class InferenceService(InferenceServicer):
             first, last = True, False
             while not last:
                 delta = await answer.next_delta()
-                response = pb.GenerateResponse(choices=map(_choice, delta.choices))
-                _add_totals(response, delta)
-                last = delta.usage is not None
+                response, last = _response(delta), delta.usage is not None
                 await write(context, _labelled(response, answer) if first or last else response)
                 first = False
 
@@ -130,13 +118,15 @@ def _choice(delta: ChoiceDelta) -> pb.Choice:
     )
 
 
-def _add_totals(response: pb.GenerateResponse, delta: Delta) -> None:
+def _response(delta: Delta) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(choices=map(_choice, delta.choices))
     if delta.prompt_logprobs:
         response.prompt_logprobs.extend(wire.encode_scores(delta.prompt_logprobs))
     if usage := delta.usage:
         response.usage.prompt_tokens = usage.prompt_tokens
         response.usage.cached_tokens = usage.cached_tokens
         response.usage.completion_tokens = usage.completion_tokens
+    return response
 
 
 def _labelled(response: pb.GenerateResponse, answer: Generation) -> pb.GenerateResponse:

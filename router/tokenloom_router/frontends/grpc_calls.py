@@ -17,14 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def caller_of(context: Any) -> Caller:
-    metadata = dict(context.invocation_metadata())
-    scheme, _, token = metadata.get("authorization", "").partition(" ")
-    return Caller(
-        api_key=(token if scheme.lower() == "bearer" else metadata.get("x-api-key", "")).strip(),
-        timeout=context.time_remaining(),
-        request_id=metadata.get("x-request-id", ""),
-        trace={name: metadata[name] for name in ("traceparent", "tracestate") if name in metadata},
-    )
+    return Caller.from_headers(dict(context.invocation_metadata()), context.time_remaining())
 
 
 async def write(context: Any, response: Message) -> None:

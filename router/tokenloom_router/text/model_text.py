@@ -25,6 +25,7 @@ class ModelText:
         self.tokenizer: Tokenizer | None = None
         self.can_chat = bool(card.chat_template or card.chat_format)
         self.chat_stops = tuple(card.chat_format.stops) if card.chat_format else ()
+        self.template_source = card.chat_template
         self._rule = card.image_rule
         self._image_token = card.image_rule.token if card.image_rule else ""
         self._bos = card.special_tokens.get("bos_token", "")

@@ -1,4 +1,4 @@
-"""What router and worker both show to the network: gRPC with or without TLS, health, and /metrics."""
+"""What router and worker both show to the network: gRPC with or without TLS, and health."""
 
 import asyncio
 from typing import Any
@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from tokenloom.errors import StartupError
 from tokenloom.options import ProcessOptions
 from tokenloom.serving.health import Health
-from tokenloom.serving.ports import listen_grpc, listen_metrics
+from tokenloom.serving.ports import listen_grpc
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import read_authorities, read_identity
 from tokenloom.transport import GrpcOptions, server_options
@@ -24,7 +24,6 @@ class Endpoints:
         self.server = grpc.aio.server(options=options)
         self.health = Health(self.server, *services)
         self._process = process
-        self._registry = registry
         self._probes: grpc.aio.Server | None = None
         self._watchers: list[asyncio.Task[None]] = []
         self._failing = Gauge(
@@ -38,12 +37,11 @@ class Endpoints:
         self._failing.labels(files.name).set_function(lambda: files.failing)
         self._watchers.append(asyncio.create_task(files.follow()))
 
-    async def open(self, port: int, http_port: int) -> tuple[str, str]:
-        """Returns the gRPC address and the metrics' URL. The server starts out live and not ready."""
+    async def open(self, port: int) -> str:
+        """Returns the address. The server starts out live and not ready."""
         host = self._process.host
         await self.health.report(ready=False)
         address = listen_grpc(self.server, host, port, self._credentials())
-        metrics_url = listen_metrics(self._registry, host, http_port)
         if self._process.health_port:
             # The kubelet's probes do not speak TLS.
             self._probes = grpc.aio.server(options=server_options(4096))
@@ -51,7 +49,7 @@ class Endpoints:
             listen_grpc(self._probes, host, self._process.health_port, flag="--health-port")
             await self._probes.start()
         await self.server.start()
-        return address, metrics_url
+        return address
 
     async def close(self, grace: float) -> None:
         await self.server.stop(grace)

@@ -53,6 +53,14 @@ def stop_listening(address: str) -> None:
                 found.detach()
 
 
+def listen_tcp(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+    except OSError as error:
+        raise _cannot_listen(host, port, flag, error) from None
+
+
 def listen_metrics(registry: CollectorRegistry, host: str, port: int) -> str:
     try:
         server, _ = start_http_server(port, host, registry)

@@ -1,0 +1,1 @@
+"""The router's HTTP port: connections, TLS, routing and errors."""

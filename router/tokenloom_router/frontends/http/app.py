@@ -1,0 +1,91 @@
+"""The ASGI application: metrics and health for anyone, and the API for those whom gRPC would serve."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from prometheus_client import CollectorRegistry, make_wsgi_app
+
+from tokenloom.errors import UnavailableError, quote
+from tokenloom_router.frontends.grpc_calls import for_client
+from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send
+
+Route = tuple[str, Callable[[Exchange], Awaitable[None]]]  # a method and its handler
+
+
+class App:
+    def __init__(self, api: Mapping[str, Route], registry: CollectorRegistry, needs_tls: bool) -> None:
+        """`api` is by path. One that ends in a slash takes all that starts with it."""
+        self.ready = False  # what /health says
+        self.draining = False  # each response then asks its client to reconnect
+        self.closed = False  # the API then takes nothing new
+        self.busy = 0  # requests to the API
+        self._open: Mapping[str, Route] = {"/metrics": ("GET", self._metrics), "/health": ("GET", self._health)}
+        self._routes = {**api, **self._open}
+        self._needs_tls = needs_tls
+        self._metrics_app = make_wsgi_app(registry)
+        self._scrapes = ThreadPoolExecutor(4)  # of their own, since one may wait for a worker
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        exchange.keep_alive = not self.draining
+        connection, task = exchange.connection, asyncio.current_task()
+        if connection.lost:
+            return
+        connection.handler = task
+        try:
+            await self._answer(exchange)
+        except asyncio.CancelledError:
+            if not connection.lost:
+                raise
+        finally:
+            if connection.handler is task:
+                connection.handler = None
+
+    async def _answer(self, exchange: Exchange) -> None:
+        counts = exchange.path not in self._open
+        self.busy += counts
+        try:
+            await self._handler(exchange)(exchange)
+        except Exception as error:
+            await exchange.fail(for_client(error))
+        finally:
+            self.busy -= counts
+
+    def _handler(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
+        path, routes = exchange.path, self._routes
+        if path not in self._open:
+            if self._needs_tls and not exchange.secure:
+                raise HttpError(403, "this server takes requests over TLS only; use https://")
+            if self.closed:
+                raise UnavailableError("this router is shutting down")
+        key = path if path in routes else next((each for each in routes if path.startswith(each) and each[-1] == "/"), "")
+        if not key:
+            raise HttpError(404, f"there is no {quote(path)}; the paths are {', '.join(routes)}")
+        method, handler = routes[key]
+        if exchange.method != method and (exchange.method, method) != ("HEAD", "GET"):
+            raise HttpError(405, f"{key} takes {method}, not {exchange.method}", [(b"allow", method.encode())])
+        return handler
+
+    async def _health(self, exchange: Exchange) -> None:
+        if not self.ready:
+            raise UnavailableError("this router is shutting down" if self.draining else "there is no ready worker")
+        await exchange.json({"status": "ok"})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        body, headers = await asyncio.get_running_loop().run_in_executor(self._scrapes, self._scrape, exchange)
+        await exchange.respond(200, body, headers)
+
+    def _scrape(self, exchange: Exchange) -> tuple[bytes, Headers]:
+        """The library's ASGI application would collect on the event loop."""
+        headers: list[tuple[str, str]] = []
+        request = {
+            "REQUEST_METHOD": "GET",
+            "PATH_INFO": exchange.path,
+            "QUERY_STRING": exchange.query,
+            "HTTP_ACCEPT": exchange.headers.get("accept"),
+            "HTTP_ACCEPT_ENCODING": exchange.headers.get("accept-encoding"),
+        }
+        body = b"".join(self._metrics_app(request, lambda _, given: headers.extend(given)))
+        return body, [(name.encode(), value.encode()) for name, value in headers]

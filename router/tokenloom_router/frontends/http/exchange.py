@@ -1,0 +1,111 @@
+"""One HTTP request and its response, as a route sees them. Errors take OpenAI's shape."""
+
+import math
+import random
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError
+from tokenloom.request import Caller
+from tokenloom.transport import MAX_REQUEST_BYTES, status_details
+from tokenloom_router.frontends.http.connection import Connection
+from tokenloom_router.validate import MAX_LABEL_CHARACTERS
+
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+Headers = Sequence[tuple[bytes, bytes]]
+
+_JSON = (b"content-type", b"application/json")
+# The last keeps nginx from holding events back.
+_EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+_STATUSES = {
+    "INVALID_ARGUMENT": (400, "invalid_request_error"),
+    "UNAUTHENTICATED": (401, "authentication_error"),
+    "NOT_FOUND": (404, "not_found_error"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_error"),
+    "UNAVAILABLE": (503, "server_error"),
+    "DEADLINE_EXCEEDED": (504, "server_error"),
+}
+_LEADING_FIELD = re.compile(r"(?:the length of )?([a-z_]+(?:\[\d+\]|\.[a-z_]+)*)(?: is | has | holds | needs |: )")
+
+
+class HttpError(InvalidArgumentError):
+    """A refusal for which HTTP has a status of its own."""
+
+    def __init__(self, code: int, message: str, headers: Headers = ()) -> None:
+        super().__init__(message)
+        self.code = code
+        self.headers = headers
+
+
+class Exchange:
+    def __init__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query: str = scope["query_string"].decode("latin-1")
+        self.secure: bool = scope["scheme"] == "https"
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        self.connection: Connection = scope["state"]["connection"]
+        self.keep_alive = True
+        self._receive = receive
+        self._send = send
+        self._streaming = False
+        request_id = self.headers.get("x-request-id", "")[:MAX_LABEL_CHARACTERS] or random.randbytes(16).hex()
+        self.caller = Caller.from_headers(self.headers | {"x-request-id": request_id})
+
+    async def body(self) -> bytes:
+        too_long = HttpError(413, f"the body is longer than {MAX_REQUEST_BYTES} bytes")
+        if int(self.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+            raise too_long
+        if self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise HttpError(415, "the body is compressed; send it as it is")
+        body, more = bytearray(), True
+        while more:
+            message = await self._receive()
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > MAX_REQUEST_BYTES:
+                raise too_long
+        self.connection.flow.resume_reading()  # a long body pauses it, and only reading shows that a client has left
+        return bytes(body)
+
+    async def respond(self, code: int, body: bytes, headers: Headers) -> None:
+        await self._start(code, [*headers, (b"content-length", b"%d" % len(body))])
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def json(self, value: object, code: int = 200, headers: Headers = ()) -> None:
+        await self.respond(code, msgspec.json.encode(value), [_JSON, *headers])
+
+    async def events(self, values: Sequence[object], last: bool = False) -> None:
+        """Server-sent events. The first call sends the status, so an earlier error has its own."""
+        if not self._streaming:
+            self._streaming = True
+            await self._start(200, _EVENTS)
+        body = b"".join([b"data: %b\n\n" % msgspec.json.encode(value) for value in values])
+        body += b"data: [DONE]\n\n" if last else b""
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def fail(self, error: TokenloomError) -> None:
+        code, kind = _STATUSES.get(error.status, (500, "server_error"))
+        message, headers = status_details(error), []
+        field = _LEADING_FIELD.match(message) if code == 400 else None
+        if isinstance(error, HttpError):
+            code, headers = error.code, list(error.headers)
+        elif isinstance(error, ResourceExhaustedError) and error.retry_after:
+            headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+            headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
+        elif isinstance(error, ResourceExhaustedError):
+            headers.append((b"x-should-retry", b"false"))
+        elif code == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        body = {"error": {"message": message, "type": kind, "param": field and field[1], "code": error.status.lower()}}
+        await (self.events([body], last=True) if self._streaming else self.json(body, code, headers))
+
+    async def _start(self, code: int, headers: Headers) -> None:
+        headers = [*headers, (b"x-request-id", self.caller.request_id.encode("latin-1"))]
+        if not self.keep_alive:
+            headers.append((b"connection", b"close"))
+        await self._send({"type": "http.response.start", "status": code, "headers": headers})

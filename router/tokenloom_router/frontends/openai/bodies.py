@@ -1,0 +1,189 @@
+"""The JSON that clients send, checked for its types. A null is a field that was left out."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenloom.errors import InvalidArgumentError
+
+_MAX_CONTAINERS = 1 << 20  # an empty list is 3 bytes of a body, and 20 times that in memory
+# Fields of OpenAI's and of other servers' that would change the answer, each with the values that change nothing.
+_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(("audio", "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens", "web_search_options"), ()),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "logits_processors"), ([],)),
+    **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
+    **dict.fromkeys(("chat_template", "structural_tag", "suffix"), ("",)),
+    **dict.fromkeys(("continue_final_message", "include_stop_str_in_output", "use_beam_search"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
+    **dict.fromkeys(("dry_multiplier", "mirostat", "no_repeat_ngram_size", "top_a", "xtc_probability"), (0,)),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+}
+_PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
+
+Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Schema = dict[str, Any]
+
+
+class ImageUrl(Struct):
+    url: str
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class Called(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Call(Struct):
+    function: Called
+    id: str | None = None
+
+
+class Turn(Struct):
+    role: str
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+class Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Offer(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's."""
+
+    json: Schema | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choice: list[str] | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Addressed(Struct, kw_only=True):
+    model: str = ""
+    adapter: str = ""
+
+
+class Generating(Addressed, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    max_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[Int32] = []
+    ignore_eos: bool = False
+    n: Int32 = 1
+    best_of: Int32 | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    seed: Int64 | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Int32, float] = {}
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    json_schema: Schema | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    guided_choice: list[str] | None = None
+    priority: Int32 = 0
+    cache_salt: str = ""
+    request_id: str = ""
+
+
+class Completion(Generating, kw_only=True):
+    prompt: str | list[Int32 | str | list[Int32]]
+    echo: bool = False
+    logprobs: Int32 | None = None
+    add_special_tokens: bool = True
+
+
+class Chat(Generating, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool = False
+    top_logprobs: Int32 | None = None
+    tools: list[Offer] = []
+    tool_choice: Literal["auto", "none", "required"] | Offer | None = None
+    parallel_tool_calls: bool = True
+    echo: bool = False
+    add_special_tokens: bool = False
+
+
+class Tokenize(Addressed, kw_only=True):
+    prompt: str | None = None
+    messages: list[Turn] = []
+    tools: list[Offer] = []
+    add_special_tokens: bool = True
+
+
+class Detokenize(Addressed, kw_only=True):
+    tokens: list[Int32]
+    skip_special_tokens: bool = False
+
+
+Body = TypeVar("Body", bound=Struct)
+
+
+def parse(data: bytes, kind: type[Body]) -> Body:
+    if len(data) > _MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
+        raise InvalidArgumentError(f"the body has more than {_MAX_CONTAINERS} brackets")
+    try:
+        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidArgumentError(f"the body is not a JSON object: {error}") from None
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(given.keys() & _UNSUPPORTED.keys()):
+        if name not in kind.__struct_fields__ and given[name] not in _UNSUPPORTED[name]:
+            raise InvalidArgumentError(f"{name} is set, and this server cannot honour it; leave it out")
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, field = place.groups() if (place := _PLACE.fullmatch(str(error))) else (str(error), "the body")
+        raise InvalidArgumentError(f"{field} is not valid: {problem[:200]}") from None

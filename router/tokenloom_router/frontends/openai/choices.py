@@ -1,0 +1,86 @@
+"""The choices of one generation, in the shape of a completion or of a chat's answer."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from tokenloom.request import ChoiceDelta, Delta, Request, ToolCall
+from tokenloom.tokens import FinishReason, TokenScore
+from tokenloom_router.frontends.openai import bodies, logprobs
+from tokenloom_router.generation import Prepared
+
+Json = dict[str, Any]
+
+_REASONS = {None: None, **{reason: reason.name.lower() for reason in FinishReason}}
+
+
+class CompletionChoices:
+    def __init__(self, body: bodies.Completion, request: Request, prepared: Prepared, first_index: int) -> None:
+        self._body = body
+        self._request = request
+        self._prepared = prepared
+        self._first_index = first_index
+        self._prompt_scores: Sequence[TokenScore] = ()
+        self._scores: dict[int, logprobs.CompletionScores] = {}  # of the choices that have begun
+
+    async def of(self, delta: Delta) -> list[Json]:
+        self._prompt_scores = self._prompt_scores or delta.prompt_logprobs
+        if self._body.echo and any(choice.index not in self._scores for choice in delta.choices):
+            return await asyncio.to_thread(list, map(self._choice, delta.choices))  # a prompt can be long
+        return [self._choice(choice) for choice in delta.choices]
+
+    def _choice(self, delta: ChoiceDelta) -> Json:
+        body, tokenizer, prompt = self._body, self._prepared.model.text.tokenizer, self._prepared.request.prompt
+        if body.max_tokens == 0:
+            delta = ChoiceDelta(delta.index, "", (), (), FinishReason.LENGTH)
+        if first := delta.index not in self._scores:
+            self._scores[delta.index] = logprobs.CompletionScores(tokenizer)
+        scores, echoed, scored = self._scores[delta.index], "", None
+        if first and body.echo:
+            echoed = self._request.prompt or (tokenizer.decode(prompt, False) if tokenizer else "")
+        if body.logprobs is not None:
+            before = scores.of_prompt(self._prompt_scores, echoed) if first and body.echo else {}
+            scored = {key: before.get(key, []) + values for key, values in scores.of_answer(delta.logprobs).items()}
+        choice = {
+            "index": self._first_index + delta.index,
+            "text": echoed + delta.text,
+            "logprobs": scored,
+            "finish_reason": _REASONS[delta.finish_reason],
+        }
+        if body.return_token_ids:
+            choice |= {"token_ids": delta.token_ids, "prompt_token_ids": prompt if first else None}
+        return choice
+
+
+class ChatChoices:
+    def __init__(self, body: bodies.Chat, request: Request, prepared: Prepared, first_index: int) -> None:
+        self._body = body
+        self._prepared = prepared
+        self._begun: set[int] = set()
+
+    async def of(self, delta: Delta) -> list[Json]:
+        return [self._choice(choice) for choice in delta.choices]
+
+    def _choice(self, delta: ChoiceDelta) -> Json:
+        body, tokenizer = self._body, self._prepared.model.text.tokenizer
+        message: Json = {"content": delta.text or None if delta.tool_calls else delta.text}
+        if first := delta.index not in self._begun:
+            self._begun.add(delta.index)
+            message = {"role": "assistant", **message}
+        if delta.tool_calls:
+            message["tool_calls"] = [self._call(call) for call in delta.tool_calls]
+        choice = {
+            "index": delta.index,
+            "delta" if body.stream else "message": message,
+            "logprobs": logprobs.for_chat(delta.logprobs, tokenizer) if body.logprobs else None,
+            "finish_reason": _REASONS[delta.finish_reason],
+        }
+        if body.return_token_ids:
+            choice |= {"token_ids": delta.token_ids, "prompt_token_ids": self._prepared.request.prompt if first else None}
+        return choice
+
+    def _call(self, call: ToolCall) -> Json:
+        place = {"index": call.index} if self._body.stream else {}
+        if not call.id:
+            return {**place, "function": {"arguments": call.arguments}}
+        return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,113 @@
+"""Runs the requests of one body, and sends their answers as one response or one stream."""
+
+import asyncio
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from tokenloom.errors import ResourceExhaustedError
+from tokenloom.request import Request, Usage
+from tokenloom_router.frontends.http.exchange import Exchange
+from tokenloom_router.frontends.openai import bodies
+from tokenloom_router.frontends.openai.choices import ChatChoices, CompletionChoices, Json
+from tokenloom_router.generation import Generation
+from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.validate import MAX_CHOICES
+
+
+class Reply:
+    def __init__(
+        self, pipeline: Pipeline, exchange: Exchange, body: bodies.Completion | bodies.Chat, requests: Sequence[Request]
+    ) -> None:
+        self._pipeline = pipeline
+        self._exchange = exchange
+        self._body = body
+        self._waiting = deque(enumerate(requests))
+        self._alone = len(requests) == 1
+        # A list of prompts takes no more of the queue at once than one request can.
+        self._lanes = min(len(requests), max(1, MAX_CHOICES // max(1, body.n)))
+        self._choices: list[Json] = []
+        self._usage: dict[int, Usage] = {}
+        if isinstance(body, bodies.Chat):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        self._shape = partial(ChatChoices, body) if isinstance(body, bodies.Chat) else partial(CompletionChoices, body)
+        self._head: Json = {"id": f"{prefix}-{random.randbytes(16).hex()}", "object": kind, "created": int(time.time())}
+
+    async def send(self) -> None:
+        if self._alone:
+            await self._lane()
+        else:
+            try:
+                async with asyncio.TaskGroup() as lanes:
+                    for _ in range(self._lanes):
+                        lanes.create_task(self._lane())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+        whole = {**self._head, "choices": sorted(self._choices, key=lambda each: each["index"]), "usage": self._total()}
+        if self._body.stream:
+            await self._exchange.events([whole] if self._body.stream_options.include_usage else [], last=True)
+        else:
+            await self._exchange.json(whole)
+
+    async def _lane(self) -> None:
+        while self._waiting:
+            number, request = self._waiting.popleft()
+            try:
+                await self._answer(number, request)
+            except ResourceExhaustedError as error:
+                # The queue may be full of this body's own prompts. The lanes that it took run the rest.
+                if not error.retry_after or self._lanes == 1 or number in self._usage:
+                    raise
+                self._waiting.appendleft((number, request))
+                break
+        self._lanes -= 1
+
+    async def _answer(self, number: int, request: Request) -> None:
+        body, caller, tokenized = self._body, self._exchange.caller, request
+        if isinstance(body, bodies.Completion) and request.prompt and not body.add_special_tokens:
+            ids = await self._pipeline.tokenize(caller, request.model, request.adapter, request.prompt, (), False)
+            tokenized = replace(request, prompt=None, prompt_token_ids=ids)
+        async with self._pipeline.generate(tokenized, caller) as answer:
+            delta = await (answer.next_delta() if body.stream else answer.whole())
+            self._label(answer)
+            shape = self._shape(request, answer.prepared, number * request.n)
+            while True:
+                if delta.usage or body.stream_options.continuous_usage_stats:
+                    usage = delta.usage or answer.usage
+                    scoring = body.max_tokens == 0 and isinstance(body, bodies.Completion)
+                    self._usage[number] = replace(usage, completion_tokens=0) if scoring else usage
+                await self._take(await shape.of(delta))
+                if delta.usage:
+                    return
+                delta = await answer.next_delta()
+
+    def _label(self, answer: Generation) -> None:
+        """After the first token, since until then a request may move to another version of its model."""
+        model = answer.prepared.model
+        self._head["model"] = model.adapter.name if model.adapter else model.card.name
+        self._head["system_fingerprint"] = model.card.fingerprint
+        if self._alone:
+            self._head["seed"] = answer.seed
+
+    async def _take(self, choices: list[Json]) -> None:
+        if not self._body.stream:
+            self._choices += choices
+            return
+        # An event for each choice, since many clients read only an event's first.
+        usage = {"usage": self._total()} if self._body.stream_options.continuous_usage_stats else {}
+        await self._exchange.events([{**self._head, "choices": [choice], **usage} for choice in choices])
+
+    def _total(self) -> Json:
+        usages = self._usage.values()
+        prompt, generated = sum(each.prompt_tokens for each in usages), sum(each.completion_tokens for each in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in usages)},
+        }

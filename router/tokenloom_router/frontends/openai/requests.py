@@ -1,0 +1,159 @@
+"""Turns a body into the pipeline's requests."""
+
+import base64
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from tokenloom import wire
+from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom.request import Message, Request, Tool, ToolCall
+from tokenloom_router.frontends.openai import bodies
+from tokenloom_router.validate import MAX_MESSAGES
+
+_MAX_CHOICES = 2048  # over all the prompts of a body
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_SAME = (
+    *("model", "adapter", "min_tokens", "stop_token_ids", "ignore_eos", "n", "temperature", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "priority", "cache_salt"),
+    "request_id",
+)
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+
+
+def completions(body: bodies.Completion) -> list[Request]:
+    """One for each prompt. With echo, `max_tokens` may be 0; a token is then drawn, and not shown."""
+    prompts: Sequence[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    kinds = set(map(type, prompts))
+    prompts = [prompts] if kinds == {int} else prompts
+    if len(prompts) * max(body.n, 1) > _MAX_CHOICES:
+        raise InvalidArgumentError(
+            f"prompt has {len(prompts)} entries and n is {body.n}; at most {_MAX_CHOICES} choices are allowed in all"
+        )
+    if len(kinds) != 1 or [] in prompts:
+        raise InvalidArgumentError(
+            "prompt is empty or mixed; it must be a string, strings, token ids, or lists of token ids"
+        )
+    max_tokens = max(_COMPLETION_TOKENS, body.min_tokens or 0) if body.max_tokens is None else body.max_tokens
+    shared = _request(
+        body,
+        max_tokens=1 if body.echo and max_tokens == 0 else max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+    )
+    return [
+        replace(shared, prompt=prompt) if isinstance(prompt, str) else replace(shared, prompt_token_ids=prompt)
+        for prompt in prompts
+    ]
+
+
+def chat(body: bodies.Chat) -> Request:
+    for field in ("echo", "add_special_tokens"):
+        if getattr(body, field):
+            raise InvalidArgumentError(f"{field} is set, and only /v1/completions has it")
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidArgumentError(f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true")
+    return _request(
+        body,
+        messages=messages(body.messages),
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        tools=tools(body.tools),
+        tool_choice=body.tool_choice.function.name if isinstance(body.tool_choice, bodies.Offer) else body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+    )
+
+
+def messages(turns: Sequence[bodies.Turn]) -> list[Message]:
+    if len(turns) > MAX_MESSAGES:
+        raise InvalidArgumentError(f"messages has {len(turns)} entries; at most {MAX_MESSAGES} are allowed")
+    return [_message(turn, f"messages[{index}]") for index, turn in enumerate(turns)]
+
+
+def tools(offers: Sequence[bodies.Offer]) -> Sequence[Tool]:
+    return wire.Lazy(offers, lambda offer: _tool(offer.function))
+
+
+def _tool(function: bodies.Function) -> Tool:
+    return Tool(function.name, function.description or "", _json(function.parameters), bool(function.strict))
+
+
+def _request(body: bodies.Generating, **own: Any) -> Request:
+    if body.best_of not in (None, 1, body.n):
+        raise InvalidArgumentError(f"best_of is {body.best_of}, and this server does not rank choices; leave it out")
+    return Request(
+        **{name: getattr(body, name) for name in _SAME},
+        **_constraint(body),
+        **own,
+        stop=([body.stop] if body.stop else []) if isinstance(body.stop, str) else body.stop,
+        top_k=0 if body.top_k == -1 else body.top_k,  # vLLM's older way to turn it off
+    )
+
+
+def _constraint(body: bodies.Generating) -> dict[str, Any]:
+    form, outputs = body.response_format, body.structured_outputs
+    formatted: bodies.Schema | None = None
+    if form and form.type == "json_object":
+        formatted = {"type": "object"}
+    elif form and form.type == "json_schema":
+        if not form.json_schema or form.json_schema.schema is None:
+            raise InvalidArgumentError("response_format.json_schema has no schema")
+        formatted = form.json_schema.schema
+    spellings = {
+        "json_schema": (formatted, body.json_schema, body.guided_json, outputs.json),
+        "regex": (body.regex, body.guided_regex, outputs.regex, _any_of(body.guided_choice), _any_of(outputs.choice)),
+        "grammar": (body.grammar, body.guided_grammar, outputs.grammar),
+    }
+    given = [(field, _json(value)) for field, values in spellings.items() for value in values if value is not None]
+    if len(given) > 1:
+        raise InvalidArgumentError(f"the body has {len(given)} constraints on the output; at most one is allowed")
+    return dict(given)
+
+
+def _any_of(texts: Sequence[str] | None) -> str | None:
+    return "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in texts) if texts else None
+
+
+def _json(value: object) -> str:
+    """A string is taken to be JSON already."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return msgspec.json.encode(value).decode()
+    except RecursionError:
+        raise InvalidArgumentError("the body is nested too deeply") from None
+
+
+def _message(turn: bodies.Turn, field: str) -> Message:
+    parts = turn.content if isinstance(turn.content, list) else [bodies.Part("text", turn.content or "")]
+    texts, images = [], []
+    for index, part in enumerate(parts):
+        if (text := {"text": part.text, "refusal": part.refusal}.get(part.type)) is not None:
+            texts.append(text)
+        elif part.type == "image_url" and part.image_url is not None:
+            url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+            images.append(_image(url, f"{field}.content[{index}].image_url"))
+        else:
+            raise InvalidArgumentError(
+                f"{field}.content[{index}] has the type {quote(part.type)}; "
+                "a part must be of the type text or image_url, and have the field of that name"
+            )
+    calls = wire.Lazy(
+        turn.tool_calls or (), lambda call: ToolCall(call.id or "", call.function.name, _json(call.function.arguments))
+    )
+    return Message(turn.role, "\n".join(texts), images, calls, turn.tool_call_id or "", turn.name or "")
+
+
+def _image(url: str, field: str) -> bytes:
+    if not (start := _DATA_URL.match(url)):
+        raise InvalidArgumentError(
+            f"{field} is {quote(url, 40)}; this server fetches nothing, so it must be data:image/...;base64,..."
+        )
+    try:
+        return base64.b64decode(url[start.end() :].replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{field} is not valid base64: {error}") from None
