@@ -108,7 +108,9 @@ class RouterOptions:
     max_stream_backlog: int = option(
         65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
     )
-    reader_timeout: float = option(120.0, "How long an ended answer waits for a slow reader, and HTTP for a stalled client.", _period, "SECONDS")
+    reader_timeout: float = option(
+        120.0, "How long an ended answer waits for a slow reader, and HTTP for a stalled client.", _period, "SECONDS"
+    )
     worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", _period, "SECONDS")
     routing: str = option(
         "cache-aware",

@@ -11,6 +11,8 @@ from tests.support.http import call, events, read_reply, sdk, send_raw
 from tests.support.servers import ENDLESS, eventually
 from tests.support.tokenizers import BOS, EOS, byte_level
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
+
 HELLO = [{"role": "user", "content": "Héllo"}]
 SAMPLED = {"max_tokens": 24, "seed": 5, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.3, "n": 2}
 EXTRAS = {"top_k": 40, "min_p": 0.01, "ignore_eos": True, "min_tokens": 3, "repetition_penalty": 1.1}

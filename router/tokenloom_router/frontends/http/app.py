@@ -60,7 +60,9 @@ class App:
                 raise HttpError(403, "this server takes requests over TLS only; use https://")
             if self.closed:
                 raise UnavailableError("this router is shutting down")
-        key = path if path in routes else next((each for each in routes if path.startswith(each) and each[-1] == "/"), "")
+        key = (
+            path if path in routes else next((each for each in routes if path.startswith(each) and each[-1] == "/"), "")
+        )
         if not key:
             raise HttpError(404, f"there is no {quote(path)}; the paths are {', '.join(routes)}")
         method, handler = routes[key]

@@ -76,11 +76,19 @@ class ChatChoices:
             "finish_reason": _REASONS[delta.finish_reason],
         }
         if body.return_token_ids:
-            choice |= {"token_ids": delta.token_ids, "prompt_token_ids": self._prepared.request.prompt if first else None}
+            choice |= {
+                "token_ids": delta.token_ids,
+                "prompt_token_ids": self._prepared.request.prompt if first else None,
+            }
         return choice
 
     def _call(self, call: ToolCall) -> Json:
         place = {"index": call.index} if self._body.stream else {}
         if not call.id:
             return {**place, "function": {"arguments": call.arguments}}
-        return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {
+            **place,
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }

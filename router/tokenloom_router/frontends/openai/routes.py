@@ -13,7 +13,6 @@ from tokenloom_router.frontends.openai.reply import Reply
 from tokenloom_router.pipeline import Pipeline
 
 
-
 class OpenAiRoutes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
