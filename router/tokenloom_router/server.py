@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 
+from tokenloom.kserve.v2.kserve_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
@@ -17,6 +18,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.frontends.grpc import InferenceService
 from tokenloom_router.frontends.http.app import App
 from tokenloom_router.frontends.http.listener import Listener
+from tokenloom_router.frontends.kserve import service as kserve
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
@@ -41,8 +43,10 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
     name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-    endpoints = Endpoints("router", [name], process, settings, metrics.registry)
+    endpoints = Endpoints("router", [name, kserve.SERVICE_NAME], process, settings, metrics.registry)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), endpoints.server)
+    tensor_service = kserve.KServeService(pipeline, metrics, endpoints.health)
+    add_GRPCInferenceServiceServicer_to_server(tensor_service, endpoints.server)
     app = App(OpenAiRoutes(pipeline).table, metrics.registry, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):

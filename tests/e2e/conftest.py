@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.kserve import triton_process
 from tests.support.servers import Server
 
 
@@ -8,3 +9,9 @@ def served(tiny):
     """`tokenloom serve` on the tiny model. Tests leave it idle and unharmed."""
     with Server("serve", tiny, "--served-model-name=tiny", "--device=cpu", "--max-batch-size=4") as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def triton():
+    with triton_process() as call:
+        yield call

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,12 @@ def tool(name):
         return find_tool(name)
     except FileNotFoundError as error:
         return _lacking(str(error))
+
+
+def client_tool(path):
+    """A path under build/clients."""
+    found = Path(__file__).parents[2] / "build/clients" / path
+    return found if found.exists() else _lacking(f"{found} is missing; run scripts/client-tools")
 
 
 def package(name):

@@ -1,0 +1,1 @@
+"""Generated from protos/tokenloom/kserve/v2."""
