@@ -21,6 +21,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.generation import Generation, Prepared, Surroundings
+from tokenloom_router.grammars import Grammars
 from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pacer import Pacer
@@ -43,6 +44,7 @@ class Pipeline:
         self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
         self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
         self._keys = keys
+        self._grammars = Grammars()
         self._metrics = metrics
         self._tracer = tracer
         self._options = options
@@ -161,11 +163,15 @@ class Pipeline:
         if not prompt:
             prompt, images = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)
         sampling = validate.resolve_sampling(request, prompt, model.card)
+        stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
+        grammar = ""
+        if constraint := validate.constraint_of(request):
+            sampling = validate.constrain_sampling(constraint[0], request, sampling, model.card, model.text)
+            grammar, stops = await self._grammars.compile(*constraint), ()
         choices, salt = dict.fromkeys(range(request.n), ()), self._salt(record.tenant, request.cache_salt)
         tokens = TokenRequest(
-            prompt, sampling, choices, record.tenant.grant(request.priority), salt, images, model.adapter
+            prompt, sampling, choices, record.tenant.grant(request.priority), salt, images, model.adapter, grammar
         )
-        stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
         return Prepared(model, tokens, stops, self._metrics.of(record.model))
 
     def _salt(self, tenant: Tenant, given: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError, quote
@@ -20,6 +20,8 @@ MAX_MESSAGES = 4096
 MAX_IMAGES = 1024  # whatever the model
 MAX_TEXT_CHARACTERS = 1 << 20  # this and the next grow for a model whose context holds more
 MAX_CONVERTED_TOKENS = 1 << 16  # in Tokenize and Detokenize
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -84,14 +86,36 @@ def check_request(request: Request) -> None:
         _check_length(field, getattr(request, field), MAX_LISTED_TOKENS, "entries")
     for token, bias in request.logit_bias.items():
         _BIAS.check(f"logit_bias[{token}]", bias)
-    for field in ("json_schema", "regex", "grammar"):
-        if getattr(request, field) is not None:
-            raise InvalidArgumentError(f"{field} is set, and this server does not support structured output")
+    constraint_of(request)
     if request.tools or request.tool_choice not in (None, "none", "auto"):
         field = "tools" if request.tools else "tool_choice"
         raise InvalidArgumentError(f"{field} is set, and this server does not support tool calls")
     if request.messages:
         _check_messages(request.messages)
+
+
+def constraint_of(request: Request) -> tuple[str, str] | None:
+    """The field that constrains the answer, and its text."""
+    given = [(field, text) for field in _CONSTRAINTS if (text := getattr(request, field)) is not None]
+    if len(given) > 1:
+        raise InvalidArgumentError(f"{given[0][0]} and {given[1][0]} are both set; an answer takes one constraint")
+    for field, text in given:
+        _Range(1, MAX_GRAMMAR_CHARACTERS).check(f"the length of {field}", len(text))
+    return given[0] if given else None
+
+
+def constrain_sampling(field: str, request: Request, sampling: Sampling, card: ModelCard, text: ModelText) -> Sampling:
+    """Under a grammar, an answer can only end where the grammar does."""
+    tokenizer = text.need_tokenizer(field)
+    if not card.eos_token_ids:
+        raise InvalidArgumentError(f"{field} needs an end-of-sequence token, and {card.name} has none")
+    if request.stop:
+        raise InvalidArgumentError(f"stop could cut short the text that {field} asks for; leave one of them out")
+    for token in request.stop_token_ids:
+        if token not in card.eos_token_ids and tokenizer.token_bytes(token):
+            raise InvalidArgumentError(f"stop_token_ids holds {token}, which is text that {field} may need")
+    least = sampling.max_tokens if request.ignore_eos else sampling.min_tokens
+    return replace(sampling, stop_token_ids=sampling.stop_token_ids.union(card.eos_token_ids), min_tokens=least)
 
 
 def check_against_model(request: Request, card: ModelCard, text: ModelText) -> None:

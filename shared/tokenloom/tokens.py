@@ -58,6 +58,7 @@ class TokenRequest:
     cache_salt: str = ""
     images: Sequence[PlacedImage] = ()  # in the order of the prompt
     adapter: AdapterVersion | None = None
+    grammar: str = ""  # in llguidance's form
 
 
 @dataclass(frozen=True, slots=True)

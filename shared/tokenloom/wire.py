@@ -75,6 +75,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         cache_salt=request.cache_salt,
         images=[worker_pb2.PlacedImage(**_fields_of(PlacedImage, image)) for image in request.images],
         adapter=worker_pb2.AdapterVersion(**_fields_of(AdapterVersion, request.adapter)) if request.adapter else None,
+        grammar=request.grammar,
     )
 
 
@@ -94,6 +95,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         message.cache_salt,
         tuple(PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:]) for each in message.images),
         AdapterVersion(message.adapter.name, message.adapter.digest) if message.HasField("adapter") else None,
+        message.grammar,
     )
 
 

@@ -56,7 +56,7 @@ BAD = [
     ({"prompt": None, "messages": [USER | {"images": [b"x"]}]}, "messages[0].images"),
     ({"prompt": None, "messages": [USER | {"tool_calls": [{"name": "f"}]}]}, "messages[0].tool_calls"),
     ({"prompt": None, "messages": [{"role": "tool"}]}, "no tools here"),
-    *(({field: ""}, f"{field} is set") for field in ("json_schema", "regex", "grammar")),
+    *(({field: ""}, f"the length of {field} is 0") for field in ("json_schema", "regex", "grammar")),
     ({"tools": [{"name": "f"}]}, "tools is set"),
     ({"tool_choice": "required"}, "tool_choice is set"),
 ]

@@ -162,6 +162,15 @@ def test_sampling_draws_the_reference_tokens(kit, vocabulary):
     assert torch.equal(logits, before)  # logprobs are read from these next
 
 
+def test_a_mask_decides_which_tokens_can_be_drawn(kit):
+    logits, allowed = kit.rows(4, 1000), np.random.default_rng(0).random((4, 1024)) < 0.1
+    batch = settings((0, 0, 1, 0, 1, 0), *[(1, 0, 1, 0, 1, uniform) for uniform in (0.1, 0.5, 0.9)])
+    expected = kit.twins.sample(logits.masked_fill(torch.from_numpy(~allowed[:, :1000]).to(logits.device), -1e4), batch)
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    for ops in (kit.ops(), kit.twins):
+        assert ops.sample(logits, SamplingBatch(**vars(batch) | {"masks": masks})).tolist() == expected.tolist()
+
+
 def test_sampling_at_the_edges(kit):
     low, last = -math.inf, 1 - 2**-53
     cases = [

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
 from tokenloom_worker.adapters.catalog import Catalog
+from tokenloom_worker.grammars.compiler import Compiler
 from tokenloom_worker.runner.runner import Results, Runner
 from tokenloom_worker.scheduling.plan import AdapterTraits, SliceResult, StepPlan
 from tokenloom_worker.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-_WAIT = 0.01  # seconds, for an image or an adapter; after that, new requests get their turn
+_WAIT = 0.01  # seconds, for an image, an adapter or a grammar; after that, new requests get their turn
 
 
 @dataclass
@@ -27,7 +28,11 @@ class Engine:
     close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
     adapters: Catalog | None = None  # those that a request may name
     own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
+    _grammars: Compiler = field(init=False)
     _started: deque[tuple[StepPlan, Results]] = field(default_factory=deque, init=False)
+
+    def __post_init__(self) -> None:
+        self._grammars = Compiler(self.card, self.adapters.describe if self.adapters else None)
 
     def add(self, key: int, request: TokenRequest) -> None:
         """A router has checked the request. This repeats only the checks that protect other requests."""
@@ -43,7 +48,8 @@ class Engine:
             raise InvalidArgumentError("a number of alternatives is negative")
         if request.images:
             self._check_images(request)
-        self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request)
+        guides = self._grammars.guides(request) if request.grammar else None
+        self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request, guides)
 
     def abort(self, key: int, choice: int | None = None) -> None:
         self.scheduler.abort(key, choice)
@@ -71,6 +77,9 @@ class Engine:
             return []
         if not self._started and adapters and adapters.choices:
             adapters.source.wait(0 if adapters.uploads else _WAIT)
+            return []
+        if not self._started and self.scheduler.compiling:
+            self._grammars.wait(_WAIT)
             return []
         return self._commit() if self._started else None
 

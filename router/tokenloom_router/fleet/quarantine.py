@@ -54,4 +54,6 @@ def _digest(fingerprint: str, request: TokenRequest) -> bytes:
     """A retry draws a new seed."""
     images = [image.digest for image in request.images]
     rest = fingerprint, replace(request.sampling, seed=0), len(request.choices), request.cache_salt, request.adapter
-    return hashlib.sha256(array("i", request.prompt).tobytes() + repr((rest, images)).encode()).digest()
+    return hashlib.sha256(
+        array("i", request.prompt).tobytes() + repr((rest, images, request.grammar)).encode()
+    ).digest()

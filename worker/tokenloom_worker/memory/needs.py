@@ -134,9 +134,9 @@ class Rank:
     def _logits(self, tokens: int, size: int) -> int:
         vocabulary = self.model.spec.vocab_size + (self.model.added_tokens or 0)
         rows = min(tokens, self.traits.logit_rows)
-        # Peers gather theirs and put them in order. A GPU keeps the last piece's, and edits a float32 copy.
+        # Peers gather theirs and put them in order. A GPU keeps the last piece's. Masks go to a float32 copy.
         copies = 1 + 2 * (self.split.shards > 1) + (not self.traits.on_host)
-        edited = 0 if self.traits.on_host else min(rows, size) * vocabulary * 4
+        edited = min(rows, size) * vocabulary * (4 if self.traits.on_host else 5)
         edits = 13 * size * min(self.model.context + LISTED_TOKENS, vocabulary)
         return copies * rows * self._row(vocabulary) + edited + edits + 3 * 4 * tokens * (1 + 2 * ALTERNATIVES)
 

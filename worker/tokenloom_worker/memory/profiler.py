@@ -60,7 +60,7 @@ def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limit
 
 
 def run_largest_step(stage: Stage) -> None:
-    """A full batch, with every token scored and every draw filtered and edited. It spoils the caches.
+    """A full batch, with every token scored and every draw masked, filtered and edited. It spoils the caches.
 
     All ranks call it together. Sequences share blocks, so a small cache will do.
     """
@@ -91,6 +91,7 @@ def run_largest_step(stage: Stage) -> None:
             np.tile(np.arange(edits, dtype=np.int32), size),
             np.full(size * edits, -0.1, np.float32),
             np.ones(size * edits, np.bool_),
+            np.full((size, -(-stage.vocabulary // 32)), -1, np.int32),
         )
         device.queue.download(stage.finish(step, *outputs, sampling))()
     device.queue.wait()

@@ -113,12 +113,16 @@ class SamplingBatch:
     edit_ids: NDArray[np.int32]  # [edits]
     edit_offsets: NDArray[np.float32]  # [edits] added after the repetition penalty
     edit_repeated: NDArray[np.bool_]  # [edits] whether the repetition penalty applies
+    masks: NDArray[np.int32] | None = (
+        None  # [rows, vocabulary / 32] a bit for each token that may be drawn, lowest first
+    )
 
     def rows(self, first: int, count: int) -> "SamplingBatch":
         starts = self.edit_starts[first : first + count + 1]
         own = slice(starts[0], starts[-1])
         edits = (self.edit_ids[own], self.edit_offsets[own], self.edit_repeated[own])
-        return SamplingBatch(self.settings[first : first + count], starts - starts[0], *edits)
+        masks = None if self.masks is None else self.masks[first : first + count]
+        return SamplingBatch(self.settings[first : first + count], starts - starts[0], *edits, masks)
 
 
 class Scores(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.adapter_queue import Upload
 
 _STEP, _WRITE = range(2)  # what a message to the other ranks is
+_SAMPLING = [np.float64, np.int32, np.int32, np.float32, np.bool_, np.int32]  # the types of its arrays
 _NONE = np.empty(0, np.int32)
 
 
@@ -32,7 +33,9 @@ def lead(stage: Stage, step: Step, sampling: Callable[[], SamplingBatch]) -> Cal
     outputs, batch = stage.forward(step), sampling()
     if control:
         arrays = (batch.settings, batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
-        control.send_arrays(arrays, [rank for rank in last if rank])
+        control.send_arrays(
+            [*arrays, _NONE if batch.masks is None else batch.masks.ravel()], [rank for rank in last if rank]
+        )
         if not stage.last:
             received = control.receive(torch.empty(step.wanted.result_size, dtype=torch.int32), last[0])
             return lambda: received().numpy()
@@ -53,6 +56,12 @@ def send_adapter(stage: Stage, upload: Upload) -> None:
             stage.links.control.send_arrays([header, piece.words, piece.entries, _NONE, _NONE], [rank])
         elif stage.adapters:
             stage.adapters.write(piece)
+
+
+def _sampling(*arrays: NDArray[Any]) -> SamplingBatch:
+    settings, starts, ids, offsets, repeated, masks = arrays
+    rows = masks.reshape(len(starts) - 1, -1) if len(masks) else None
+    return SamplingBatch(settings.reshape(-1, 6), starts, ids, offsets, repeated, rows)
 
 
 def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
@@ -77,7 +86,6 @@ def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
         step = Step(number, bool(names_tokens), Extent(*sizes[:4]), Wanted(*sizes[4:]), *arrays)
         outputs = stage.forward(step)
         if stage.last:
-            settings, *edits = control.receive_arrays([np.float64, np.int32, np.int32, np.float32, np.bool_], 0)
-            results = stage.finish(step, *outputs, SamplingBatch(settings.reshape(-1, 6), *edits))
+            results = stage.finish(step, *outputs, _sampling(*control.receive_arrays(_SAMPLING, 0)))
             if split.stage and split.shard == 0:
                 sender.submit(send, stage.device.queue.download(results))

@@ -4,13 +4,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.tokens import Sampling, TokenScore
-from tokenloom_worker.runner.batch import Wanted, build_step, draw_order
+from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.runner.batch import Step, Wanted, build_step, draw_order
+from tokenloom_worker.runner.masks import Masks
 from tokenloom_worker.runner.relay import lead, send_adapter
 from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
@@ -35,6 +37,7 @@ class Runner:
         # Plans to keep under way: one for each stage of a pipeline, or as many as suit the device.
         self.depth = stage.split.stages if stage.split.stages > 1 else stage.device.queue.depth
         self._buckets = sorted(stage.graphs)
+        self._masks = Masks(stage.vocabulary)
         self._recent: dict[int, _Started] = {}  # by plan number, for tokens that are named in flight
 
     def start(self, plan: StepPlan) -> Results:
@@ -56,7 +59,7 @@ class Runner:
             stage.decoder.spec.vocab_size,
             flatten_transfers(plan.transfers),
         )
-        collect = lead(stage, step, lambda: build_sampling([self._draw(slices[i]) for i in order]))
+        collect = self._lead(step, [slices[index] for index in order])
 
         results = functools.cache(lambda: _read_results(slices, order, step.wanted, collect()))
         self._recent[plan.number] = _Started(dict(zip(order, itertools.count(stage.drawn_at(plan.number)))), results)
@@ -82,13 +85,32 @@ class Runner:
         if self.stage.split.ranks > 1:  # the others are somewhere in that step
             raise error
 
+    def _lead(self, step: Step, drawing: Sequence[Slice]) -> Callable[[], NDArray[np.int32]]:
+        guided = [piece for piece in drawing if piece.draw and piece.draw.guide]
+        # A mask after a token in flight must wait for that. By then the device has this step's forward pass to run.
+        early = None
+        if guided and not any(isinstance(piece.tokens, InFlight) for piece in guided):
+            early = self._masks.start([piece.draw for piece in drawing if piece.draw])
+
+        def sampling() -> SamplingBatch:
+            draws = [self._draw(piece) for piece in drawing]
+            return build_sampling(draws, early.result() if early else self._masks.compute(draws) if guided else None)
+
+        try:
+            return lead(self.stage, step, sampling)
+        finally:
+            if early:
+                early.exception()  # the guides are the scheduler's again
+
     def _draw(self, piece: Slice) -> Draw:
         draw, tokens = piece.draw, piece.tokens
         assert draw
-        if isinstance(tokens, InFlight) and draw.seen:
-            for token in self._recent[tokens.plan].results()[tokens.slice].token_ids:
-                draw.seen.add(token)
-        return draw
+        if not isinstance(tokens, InFlight) or not (draw.seen or draw.guide):
+            return draw
+        ahead = self._recent[tokens.plan].results()[tokens.slice].token_ids
+        if draw.seen and ahead:
+            draw.seen.add(ahead[0])
+        return replace(draw, ahead=ahead) if draw.guide else draw
 
 
 def _read_results(

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom_worker.ops.interface import SamplingBatch
 from tokenloom_worker.scheduling.plan import Draw
@@ -20,7 +21,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def build_sampling(draws: Sequence[Draw]) -> SamplingBatch:
+def build_sampling(draws: Sequence[Draw], masks: NDArray[np.int32] | None = None) -> SamplingBatch:
     """Presence and frequency count the answer alone; the repetition penalty counts the prompt too."""
     settings, starts = [], [0]
     ids, counts = array("i"), array("i")  # a count is -1 for a token that is only biased
@@ -52,11 +53,11 @@ def build_sampling(draws: Sequence[Draw]) -> SamplingBatch:
             answered = start + np.flatnonzero(counted[start:end] > 0)
             offsets[answered] -= draw.sampling.presence_penalty + draw.sampling.frequency_penalty * counted[answered]
     edits = (np.array(starts, np.int32), np.array(ids, np.int32), offsets, counted >= 0)
-    return SamplingBatch(np.array(settings, np.float64), *edits)
+    return SamplingBatch(np.array(settings, np.float64), *edits, masks)
 
 
 def _biases(draw: Draw) -> Mapping[int, float]:
     sampling = draw.sampling
-    if draw.position - draw.prompt_length < sampling.min_tokens:
+    if sampling.min_tokens and not draw.may_stop and not draw.guide:  # a mask sees to that itself
         return {**sampling.logit_bias, **dict.fromkeys(sampling.stop_token_ids, -math.inf)}
     return sampling.logit_bias

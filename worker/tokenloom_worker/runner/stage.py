@@ -47,6 +47,7 @@ class Stage:
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
         self.inputs, self.encoder = inputs, encoder
         self.last = split.stage == split.stages - 1
+        self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
         shape = (blocks, len(share.kv_heads), limits.block_size, spec.attention.head_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tokenloom.tokens import AdapterVersion, Sampling, TokenScore
 from tokenloom_worker.scheduling.tally import Tally
@@ -21,6 +22,22 @@ class InFlight:
     slice: int
 
 
+class Guide(Protocol):
+    """Where a choice stands in its grammar."""
+
+    def is_ready(self) -> bool:
+        """Whether the grammar is compiled; the rest is for afterwards. It may raise `TokenloomError`."""
+
+    def accept(self, token: int) -> bool:
+        """Moves past a token, and says whether the grammar ends there. It may raise `InvalidArgumentError`."""
+
+    def allows(self, tokens: Sequence[int]) -> int:
+        """How many of these could come next, one after another."""
+
+    def mask(self, ahead: Sequence[int], may_stop: bool) -> bytes | None:
+        """A bit for each token that may follow those `ahead`, lowest first. None if no draw there will be accepted."""
+
+
 @dataclass(frozen=True, slots=True)
 class Draw:
     """Everything that the next token depends on, apart from the logits."""
@@ -30,6 +47,12 @@ class Draw:
     position: int
     prompt_length: int
     seen: Tally | None = None  # if there are penalties; a copy of its own, which lacks a token in flight
+    guide: Guide | None = None
+    ahead: Sequence[int] = ()  # tokens before this one that the guide has yet to accept
+
+    @property
+    def may_stop(self) -> bool:
+        return self.position - self.prompt_length >= self.sampling.min_tokens
 
 
 @dataclass(frozen=True, slots=True)

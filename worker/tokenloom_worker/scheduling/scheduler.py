@@ -16,6 +16,7 @@ from tokenloom_worker.scheduling.plan import (
     Adaptation,
     AdapterTraits,
     Features,
+    Guide,
     InFlight,
     PromptRule,
     Slice,
@@ -71,6 +72,8 @@ class Scheduler:
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
         self._prefix_cache = prefix_cache
         self._requests: dict[int, dict[int, Sequence]] = {}
+        self._guides: dict[int, abc.Mapping[int, Guide]] = {}  # by key, until the request enters
+        self.compiling: dict[int, Guide] = {}  # by key: requests that may compute their prompt, but not yet draw
         self._unfinished = 0
         self._waiting: list[Sequence] = []  # both in order of rank
         self._running: list[Sequence] = []
@@ -83,7 +86,10 @@ class Scheduler:
         running, held = len(self._running), self.adapters.choices if self.adapters else 0
         return Load(running, self._unfinished - running + held, 1 - self.pool.available / self.pool.size)
 
-    def add(self, key: int, request: TokenRequest) -> None:
+    def add(self, key: int, request: TokenRequest, guides: abc.Mapping[int, Guide] | None = None) -> None:
+        """`guides` are by choice."""
+        if guides:
+            self._guides[key] = guides
         # One that comes from another worker goes first, since its client is in the middle of an answer.
         arrival = next(self._arrivals) - (_RESUMED if any(request.choices.values()) else 0)
         if self.adapters and request.adapter:
@@ -103,6 +109,7 @@ class Scheduler:
             except TokenloomError as error:
                 self._fail(held.key, 0, error)
                 self.adapters.release(held.key)
+                self._guides.pop(held.key, None)
         for version in self.adapters.evicted:
             self.pool.release(self._pinned.pop(version.digest, ()))
         return self.adapters.uploads
@@ -116,7 +123,10 @@ class Scheduler:
         salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
         tiles = tiles_of(request, self.tiles.tile_tokens, virtual) if self.tiles else ()
         common = (arrival, salt.encode(), self._stages == 1, traits, tiles, adaptation)
-        sequences = {choice: Sequence(key, request, choice, *common) for choice in request.choices}
+        guides = self._guides.pop(key, {})
+        sequences = {choice: Sequence(key, request, choice, *common, guides.get(choice)) for choice in request.choices}
+        if guides:
+            self.compiling[key] = next(iter(guides.values()))
         self._requests[key] = sequences
         self._unfinished += len(sequences)
         leader, *leader.followers = sequences.values()
@@ -125,6 +135,8 @@ class Scheduler:
     def abort(self, key: int, choice: int | None = None) -> None:
         if self.adapters and key not in self._requests:
             self.adapters.abort(key, choice)
+            if choice is None:
+                self._guides.pop(key, None)
         for sequence in list(self._requests.get(key, {}).values()):
             if choice in (None, sequence.choice):
                 self._retire(sequence)
@@ -133,6 +145,8 @@ class Scheduler:
         """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
         if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
             return None
+        if self.compiling:
+            self._await_grammars()
         self._grow()
         self._admit()
         if self.tiles:
@@ -145,7 +159,7 @@ class Scheduler:
         for sequence in sorted(order, key=loading) if self.host.size else order:
             if slices and self.host.size and loading(sequence):
                 break  # its blocks arrive while the others compute
-            length = min(sequence.pending, budget)
+            length = min(sequence.pending - (sequence.key in self.compiling), budget)
             # Open tokens are computed in one step.
             if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
                 features: abc.Sequence[Features] = ()
@@ -177,7 +191,12 @@ class Scheduler:
                 self.host.forget(sequence.hashes)
                 self.abort(sequence.key)
                 continue
-            event = sequence.accept(result)
+            try:
+                event = sequence.accept(result)
+            except InvalidArgumentError as error:
+                events.append(TokenEvent(sequence.key, sequence.choice, error=str(error), refused=True))
+                self.abort(sequence.key)
+                continue
             self._publish(sequence, piece.start + piece.length)
             if event:
                 events.append(event)
@@ -195,6 +214,15 @@ class Scheduler:
             unwritten = {block for block, _ in plan.transfers.loads}
             for sequence in [each for each in self._running if unwritten.intersection(each.blocks)]:
                 self._preempt(sequence)
+
+    def _await_grammars(self) -> None:
+        for key, guide in list(self.compiling.items()):
+            try:
+                if guide.is_ready():
+                    del self.compiling[key]
+            except TokenloomError as error:
+                self._fail(key, 0, error)
+                self.abort(key)
 
     def _prepare_images(self, tiles: TileCache) -> None:
         for sequence, error in tiles.begin(self._running):
@@ -313,6 +341,7 @@ class Scheduler:
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.key]
+            self.compiling.pop(sequence.key, None)
             if self.adapters:
                 self.adapters.release(sequence.key)
 

@@ -13,6 +13,7 @@ from tokenloom_worker.scheduling.plan import (
     Adaptation,
     Draw,
     Features,
+    Guide,
     InFlight,
     Scoring,
     Slice,
@@ -53,8 +54,9 @@ class Sequence:
         traits: tuple[int, int],
         tiles: abc.Sequence[Tile],
         adaptation: Adaptation | None = None,
+        guide: Guide | None = None,
     ) -> None:
-        self.tiles, self.adaptation = tiles, adaptation
+        self.tiles, self.adaptation, self.guide = tiles, adaptation, guide
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.anchor, self.open_tokens = traits
         self.key = key
@@ -79,8 +81,8 @@ class Sequence:
             root += f" {traits} {self.tokens[: self.open_tokens]}"
         self._hashes = [hashlib.sha256(root.encode()).digest()]
 
-        # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally.
-        self._most_ahead = (1 if self.sampling.penalizes else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
+        # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally or guide.
+        self._most_ahead = (1 if self.sampling.penalizes or guide else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
         self.enter([], 0)
@@ -145,7 +147,8 @@ class Sequence:
             if self.sampling.penalizes and not self._seen:
                 prompt = self.tokens[self.virtual : self.prompt_length]
                 self._seen = Tally.of(prompt, self.tokens[self.prompt_length :])
-            draw = Draw(self.sampling, self.choice, end, self.prompt_length, self._seen and self._seen.copy())
+            seen = self._seen and self._seen.copy()
+            draw = Draw(self.sampling, self.choice, end, self.prompt_length, seen, self.guide)
             self._in_flight += 1
             self._last_draw = place
         self.planned = end
@@ -153,7 +156,7 @@ class Sequence:
         return Slice(start, tokens, self.blocks[:], draw, scoring, *traits)
 
     def accept(self, result: SliceResult) -> TokenEvent | None:
-        """Takes in a slice's result. There is an event if it drew or scored tokens."""
+        """Takes in a slice's result. There is an event if it drew or scored tokens. Its guide may raise."""
         scores = result.prompt_logprobs
         if self._wants_scores and self._scored == self.virtual:
             scores = [TokenScore(self.tokens[self.virtual], None), *scores]
@@ -167,7 +170,7 @@ class Sequence:
             if self._seen:
                 self._seen.add(token)
             count += 1
-            if token in self.sampling.stop_token_ids:
+            if (self.guide and self.guide.accept(token)) or token in self.sampling.stop_token_ids:
                 finish = FinishReason.STOP
             elif len(self.tokens) - self.prompt_length >= self.sampling.max_tokens:
                 finish = FinishReason.LENGTH

@@ -88,12 +88,15 @@ class Submit(_message.Message):
     MARKS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     """Chosen by the router, and never used twice in a session."""
     priority: _builtins.int
     cache_salt: _builtins.str
     request_id: _builtins.str
     """These two are for logs and traces alone."""
+    grammar: _builtins.str
+    """In llguidance's form. The router has compiled it under its limits."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -124,10 +127,11 @@ class Submit(_message.Message):
         marks: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,8 @@ from tokenloom_worker.ops.interface import (
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 PANEL_OPS = {"embed", "linear", "coded_embed", "coded_linear"}  # they fall back together, so a model has one layout
+# For each byte of a mask, what its eight logits gain.
+_MASKED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
 
 
 class CpuOps:
@@ -150,8 +152,12 @@ class CpuOps:
             return self._twins.sample(logits, batch)
         tokens = np.empty(len(batch.settings), np.int32)
         edits = (batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
+        values = logits.numpy()
+        if batch.masks is not None:  # in numpy, since torch would wake threads of its own
+            offsets = _MASKED.take(batch.masks.view(np.uint8), 0).reshape(len(values), -1)[:, : values.shape[1]]
+            values = np.add(offsets, values, out=offsets)
         program = _native.Program(self._machine)
-        program.sample(logits.numpy(), batch.settings, *edits, tokens)
+        program.sample(values, batch.settings, *edits, tokens)
         program.run()
         return torch.from_numpy(tokens)
 

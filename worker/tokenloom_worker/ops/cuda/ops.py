@@ -130,9 +130,16 @@ class CudaOps(ReferenceOps):
         settings, offsets, starts, ids, repeated = joined.split_with_sizes([len(column) for column in columns])
         settings = settings.view(torch.float32)
         # Edits go to a copy. The logits' type decides the order of the sums, so invariance needs one type for all.
-        if len(ids) or self._invariant:
+        if len(ids) or self._invariant or batch.masks is not None:
             room = torch.empty((rows, round_up(vocabulary, ALIGNED)), dtype=torch.float32, device=place)
             logits = room[:, :vocabulary].copy_(logits)
+        if batch.masks is not None:
+            words = torch.empty(batch.masks.size, dtype=torch.int32, device=place)
+            self._queue.upload(batch.masks.ravel(), words)
+            bits = words.view(torch.uint8).view(rows, -1, 1) >> torch.arange(8, dtype=torch.uint8, device=place)
+            logits.masked_fill_(
+                bits.bitwise_not_().bitwise_and_(1).view(torch.bool).flatten(1)[:, :vocabulary], -np.inf
+            )
         if len(ids):
             sampling.edit(logits, settings, starts, ids, offsets.view(torch.float32), repeated)
         tokens = torch.empty(rows, dtype=torch.int32, device=place)

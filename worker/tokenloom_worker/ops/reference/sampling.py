@@ -1,5 +1,6 @@
-"""The definition of sampling: penalties, temperature, top-k, top-p, min-p, then one uniform number."""
+"""The definition of sampling: mask, penalties, temperature, top-k, top-p, min-p, then one uniform number."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ def sample_row(
 ) -> Tensor:
     temperature, top_k, top_p, min_p, penalty, uniform = batch.settings[row].tolist()
     logits = logits.to(torch.float32, copy=True)
+    if batch.masks is not None:
+        allowed = np.unpackbits(batch.masks[row].view(np.uint8), count=len(logits), bitorder="little")
+        logits += torch.from_numpy(allowed).to(logits).log()
     edits = slice(*batch.edit_starts[row : row + 2])
     if edits.stop > edits.start:
         ids, offsets, repeated = (
