@@ -48,6 +48,9 @@ class GenerateOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
+    json_schema: str | None
+    regex: str | None
+    grammar: str | None
     priority: int | None
     cache_salt: str | None
     request_id: str | None

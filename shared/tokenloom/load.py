@@ -19,6 +19,7 @@ class Timings:
     output_tokens: int
     first_token: Sequence[float]  # for each request
     inter_token: Sequence[float]  # for each gap between two messages of a stream
+    whole: Sequence[float] = ()  # for each request, to its last token
 
 
 def random_prompts(count: int, length: int, vocab_size: int) -> list[list[int]]:
@@ -39,6 +40,7 @@ async def drive(
     """Greedy, with end-of-sequence ignored, so that every request has the same length."""
     first_token: list[float] = []
     inter_token: list[float] = []
+    whole: list[float] = []
 
     async def work_through(client: AsyncClient, queue: Iterator[Sequence[int]]) -> None:
         for prompt in queue:
@@ -53,10 +55,11 @@ async def drive(
             first, *gaps = (later - earlier for earlier, later in itertools.pairwise(times))
             first_token.append(first)
             inter_token.extend(gaps)
+            whole.append(times[-1] - times[0])
 
     async with AsyncClient(address, api_key=api_key, tls=tls) as client:
         await client.list_models()  # connects
         queue, start = iter(prompts), time.perf_counter()
         await asyncio.gather(*(work_through(client, queue) for _ in range(concurrency)))
         seconds = time.perf_counter() - start
-    return Timings(seconds, sum(map(len, prompts)), len(prompts) * output_tokens, first_token, inter_token)
+    return Timings(seconds, sum(map(len, prompts)), len(prompts) * output_tokens, first_token, inter_token, whole)

@@ -19,7 +19,7 @@ def address(text: str) -> str:
     return text
 
 
-def _period(text: str) -> float:
+def period(text: str) -> float:
     if not 0.1 <= number(text) <= 86_400:
         raise ValueError("expected a number of seconds from 0.1 to 86400")
     return float(text)
@@ -109,9 +109,9 @@ class RouterOptions:
         65536, "Tokens and alternatives held for a slow reader before its stream is ended.", integer(1), "N"
     )
     reader_timeout: float = option(
-        120.0, "How long an ended answer waits for a slow reader, and HTTP for a stalled client.", _period, "SECONDS"
+        120.0, "How long an ended answer waits for a slow reader, and HTTP for a stalled client.", period, "SECONDS"
     )
-    worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", _period, "SECONDS")
+    worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", period, "SECONDS")
     routing: str = option(
         "cache-aware",
         "How to choose a worker: cache-aware, least-loaded or round-robin.",
@@ -125,7 +125,7 @@ class RouterOptions:
         "SECONDS",
     )
     max_connection_age: float | None = option(
-        None, "Ask clients to reconnect after this long, which spreads them over routers.", _period, "SECONDS"
+        None, "Ask clients to reconnect after this long, which spreads them over routers.", period, "SECONDS"
     )
     api_keys_file: str | None = option(
         None, "Require one of these keys, one a line. It is read again when it changes.", _file, "FILE"
@@ -140,7 +140,7 @@ class FleetOptions:
         (), "Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
     )
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
-    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", _period, "SECONDS")
+    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
     worker_tls_ca: str | None = option(None, "Reach workers over TLS, and trust these authorities.", _file, "FILE")
     worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", _file, "FILE")
     worker_tls_key: str | None = option(None, "Its private key.", _file, "FILE")

@@ -99,6 +99,15 @@ def test_a_stream_gives_deltas_with_the_extra_outputs_that_are_switched_on(serve
             assert [step[str(other.token_id)]["rank"] for other in score.top] == [1, 2]
 
 
+def test_an_answer_follows_its_constraint(served, triton):
+    def answer(**constraint):
+        request = asking(sampling={"max_tokens": 40, **constraint}, exclude_input_in_output=True)
+        return triton(served, "infer", **request)["text_output"][0]
+
+    assert json.loads(answer(json_schema={"type": "integer", "minimum": 3, "maximum": 5})) in (3, 4, 5)
+    assert answer(structured_outputs={"choice": ["a.b (c)", "é+[x]"]}) in ("a.b (c)", "é+[x]")
+
+
 def test_requests_share_a_stream_and_a_bad_one_harms_no_other(served, triton):
     def sampling(seed):
         return {"seed": seed, "max_tokens": 50, "ignore_eos": True}

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenloom.cli import bench, calls, models, serve
+from tokenloom.cli import bench, chat, generate, models, serve, status
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command, add_flags, read_flags
 from tokenloom.serving.lifecycle import report_error
@@ -40,7 +40,7 @@ def provided(group: str, name: str) -> Any:
 def commands() -> dict[str, Command]:
     """The router's and the worker's commands arrive as entry points, since this package may not import them."""
     servers = {entry.name: entry.load() for entry in _distribution()[1]}
-    clients = {"generate": calls.GENERATE, "chat": calls.CHAT, "status": calls.STATUS, "bench": bench.COMMAND}
+    clients = {"generate": generate.COMMAND, "chat": chat.COMMAND, "status": status.COMMAND, "bench": bench.COMMAND}
     return {"serve": serve.COMMAND, **servers, "models": models.COMMAND, **clients}
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields, make_dataclass
 
+from tokenloom.documents import encoding_name
 from tokenloom.flags import integer, one_of, option
 from tokenloom.options import EngineOptions
 
@@ -14,20 +15,12 @@ def _group_size(text: str) -> int:
     return int(text)
 
 
-def _encoding(text: str) -> str:
-    try:
-        "".encode(text)
-    except LookupError:
-        raise ValueError("expected the name of an encoding, such as cp1252 or gbk") from None
-    return text
-
-
 @dataclass(frozen=True)
 class QuantizeOptions:
     model: str = option("", "A hub name, a folder or a preset.", metavar="MODEL", positional=True)
     out: str = option("", "A new or empty folder for the result.", metavar="OUT", positional=True)
     text: str = option("", "Text like that which will be served: a plain or a JSON Lines file.", metavar="FILE")
-    text_encoding: str | None = option(None, "Of that file. Unset: UTF-8, UTF-16 or UTF-32.", _encoding, "NAME")
+    text_encoding: str | None = option(None, "Of that file. Unset: UTF-8, UTF-16 or UTF-32.", encoding_name, "NAME")
     scheme: str = option("w8a8", f"One of {', '.join(SCHEMES)}.", one_of(*SCHEMES), "NAME")
     group_size: int | None = option(
         None, "Inputs that share a scale in w4a16. Unset: the first of 128, 64 and 32 that fits.", _group_size, "N"

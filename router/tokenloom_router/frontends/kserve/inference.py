@@ -64,15 +64,14 @@ async def infer(
             opening = (asked.request.prompt or "") if asked.echo else ""
             sequences, last = [_Sequence([opening]) for _ in range(asked.request.n)], False
             while not last:
-                delta = await answer.next_delta()
+                delta = await (answer.next_delta() if asked.stream else answer.whole())
                 for choice in delta.choices:
                     sequences[choice.index].add(choice)
-                if (last := delta.usage is not None) or asked.stream:
-                    response = reply_to(message, final=last)
-                    _add_outputs(response, asked, answer, sequences)
-                    if last:
-                        response.parameters["seed"].int64_param = answer.seed
-                    await send(response)
+                response = reply_to(message, final=(last := delta.usage is not None))
+                _add_outputs(response, asked, answer, sequences)
+                if last:
+                    response.parameters["seed"].int64_param = answer.seed
+                await send(response)
     except TimeoutError:
         raise DeadlineExceededError(f"the request did not finish within its timeout of {asked.timeout:g} s") from None
 

@@ -1,0 +1,57 @@
+"""Files of prompts, as people save them."""
+
+import json
+
+import pytest
+
+from tokenloom.cli.prompt_file import read_prompts
+from tokenloom.errors import StartupError
+from tokenloom.request import Message
+
+
+def read(path, content, encoding=None):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_prompts(str(path), encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_each_line_of_text_is_a_prompt_however_it_is_saved(tmp_path, encoding, end):
+    entries = read(path := tmp_path / "a.txt", end.join(["café ", "", " \t", "漢\u2028字", ""]).encode(encoding))
+    assert [(each.place, each.content) for each in entries] == [
+        (f"line 1 of {path}", "café"),
+        (f"line 4 of {path}", "漢\u2028字"),
+    ]
+
+
+def test_another_encoding_must_be_named(tmp_path):
+    with pytest.raises(StartupError, match="--input-encoding"):
+        read(tmp_path / "a.txt", "café au lait".encode("cp1252"))
+    assert read(tmp_path / "a.txt", "café".encode("cp1252"), "cp1252")[0].content == "café"
+
+
+def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_path):
+    records = [
+        {"id": 7, "prompt": " Q:\n", "completion": "A", "max_tokens": 5.0, "stop": "x", "seed": None, "other": 1},
+        {"messages": [{"role": "user", "content": "Hi"}], "json_schema": {"type": "null"}},
+    ]
+    first, second = read(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
+    assert (first.content, first.settings, first.labels) == (" Q:\n", {"max_tokens": 5, "stop": ["x"]}, {"id": 7})
+    assert (second.content, second.settings) == ((Message("user", "Hi"),), {"json_schema": '{"type": "null"}'})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "error"),
+    [
+        ("a.txt", "\r\n \r\n", "holds no prompt"),
+        ("a.csv", "id,prompt\n1,Hi", "a table"),
+        ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 of .* keys are 'question'"),
+        ("a.jsonl", '{"prompt": "a", "max_tokens": "many"}', "max_tokens at line 1 of .* wrong type"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "tools or images"),
+        ("a.jsonl", "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_file_that_would_be_misread_is_refused_with_its_line(tmp_path, name, content, error):
+    with pytest.raises(StartupError, match=error):
+        read(tmp_path / name, content)
