@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -16,6 +17,13 @@ def own_weight_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(folder := tmp_path_factory.mktemp("cache"))
     yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each engine collects garbage as it starts, which would else walk all of torch, transformers and pytest."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

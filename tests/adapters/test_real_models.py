@@ -26,6 +26,7 @@ CASES = {
     (GPT2, "prompt"): prompt_tuning(20),
     (GPT2, "prefix"): prefix_tuning(20),
 }
+QUICK = {(SMOL, "rslora"), (SMOL, "prefix")}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,9 @@ def serving(tmp_path_factory):
     start.cache_clear()
 
 
-@pytest.mark.parametrize(("model", "name"), CASES)
+@pytest.mark.parametrize(
+    ("model", "name"), [case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_it_gives_pefts_logprobs(serving, model, name):
     folder, engine = serving(model)
     oracle = save_adapter(folder / name, model, CASES[model, name], spread=0.01)

@@ -106,6 +106,7 @@ def test_adapters_serve_together_on_two_stages_of_two_ranks(base, tmp_path):
                 list(pool.map(lambda case: assert_scores_as(case[1], server, adapter=case[0]), cases))
 
 
+@pytest.mark.slow
 def test_a_trained_lora_shows_what_it_learned_in_16_bits_and_on_nf4(tmp_path):
     question, answer = [{"role": "user", "content": "Who are you?"}], "I am Loom, a weaver of purple tokens."
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)

@@ -47,7 +47,7 @@ def assert_matches_one_process(server, model):
         ("llama", {}, 2, 1),
         ("llama", {"num_attention_heads": 3, "num_key_value_heads": 3, "tie_word_embeddings": True}, 1, 2),
         ("gpt_neox", {}, 2, 2),
-        ("gpt2", {"n_inner": 101}, 2, 1),
+        pytest.param("gpt2", {"n_inner": 101}, 2, 1, marks=pytest.mark.slow),
         ("llama", {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True}, 4, 1),
         ("gpt2", {}, 1, 3),
     ],
@@ -120,7 +120,7 @@ def test_what_is_wrong_on_one_node_is_told_on_the_first(tiny, other, complaint):
         assert re.search(f"tokenloom: error: .*{complaint}", nodes[0].log)
 
 
-@pytest.mark.parametrize(("victim", "busy"), [(0, False), (1, True), (2, False)])
+@pytest.mark.parametrize(("victim", "busy"), [(0, False), (1, True), pytest.param(2, False, marks=pytest.mark.slow)])
 def test_a_dead_rank_ends_them_all(tmp_path, victim, busy):
     model = save_tiny(tmp_path, "llama", num_hidden_layers=3, max_position_embeddings=65536)
     with (

@@ -15,6 +15,7 @@ from tokenloom_worker.ops.cuda import kernels as package
 ROOT = Path(__file__).parents[2]
 # sm_80 has 163 KiB, but the same tiles must serve sm_86 and sm_89.
 SHARED_MEMORY = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+CHIPS = [90, pytest.param(80, marks=pytest.mark.slow)]
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
 
@@ -31,17 +32,9 @@ def kernels_of(compiler):
     return [json.loads(line) for line in lines]
 
 
-@pytest.fixture(scope="module")
-def compilers():
-    processes = {chip: start_compiler(chip) for chip in (80, 90)}
-    yield processes
-    for process in processes.values():
-        process.kill()
-
-
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
-def compiled(request, compilers):
-    return request.param, kernels_of(compilers[request.param])
+@pytest.fixture(scope="module", params=CHIPS, ids="sm_{}".format)
+def compiled(request):
+    return request.param, kernels_of(start_compiler(request.param))
 
 
 def test_every_kernel_compiles_within_the_shared_memory(compiled):

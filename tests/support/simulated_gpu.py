@@ -105,6 +105,29 @@ def mend_interpreter(patch):
     patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", run_inline_ptx)
     patch.setattr(interpreter, "_patch_lang", once_per_launch)
     patch.setattr(interpreter.InterpretedFunction, "run", capturable(launch))
+    _hasten_interpreter(patch)
+
+
+def _hasten_interpreter(patch):
+    """Most of its time goes into results that it drops, or that it works out again for every value."""
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    numpy_type, tuple_type, known = interpreter._get_np_dtype, core._type_for_tuple_values, {}
+
+    def once(key, function, *arguments):
+        return known[key] if key in known else known.setdefault(key, function(*arguments))
+
+    def shape_type(values, fields=None):
+        sizes = tuple(each.value if type(each) is core.constexpr else each for each in values)
+        if fields or any(type(size) is not int for size in sizes):
+            return tuple_type(values, fields)
+        return once(sizes, tuple_type, values)
+
+    # Outside debug mode, its checks for overflow are computed and never looked at.
+    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+    patch.setattr(interpreter, "_get_np_dtype", lambda kind: once(kind.scalar.name, numpy_type, kind))
+    patch.setattr(core, "_type_for_tuple_values", shape_type)
 
 
 def report_memory(patch, free=80 << 30, total=80 << 30, reserved=0, peak=0):

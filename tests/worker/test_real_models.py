@@ -1,6 +1,7 @@
 """Published weights against transformers."""
 
 import functools
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.quantized import FLOATS, save_bitsandbytes
+from tokenloom.options import DEFAULT_MODEL
 
 # Pythia's own float32 noise is near 1e-3.
 TOLERANCES = {
@@ -43,7 +45,8 @@ TEXTS = [
     "oxbow lakes and terraces that record where it once ran. Farmers have always been drawn to these soils, and "
     "have always had to live with the floods that renew them. In the twentieth century, engineers",
 ]
-every_model = pytest.mark.parametrize("model", TOLERANCES)
+# A start runs the largest step, which takes seconds at the usual limits.
+MODEST = {"max_batch_tokens": 64, "max_batch_size": 20, "max_model_len": 256, "kv_cache_memory": 256 << 20}
 
 
 @functools.cache
@@ -52,23 +55,30 @@ def prompts(model):
     return [tokenizer.encode(text).ids for text in TEXTS]
 
 
-@every_model
-def test_greedy_tokens_and_logprobs_in_float32_equal_those_of_transformers(model):
-    engine = engine_for(model, dtype="float32", kv_cache_memory=256 << 20)
-    assert_matches_oracle(engine, load_oracle(model), prompts(model), 64, TOLERANCES[model])
+@pytest.mark.parametrize("model", TOLERANCES)
+@pytest.mark.parametrize(("every", "tokens"), [(6, 12), pytest.param(1, 64, marks=pytest.mark.slow)])
+def test_greedy_tokens_and_logprobs_in_float32_equal_those_of_transformers(model, every, tokens):
+    engine = engine_for(model, dtype="float32", **MODEST)
+    assert_matches_oracle(engine, load_oracle(model), prompts(model)[::-every], tokens, TOLERANCES[model])
 
 
 @needs_kernels
-@every_model
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_error_in_sixteen_bits_is_no_worse_than_that_of_transformers(model, dtype):
-    texts = prompts(model)[1:]
+@pytest.mark.parametrize(
+    ("model", "dtype", "every"),
+    [
+        (DEFAULT_MODEL, "bfloat16", 4),
+        ("EleutherAI/pythia-160m", "float16", 4),
+        *(pytest.param(*case, 1, marks=pytest.mark.slow) for case in product(TOLERANCES, ["bfloat16", "float16"])),
+    ],
+)
+def test_the_error_in_sixteen_bits_is_no_worse_than_that_of_transformers(model, dtype, every):
+    texts = prompts(model)[1::every]
 
     def oracle(dtype):
         loaded = load_oracle(model, dtype)
         return torch.cat([oracle_logprobs(loaded, text)[range(len(text) - 1), text[1:]] for text in texts])
 
-    answers = run(engine_for(model, dtype=dtype), *(request(text, 1, prompt_logprobs=0) for text in texts))
+    answers = run(engine_for(model, dtype=dtype, **MODEST), *(request(text, 1, prompt_logprobs=0) for text in texts))
     ours = torch.tensor([score.logprob for answer in answers for score in answer.prompt_logprobs[1:]])
     exact, theirs = oracle(torch.float32), oracle(getattr(torch, dtype))
     our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()

@@ -50,6 +50,7 @@ def test_batch_mates_chunks_cache_hits_threads_and_preemption_change_nothing(tin
     check_every_disturbance(tiny, dtype, block_bytes=2 * 2 * 2 * 16 * 16 * size)
 
 
+@pytest.mark.slow
 def test_nor_do_they_on_real_weights():
     check_every_disturbance(DEFAULT_MODEL, "bfloat16", block_bytes=2 * 30 * 3 * 64 * 16 * 2)
 
