@@ -13,8 +13,10 @@ from tokenloom.request import Caller, Request
 from tokenloom.serving.tracing import Tracer
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.fleet import Fleet
+from tokenloom_router.fleet.line import Claim, Line
+from tokenloom_router.fleet.pool import Member, Needs, Pool
 from tokenloom_router.fleet.session import Session
-from tokenloom_router.keys import ApiKeys
+from tokenloom_router.keys import ANYONE, ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import Pipeline
 from tokenloom_router.text.model_text import ModelText
@@ -56,6 +58,21 @@ def test_a_backlog_for_the_old_version_keeps_no_request_from_the_new():
         new = router.join(1, "new")
         await router.call(50)
         assert (old.own.total(), new.own.total()) == (80, 50)
+
+    asyncio.run(scenario())
+
+
+def test_a_backlog_for_the_only_worker_with_an_adapter_keeps_no_request_from_the_others():
+    async def scenario():
+        pool, placed = Pool(), []
+        line, workers = Line(lambda: pool.has_room), [Member(f"w{n}", n, CARD, serves_adapters=n == 0) for n in (0, 1)]
+        workers[0].own[0] = workers[0].depth
+        for worker in workers:
+            pool.add(worker)
+        for order, adapter in enumerate(["tuned"] * 500 + [""]):
+            line.enter(Claim(ANYONE, 1, (order,), pool, Needs(adapter=adapter), placed.append))
+        await settle()
+        assert [worker for worker, _ in placed] == workers[1:]
 
     asyncio.run(scenario())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from tokenloom_router.fleet.pool import Needs, Pool
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.keys import Tenant
 
-_MOST_PASSED = 128  # requests that one round looks past, because the workers with room do not suit them
 _order = attrgetter("order")
 
 
@@ -83,26 +83,25 @@ class Line:
 
     def _hand_out(self) -> None:
         self._woken = False
-        passed = dict.fromkeys(self._waiting, 0)  # for each share, how many of its claims stay
 
-        def rank(share: _Share) -> tuple[int, bool, float, int]:
-            claim = share.waiting[passed[share]]
-            return claim.needs.priority, not claim.needs.resumed, share.placed / claim.tenant.weight, share.last_turn
+        def ranked(share: _Share, passed: int, number: int) -> tuple[tuple[float, ...], int, int, _Share]:
+            """`passed` of its claims stay in line. `number` breaks ties."""
+            claim = share.waiting[passed]
+            rank = claim.needs.priority, not claim.needs.resumed, share.placed / claim.tenant.weight, share.last_turn
+            return rank, number, passed, share
 
-        patience = _MOST_PASSED
-        while passed and patience:
-            share = min(passed, key=rank)
-            claim = share.waiting[passed[share]]
+        shares = sorted(ranked(share, 0, number) for number, share in enumerate(self._waiting))
+        while shares:
+            _, number, passed, share = heapq.heappop(shares)
+            claim = share.waiting[passed]
             if self._place(share, claim):
                 self._remove(share, claim)
             elif claim.needs.suspect_since or self._has_room():
-                passed[share] += 1
-                # Those of a version whose workers are full, and suspects, must not keep the rest from idle workers.
-                patience -= claim.pool.has_room and not claim.needs.suspect_since
+                passed += 1  # those that wait for certain workers must not keep the rest from the others
             else:
                 return
-            if passed[share] == len(share.waiting):
-                del passed[share]
+            if passed < len(share.waiting):
+                heapq.heappush(shares, ranked(share, passed, number))
 
     def _place(self, share: _Share, claim: Claim) -> bool:
         if (chosen := claim.pool.choose(claim.needs)) is None:
