@@ -1,5 +1,6 @@
 """The gRPC settings that both ends of a connection must agree on."""
 
+LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 16 << 20
 MAX_DETAIL_BYTES = 1500  # percent-encoding triples a byte, and past 8 KB a trailer may be dropped with its status
 RETRY_HINT_KEY = "grpc-retry-pushback-ms"

@@ -236,6 +236,7 @@ BREAKS = {
     r"not \[4, 96\]": setting(r=4),
     "lora_alpha in adapter_config.json is 'x'": setting(lora_alpha="x"),
     "rank_pattern in adapter_config.json must map regular expressions": setting(rank_pattern={"(": 8}),
+    "alpha_pattern in adapter_config.json takes over 1 s": setting(alpha_pattern={r"(.|.|.)*(?=\d\d)": 8}),
     "peft_type in adapter_config.json is 'IA3'": setting(peft_type="IA3"),
     "task_type in adapter_config.json is 'SEQ_CLS'": setting(task_type="SEQ_CLS"),
     "init_lora_weights in adapter_config.json is 'pissa'": setting(init_lora_weights="pissa"),

@@ -65,8 +65,8 @@ class _Catalog:
     def names(self):
         return sorted(os.listdir(self._folder))
 
-    def is_described(self, name):
-        return not (self._folder / name / "slow").exists()
+    def recall(self, name):
+        return None if (self._folder / name / "slow").exists() else self.describe(name)
 
     def describe(self, name):
         if name not in self.names():

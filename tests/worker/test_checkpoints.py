@@ -57,7 +57,7 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
-        (lambda content: POINTER.encode(), "is a Git LFS pointer, not the weights; run `git lfs pull`"),
+        (lambda content: POINTER.encode(), "is a Git LFS pointer, not the file itself; run `git lfs pull`"),
         (lambda content: content[: len(content) // 2], "is not a whole .* file .*download it again"),
         (lambda content: b"", "is not a whole .* file .*download it again"),
         (lambda content: b"<!DOCTYPE html><title>Sign in</title>", "is not a whole .* file .*download it again"),

@@ -21,7 +21,7 @@ class AdapterCatalog(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def is_described(self, name: str) -> bool: ...
+    def recall(self, name: str) -> AdapterCard | None: ...
 
     def describe(self, name: str) -> AdapterCard: ...
 
@@ -46,8 +46,7 @@ class AdapterService:
 
     async def _look_up(self, name: str) -> AdapterCard:
         run, catalog = asyncio.get_running_loop().run_in_executor, self.catalog
-        known = await run(self._threads, catalog.is_described, name)
-        return await run(self._threads if known else self._readers, catalog.describe, name)
+        return await run(self._threads, catalog.recall, name) or await run(self._readers, catalog.describe, name)
 
     async def list(self, request: pb.ListAdaptersRequest) -> pb.ListAdaptersResponse:
         def answer() -> pb.ListAdaptersResponse:

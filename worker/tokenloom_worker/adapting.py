@@ -17,8 +17,8 @@ from tokenloom_worker.adapters.text import Texts
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.loading import Loaded
 from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.scheduling.adapter_queue import LINE_BYTES
 
 log = logging.getLogger(__name__)
 

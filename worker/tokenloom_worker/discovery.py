@@ -22,7 +22,7 @@ from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TextFiles
-from tokenloom_worker.weights.source import Source, read_json
+from tokenloom_worker.weights.source import Source
 
 if TYPE_CHECKING:  # transformers takes seconds to import
     from tokenloom_worker.models.fallback.architecture import Architecture
@@ -56,12 +56,13 @@ class Model:
             return self.inputs.text.processor(source, self.config, tokens, options, preset)
 
         reader = TextReader(self.source, options, read)
-        return replace(reader.under(self.merge.folder.source, reader.read()), adds=False) if self.merge else reader
+        if self.merge and self.merge.has_text:
+            return replace(reader.under(self.merge.folder.source, reader.read()), adds=False)
+        return reader
 
 
 def find_model(options: EngineOptions, split: Split) -> Model:
-    source, own_adapter = open_model(options)
-    config = Config(read_json(source, "config.json") or {})
+    source, config, own_adapter = open_model(options)
     if not config.values:
         raise StartupError(f"model {source.name!r} has no config.json")
     build: TensorNames | Architecture

@@ -19,13 +19,13 @@ from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.sites import find_places
 from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
 from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape
 from tokenloom_worker.runner.stage import Stage
-from tokenloom_worker.scheduling.adapter_queue import LINE_BYTES
 from tokenloom_worker.scheduling.scheduler import Limits
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats.coded import CodedFormat

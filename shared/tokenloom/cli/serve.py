@@ -9,8 +9,7 @@ from tokenloom.cli.supervisor import Child, supervise
 from tokenloom.flags import Command, integer, option, secret_variables, to_arguments
 from tokenloom.options import EngineOptions, FleetOptions, ProcessOptions, RouterOptions, WorkerOptions
 from tokenloom.serving.logs import configure_logging
-
-_LOOPBACK = "127.0.0.1"
+from tokenloom.transport import LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -22,16 +21,16 @@ def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, 
     configure_logging("serve", process.log_level, process.log_format)
     os.environ |= secret_variables(engine)
     ports = free_ports(serve.workers)
-    fleet = FleetOptions(worker=tuple(f"{_LOOPBACK}:{port}" for port in ports), worker_metrics=True)
+    fleet = FleetOptions(worker=tuple(f"{LOOPBACK}:{port}" for port in ports), worker_metrics=True)
     # Only the router faces the network.
-    private = replace(process, host=_LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
+    private = replace(process, host=LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
     workers = [Child("worker", to_arguments(engine, private, WorkerOptions(port, 0, serve.workers))) for port in ports]
     supervise(Child("router", to_arguments(process, router, fleet)), workers)
 
 
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
 COMMAND = Command(

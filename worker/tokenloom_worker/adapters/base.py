@@ -1,7 +1,6 @@
 """The base's own weights, read again from its files when an adapter is defined in terms of them."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 
@@ -11,24 +10,21 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.folding import pieces
 from tokenloom_worker.adapters.modules import Modules, Shape
-from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.checkpoint import Checkpoint, read_floats, tied_name
 from tokenloom_worker.weights.formats.coded import CodedFormat
 from tokenloom_worker.weights.formats.restore import input_factor, restore_rows
+from tokenloom_worker.weights.source import file_identity
 
 
 def stored_name(module: str, modules: Modules, checkpoint: Checkpoint) -> str:
-    """Tied tables may be stored under either name."""
     if module not in modules.by_token or not modules.names.head.tied:
         return module
-    stored = (name for name in (module, *modules.by_token) if any(each.startswith(f"{name}.") for each in checkpoint))
-    return next(stored, modules.names.embedding)
+    # Dummy weights have no names, and are made under the embedding's.
+    return tied_name(checkpoint, module, modules.by_token) if checkpoint.paths else modules.names.embedding
 
 
 def stored_rows(checkpoint: Checkpoint, name: str, shape: Shape, rows: range) -> Tensor:
-    own, every = slice(rows.start, rows.stop), slice(0, shape.depth)
-    if shape.transposed:
-        return checkpoint.read(f"{name}.weight", [(every, own)])[0].T.float()
-    return checkpoint.read(f"{name}.weight", [(own, every)])[0].float()
+    return read_floats(checkpoint, name, shape.transposed, slice(rows.start, rows.stop), slice(0, shape.depth))
 
 
 class Base:
@@ -91,7 +87,5 @@ class Base:
                 raise StartupError("it needs the base's weights, whose files have changed since this worker started")
             yield
 
-    def _identity(self) -> list[tuple[int, int, int]] | None:
-        with contextlib.suppress(OSError):
-            return [(each.st_size, each.st_ino, each.st_mtime_ns) for each in map(os.stat, self._checkpoint.paths)]
-        return None
+    def _identity(self) -> list[object]:
+        return list(map(file_identity, self._checkpoint.paths))

@@ -21,7 +21,8 @@ from tokenloom_worker.adapters.reading import read_adapter, weight_bytes
 from tokenloom_worker.adapters.registry import Registry
 from tokenloom_worker.adapters.text import Texts, count_tokens
 from tokenloom_worker.adapters.tuning import Tuning
-from tokenloom_worker.scheduling.adapter_queue import LINE_BYTES, AdapterQueue, Packed, StaleAdapterError
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
+from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Packed, StaleAdapterError
 from tokenloom_worker.scheduling.plan import AdapterTraits
 
 log = logging.getLogger(__name__)
@@ -83,28 +84,38 @@ class Catalog:
     def describe(self, name: str) -> AdapterCard:
         """Its current version. This may wait for the disk, so it is for any thread but the step loop's."""
         folder = self._registry.find(name)
-        state, known = folder.state(), self._known.get(name)
-        if not known or not known.holds(state):
+        state = folder.state()
+        if not (outcome := self._outcome(name, state)):
             with self._turns[hash(name) % len(self._turns)]:
-                known = self._known.get(name)
-                if not known or not known.holds(state):
-                    known = self._known[name] = _Known(state, self._examine(folder, state), time.monotonic())
-                    if len(self._known) > _KNOWN:
-                        self._known.popitem(last=False)
-        if isinstance(described := known.outcome, str):
+                outcome = self._outcome(name, state) or self._note(name, state, self._examine(folder, state))
+        return self._card_of(folder, state, outcome)
+
+    def recall(self, name: str) -> AdapterCard | None:
+        """As `describe`, but None if that would have to read its weights."""
+        folder = self._registry.find(name)
+        outcome = self._outcome(name, state := folder.state())
+        return self._card_of(folder, state, outcome) if outcome else None
+
+    def _outcome(self, name: str, state: State) -> _Described | str | None:
+        known = self._known.get(name)
+        return known.outcome if known and known.holds(state) else None
+
+    def _note(self, name: str, state: State, outcome: _Described | str) -> _Described | str:
+        self._known[name] = _Known(state, outcome, time.monotonic())
+        if len(self._known) > _KNOWN:
+            self._known.popitem(last=False)
+        return outcome
+
+    def _card_of(self, folder: AdapterFolder, state: State, described: _Described | str) -> AdapterCard:
+        if isinstance(described, str):
             raise InvalidArgumentError(described)
-        with _naming(name):
+        with _naming(folder.name):
             text, text_digest = self._texts.of(folder, state)
         size = described.traits.vocab_size
         text = replace(text, eos_token_ids=[token for token in text.eos_token_ids if token < size])
         context = self._card.max_model_len - described.traits.virtual
         model = replace(self._card, vocab_size=size, max_model_len=context, **text.as_fields())
         return AdapterCard(described.version, described.kind, model, text_digest)
-
-    def is_described(self, name: str) -> bool:
-        """Whether `describe` would only look at the times of its files."""
-        known = self._known.get(name)
-        return known is not None and known.holds(self._registry.find(name).state())
 
     def keep(self, version: AdapterVersion) -> None:
         """From now on it serves whatever becomes of its files."""
@@ -147,7 +158,7 @@ class Catalog:
             try:
                 packed = self._pack(version.name, tuning, described.traits)
             except InvalidArgumentError as error:  # so that later requests are refused without all this work
-                self._known[version.name] = _Known(state, str(error), time.monotonic())
+                self._note(version.name, state, str(error))
                 raise
             self._cache.put(version, packed)
             self._reads += 1
@@ -167,7 +178,8 @@ class Catalog:
         _require_room(room, self._bounds.host_bytes, "--adapter-host-memory")
         with self._cache.working(room):
             tuning, digest = read_adapter(folder, state, self._base.modules)
-            size = count_tokens(tuning.vocab_size, self._texts.of(folder, state)[0], self._texts.base, spec.vocab_size)
+            text, _ = self._texts.of(folder, state)
+            size = count_tokens(tuning.vocab_size or spec.vocab_size, text, self._texts.base)
             self._check(tuning, size - spec.vocab_size)
             virtual, ready_made = tuning.virtual_tokens, tuning.prefix is not None
             traits = AdapterTraits(size, virtual, ready_made, 0 if tuning.prefix_has_positions else virtual)

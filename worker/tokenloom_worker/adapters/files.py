@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.text.files import READERS
 from tokenloom_worker.weights.hub import HubSettings
-from tokenloom_worker.weights.source import Folder, open_source, read_json
+from tokenloom_worker.weights.source import Folder, open_source, read_json, refuse_lfs_pointer
 
 CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -51,40 +51,39 @@ class AdapterFolder:
                     state[entry.name] = (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
         return state
 
-    def digest(self, files: Iterable[str]) -> str:
-        digest = hashlib.sha256()
-        for file in sorted(files):
-            with self._open(file) as opened:
-                digest.update(file.encode() + hashlib.file_digest(opened, "sha256").digest())
-        return digest.hexdigest()[:32]
-
-    def tensors(self, file: str) -> dict[str, Tensor]:
-        """A pickle is read weights-only, so it runs no code."""
-        with self._open(file) as opened:
-            content = torch.empty(os.fstat(opened.fileno()).st_size, dtype=torch.uint8)
-            content = content[: opened.readinto(content.numpy().data)]
-        if content[:23].numpy().tobytes() == b"version https://git-lfs":
-            raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
-        try:
-            if file.endswith(".safetensors"):
-                return _view_safetensors(content)
-            tensors = torch.load(io.BytesIO(content.numpy().data), "cpu", weights_only=True)
-        except Exception as error:  # the libraries have no one type for this
-            reason = str(error).partition(". ")[0][:100] or type(error).__name__
-            raise StartupError(f"{file} is cut short, or holds more than weights ({reason})") from None
-        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-            raise StartupError(f"{file} must hold tensors by name")
-        return {str(name): tensor.detach() for name, tensor in tensors.items()}
-
-    @contextlib.contextmanager
-    def _open(self, file: str) -> Iterator[io.BufferedReader]:
+    def read(self, file: str) -> Tensor:
+        """Its bytes."""
         try:
             if not (self.path / file).is_file():  # opening a pipe would never end
                 raise StartupError(f"{file} is not a file")
             with (self.path / file).open("rb") as opened:
-                yield opened
+                content = torch.empty(os.fstat(opened.fileno()).st_size, dtype=torch.uint8)
+                return content[: opened.readinto(content.numpy().data)]
         except OSError as error:
             raise StartupError(f"cannot read {file}: {error.strerror}") from None
+
+    def digest(self, files: Iterable[str], at_hand: Mapping[str, Tensor] | None = None) -> str:
+        """`at_hand` are the bytes of further files, which were read already."""
+        digest, at_hand = hashlib.sha256(), at_hand or {}
+        for file in sorted([*files, *at_hand]):
+            content = at_hand[file] if file in at_hand else self.read(file)
+            digest.update(file.encode() + hashlib.sha256(content.numpy().data).digest())
+        return digest.hexdigest()[:32]
+
+
+def parse_tensors(file: str, content: Tensor) -> dict[str, Tensor]:
+    """A pickle is read weights-only, so it runs no code."""
+    refuse_lfs_pointer(file, content[:64].numpy().tobytes())
+    try:
+        if file.endswith(".safetensors"):
+            return _view_safetensors(content)
+        tensors = torch.load(io.BytesIO(content.numpy().data), "cpu", weights_only=True)
+    except Exception as error:  # the libraries have no one type for this
+        reason = str(error).partition(". ")[0][:100] or type(error).__name__
+        raise StartupError(f"{file} is cut short, or holds more than weights ({reason})") from None
+    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+        raise StartupError(f"{file} must hold tensors by name")
+    return {str(name): tensor.detach() for name, tensor in tensors.items()}
 
 
 def _view_safetensors(content: Tensor) -> dict[str, Tensor]:
@@ -105,13 +104,7 @@ def _view_safetensors(content: Tensor) -> dict[str, Tensor]:
 
 def fetch_adapter(name: str, place: str, hub: HubSettings, subfolder: str | None = None) -> AdapterFolder:
     """`place` is a folder or a hub name, whose files are downloaded now."""
-    try:
-        source = open_source(place, hub, subfolder, first=CONFIG)
-    except StartupError as error:
-        try:
-            source = open_source(place, hub, subfolder)  # ChatGLM's P-tuning has only a config.json
-        except StartupError:
-            raise error from None
+    source = open_source(place, hub, subfolder, [CONFIG, "config.json"])  # ChatGLM's P-tuning has only the second
     peft = source.find(CONFIG, essential=True)
     p_tuned = not peft and (read_json(source, "config.json") or {}).get("pre_seq_len")
     if not (config := source.find("config.json") if p_tuned else peft):

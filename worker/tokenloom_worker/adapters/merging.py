@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.options import EngineOptions
 from tokenloom_worker.adapters.base import stored_name, stored_rows
-from tokenloom_worker.adapters.files import AdapterFolder, fetch_adapter
+from tokenloom_worker.adapters.files import TEXT, AdapterFolder, fetch_adapter
 from tokenloom_worker.adapters.folding import Folding, pieces
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.reading import import_peft, read_adapter
@@ -27,6 +27,7 @@ class Merge:
     digest: str
     modules: Modules  # of the base
     vocab_size: int
+    has_text: bool  # files of its own, such as a tokenizer
 
 
 def read_merge(options: EngineOptions, modules: Modules, text: TextReader) -> Merge:
@@ -35,14 +36,16 @@ def read_merge(options: EngineOptions, modules: Modules, text: TextReader) -> Me
     try:
         name, hub = options.merge_adapter, replace(HubSettings.of(options), revision=None)
         folder = fetch_adapter(name, name, hub)
-        tuning, digest = read_adapter(folder, folder.state(), modules)
+        tuning, digest = read_adapter(folder, state := folder.state(), modules)
         if tuning.kind != "lora":
             raise StartupError(f"it is a learned {tuning.kind}, which changes no weight; give it as MODEL or --adapter")
-        base = text.read()
-        own = text.under(folder.source, base).read()
+        size, has_text = tuning.vocab_size or modules.spec.vocab_size, not state.keys().isdisjoint(TEXT)
+        if has_text:
+            base = text.read()
+            size = count_tokens(size, text.under(folder.source, base).read(), base)
     except StartupError as error:
         raise StartupError(f"--merge-adapter cannot be used: {error}") from None
-    return Merge(folder, tuning, digest, modules, count_tokens(tuning.vocab_size, own, base, modules.spec.vocab_size))
+    return Merge(folder, tuning, digest, modules, size, has_text)
 
 
 class MergedCheckpoint:

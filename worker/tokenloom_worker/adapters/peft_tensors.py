@@ -20,6 +20,7 @@ _NAME = re.compile(
     r"|(?:base_layer\.|modules_to_save\.|original_module\.)?(?:weight|bias))"
 )
 _LISTED = 5
+_MATCH_SECONDS = 1
 
 
 def read_tuning(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
@@ -114,19 +115,31 @@ def _read_edit(config: Any, path: str, own: dict[str, Tensor], shape: Shape) -> 
 
 
 def _scaling(config: Any, path: str) -> tuple[int, float]:
-    from peft.utils.other import get_pattern_key
-
     def overridden(name: str, default: object) -> Config:
-        try:
-            pattern = getattr(config, name)
-            return Config({name: pattern.get(get_pattern_key(list(pattern), path), default)}, CONFIG)
-        except (re.error, AttributeError, TypeError) as error:
-            raise StartupError(f"{name} in {CONFIG} must map regular expressions to numbers ({error})") from None
+        return Config({name: _matching_value(name, getattr(config, name) or {}, path, default)}, CONFIG)
 
     usual = Config({"r": config.r, "lora_alpha": config.lora_alpha, "use_rslora": config.use_rslora}, CONFIG)
     rank = overridden("rank_pattern", usual.count("r")).count("rank_pattern")
     alpha = overridden("alpha_pattern", usual.number("lora_alpha")).number("alpha_pattern")
     return rank, alpha / (rank**0.5 if usual.flag("use_rslora", False) else rank)
+
+
+def _matching_value(name: str, patterns: Any, path: str, default: object) -> object:
+    """That of the first pattern that matches whole parts at the path's end, as in peft.
+
+    peft matches with `re`, which has no time limit and holds the GIL, so that a pattern could stop every stream.
+    """
+    import regex
+
+    try:
+        values = {f"_{index}": value for index, value in enumerate(patterns.values())}
+        either = "|".join(rf"(?P<{group}>(.*\.)?({key})$)" for group, key in zip(values, patterns, strict=True))
+        match = regex.match(either, path, timeout=_MATCH_SECONDS) if patterns else None
+        return values[match.lastgroup] if match else default
+    except TimeoutError:
+        raise StartupError(f"{name} in {CONFIG} takes over {_MATCH_SECONDS} s to match {path}; simplify it") from None
+    except (regex.error, AttributeError, LookupError, ValueError) as error:
+        raise StartupError(f"{name} in {CONFIG} must map regular expressions to numbers ({error})") from None
 
 
 def _follow_ties(config: Any, edits: dict[str, Edit], paths: Mapping[str, str], modules: Modules) -> None:

@@ -17,6 +17,7 @@ from tokenloom_worker.adapters.files import (
     TEXT,
     AdapterFolder,
     State,
+    parse_tensors,
 )
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.peft_tensors import as_prefix, read_tuning, require_shape
@@ -51,8 +52,9 @@ def read_adapter(folder: AdapterFolder, state: State, modules: Modules) -> tuple
         config = read_config(Config(read_json(folder.source, CONFIG) or {}, CONFIG))
         if not file:
             raise StartupError(f"it has no weights: neither {' nor '.join(PEFT_WEIGHTS)}")
-        tuning = read_tuning(config, _sound(folder.tensors(file)), modules)
-        digest = folder.digest([CONFIG, file, *text])
+        content = folder.read(file)
+        digest = folder.digest([CONFIG, *text], {file: content})
+        tuning = read_tuning(config, _sound(parse_tensors(file, content)), modules)
     elif "pre_seq_len" in (settings := Config(read_json(folder.source, "config.json") or {})):
         prefix = _read_prefix(folder, file, settings, modules)
         tuning = Tuning(prefix=prefix, prefix_has_positions=False)
@@ -81,7 +83,7 @@ def _sound(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
 
 def _read_prefix(folder: AdapterFolder, file: str | None, settings: Config, modules: Modules) -> Tensor:
     if file:
-        stored = folder.tensors(file)
+        stored = parse_tensors(file, folder.read(file))
     else:
         checkpoint = StoredCheckpoint(folder.name, find_weight_files(folder.source, None), "")
         stored = {name: checkpoint.read(name)[0] for name in checkpoint if name.startswith(PREFIX_ENCODER)}

@@ -83,6 +83,6 @@ class Texts:
         return found
 
 
-def count_tokens(trained: int | None, own: TextFiles, base: TextFiles, vocab_size: int) -> int:
+def count_tokens(rows: int, own: TextFiles, base: TextFiles) -> int:
     """Tables grow to fit a tokenizer that the adapter has enlarged. Rows that only pad them stay."""
-    return max(trained or vocab_size, own.tokens if own.tokens > base.tokens else 0)
+    return max(rows, own.tokens if own.tokens > base.tokens else 0)

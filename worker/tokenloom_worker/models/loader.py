@@ -19,12 +19,10 @@ from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import Device, Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, stores_matrix, tied_name
 from tokenloom_worker.weights.linear import LinearSource, WeightFormat
 
 Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
-
-_MATRICES = ("weight", "qweight", "weight_packed")
 
 
 class Loader:
@@ -39,12 +37,10 @@ class Loader:
         adapted: bool = False,
     ) -> None:
         self._checkpoint, self._format = checkpoint, format
-        stores_head, stores_embedding = (
-            any(f"{module}.{kind}" in checkpoint for kind in _MATRICES)
-            for module in (names.head.module, names.embedding)
-        )
-        if names.head.tied and stores_head and not stores_embedding:
-            names = replace(names, embedding=names.head.module)  # a saver may keep either name of a shared tensor
+        stores_head = stores_matrix(checkpoint, names.head.module)
+        if names.head.tied:
+            tables = (names.embedding, names.head.module)
+            names = replace(names, embedding=tied_name(checkpoint, names.embedding, tables))
         has_bias = (lambda module: f"{module}.bias" in checkpoint) if spare_biases else None
         self.blueprint = Blueprint(spec, names, share, stores_head, has_bias, adapted)
         self._parts = self.blueprint.parts()

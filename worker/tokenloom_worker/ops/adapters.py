@@ -15,7 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-LINE = 16  # int32 words
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
+
+LINE = LINE_BYTES // 4  # int32 words
 PANEL = 16
 MAX_PARTS = 3
 NO_ADAPTER = -1  # as a row's slot

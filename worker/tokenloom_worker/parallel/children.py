@@ -12,10 +12,9 @@ from tokenloom.flags import secret_variables, to_arguments
 from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, describe_exit
 from tokenloom.serving.logs import log_format
+from tokenloom.transport import LOOPBACK
 
 log = logging.getLogger(__name__)
-
-LOOPBACK = "127.0.0.1"
 
 
 class Children:

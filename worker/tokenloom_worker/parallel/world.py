@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from tokenloom.errors import StartupError
+from tokenloom.transport import LOOPBACK
 from tokenloom_worker.parallel.channel import Channel
-from tokenloom_worker.parallel.children import LOOPBACK, Children
+from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.heartbeat import STOP, Heartbeat
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from tokenloom.errors import TokenloomError
 from tokenloom.tokens import AdapterUse, AdapterVersion, TokenRequest
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits
 
-LINE_BYTES = 64
 _LINES_PER_STEP = (16 << 20) // LINE_BYTES  # so that a large adapter does not hold running streams up
 _READ_AHEAD = 8  # adapters
 

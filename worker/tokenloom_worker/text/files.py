@@ -134,7 +134,7 @@ def _chat_option(given: str | None) -> tuple[str, str]:
 def tokenizer_source(source: Source, options: EngineOptions) -> Source:
     hub = replace(HubSettings.of(options), revision=None)  # that is the model's
     try:
-        return open_source(options.tokenizer, hub, first="tokenizer_config.json") if options.tokenizer else source
+        return open_source(options.tokenizer, hub, marks=["tokenizer_config.json"]) if options.tokenizer else source
     except StartupError as error:
         raise StartupError(f"--tokenizer cannot be opened: {error}") from None
 

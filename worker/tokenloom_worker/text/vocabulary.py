@@ -10,7 +10,7 @@ from typing import Any
 from tokenloom.errors import StartupError
 from tokenloom.text_rules import AddedToken, SentencePieceRules
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.weights.source import Source, read_json
+from tokenloom_worker.weights.source import Source, read_json, refuse_lfs_pointer
 
 LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -45,8 +45,7 @@ class TokenizerFiles:
             content = path.read_bytes() if path else None
         except OSError as error:
             raise StartupError(f"cannot read {file} of {self.source.name}: {error}") from None
-        if content and content.startswith(b"version https://git-lfs"):
-            raise StartupError(f"{file} of {self.source.name} is a Git LFS pointer; run `git lfs pull` there")
+        refuse_lfs_pointer(f"{file} of {self.source.name}", content or b"")
         return content
 
     def text(self, file: str) -> str | None:

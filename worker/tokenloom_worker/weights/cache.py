@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokenloom.sizes import format_size
 from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
+from tokenloom_worker.weights.source import file_identity
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class WeightCache:
         path, state = self.folder / f"{entry_name(sources, recipe)}.weights", source_state(sources)
         with contextlib.ExitStack() as held:
             # Before the lock too, since the folder may be read-only.
-            tried = _identity(path)
+            tried = file_identity(path)
             if found := self._open(path, state):
                 return found
             try:
@@ -58,7 +59,7 @@ class WeightCache:
             except OSError as error:
                 log.warning("the weight cache in %s cannot be used (%s); see --weight-cache-dir", self.folder, error)
                 return convert()
-            if _identity(path) != tried and (found := self._open(path, state)):
+            if file_identity(path) != tried and (found := self._open(path, state)):
                 return found
             stored = self._store(path, state, convert())
         # Now that the first copy is gone. Pages that were not yet resident would be taken for free memory.
@@ -120,15 +121,6 @@ def _locked(path: Path) -> Iterator[None]:
     with path.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """It changes when another worker writes the entry."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 def entry_name(sources: Sequence[Path], recipe: str) -> str:

@@ -48,3 +48,18 @@ class Checkpoint(Protocol):
 
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
         """Reads no more than these regions. A result may be a view of the file; copy what is to be kept."""
+
+
+def read_floats(checkpoint: Checkpoint, module: str, transposed: bool, rows: slice, columns: slice) -> Tensor:
+    """A region of an unquantized weight, as [outputs, inputs] in float32."""
+    [stored] = checkpoint.read(f"{module}.weight", [(columns, rows) if transposed else (rows, columns)])
+    return (stored.t() if transposed else stored).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def stores_matrix(checkpoint: Checkpoint, module: str) -> bool:
+    return any(f"{module}.{kind}" in checkpoint for kind in ("weight", "qweight", "weight_packed"))
+
+
+def tied_name(checkpoint: Checkpoint, module: str, tied: Sequence[str]) -> str:
+    """The module that holds this one's matrix. Of modules that share one, a saver may keep any."""
+    return next((name for name in (module, *tied) if module in tied and stores_matrix(checkpoint, name)), module)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes
+from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes, tied_name
 
 
 class DeltaCheckpoint:
@@ -16,8 +16,7 @@ class DeltaCheckpoint:
         """`by_token` are the modules of the embedding and the head. A base that ties them may store only one."""
         self.dtype, self.paths = delta.dtype, [*delta.paths, *base.paths]
         self._delta, self._base, self._by_token = delta, base, by_token
-        tied = [f"{module}.weight" for module in by_token]
-        self._stand_ins = {name: other for name in tied for other in tied if name not in base and other in base}
+        self._stand_ins = {f"{module}.weight": f"{tied_name(base, module, by_token)}.weight" for module in by_token}
 
     @property
     def checksums(self) -> dict[str, int]:

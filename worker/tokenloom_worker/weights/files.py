@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.weights.checkpoint import Outline
 from tokenloom_worker.weights.hub import NotCachedError
-from tokenloom_worker.weights.source import Source, read_json
+from tokenloom_worker.weights.source import Source, read_json, refuse_lfs_pointer
 
 _NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
 _REMAP_AFTER = 24 << 20  # bytes
@@ -66,8 +66,7 @@ def _weight_file(path: Path, extension: str) -> WeightFile:
             start = file.read(64)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
+    refuse_lfs_pointer(str(path), start)
     return _Safetensors(path) if extension == "safetensors" else _Pickled(path)
 
 

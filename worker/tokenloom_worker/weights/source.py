@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,9 +23,12 @@ class Source(Protocol):
 
 
 def open_source(
-    model: str, settings: HubSettings | None = None, subfolder: str | None = None, first: str = "config.json"
+    model: str,
+    settings: HubSettings | None = None,
+    subfolder: str | None = None,
+    marks: Sequence[str] = ("config.json",),
 ) -> Source:
-    """`first` is a file that a hub repository must have."""
+    """A hub repository must have one of the files in `marks`."""
     path, folder = Path(model).expanduser(), (subfolder or "").strip("/")
     source: Source
     if path.is_dir():
@@ -36,8 +40,33 @@ def open_source(
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise StartupError(f"model {model!r} is neither a folder nor a hub name such as owner/model")
     else:
-        source = Hub(model, settings or HubSettings(), f"{folder}/{first}".lstrip("/"))
+        source = _open_hub(model, settings or HubSettings(), [f"{folder}/{mark}".lstrip("/") for mark in marks])
     return _Subfolder(f"{model}/{folder}", source, folder) if folder else source
+
+
+def _open_hub(model: str, settings: HubSettings, marks: Sequence[str]) -> Hub:
+    failures = []
+    for mark in marks:
+        try:
+            return Hub(model, settings, mark)
+        except StartupError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def refuse_lfs_pointer(file: str, start: bytes) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if start.startswith(b"version https://git-lfs"):
+        raise StartupError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+
+
+def file_identity(path: Path) -> tuple[int, int, int] | None:
+    """It changes when the file is written or replaced."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_ino, status.st_mtime_ns
 
 
 def read_text(source: Source, file: str) -> str | None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Codes, Coding, Rounding
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, read_floats
 from tokenloom_worker.weights.linear import LinearSource
 
 T = TypeVar("T")
@@ -103,9 +103,8 @@ class Module:
 
     def floats(self, rows: slice, columns: range | None = None) -> Tensor:
         """Of an unquantized weight, as [outputs, inputs] in float32."""
-        region = (rows, slice(columns.start, columns.stop) if columns else slice(0, self.depth))
-        stored = self.read("weight", *region[::-1]).t() if self.source.transposed else self.read("weight", *region)
-        return stored.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        own = slice(columns.start, columns.stop) if columns else slice(0, self.depth)
+        return read_floats(self.checkpoint, self.name, self.source.transposed, rows, own)
 
     def refusal(self, kind: str, reason: str) -> StartupError:
         return StartupError(f"the tensor {self.full_name}.{kind} {reason}")
