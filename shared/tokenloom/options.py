@@ -64,6 +64,18 @@ def _dtype(text: str) -> str:
     return one_of("auto", *short.values())(short.get(text, text))
 
 
+def _stretch(text: str) -> float:
+    if number(text) != 0 and not 1 < number(text) < math.inf:
+        raise ValueError("expected a number above 1, or 0")
+    return float(text)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("expected a value")
+    return text
+
+
 def _magnitude(text: str) -> float:
     if not 0 <= number(text) < math.inf:
         raise ValueError("expected a number from 0 up")
@@ -311,6 +323,20 @@ class EngineOptions:
     )
     max_batch_size: int | None = option(
         None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
+    )
+    step_stretch: float | None = option(
+        None,
+        "How many times as long new prompts may make the steps of running streams; 0 for no limit. "
+        "Unset: 2.25 on a CPU, else 0.",
+        _stretch,
+        "X",
+    )
+    speculate: str = option(
+        "auto",
+        "Guess tokens ahead, which changes no answer: ngram (prompt lookup), a small draft model, off, "
+        "or auto for ngram on a CPU.",
+        _not_empty,
+        "ngram|MODEL",
     )
     limit_images_per_request: int = option(
         4, "Most images in a request. With 0 the vision tower is not loaded.", integer(0, 1024), "N"

@@ -13,6 +13,7 @@ from tokenloom_worker.startup import start_engine
 
 _keys = itertools.count()
 _MODEST = {"device": "cpu", "kv_cache_memory": 64 << 20, "swap_space": 0}
+_UNTIMED = {"speculate": "off", "step_stretch": 0}  # so that a test's steps do not depend on the clock
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Answer:
 
 
 def engine_for(model, **options):
-    return start_engine(EngineOptions(model=str(model), **_MODEST | options))
+    return start_engine(EngineOptions(model=str(model), **_MODEST | _UNTIMED | options))
 
 
 def random_tokens(length, seed=0):

@@ -29,6 +29,12 @@ if TYPE_CHECKING:  # transformers takes seconds to import
 
 log = logging.getLogger(__name__)
 
+# The options that a draft model shares with the served one.
+_FOR_DRAFT = (
+    *("device", "threads", "cuda_graphs", "block_size", "quantize", "load_format"),
+    *("download_dir", "hub_token", "offline", "weight_cache", "weight_cache_dir", "weight_cache_size"),
+)
+
 
 @dataclass(frozen=True)
 class Model:
@@ -42,6 +48,7 @@ class Model:
     added_tokens: int | None = None  # that adapters may add; None on a worker without adapters
     own_adapter: AdapterFolder | None = None  # MODEL, if the rest is its base
     merge: Merge | None = None
+    draft: tuple[EngineOptions, Model] | None = None
 
     @property
     def adapted(self) -> bool:
@@ -78,7 +85,20 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     if inputs.images and not family:
         raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
     model = Model(source, config, spec, build, share_of(spec, split), context, inputs, own_adapter=own_adapter)
-    return _tuned(model, options).on(split)
+    return replace(_tuned(model, options), draft=_find_draft(options)).on(split)
+
+
+def _find_draft(options: EngineOptions) -> tuple[EngineOptions, Model] | None:
+    if options.speculate in ("auto", "ngram", "off"):
+        return None
+    own = EngineOptions(options.speculate, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
+    try:
+        draft = find_model(own := replace(own, limit_images_per_request=0), Split())
+    except StartupError as error:
+        raise StartupError(f"--speculate is neither ngram, off nor a usable model: {error}") from None
+    if draft.adapted or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
+        raise StartupError(f"--speculate {options.speculate} cannot draft; that takes a causal model of a known family")
+    return own, draft
 
 
 def _tuned(model: Model, options: EngineOptions) -> Model:

@@ -1,6 +1,7 @@
 """Takes requests as token ids and advances them one step at a time. It has no thread and no network."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,8 @@ class Engine:
     adapters: Catalog | None = None  # those that a request may name
     own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
     _grammars: Compiler = field(init=False)
-    _started: deque[tuple[StepPlan, Results]] = field(default_factory=deque, init=False)
+    _started: deque[tuple[StepPlan, Results, float]] = field(default_factory=deque, init=False)
+    _last_ended: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
         self._grammars = Compiler(self.card, self.adapters.describe if self.adapters else None)
@@ -61,7 +63,8 @@ class Engine:
                 self.runner.upload(upload)
         while len(self._started) < self.runner.depth and (plan := self.scheduler.plan()):
             try:
-                self._started.append((plan, self.runner.start(plan)))
+                began = time.perf_counter()
+                self._started.append((plan, self.runner.start(plan), began))
             except Exception as error:
                 self.runner.recover(error)
                 self.scheduler.distrust_transfers(plan)
@@ -102,5 +105,9 @@ class Engine:
             free = start + rule.tile_tokens
 
     def _commit(self) -> list[TokenEvent]:
-        plan, results = self._started.popleft()
-        return self.scheduler.commit(plan, results())
+        plan, collect, began = self._started.popleft()
+        results, began = collect(), max(began, self._last_ended)
+        self._last_ended = time.perf_counter()
+        if not plan.encodes:
+            self.scheduler.pace.observe(plan.slices, self._last_ended - began)
+        return self.scheduler.commit(plan, results)

@@ -100,6 +100,8 @@ class _EngineCollector(Collector):
             (counter, "prefix_cache_hit_tokens", "Prompt tokens that the cache supplied.", totals.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", totals.generated_tokens),
             (counter, "preemptions", "Times that a choice lost its blocks to another.", totals.preemptions),
+            (counter, "guessed_tokens", "Tokens that speculation guessed.", totals.guesses),
+            (counter, "accepted_tokens", "Guesses that were right.", totals.right_guesses),
         ]
         if tiles := scheduler.tiles:
             rows += [

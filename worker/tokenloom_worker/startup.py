@@ -23,10 +23,14 @@ from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.runner import Runner
+from tokenloom_worker.scheduling.pace import Pace
 from tokenloom_worker.scheduling.scheduler import Scheduler
 from tokenloom_worker.scheduling.tile_cache import TileCache
+from tokenloom_worker.speculating import check_draft, open_guesser
 
 log = logging.getLogger(__name__)
+
+_STRETCH = 2.25  # on a CPU; a GPU's steps with prompts are not graphs, so their least price may be higher than that
 
 
 def _exit(reason: str) -> None:
@@ -53,6 +57,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     model = find_model(options, split)
     reader = model.text(options, preset)
     text, registry = reader.read(), find_adapters(options, model) if model.adapted else None
+    check_draft(options, model, text)
     if not split.launched and split.ranks > 1:
         world.start(Children(options, colocated))
     loaded = load_stage(options, model, world, colocated, progress)
@@ -92,7 +97,11 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     )
     catalog = open_catalog(options, model, loaded, registry, card, Texts(reader, text)) if registry else None
     queue = catalog.queue if catalog else None
-    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles, queue)
+    pace = Pace(_STRETCH * device.on_host if options.step_stretch is None else options.step_stretch)
+    guesser = open_guesser(options, model, loaded, colocated)
+    scheduler = Scheduler(
+        limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles, queue, pace, guesser
+    )
     engine = Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave, catalog)
     if not catalog or not model.own_adapter:
         return engine

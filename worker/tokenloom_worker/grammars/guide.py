@@ -49,6 +49,9 @@ class GrammarGuide:
     def allows(self, tokens: Sequence[int]) -> int:
         return self._current().validate_tokens(list(tokens))
 
+    def forced(self) -> Sequence[int]:
+        return self._current().compute_ff_tokens()
+
     def mask(self, ahead: Sequence[int], may_stop: bool) -> bytes | None:
         matcher = self._current()
         if ahead and (self._stop_ids.intersection(ahead) or min(ahead) < 0 or self.allows(ahead) < len(ahead)):

@@ -1,6 +1,6 @@
 """What a rank needs on its device beside the KV cache, estimated from the config and the options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,12 +10,13 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import encoder_memory
-from tokenloom_worker.fetching import Outlook
+from tokenloom_worker.fetching import Outlook, declared_dtype, foresee
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.interface import Traits
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.runner.batch import bucket_sizes
 from tokenloom_worker.runner.swap import staging_blocks
+from tokenloom_worker.weights.dummy import DummyCheckpoint
 
 LISTED_TOKENS = 2048  # that a request may bias or stop on
 ALTERNATIVES = 20
@@ -24,6 +25,8 @@ _REQUESTS = 64 << 20  # on a host: queued prompts, and scores on their way out
 _TRANSFORMERS = 120 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _SWAP = 4 << 30
+_DRAFT_CACHE = 1 << 30
+_DRAFTED = 16  # sequences at once; with more, guessing seldom pays
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,11 @@ class Needs:
     activations: int  # these three in the largest step
     logits: int
     image_work: int
-    graphs: int  # these four are set aside
+    graphs: int  # these five are set aside
     swapping: int
     adapters: int
     requests: int
+    draft: int
     block_bytes: int
     host_blocks: int
 
@@ -53,7 +57,7 @@ class Needs:
 
     @property
     def reserves(self) -> int:
-        return self.graphs + self.swapping + self.adapters + self.requests
+        return self.graphs + self.swapping + self.adapters + self.requests + self.draft
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,15 @@ class Rank:
             swapping=swapped * self.block_bytes,
             adapters=self._adapters() if model.adapted else 0,
             requests=_REQUESTS if on_host and not self.split.rank else 0,
+            draft=self._draft() if model.draft and not self.split.rank else 0,
             block_bytes=self.block_bytes,
             host_blocks=host_blocks,
         )
+
+    def _draft(self) -> int:
+        rank = draft_rank(self.model, self.dtype, self.traits)
+        own = rank.needs(0)
+        return own.loaded - self.traits.runtime_bytes + own.step + own.reserves + (rank.options.kv_cache_memory or 0)
 
     def _adapters(self) -> int:
         weights, hosts = self.outlook.weight_bytes, self.traits.on_host and not self.split.rank
@@ -153,3 +163,16 @@ class Rank:
         cheaper = 2 * weights * self.options.block_size > self.block_bytes * self.traits.operations_per_copied_byte
         # A host's own cache is the better use of its memory.
         return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0
+
+
+def draft_rank(model: Model, dtype: torch.dtype, traits: Traits) -> Rank:
+    """The draft model of `model`, with a cache for a few whole contexts."""
+    assert model.draft
+    options, draft = model.draft
+    options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
+    outlook = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
+    rank, context = Rank(options, draft, Split(), dtype, outlook, traits), min(model.context, draft.context)
+    blocks = min(4 * -(-context // options.block_size), _DRAFT_CACHE // rank.block_bytes)
+    context = min(context, blocks * options.block_size)
+    options = replace(options, max_model_len=context, kv_cache_memory=blocks * rank.block_bytes)
+    return replace(rank, options=options, model=replace(draft, context=context))

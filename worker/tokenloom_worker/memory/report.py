@@ -28,6 +28,7 @@ _PARTS = {  # by field of `Needs`: its letter in the picture, and its name
     "swapping": ("s", "swapping"),
     "adapters": ("d", "adapters"),
     "requests": ("q", "queued requests"),
+    "draft": ("m", "draft model"),
     "kv_cache": ("K", "KV cache"),
 }
 

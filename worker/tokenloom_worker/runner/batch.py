@@ -93,18 +93,27 @@ def build_step(
     image_rows: list[int] = []
     cached_rows: list[int] = []
     targets = [0] * len(order)
-    query_counts, key_counts, block_starts, last_rows = [], [], [], []
+    query_counts: list[int] = []
+    key_counts: list[int] = []
+    block_starts, last_rows = [], []
     block_size, alternatives, unscored = limits.block_size, 0, 0
+    padded = bool(buckets) and len(token_ids) == len(slices) <= buckets[-1]
+    opened: list[int] = []
     for piece in slices:
         row, length, blocks = len(positions), piece.length, piece.blocks
         span = range(piece.start, piece.start + length)
         positions += _positions(span, piece.adaptation.traits) if piece.adaptation else span
         slots += [blocks[index // block_size] * block_size + index % block_size for index in span]
         anchors += [piece.anchor] * length
-        query_counts.append(length)
-        key_counts.append(span.stop)
-        block_starts.append(len(block_ids))
-        block_ids += blocks
+        if piece.continues and not padded:  # as rows of one sequence, they read its keys once
+            query_counts[-1] += length
+            key_counts[-1] = span.stop
+        else:
+            query_counts.append(length)
+            key_counts.append(span.stop)
+            block_starts.append(len(block_ids))
+            opened.append(piece.open_tokens)
+            block_ids += blocks
         last_rows.append(row + length - 1)
         for run in piece.features:
             image_rows += range(row + run.offset, row + run.offset + run.count)
@@ -120,7 +129,6 @@ def build_step(
     logit_rows = [last_rows[index] for index in order] + scored_rows
     wanted = Wanted(unscored, len(order), len(logit_rows), min(alternatives, vocab_size))
 
-    opened = [piece.open_tokens for piece in slices]
     columns = [
         token_ids,
         positions,
@@ -133,7 +141,7 @@ def build_step(
         logit_rows,
         targets,
     ]
-    if buckets and len(positions) == len(slices) <= buckets[-1]:
+    if padded:
         size = buckets[bisect.bisect_left(buckets, len(slices))]
         fillers = (0, 0, limits.blocks * block_size, 0, 1, 1, len(block_ids), 0, 0, 0)
         columns = [column + [filler] * (size - len(column)) for column, filler in zip(columns, fillers, strict=True)]

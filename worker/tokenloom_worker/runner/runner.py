@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenloom.tokens import Sampling, TokenScore
 from tokenloom_worker.ops.interface import SamplingBatch
 from tokenloom_worker.runner.batch import Step, Wanted, build_step, draw_order
+from tokenloom_worker.runner.guesses import first_places, gather_guesses, spread_guesses
 from tokenloom_worker.runner.masks import Masks
 from tokenloom_worker.runner.relay import lead, send_adapter
 from tokenloom_worker.runner.sampling import build_sampling
@@ -41,7 +42,9 @@ class Runner:
         self._recent: dict[int, _Started] = {}  # by plan number, for tokens that are named in flight
 
     def start(self, plan: StepPlan) -> Results:
-        slices, order, stage = plan.slices, draw_order(plan.slices), self.stage
+        guessing = any(piece.guesses for piece in plan.slices)
+        slices = spread_guesses(plan.slices) if guessing else plan.slices
+        order, stage = draw_order(slices), self.stage
         token_ids: list[int] = []
         for piece in slices:
             tokens = piece.tokens
@@ -61,8 +64,15 @@ class Runner:
         )
         collect = self._lead(step, [slices[index] for index in order])
 
-        results = functools.cache(lambda: _read_results(slices, order, step.wanted, collect()))
-        self._recent[plan.number] = _Started(dict(zip(order, itertools.count(stage.drawn_at(plan.number)))), results)
+        @functools.cache
+        def results() -> list[SliceResult]:
+            read = _read_results(slices, order, step.wanted, collect())
+            return gather_guesses(plan.slices, read) if guessing else read
+
+        drawn_at = dict(zip(order, itertools.count(stage.drawn_at(plan.number))))
+        if guessing:
+            drawn_at = {index: drawn_at[place] for index, place in enumerate(first_places(plan.slices))}
+        self._recent[plan.number] = _Started(drawn_at, results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
         return results
 

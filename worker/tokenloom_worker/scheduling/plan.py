@@ -34,6 +34,9 @@ class Guide(Protocol):
     def allows(self, tokens: Sequence[int]) -> int:
         """How many of these could come next, one after another."""
 
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+
     def mask(self, ahead: Sequence[int], may_stop: bool) -> bytes | None:
         """A bit for each token that may follow those `ahead`, lowest first. None if no draw there will be accepted."""
 
@@ -112,6 +115,8 @@ class Slice:
     open_tokens: int = 0
     features: Sequence[Features] = ()
     adaptation: Adaptation | None = None
+    guesses: Sequence[int] = ()  # what `draw` and the draws after it may be; each right one yields a further token
+    continues: bool = False  # whether it goes on from the slice before it
 
     @property
     def length(self) -> int:

@@ -1,9 +1,9 @@
 """Hands each step's token budget to sequences. There is no prefill or decode phase, only pending tokens."""
 
 import bisect
-import itertools
+import sys
 from collections import abc, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
@@ -11,6 +11,7 @@ from tokenloom.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, StaleAdapterError, Upload
 from tokenloom_worker.scheduling.block_pool import BlockPool
 from tokenloom_worker.scheduling.host_tier import HostTier
+from tokenloom_worker.scheduling.pace import Pace
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
@@ -24,6 +25,7 @@ from tokenloom_worker.scheduling.plan import (
     StepPlan,
 )
 from tokenloom_worker.scheduling.sequence import Sequence, tiles_of
+from tokenloom_worker.scheduling.speculation import Guesser, Speculator
 from tokenloom_worker.scheduling.tile_cache import TileCache
 
 _rank = attrgetter("rank")
@@ -46,6 +48,8 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
 
 
 class Scheduler:
@@ -59,10 +63,14 @@ class Scheduler:
         rule: PromptRule = lambda _: (0, 0),
         tiles: TileCache | None = None,
         adapters: AdapterQueue | None = None,
+        pace: Pace | None = None,
+        guesser: Guesser | None = None,
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self._stages = stages
         self._rule = rule
+        self.pace = pace or Pace()
+        self.speculator = guesser and Speculator(guesser, self.pace)
         self.limits = limits
         self.host = HostTier(limits.host_blocks)
         self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
@@ -78,8 +86,7 @@ class Scheduler:
         self._waiting: list[Sequence] = []  # both in order of rank
         self._running: list[Sequence] = []
         self._outstanding: deque[list[tuple[Sequence, int]]] = deque()  # each slice's owner, and its stint then
-        self._arrivals = itertools.count()
-        self._plans = 0
+        self._arrivals = self._plans = 0
 
     @property
     def load(self) -> Load:
@@ -91,7 +98,8 @@ class Scheduler:
         if guides:
             self._guides[key] = guides
         # One that comes from another worker goes first, since its client is in the middle of an answer.
-        arrival = next(self._arrivals) - (_RESUMED if any(request.choices.values()) else 0)
+        arrival = self._arrivals - (_RESUMED if any(request.choices.values()) else 0)
+        self._arrivals += 1
         if self.adapters and request.adapter:
             self.adapters.add(Held((request.priority, arrival), key, request.adapter, request))
         else:
@@ -145,6 +153,8 @@ class Scheduler:
         """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
         if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
             return None
+        if self._outstanding and self._stages == 1 and self._waits_to_guess():
+            return None
         if self.compiling:
             self._await_grammars()
         self._grow()
@@ -153,13 +163,18 @@ class Scheduler:
             self._prepare_images(self.tiles)
         budget, seats = self.limits.max_batch_tokens, -(-len(self._running) // self._stages)
         slices: list[Slice] = []
-        owners, loading = [], self.host.is_loading
+        owners: list[tuple[Sequence, int]] = []
+        loading, patience = self.host.is_loading, sys.maxsize
         # Single tokens go first, so that a long prompt slows running streams but never stops them.
         order = sorted(self._running, key=_by_adapter if self.adapters else lambda sequence: sequence.pending > 1)
         for sequence in sorted(order, key=loading) if self.host.size else order:
             if slices and self.host.size and loading(sequence):
                 break  # its blocks arrive while the others compute
             length = min(sequence.pending - (sequence.key in self.compiling), budget)
+            if length > 1 and (streams := _streams_before(sequence, owners)):
+                patience = min(patience, self.pace.prompt_rows(streams))
+                length = min(length, max(patience, sequence.open_tokens - sequence.planned, 0))
+                patience -= length
             # Open tokens are computed in one step.
             if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
                 features: abc.Sequence[Features] = ()
@@ -172,6 +187,8 @@ class Scheduler:
                 owners.append((sequence, sequence.stint))
         if not slices:
             return None
+        if self.speculator and all(piece.draw and piece.length == 1 for piece in slices):
+            self._add_guesses(self.speculator, slices, [sequence for sequence, _ in owners])
         self._outstanding.append(owners)
         self._plans += 1
         transfers = self.host.take_transfers(owners[0][0]) if self.host.size else None
@@ -197,11 +214,14 @@ class Scheduler:
                 events.append(TokenEvent(sequence.key, sequence.choice, error=str(error), refused=True))
                 self.abort(sequence.key)
                 continue
-            self._publish(sequence, piece.start + piece.length)
+            right = len(event.token_ids) - 1 if event and piece.guesses else 0
+            self.totals.right_guesses += right
+            self._publish(sequence, piece.start + piece.length + right)
             if event:
                 events.append(event)
             if event and event.token_ids:
                 self.totals.generated_tokens += len(event.token_ids)
+                sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
                 self._release_followers(sequence)
                 if event.finish_reason:
                     self._retire(sequence)
@@ -214,6 +234,26 @@ class Scheduler:
             unwritten = {block for block, _ in plan.transfers.loads}
             for sequence in [each for each in self._running if unwritten.intersection(each.blocks)]:
                 self._preempt(sequence)
+
+    def _waits_to_guess(self) -> bool:
+        if not self.speculator or self._waiting or any(each.planned < each.prompt_length for each in self._running):
+            return False
+        return any(each.guessing for each in self._running) or self.speculator.is_hopeful(self._running)
+
+    def _add_guesses(self, speculator: Speculator, slices: list[Slice], streams: list[Sequence]) -> None:
+        """Guesses take only seats and blocks that are free."""
+        if any(isinstance(piece.tokens, InFlight) for piece in slices):
+            return
+        size, seats = self.limits.block_size, min(self.limits.max_batch_size, self.limits.max_batch_tokens)
+        guessed = speculator.guess(streams, seats - len(slices))
+        for index, sequence in enumerate(streams) if guessed else ():
+            guesses = guessed.get(sequence, ())
+            if (missing := -(-(sequence.planned + len(guesses)) // size) - len(sequence.blocks)) > 0:
+                sequence.blocks += self.pool.take(missing) or ()
+            if guesses := guesses[: len(sequence.blocks) * size - sequence.planned]:
+                slices[index] = replace(slices[index], blocks=sequence.blocks[:], guesses=guesses)
+                sequence.guessing = True
+                self.totals.guesses += len(guesses)
 
     def _await_grammars(self) -> None:
         for key, guide in list(self.compiling.items()):
@@ -323,6 +363,8 @@ class Scheduler:
         if queue[index : index + 1] == [sequence]:  # a follower that is still held back is in neither
             del queue[index]
         self.host.cancel(sequence)
+        if self.speculator:
+            self.speculator.guesser.forget(sequence)
         self.pool.release(sequence.blocks)
         sequence.leave()
 
@@ -344,6 +386,13 @@ class Scheduler:
             self.compiling.pop(sequence.key, None)
             if self.adapters:
                 self.adapters.release(sequence.key)
+
+
+def _streams_before(prompt: Sequence, owners: abc.Sequence[tuple[Sequence, int]]) -> int:
+    """The streams in a step, if one was already flowing when `prompt` came. So a burst is computed at full speed."""
+    streams = [each for each, _ in owners if each.planned > each.prompt_length]
+    priority, arrival, _ = prompt.rank
+    return len(streams) * any(each.rank[0] <= priority and each.streaming_since <= arrival for each in streams)
 
 
 def _by_adapter(sequence: Sequence) -> tuple[bool, int]:

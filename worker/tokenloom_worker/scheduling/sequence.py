@@ -1,6 +1,7 @@
 """The state of one choice of one request."""
 
 import hashlib
+import math
 from array import array
 from collections import abc
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ class Sequence:
         # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally or guide.
         self._most_ahead = (1 if self.sampling.penalizes or guide else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
+        self.streaming_since: float = math.inf  # how many requests had arrived when it drew its first token
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
         self.enter([], 0)
 
@@ -93,6 +95,7 @@ class Sequence:
         self.planned = reused_tokens + loaded_tokens
         self.published = reused_tokens
         self._in_flight = 0
+        self.guessing = False  # whether a slice with guesses is under way
         self._last_draw: InFlight | None = None
 
     def leave(self) -> None:
@@ -103,9 +106,18 @@ class Sequence:
     def pending(self) -> int:
         """How many tokens could be computed now."""
         length = len(self.tokens) + self._in_flight
-        if self._in_flight > self._most_ahead or length - self.prompt_length >= self.sampling.max_tokens:
+        if (
+            self._in_flight > self._most_ahead
+            or self.guessing
+            or length - self.prompt_length >= self.sampling.max_tokens
+        ):
             return 0
         return length - self.planned
+
+    @property
+    def left(self) -> int:
+        """How many more tokens it may generate."""
+        return self.prompt_length + self.sampling.max_tokens - len(self.tokens)
 
     @property
     def reusable(self) -> int:
@@ -176,6 +188,8 @@ class Sequence:
                 finish = FinishReason.LENGTH
             if finish:
                 break
+        self.planned += count - 1  # the right guesses; the keys of wrong ones will be overwritten
+        self.guessing = False
         cached = self.cached_tokens if self.owes_report else None
         self.owes_report = False
         return TokenEvent(

@@ -1,0 +1,77 @@
+"""What a step costs on this machine, learned from the steps so far. It decides speed alone, never an answer."""
+
+import sys
+from collections.abc import Sequence
+
+from tokenloom_worker.scheduling.plan import Slice
+
+_LEAST_PROMPT_ROWS = 8
+_TRUSTED_STEPS = 64  # with guesses, before a plain step is timed again
+
+
+class _Mean:
+    """Of recent amounts for each row."""
+
+    def __init__(self) -> None:
+        self._seconds = self._rows = 0.0
+
+    def add(self, seconds: float, rows: float, keep: float) -> None:
+        self._seconds, self._rows = keep * self._seconds + seconds, keep * self._rows + rows
+
+    def get(self, default: float) -> float:
+        return self._seconds / self._rows if self._rows else default
+
+
+class Pace:
+    """A step takes what its streams need for a token each, and a price for each further row."""
+
+    def __init__(self, stretch: float = 0) -> None:
+        """Prompts may make a step `stretch` times as long; 0 for no limit."""
+        self.stretch = stretch
+        self._plain: dict[int, float] = {}  # seconds, by the number of streams
+        self._prompt, self._guess = _Mean(), _Mean()
+        self._guessed_steps = 0
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._plain) and self._guessed_steps < _TRUSTED_STEPS
+
+    def plain(self, streams: int) -> float:
+        if streams in self._plain:
+            return self._plain[streams]
+        nearest = min(self._plain, key=lambda known: abs(known - streams))
+        seconds = self._plain[nearest]
+        return seconds + self._prompt.get(0) * (streams - nearest) if nearest < streams else seconds
+
+    def guess_row(self, streams: int) -> float:
+        return self._guess.get(self._prompt_row(streams))
+
+    def prompt_rows(self, streams: int) -> int:
+        """How many fit beside these streams."""
+        if not self.stretch or not self._plain:
+            return sys.maxsize
+        return max(_LEAST_PROMPT_ROWS, int((self.stretch - 1) * self.plain(streams) / self._prompt_row(streams)))
+
+    def observe(self, slices: Sequence[Slice], seconds: float) -> None:
+        lengths = [piece.length for piece in slices]
+        streams, guesses = lengths.count(1), sum([len(piece.guesses) for piece in slices])
+        prompt_rows = sum(lengths) - streams
+        if not prompt_rows and not guesses:
+            before = self._plain.get(streams, seconds)  # other work only ever adds time, so a rise is doubted
+            self._plain[streams] = before + (min(seconds, 2 * before) - before) * (0.5 if seconds < before else 0.2)
+            self._guessed_steps = 0
+            self._guess.add(0.05 * self._prompt_row(streams), 0.05, 0.99)  # or one slow step could end all guessing
+        elif not streams:
+            if prompt_rows >= 4 * _LEAST_PROMPT_ROWS:  # else it is mostly the price of a step
+                self._prompt.add(seconds / prompt_rows, 1, 0.5)
+        elif self._plain:
+            plain = self.plain(streams)
+            extra = max(seconds - plain, 0.02 * plain)
+            if guesses:
+                self._guessed_steps += 1
+                self._guess.add(min(extra, plain / 2 + 2 * guesses * self.guess_row(streams)), guesses, 0.9)
+            else:
+                self._prompt.add(min(extra / prompt_rows, 2 * self._prompt_row(streams)), 1, 0.7)
+
+    def _prompt_row(self, streams: int) -> float:
+        return self._prompt.get(self.plain(streams) / (streams + 4))
