@@ -17,4 +17,9 @@ def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions)
     uvloop.run(serve(workers, process, options))
 
 
-COMMAND = Command("Run a router in front of workers.", (FleetOptions, ProcessOptions, RouterOptions), _run)
+COMMAND = Command(
+    "Run a router, which takes clients' requests and shares them among workers.",
+    (FleetOptions, ProcessOptions, RouterOptions),
+    _run,
+    examples=("--worker 127.0.0.1:50061", "--worker dns:///workers:50061 --host 0.0.0.0"),
+)

@@ -21,6 +21,7 @@ class Option:
     metavar: str
     positional: bool
     secret: bool  # never put on a child's command line, where other users could read it
+    heading: str  # in --help, for this option and those after it in its group
 
     @property
     def flag(self) -> str:
@@ -44,10 +45,11 @@ def option(
     metavar: str = "",
     positional: bool = False,
     secret: bool = False,
+    heading: str = "",
 ) -> T:
     """A bool default makes a switch, and a tuple a flag that takes several values."""
     declared = {"help": help, "parse": parse, "metavar": metavar, "positional": positional, "secret": secret}
-    return field(default=default, repr=not secret, metadata=declared)
+    return field(default=default, repr=not secret, metadata=declared | {"heading": heading})
 
 
 def options_of(group: type) -> Iterator[Option]:
@@ -93,17 +95,22 @@ def _switch(text: str) -> bool:
 def add_flags(parser: argparse.ArgumentParser, *groups: type) -> None:
     options = [opt for group in groups for opt in options_of(group)]
     several: int | str = 1 if any(opt.positional for opt in options) else "+"  # or a list would swallow the positional
-    for opt in options:
-        default = f" Default: {opt.shown_default}." if opt.shown_default else ""
-        text = f"{opt.help}{default} [{opt.variable}]".replace("%", "%%")
-        if opt.positional:
-            parser.add_argument(opt.name, nargs="?", metavar=opt.metavar, help=text)
-        elif isinstance(opt.default, bool):
-            parser.add_argument(opt.flag, action=argparse.BooleanOptionalAction, help=text)
-        elif isinstance(opt.default, tuple):
-            parser.add_argument(opt.flag, action="extend", nargs=several, metavar=opt.metavar, help=text)
-        else:
-            parser.add_argument(opt.flag, metavar=opt.metavar, help=text)
+    sections: dict[str, Any] = {"": parser}
+    for group in groups:
+        heading = ""
+        for opt in options_of(group):
+            if (heading := opt.heading or heading) not in sections:
+                sections[heading] = parser.add_argument_group(heading)
+            default = f" Default: {opt.shown_default}." if opt.shown_default else ""
+            text, add = f"{opt.help}{default} [{opt.variable}]".replace("%", "%%"), sections[heading].add_argument
+            if opt.positional:
+                add(opt.name, nargs="?", metavar=opt.metavar, help=text)
+            elif isinstance(opt.default, bool):
+                add(opt.flag, action=argparse.BooleanOptionalAction, help=text)
+            elif isinstance(opt.default, tuple):
+                add(opt.flag, action="extend", nargs=several, metavar=opt.metavar, help=text)
+            else:
+                add(opt.flag, metavar=opt.metavar, help=text)
 
 
 def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> T:
@@ -160,3 +167,4 @@ class Command:
     help: str
     groups: tuple[type, ...]
     run: Callable[..., None]
+    examples: tuple[str, ...] = ()  # each is the arguments of one

@@ -84,10 +84,16 @@ def _magnitude(text: str) -> float:
 
 @dataclass(frozen=True)
 class ProcessOptions:
-    host: str = option("127.0.0.1", "Address to listen on; 0.0.0.0 for every interface.", metavar="HOST")
+    host: str = option(
+        "127.0.0.1", "Address to listen on; 0.0.0.0 for every interface.", metavar="HOST", heading="serving"
+    )
     drain_timeout: float = option(25.0, "How long running requests may go on after SIGTERM.", seconds, "SECONDS")
     log_level: str = option(
-        "info", "One of debug, info, warning, error.", one_of("debug", "info", "warning", "error"), "LEVEL"
+        "info",
+        "One of debug, info, warning, error.",
+        one_of("debug", "info", "warning", "error"),
+        "LEVEL",
+        heading="logs and traces",
     )
     log_format: str = option(
         "text", "text, or json, which also has a line for each request.", one_of("text", "json"), "FORMAT"
@@ -95,26 +101,35 @@ class ProcessOptions:
     otlp_endpoint: str | None = option(
         None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
     )
-    tls_cert: str | None = option(None, "Serve requests over TLS, with this PEM certificate chain.", _file, "FILE")
-    tls_key: str | None = option(None, "Its private key. Both are read again when they change.", _file, "FILE")
+    tls_cert: str | None = option(
+        None, "Serve requests over TLS, with this PEM certificate chain.", _file, "FILE", heading="security"
+    )
+    tls_key: str | None = option(
+        None, "The private key of --tls-cert. Both are read again when they change.", _file, "FILE"
+    )
     tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", _file, "FILE")
     health_port: int | None = option(
-        None, "A further port with only gRPC health and no TLS, for probes.", integer(1, 65535), "PORT"
+        None,
+        "A further port with only gRPC health and no TLS, for probes.",
+        integer(1, 65535),
+        "PORT",
+        heading="serving",
     )
 
 
 @dataclass(frozen=True)
 class RouterOptions:
-    port: int = option(50051, "gRPC port; 0 takes a free one.", _port, "PORT")
+    port: int = option(50051, "gRPC port; 0 takes a free one.", _port, "PORT", heading="serving")
     http_port: int = option(8000, "Port for the OpenAI API, /health and /metrics; 0 takes a free one.", _port, "PORT")
     max_queue: int = option(
         1024,
-        "Choices that may wait for a model, beyond those its workers can run. The excess is refused.",
+        "Answers that may wait for a model, beyond those its workers can run. The excess is refused.",
         integer(0),
         "N",
+        heading="queue and routing",
     )
     max_queued_images: int | None = option(
-        None, "Size of the image files of all requests in progress. Unset: 512MiB.", parse_size, "SIZE"
+        None, "The most that the image files of all requests in progress may take. Unset: 512MiB.", parse_size, "SIZE"
     )
     worker_wait: float = option(30.0, "How long a request waits when no worker is ready.", seconds, "SECONDS")
     max_stream_backlog: int = option(
@@ -135,27 +150,34 @@ class RouterOptions:
         "After SIGTERM, take new requests for this long, then close the port. Unset: refuse them on an open port.",
         seconds,
         "SECONDS",
+        heading="serving",
     )
     max_connection_age: float | None = option(
         None, "Ask clients to reconnect after this long, which spreads them over routers.", period, "SECONDS"
     )
     api_keys_file: str | None = option(
-        None, "Require one of these keys, one a line. It is read again when it changes.", _file, "FILE"
+        None,
+        "Require one of the API keys in this file, one a line. It is read again when it changes.",
+        _file,
+        "FILE",
+        heading="security",
     )
     share_prefix_cache: bool = option(False, "Let different API keys share cached prefixes.")
-    log_prompts: bool = option(False, "Log a line for each request, with its prompt.")
+    log_prompts: bool = option(False, "Log a line for each request, with its prompt.", heading="logs and traces")
 
 
 @dataclass(frozen=True)
 class FleetOptions:
     worker: tuple[str, ...] = option(
-        (), "Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
+        (), "Required. Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
     )
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
     dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
-    worker_tls_ca: str | None = option(None, "Reach workers over TLS, and trust these authorities.", _file, "FILE")
+    worker_tls_ca: str | None = option(
+        None, "Reach workers over TLS, and trust these authorities.", _file, "FILE", heading="security"
+    )
     worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", _file, "FILE")
-    worker_tls_key: str | None = option(None, "Its private key.", _file, "FILE")
+    worker_tls_key: str | None = option(None, "The private key of --worker-tls-cert.", _file, "FILE")
     worker_tls_name: str | None = option(
         None, "The name in the workers' certificates. Unset: the host in --worker.", metavar="NAME"
     )
@@ -163,7 +185,7 @@ class FleetOptions:
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    port: int = option(50061, "gRPC port; 0 takes a free one.", _port, "PORT")
+    port: int = option(50061, "gRPC port; 0 takes a free one.", _port, "PORT", heading="serving")
     http_port: int = option(8001, "Port for /metrics; 0 takes a free one.", _port, "PORT")
     colocated: int = option(
         1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
@@ -181,17 +203,22 @@ class DoctorOptions:
 @dataclass(frozen=True)
 class PlanOptions:
     device_memory: int | None = option(
-        None, "Of each GPU, such as 80GiB; it implies --device cuda. Unset: this machine's.", parse_size, "SIZE"
+        None, "Memory of each GPU, such as 80GiB; it implies --device cuda. Unset: this machine's.", parse_size, "SIZE"
     )
-    host_memory: int | None = option(None, "Of the host or container. Unset: this machine's.", parse_size, "SIZE")
-    colocated: int = option(1, "Workers on the device.", integer(1), "N")
+    host_memory: int | None = option(
+        None, "Memory of the host or container. Unset: this machine's.", parse_size, "SIZE"
+    )
+    colocated: int = option(1, "Workers that share the device.", integer(1), "N")
     json: bool = option(False, "Print JSON, with sizes in bytes.")
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     model: str = option(
-        DEFAULT_MODEL, "A hub name, a folder or a preset, of a model or an adapter.", metavar="MODEL", positional=True
+        DEFAULT_MODEL,
+        "The model or adapter: a Hugging Face name, a folder, or a preset of `tokenloom models`.",
+        metavar="MODEL",
+        positional=True,
     )
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
     chat_template: str | None = option(
@@ -206,30 +233,34 @@ class EngineOptions:
         "TYPE",
     )
     kv_cache_dtype: str = option(
-        "auto", "Type of the KV cache: int8, fp8, or auto for that of --dtype.", one_of("auto", "int8", "fp8"), "TYPE"
+        "auto",
+        "Type of the KV cache: int8, fp8, or auto for that of --dtype.",
+        one_of("auto", "int8", "fp8"),
+        "TYPE",
+        heading="quantization",
     )
     kv_cache_scales: str = option(
         "auto",
-        "Of an 8-bit cache: static, dynamic, or auto for static ones where the model has them.",
+        "Scales of an 8-bit KV cache: static, dynamic, or auto for static ones where the model has them.",
         one_of("auto", "static", "dynamic"),
         "KIND",
     )
     quantize: str | None = option(None, f"Quantize the weights at load: {', '.join(_MODES)}.", one_of(*_MODES), "MODE")
     quantize_head: str = option(
         "auto",
-        "A mode for the output head, none, or auto: int8 under int8, int4 and w8a8, else none.",
+        "A --quantize mode for the output head, none, or auto: int8 with int8, int4 and w8a8, else none.",
         one_of("auto", "none", *_MODES),
         "MODE",
     )
     quantize_embeddings: str = option(
         "auto",
-        "The same for the embeddings, where auto is int4 under int4. Tied ones go with the head.",
+        "As --quantize-head, for the embeddings, but auto is int4 with int4. Tied ones go with the head.",
         one_of("auto", "none", *_MODES),
         "MODE",
     )
     activation_rounding: str = option(
         "auto",
-        "Activations in 8 bits, with a scale for each span of 32, for each token, or static; off; or auto by format.",
+        "Round activations to 8 bits: span (a scale for each 32 values), token, static, off, or auto by format.",
         one_of("auto", "off", "span", "token", "static"),
         "KIND",
     )
@@ -243,14 +274,21 @@ class EngineOptions:
     scales_dir: str | None = option(None, "Where PaddleNLP's scale files are. Unset: in MODEL.", metavar="FOLDER")
     threads: int | None = option(
         None,
-        "Compute threads of each rank. Unset: the cores that affinity and the container allow.",
+        "Compute threads of each rank (a worker has one rank for each device). Unset: all the cores it may use.",
         integer(1, 1024),
         "N",
+        heading="devices",
     )
     load_format: str = option(
-        "auto", "auto, or dummy for random weights from config.json alone.", one_of("auto", "dummy"), "FORMAT"
+        "auto",
+        "auto, or dummy for random weights from config.json alone.",
+        one_of("auto", "dummy"),
+        "FORMAT",
+        heading="loading",
     )
-    revision: str | None = option(None, "Branch, tag or commit of a hub model. Unset: main.", metavar="NAME")
+    revision: str | None = option(
+        None, "Branch, tag or commit of a hub model. Unset: main.", metavar="NAME", heading="loading"
+    )
     subfolder: str | None = option(None, "Where in MODEL its config.json and weights are.", metavar="PATH")
     variant: str | None = option(
         None, "Which weight files to take, such as fp16 for model.fp16.safetensors.", metavar="NAME"
@@ -265,17 +303,23 @@ class EngineOptions:
     )
     weight_cache: bool = option(True, "Keep converted weights on disk, and map them at the next start.")
     weight_cache_dir: str | None = option(
-        None, "Where. Unset: tokenloom/weights in the user's cache folder.", metavar="FOLDER"
+        None, "Folder of the weight cache. Unset: tokenloom/weights in the user's cache folder.", metavar="FOLDER"
     )
     weight_cache_size: int | None = option(
         None, "The most that the weight cache may hold. Unset: 32GiB.", parse_size, "SIZE"
     )
-    tensor_parallel_size: int = option(1, "Devices that each layer is divided over.", integer(1, 1024), "N")
+    tensor_parallel_size: int = option(
+        1, "Devices that each layer is divided over.", integer(1, 1024), "N", heading="devices"
+    )
     pipeline_parallel_size: int = option(1, "Stages that the layers are spread over.", integer(1, 1024), "N")
     batch_invariant: bool = option(False, "On a GPU, keep answers the same under any load, at some cost in speed.")
     cuda_graphs: bool = option(True, "On a GPU, run decode steps as CUDA graphs.")
     max_model_len: int | None = option(
-        None, "Most tokens of prompt plus answer. Unset: the model's, or less if the cache is small.", integer(2), "N"
+        None,
+        "Most tokens of prompt plus answer. Unset: the model's, or less if the cache is small.",
+        integer(2),
+        "N",
+        heading="memory",
     )
     kv_cache_memory: int | None = option(
         None, "Size of each rank's KV cache, such as 4GiB. Unset: what --memory-fraction leaves.", parse_size, "SIZE"
@@ -294,10 +338,10 @@ class EngineOptions:
         "SIZE",
     )
     adapter: tuple[str, ...] = option(
-        (), "Adapters to serve, each a folder or a hub name.", _named_adapter, "NAME=PATH"
+        (), "Adapters to serve, each a folder or a hub name.", _named_adapter, "NAME=PATH", heading="adapters"
     )
     adapter_dir: str | None = option(
-        None, "Each of its subfolders is an adapter, also one that comes later.", metavar="FOLDER"
+        None, "Serve each subfolder as an adapter, also one that is added later.", metavar="FOLDER"
     )
     max_loaded_adapters: int = option(64, "Most adapters on the device at once.", integer(1, 4096), "N")
     max_lora_rank: int = option(128, "Highest rank of a LoRA.", integer(1, 1024), "N")
@@ -317,12 +361,18 @@ class EngineOptions:
         "SIZE",
     )
     merge_adapter: str | None = option(None, "A LoRA to fold into the weights at load.", metavar="NAME|FOLDER")
-    delta_base: str | None = option(None, "MODEL is a delta, to be added to this model.", metavar="NAME|FOLDER")
+    delta_base: str | None = option(
+        None, "MODEL holds only weight differences; add them to this base model.", metavar="NAME|FOLDER"
+    )
     max_batch_tokens: int | None = option(
-        None, "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.", integer(1, 65536), "N"
+        None,
+        "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.",
+        integer(1, 65536),
+        "N",
+        heading="batching",
     )
     max_batch_size: int | None = option(
-        None, "Most choices that run at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
+        None, "Most answers that are generated at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
     )
     step_stretch: float | None = option(
         None,
@@ -339,7 +389,7 @@ class EngineOptions:
         "ngram|MODEL",
     )
     limit_images_per_request: int = option(
-        4, "Most images in a request. With 0 the vision tower is not loaded.", integer(0, 1024), "N"
+        4, "Most images in a request. With 0 the vision tower is not loaded.", integer(0, 1024), "N", heading="images"
     )
     max_image_pixels: int = option(1 << 24, "Most pixels in an image.", integer(1, 1 << 26), "N")
     max_batch_tiles: int | None = option(
@@ -348,7 +398,7 @@ class EngineOptions:
     encoder_cache_memory: int | None = option(
         None, "Size of the cache of encoded images. Unset: 8 of the largest requests, up to 256MiB.", parse_size, "SIZE"
     )
-    prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
+    prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.", heading="batching")
     step_timeout: float = option(
         300.0, "A worker whose step takes longer than this fails liveness and exits.", seconds, "SECONDS"
     )

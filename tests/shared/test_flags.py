@@ -1,7 +1,9 @@
 import argparse
+import shlex
 
 import pytest
 
+from tokenloom.cli.main import commands
 from tokenloom.errors import StartupError
 from tokenloom.flags import add_flags, read_flags, to_arguments
 from tokenloom.options import EngineOptions, FleetOptions, RouterOptions
@@ -35,6 +37,14 @@ def test_options_reach_a_child_process_unchanged():
     fleet = FleetOptions(("a:1", "b:2"), True)
     assert parse(EngineOptions, *to_arguments(engine), TOKENLOOM_PREFIX_CACHE="1") == engine
     assert parse(FleetOptions, *to_arguments(fleet)) == fleet
+
+
+def test_every_example_in_the_help_is_a_valid_command_line():
+    for command in commands().values():
+        add_flags(parser := argparse.ArgumentParser(), *command.groups)
+        for example in command.examples:
+            given = parser.parse_args(shlex.split(example.partition(" > ")[0]))
+            assert all(isinstance(read_flags(group, given, {}), group) for group in command.groups)
 
 
 def test_a_bad_value_is_reported_with_where_it_came_from():

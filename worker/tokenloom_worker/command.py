@@ -73,9 +73,22 @@ def _quantize(options: QuantizeOptions, loading: object) -> None:
     run(options, EngineOptions(**vars(loading)))
 
 
-COMMAND = Command("Run one worker.", (EngineOptions, ProcessOptions, WorkerOptions), _run)
-PLAN = Command("Show what fits in memory, from a model's config alone.", (EngineOptions, PlanOptions), _plan)
-DOCTOR = Command("Check this machine's kernels against the reference, and time them.", (DoctorOptions,), _doctor)
+COMMAND = Command(
+    "Run one worker, which holds the model. Clients reach it through a router.",
+    (EngineOptions, ProcessOptions, WorkerOptions),
+    _run,
+    examples=("./my-model --host 0.0.0.0",),
+)
+PLAN = Command(
+    "Show whether a model fits in memory, without loading its weights.",
+    (EngineOptions, PlanOptions),
+    _plan,
+    examples=("./my-model --device-memory 24GiB --quantize int4",),
+)
+DOCTOR = Command("Check that this machine's fast kernels compute correctly, and time them.", (DoctorOptions,), _doctor)
 QUANTIZE = Command(
-    "Calibrate on a text, and write a quantized checkpoint.", (QuantizeOptions, LoadingOptions), _quantize
+    "Write a smaller copy of a model, calibrated on a text of yours.",
+    (QuantizeOptions, LoadingOptions),
+    _quantize,
+    examples=("./my-model ./my-model-w8a8 --text samples.jsonl",),
 )

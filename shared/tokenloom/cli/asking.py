@@ -26,7 +26,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obe
 class Settings:
     model: str | None = option(None, "The model to ask. Needed only if the router has several.", metavar="NAME")
     adapter: str | None = option(None, "One of the model's adapters; `tokenloom status` lists them.", metavar="NAME")
-    max_tokens: int | None = option(None, "Most tokens in an answer. Unset: until the context is full.", _count, "N")
+    max_tokens: int | None = option(
+        None, "Most tokens in an answer. Unset: until the context is full.", _count, "N", heading="sampling"
+    )
     temperature: float | None = option(
         None, "Higher is more random; 0 always takes the likeliest token. Unset: the model's.", number, "T"
     )

@@ -79,8 +79,8 @@ def _sweep(workload: Workload, measure: Callable[[int, int], Figures]) -> None:
             print("  ".join(map(str.rjust, cells, widths)).rstrip(), flush=True)
 
     measure(1, 1)  # so that the lowest load does not pay for a cold server
-    for line in range(2):
-        show([column[line] for column in _COLUMNS])
+    show([column[0] for column in _COLUMNS])
+    show([column[1] for column in _COLUMNS])
     top, results = workload.concurrency, []
     for level in (*(2**power for power in range((top - 1).bit_length())), top):
         requests = max(level, math.ceil(workload.requests * level / top), min(_FEWEST_REQUESTS, workload.requests))
@@ -95,5 +95,8 @@ def _sweep(workload: Workload, measure: Callable[[int, int], Figures]) -> None:
 
 
 COMMAND = Command(
-    "Load a running server with random prompts; report throughput and latency.", (Workload, Target), _bench
+    "Load a running server with random prompts; report throughput and latency.",
+    (Workload, Target),
+    _bench,
+    examples=("--requests 64 --concurrency 16", "--sweep"),
 )

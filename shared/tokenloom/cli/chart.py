@@ -9,7 +9,7 @@ _ROWS_PER_STEP = 3
 
 def chart(points: Sequence[tuple[float, float, str]], x_name: str, y_name: str, width: int) -> str:
     """Both axes start at zero. A point is an `o`, with its label beside it where there is room."""
-    xs, ys = (_ticks(max(point[axis] for point in points)) for axis in (0, 1))
+    xs, ys = _ticks(max(x for x, _, _ in points)), _ticks(max(y for _, y, _ in points))
     margin, longest = max(len(_shown(y)) for y in ys), max(len(label) for *_, label in points)
     step = max(4, (width - margin - longest - 6) // (len(xs) - 1))
     right, top = step * (len(xs) - 1), _ROWS_PER_STEP * (len(ys) - 1)

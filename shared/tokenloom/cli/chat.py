@@ -91,7 +91,7 @@ def _converse(conversation: _Conversation, name: str | None) -> None:
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
     name = name or (model.name if (model := conversation.model()) else "the model")
-    note(f"Talking to {name}. Ctrl-C stops a reply, Ctrl-D leaves, /help lists commands.")
+    note(f"Talking to {name}.\nCtrl-C stops a reply, Ctrl-D leaves, /help lists commands.")
     while True:
         text = ""
         try:
@@ -134,5 +134,8 @@ def _act(conversation: _Conversation, text: str) -> Reply | None:
 
 
 COMMAND = Command(
-    "Talk to a running server's model. Ctrl-C stops a reply, Ctrl-D leaves.", (Opening, Settings, Target), _chat
+    "Talk to a running server's model. Ctrl-C stops a reply, Ctrl-D leaves.",
+    (Opening, Settings, Target),
+    _chat,
+    examples=("", "--system 'Answer briefly.' --address llm.internal:50051"),
 )

@@ -33,7 +33,9 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Shape:
-    json_schema: str | None = option(None, "The answer is JSON that fits this JSON Schema.", metavar="JSON|FILE")
+    json_schema: str | None = option(
+        None, "The answer is JSON that fits this JSON Schema.", metavar="JSON|FILE", heading="structured output"
+    )
     regex: str | None = option(None, "The whole answer matches this regular expression.", metavar="PATTERN")
     grammar: str | None = option(None, "The answer follows this Lark grammar.", metavar="TEXT|FILE")
 
@@ -86,4 +88,9 @@ COMMAND = Command(
     "Ask a running server to continue a prompt, or each prompt in a file.",
     (Prompts, Opening, Settings, Shape, Target),
     _generate,
+    examples=(
+        "'Once upon a time' --max-tokens 50",
+        "--chat 'Is the sky blue?' --regex 'Yes|No'",
+        "--chat --input prompts.txt > answers.jsonl",
+    ),
 )

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import textwrap
 import tomllib
 from collections.abc import Iterable
 from importlib import metadata
@@ -11,10 +12,15 @@ from typing import Any, NoReturn
 
 from tokenloom.cli import bench, chat, generate, models, serve, status
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.flags import Command, add_flags, read_flags
+from tokenloom.flags import Command, add_flags, options_of, read_flags
 from tokenloom.serving.lifecycle import report_error
 
 _COMMANDS = "tokenloom.commands"
+
+_FIRST_STEPS = """\
+Start with `tokenloom serve`, then run `tokenloom chat` in another terminal.
+`tokenloom COMMAND --help` has each command's options."""
+_VARIABLES = "An option can also be set by the environment variable in brackets."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,15 +50,40 @@ def commands() -> dict[str, Command]:
     return {"serve": serve.COMMAND, **servers, "models": models.COMMAND, **clients}
 
 
+def _add_command(subparsers: Any, name: str, command: Command) -> None:
+    options = [option for group in command.groups for option in options_of(group)]
+    usage = [
+        "%(prog)s",
+        *(["[options]"] if options else ()),
+        *(f"[{each.flag}]" for each in options if each.positional),
+    ]
+    examples = "".join(f"\n  tokenloom {name} {example}".rstrip() for example in command.examples)
+    subparser = subparsers.add_parser(
+        name,
+        help=command.help,
+        usage=" ".join(usage),
+        description=textwrap.fill(command.help, 79) + (examples and f"\n\nexamples:{examples}"),
+        epilog=_VARIABLES if options else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add_flags(subparser, *command.groups)
+
+
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     known = commands()
-    parser = _Parser(prog="tokenloom", description="An LLM inference server, and its clients.", allow_abbrev=False)
+    parser = _Parser(
+        prog="tokenloom",
+        description="An LLM inference server, and its clients.",
+        epilog=_FIRST_STEPS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"tokenloom {_distribution()[0]}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in known.items():
-        subparser = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
-        add_flags(subparser, *command.groups)
+        _add_command(subparsers, name, command)
     try:
         given, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
         if unknown:

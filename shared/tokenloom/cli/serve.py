@@ -34,7 +34,8 @@ def free_ports(count: int) -> list[int]:
 
 
 COMMAND = Command(
-    "Run a router and its workers on this machine, and restart a worker that dies.",
+    "Serve a model on this machine: run a router and its workers, and restart a worker that dies.",
     (EngineOptions, ServeOptions, ProcessOptions, RouterOptions),
     _serve,
+    examples=("", "HuggingFaceTB/SmolLM2-360M-Instruct --quantize int8", "./my-model --host 0.0.0.0 --workers 2"),
 )

@@ -107,4 +107,9 @@ def _view(models: Sequence[Model], rates: Mapping[str, float] | None) -> Iterato
             yield f"adapters: {some_of(model.adapters[:_SHOWN_ADAPTERS], len(model.adapters))}"
 
 
-COMMAND = Command("Show a running server's models, workers, queues and cache use.", (Watching, Target), _status)
+COMMAND = Command(
+    "Show a running server's models, workers, queues and cache use.",
+    (Watching, Target),
+    _status,
+    examples=("", "--watch"),
+)

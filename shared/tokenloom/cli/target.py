@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Target:
-    address: str = option("localhost:50051", "The router's gRPC host:port.", address, "ADDR")
+    address: str = option("localhost:50051", "The router's gRPC host:port.", address, "ADDR", heading="connection")
     api_key: str | None = option(None, "An API key, for a router that asks for one.", metavar="KEY", secret=True)
     tls: bool = option(False, "Connect over TLS. Any certificate option, or --tls-name, implies it.")
     ca_cert: str | None = option(

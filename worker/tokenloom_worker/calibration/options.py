@@ -19,9 +19,15 @@ def _group_size(text: str) -> int:
 class QuantizeOptions:
     model: str = option("", "A hub name, a folder or a preset.", metavar="MODEL", positional=True)
     out: str = option("", "A new or empty folder for the result.", metavar="OUT", positional=True)
-    text: str = option("", "Text like that which will be served: a plain or a JSON Lines file.", metavar="FILE")
-    text_encoding: str | None = option(None, "Of that file. Unset: UTF-8, UTF-16 or UTF-32.", encoding_name, "NAME")
-    scheme: str = option("w8a8", f"One of {', '.join(SCHEMES)}.", one_of(*SCHEMES), "NAME")
+    text: str = option(
+        "", "Required. Text like that which will be served: a plain or a JSON Lines file.", metavar="FILE"
+    )
+    text_encoding: str | None = option(
+        None, "The encoding of --text. Unset: UTF-8, UTF-16 or UTF-32.", encoding_name, "NAME"
+    )
+    scheme: str = option(
+        "w8a8", f"One of {', '.join(SCHEMES)}; w4a16 is 4-bit weights and 16-bit activations.", one_of(*SCHEMES), "NAME"
+    )
     group_size: int | None = option(
         None, "Inputs that share a scale in w4a16. Unset: the first of 128, 64 and 32 that fits.", _group_size, "N"
     )
