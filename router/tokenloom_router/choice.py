@@ -1,4 +1,4 @@
-"""One choice of an answer, as its tokens arrive: their text, its stop strings, and what is not yet sent."""
+"""One choice of an answer, as its tokens arrive: their text, its stop strings and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,18 @@ from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.text.detokenizer import Detokenizer
 from tokenloom_router.text.stop_strings import StopScanner
 from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tools.parser import CallParser, CallRules
 
 
 class Choice:
-    def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None, stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: TokenRequest,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str],
+        calls: CallRules | None = None,
+    ) -> None:
         self.index = index
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -18,6 +26,7 @@ class Choice:
         self._sampling = request.sampling
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt)
         self._scanner = StopScanner(stops)
+        self._calls = calls and CallParser(calls, index)
         self._sent = 0
         self._text: list[str] = []
         self._logprobs: list[TokenScore] = []
@@ -33,20 +42,36 @@ class Choice:
             self._logprobs += event.logprobs[position : position + 1]
             if self._detokenizer and token not in self._sampling.stop_token_ids:
                 self._scan(self._detokenizer.push(token))
+                if self._calls:
+                    self._read_calls(self._calls, token)
             if self.finish_reason:
-                return
-        if event.finish_reason:
+                break
+        if event.finish_reason and not self.finish_reason:
             self.finish_reason = event.finish_reason
             if self._detokenizer:
                 self._scan(self._detokenizer.finish())
                 self._text.append(self._scanner.release())
+        if self._calls and self.finish_reason:
+            self._read_calls(self._calls)
+            self._calls.finish()
+            if self._calls.called and self.finish_reason is FinishReason.STOP:
+                self.finish_reason = FinishReason.TOOL_CALLS
 
     def take_news(self) -> ChoiceDelta:
-        delta = ChoiceDelta(
-            self.index, "".join(self._text), self.token_ids[self._sent :], self._logprobs, self.finish_reason
-        )
+        text, calls = self._calls.take() if self._calls else ("".join(self._text), ())
+        delta = ChoiceDelta(self.index, text, self.token_ids[self._sent :], self._logprobs, self.finish_reason, calls)
         self._sent, self._text, self._logprobs = len(self.token_ids), [], []
         return delta
+
+    def _read_calls(self, parser: CallParser, token: int | None = None) -> None:
+        """Hands the text on, and then `token` if that is a marker which adds none."""
+        parser.push("".join(self._text))
+        self._text.clear()
+        if token is not None and token in parser.markers:
+            parser.push(self._scanner.release())
+            parser.push_marker(token)
+        if parser.satisfied:
+            self.finish_reason = FinishReason.STOP
 
     def _scan(self, piece: str) -> None:
         self._text.append(self._scanner.push(piece, armed=len(self.token_ids) > self._sampling.min_tokens))

@@ -26,6 +26,7 @@ from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin, Placement
 from tokenloom_router.reader_clock import ReaderClock
+from tokenloom_router.text.tools.parser import CallRules
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Prepared:
     request: TokenRequest
     stop: Sequence[str]
     metrics: ModelMetrics
+    calls: CallRules | None = None  # if the model may call tools
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,8 @@ class Generation:
 
     def _make_choices(self) -> None:
         request, tokenizer, stops = self.prepared.request, self.prepared.model.text.tokenizer, self.prepared.stop
-        self.choices = self.choices or [Choice(index, request, tokenizer, stops) for index in request.choices]
+        calls = self.prepared.calls
+        self.choices = self.choices or [Choice(index, request, tokenizer, stops, calls) for index in request.choices]
 
     async def _place(self) -> None:
         """One attempt: it ends in line, or after a wait for something to change."""

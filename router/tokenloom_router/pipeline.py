@@ -30,6 +30,8 @@ from tokenloom_router.reader_clock import ReaderClock
 from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
 from tokenloom_router.text.tokenizer import PIECE_LENGTH
+from tokenloom_router.text.tools.grammar import call_grammar, is_forced
+from tokenloom_router.text.tools.parser import CallRules
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1
@@ -111,12 +113,12 @@ class Pipeline:
         tools: Sequence[Tool] = (),
     ) -> list[int]:
         tenant = self._keys.tenant_of(caller.api_key)
-        validate.check_tokenize(prompt, messages)
+        validate.check_tokenize(prompt, messages, tools)
         with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(name), tenant):
             model = await self._catalog.find(name, adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
-            return (await self._encode(model, prompt, messages, limit, add_special_tokens))[0]
+            return (await self._encode(model, prompt, messages, limit, tools, add_special_tokens))[0]
 
     async def detokenize(
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
@@ -160,19 +162,28 @@ class Pipeline:
         validate.check_against_model(request, model.card, model.text)
         prompt = request.prompt_token_ids[:]
         images: Sequence[PlacedImage] = ()
+        tools, limit = () if request.tool_choice == "none" else request.tools, model.card.max_model_len
         if not prompt:
-            prompt, images = await self._encode(model, request.prompt, request.messages, model.card.max_model_len)
+            prompt, images = await self._encode(model, request.prompt, request.messages, limit, tools)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
-        grammar = ""
-        if constraint := validate.constraint_of(request):
+        grammar, calls, constraint = "", None, validate.constraint_of(request)
+        # Beside a strict tool the answer may still be any text, which the chat format's stop strings must end.
+        free_text = not (constraint or is_forced(request))
+        if tools:
+            form, names = model.text.tools.form, {tool.name for tool in tools}
+            lark = await asyncio.to_thread(call_grammar, request, form)
+            constraint = ("tools", lark) if lark else None
+            salt = f"{sampling.seed} {hash(tuple(prompt))}"
+            calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt)
+        if constraint:
             sampling = validate.constrain_sampling(constraint[0], request, sampling, model.card, model.text)
-            grammar, stops = await self._grammars.compile(*constraint), ()
+            grammar, stops = await self._grammars.compile(*constraint), stops if free_text else ()
         choices, salt = dict.fromkeys(range(request.n), ()), self._salt(record.tenant, request.cache_salt)
         tokens = TokenRequest(
             prompt, sampling, choices, record.tenant.grant(request.priority), salt, images, model.adapter, grammar
         )
-        return Prepared(model, tokens, stops, self._metrics.of(record.model))
+        return Prepared(model, tokens, stops, self._metrics.of(record.model), calls)
 
     def _salt(self, tenant: Tenant, given: str) -> str:
         """A cache hit shows in usage and timing what others have sent. No name has a space, so none can be forged."""
@@ -180,14 +191,20 @@ class Pipeline:
         return f"{owner} {given}" if owner or given else ""
 
     async def _encode(
-        self, model: ServedModel, prompt: str | None, messages: Sequence[Message], limit: int, special: bool = True
+        self,
+        model: ServedModel,
+        prompt: str | None,
+        messages: Sequence[Message],
+        limit: int,
+        tools: Sequence[Tool],
+        special: bool = True,
     ) -> tuple[list[int], Sequence[PlacedImage]]:
         if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
             return model.text.encode(prompt, messages, limit, special), ()
         run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
         threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
         if not rule or not any(message.images for message in messages):
-            return await run(threads, model.text.encode, prompt, messages, limit, special), ()
+            return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
         images = await run(self._images, check_images, messages, model.card.max_image_pixels)
-        ids = await run(threads, model.text.encode, prompt, messages, limit, special, images)
+        ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)
         return ids, place_images(rule, ids, images)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message, Request
+from tokenloom.request import Message, Request, Tool
 from tokenloom.tokens import ModelCard, Sampling
 from tokenloom_router.text.model_text import ModelText
+from tokenloom_router.text.tools import checks
 
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
@@ -87,9 +88,8 @@ def check_request(request: Request) -> None:
     for token, bias in request.logit_bias.items():
         _BIAS.check(f"logit_bias[{token}]", bias)
     constraint_of(request)
-    if request.tools or request.tool_choice not in (None, "none", "auto"):
-        field = "tools" if request.tools else "tool_choice"
-        raise InvalidArgumentError(f"{field} is set, and this server does not support tool calls")
+    checks.check_offer(request.tools, request.messages)
+    checks.check_choice(request)
     if request.messages:
         _check_messages(request.messages)
 
@@ -165,9 +165,10 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
     )
 
 
-def check_tokenize(prompt: str | None, messages: Sequence[Message]) -> None:
+def check_tokenize(prompt: str | None, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
     _check_one_input(prompt=prompt is not None, messages=messages)
     _check_messages(messages)
+    checks.check_offer(tools, messages)
 
 
 def check_input(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
@@ -186,7 +187,12 @@ def conversion_limit(card: ModelCard) -> int:
 
 
 def text_size(prompt: str | None, messages: Sequence[Message]) -> int:
-    return sum(len(message.content) for message in messages) if prompt is None else len(prompt)
+    if prompt is not None:
+        return len(prompt)
+    return sum(
+        len(message.content) + sum(len(call.id) + len(call.arguments) for call in message.tool_calls)
+        for message in messages
+    )
 
 
 def image_bytes(messages: Sequence[Message]) -> int:
@@ -213,9 +219,9 @@ def _check_messages(messages: Sequence[Message]) -> None:
         field = f"messages[{index}]"
         if message.role not in _ROLES:
             raise InvalidArgumentError(f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}")
-        if message.tool_calls or message.tool_call_id:
-            part = "tool_calls" if message.tool_calls else "tool_call_id"
-            raise InvalidArgumentError(f"{field}.{part} is set, and this server does not support tool calls")
+        for part in ("name", "tool_call_id"):
+            _check_length(f"{field}.{part}", getattr(message, part), MAX_LABEL_CHARACTERS, "characters")
+    checks.check_history(messages)
 
 
 def _check_images(messages: Sequence[Message], card: ModelCard) -> None:

@@ -4,7 +4,8 @@ Results are the protobuf messages of `tokenloom.v1`. Failures are the errors of 
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+import json
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
@@ -22,6 +23,16 @@ class Message(TypedDict):
     role: str
     content: str
     images: NotRequired[Sequence[bytes]]  # PNG, JPEG or WebP files
+    tool_calls: NotRequired[Iterable[pb.ToolCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+
+
+class Tool(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[Mapping[str, Any] | str]  # a JSON Schema
+    strict: NotRequired[bool]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -48,9 +59,12 @@ class GenerateOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
-    json_schema: str | None
+    json_schema: Mapping[str, Any] | str | None
     regex: str | None
     grammar: str | None
+    tools: Sequence[Tool | pb.Tool] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
     priority: int | None
     cache_salt: str | None
     request_id: str | None
@@ -177,6 +191,16 @@ class AsyncClient:
         await self.close()
 
 
+def join_tool_calls(responses: Iterable[pb.GenerateResponse], choice: int = 0) -> list[pb.ToolCall]:
+    """The whole calls of one choice, from the pieces in a stream."""
+    calls: dict[int, pb.ToolCall] = {}
+    own = (each for response in responses for each in response.choices if each.index == choice)
+    for piece in (piece for each in own for piece in each.tool_calls):
+        call = calls.setdefault(piece.index, pb.ToolCall(id=piece.id, name=piece.name, index=piece.index))
+        call.arguments += piece.arguments
+    return list(calls.values())
+
+
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     key = (api_key or "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -194,7 +218,19 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     fields: dict[str, Any] = {"prompt": prompt, **options}
     if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
         fields["stop"] = [fields["stop"]]
-    return pb.GenerateRequest(**fields)
+    fields["json_schema"] = _json(fields.get("json_schema"))
+    return pb.GenerateRequest(**fields | {"tools": _tools(fields.get("tools") or ())})
+
+
+def _json(schema: Mapping[str, Any] | str | None) -> str | None:
+    return json.dumps(dict(schema), ensure_ascii=False) if isinstance(schema, Mapping) else schema
+
+
+def _tools(tools: Sequence[Any]) -> list[pb.Tool]:
+    return [
+        tool if isinstance(tool, pb.Tool) else pb.Tool(**{**tool, "parameters": _json(tool.get("parameters"))})
+        for tool in tools
+    ]
 
 
 def _tokenize_request(prompt: str | Sequence[Message], model: str, adapter: str) -> pb.TokenizeRequest:

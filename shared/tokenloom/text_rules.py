@@ -51,6 +51,9 @@ class ChatFormat:
     closing: str = ""
     first_round: int = 0
     stops: Sequence[str] = ()  # strings that end an answer
+    # For a model that writes its tool calls in Python. They change no other prompt, so they stay out of fingerprints.
+    tool_list: str = field(default="", repr=False)  # the system text before the JSON of the tools
+    before_call: str = field(default="", repr=False)  # the one token between an answer's text and its call
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

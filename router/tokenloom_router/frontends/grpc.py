@@ -35,9 +35,9 @@ class InferenceService(InferenceServicer):
         async with statuses(context):
             prompt = request.prompt if request.HasField("prompt") else None
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            messages = wire.Lazy(request.messages, _message)
+            messages, tools = wire.Lazy(request.messages, _message), wire.Lazy(request.tools, _tool)
             ids = await self._pipeline.tokenize(
-                caller_of(context), request.model, request.adapter, prompt, messages, special
+                caller_of(context), request.model, request.adapter, prompt, messages, special, tools
             )
             return pb.TokenizeResponse(token_ids=ids)
 
@@ -96,7 +96,11 @@ def _worker(worker: Session) -> pb.WorkerStatus:
 
 def _message(message: pb.Message) -> Message:
     calls = wire.Lazy(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
-    return Message(message.role, message.content, message.images, calls, message.tool_call_id)
+    return Message(message.role, message.content, message.images, calls, message.tool_call_id, message.name)
+
+
+def _tool(tool: pb.Tool) -> Tool:
+    return Tool(tool.name, tool.description, tool.parameters, tool.strict)
 
 
 def _request(request: pb.GenerateRequest) -> Request:
@@ -104,18 +108,21 @@ def _request(request: pb.GenerateRequest) -> Request:
     if "messages" in given:
         given["messages"] = wire.Lazy(request.messages, _message)
     if "tools" in given:
-        given["tools"] = wire.Lazy(request.tools, lambda tool: Tool(tool.name, tool.description, tool.parameters))
+        given["tools"] = wire.Lazy(request.tools, _tool)
     return Request(**given)
 
 
 def _choice(delta: ChoiceDelta) -> pb.Choice:
-    return pb.Choice(
+    choice = pb.Choice(
         index=delta.index,
         text=delta.text,
         token_ids=delta.token_ids,
         logprobs=wire.encode_scores(delta.logprobs),
         finish_reason=wire.encode_finish_reason(delta.finish_reason),
     )
+    for call in delta.tool_calls:
+        choice.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments, index=call.index)
+    return choice
 
 
 def _response(delta: Delta) -> pb.GenerateResponse:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Message
 from tokenloom.text_rules import ChatFormat
+from tokenloom_router.text.tools.spelling import python_call
 
 _FIELD = re.compile(r"\{(text|stripped|round|\||\d+)\}")
 
@@ -46,7 +47,11 @@ def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str,
             raise refuse(first + turn, "takes one question and no history")
         if (message.role == "assistant") != (turn % 2 == 1):
             raise refuse(first + turn, "needs user and assistant to take turns, the user first")
-        yield asking.get(message.role, form.assistant), message.content, form.first_round + turn // 2
+        if message.content or not message.tool_calls:
+            yield asking.get(message.role, form.assistant), message.content, form.first_round + turn // 2
+        for call in message.tool_calls:
+            yield (form.before_call if message.content else "") + "{text}\n{|}", call.name, 0
+            yield "{text}", python_call(call), 0
     if messages[-1].role not in asking:
         raise refuse(len(messages) - 1, "needs the last message to be the user's")
     yield form.closing, "", 0

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message
+from tokenloom_router.text.tools.spelling import arguments_of
 
 
 class _GenerationTag(Extension):
@@ -38,6 +39,17 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _parts(message: Message) -> list[dict[str, str]]:
     return [*[{"type": "image"}] * len(message.images), {"type": "text", "text": message.content}]
+
+
+def _turn(message: Message, as_parts: bool) -> dict[str, object]:
+    """Templates ask whether a key is there, so what is empty is left out."""
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        for call in message.tool_calls
+    ]
+    extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+    content = _parts(message) if as_parts else message.content
+    return {"role": message.role, "content": content, **{key: value for key, value in extras.items() if value}}
 
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
@@ -67,16 +79,13 @@ class ChatTemplate:
             return bool(self._image_token) and self._image_token in self._render([probe])
         return False
 
-    def render(self, messages: Sequence[Message]) -> str:
-        parts = self.takes_parts
-        return self._render(
-            [{"role": each.role, "content": _parts(each) if parts else each.content} for each in messages]
-        )
+    def render(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
+        return self._render([_turn(message, self.takes_parts) for message in messages], list(tools) or None)
 
-    def _render(self, turns: Sequence[Mapping[str, object]]) -> str:
+    def _render(self, turns: Sequence[Mapping[str, object]], tools: list[object] | None = None) -> str:
         try:
             return self._template.render(
-                **self._special_tokens, messages=turns, add_generation_prompt=True, tools=None, documents=None
+                **self._special_tokens, messages=turns, add_generation_prompt=True, tools=tools, documents=None
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidArgumentError(

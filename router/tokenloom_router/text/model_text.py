@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message
+from tokenloom.request import Message, Tool
 from tokenloom.tokens import ModelCard
 from tokenloom_router.text.chat_format import lay_out
 from tokenloom_router.text.chat_template import ChatTemplate
@@ -14,6 +15,7 @@ from tokenloom_router.text.infilling import encode_infilling
 from tokenloom_router.text.json_tokenizer import JsonTokenizer
 from tokenloom_router.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tools.prompt import ToolPrompt
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,10 @@ class ModelText:
             raise InvalidArgumentError(f"{field} needs a tokenizer, and {self._name} {self._lack}; use token ids")
         return self.tokenizer
 
+    @cached_property
+    def tools(self) -> ToolPrompt:
+        return ToolPrompt(self._template, self._format, self.need_tokenizer("tools"))
+
     def encode(
         self,
         prompt: str | None,
@@ -57,6 +63,7 @@ class ModelText:
         limit: int,
         add_special_tokens: bool = True,
         images: Sequence[CheckedImage] = (),
+        tools: Sequence[Tool] = (),
     ) -> list[int]:
         """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
         field = "messages" if prompt is None else "prompt"
@@ -74,8 +81,11 @@ class ModelText:
         if images and not (self._template and self._template.takes_parts):
             lead = f"{self._image_token}\n"
             messages = [replace(each, content=lead * len(each.images) + each.content) for each in messages]
+        described: Sequence[object] = ()
+        if tools or any(each.tool_calls or each.tool_call_id for each in messages):
+            messages, described = self.tools.arrange(messages, tools)
         if self._template:
-            text = self._template.render(messages)
+            text = self._template.render(messages, described)
             text = spell_images(self._rule, text, images) if self._rule and images else text
             # A template has the markers. One that takes parts is a processor's, which may leave BOS to the tokenizer.
             return tokenizer.encode(

@@ -11,7 +11,7 @@ from tokenloom_worker.text.formats import FORMATS
 from tokenloom_worker.text.sentencepiece_files import chatglm_generation
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary
 
-_PARTS = ("opening", "system", "user", "lone_user", "tool", "assistant", "closing")
+_PARTS = ("opening", "system", "user", "lone_user", "tool", "assistant", "closing", "before_call")
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _ROUTER_FIELDS = ("text", "stripped", "round", "|")
 _BAICHUAN_ROLES = {"user_token_id": 195, "assistant_token_id": 196}

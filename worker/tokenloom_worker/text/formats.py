@@ -138,6 +138,8 @@ _ALL = (
         tool="{<|observation|>}\n{|}{text}{<|assistant|>}",
         assistant="\n{|}{stripped}",
         stops=("{<|user|>}", "{<|observation|>}"),
+        tool_list="Answer the following questions as best as you can. You have access to the following tools:\n",
+        before_call="{<|assistant|>}",
     ),
     replace(_LLAMA2, name="code-llama"),
     ChatFormat(name="firefly", opening="{<s>}", user="{text}{</s>}", assistant="{text}{</s>}", stops=("{</s>}",)),

@@ -12,6 +12,7 @@ from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Request, Tool, ToolCall
 from tokenloom_router.frontends.openai import bodies
+from tokenloom_router.text.tools.checks import MODES
 from tokenloom_router.validate import MAX_MESSAGES
 
 _MAX_CHOICES = 2048  # over all the prompts of a body
@@ -57,13 +58,16 @@ def chat(body: bodies.Chat) -> Request:
             raise InvalidArgumentError(f"{field} is set, and only /v1/completions has it")
     if body.top_logprobs and not body.logprobs:
         raise InvalidArgumentError(f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true")
+    named = body.tool_choice.function.name if isinstance(body.tool_choice, bodies.Offer) else None
+    if named in ("", *MODES):
+        raise InvalidArgumentError(f"tool_choice is the function {named!r}, and no tool of that name can be chosen")
     return _request(
         body,
         messages=messages(body.messages),
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         tools=tools(body.tools),
-        tool_choice=body.tool_choice.function.name if isinstance(body.tool_choice, bodies.Offer) else body.tool_choice,
+        tool_choice=named or body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
     )
 

@@ -858,6 +858,8 @@ class ChatFormat(_message.Message):
     CLOSING_FIELD_NUMBER: _builtins.int
     FIRST_ROUND_FIELD_NUMBER: _builtins.int
     STOPS_FIELD_NUMBER: _builtins.int
+    TOOL_LIST_FIELD_NUMBER: _builtins.int
+    BEFORE_CALL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     opening: _builtins.str
     system: _builtins.str
@@ -868,6 +870,8 @@ class ChatFormat(_message.Message):
     assistant: _builtins.str
     closing: _builtins.str
     first_round: _builtins.int
+    tool_list: _builtins.str
+    before_call: _builtins.str
     @_builtins.property
     def stops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -884,10 +888,12 @@ class ChatFormat(_message.Message):
         closing: _builtins.str = ...,
         first_round: _builtins.int = ...,
         stops: _abc.Iterable[_builtins.str] | None = ...,
+        tool_list: _builtins.str = ...,
+        before_call: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_default_system", b"_default_system", "default_system", b"default_system"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_system", b"_default_system", "assistant", b"assistant", "closing", b"closing", "default_system", b"default_system", "first_round", b"first_round", "lone_user", b"lone_user", "name", b"name", "opening", b"opening", "stops", b"stops", "system", b"system", "tool", b"tool", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_system", b"_default_system", "assistant", b"assistant", "before_call", b"before_call", "closing", b"closing", "default_system", b"default_system", "first_round", b"first_round", "lone_user", b"lone_user", "name", b"name", "opening", b"opening", "stops", b"stops", "system", b"system", "tool", b"tool", "tool_list", b"tool_list", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_system: _TypeAlias = _typing.Literal["default_system"]  # noqa: Y015
     _WhichOneofArgType__default_system: _TypeAlias = _typing.Literal["_default_system", b"_default_system"]  # noqa: Y015

@@ -1,0 +1,107 @@
+"""The Lark grammar that holds an answer to calls of the offered tools, with arguments that fit their schemas."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.request import Request, Tool
+from tokenloom_router.text.tools import forms
+from tokenloom_router.text.tools.checks import MODES, parameters_of, read_object
+from tokenloom_router.text.tools.forms import CallForm, Syntax
+
+# Unbounded white space lets a model write nothing else until it runs out of tokens.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
+_ANYTHING = r"(.|\n)*"
+_ID = "/[A-Za-z0-9]{9}/"
+
+
+def is_forced(request: Request) -> bool:
+    return request.tool_choice not in (None, "", "auto", "none")
+
+
+def call_grammar(request: Request, form: CallForm) -> str | None:
+    """None if the model is free. That takes a choice of `auto`, no strict tool, and no schema for its text."""
+    for field in ("regex", "grammar"):
+        if getattr(request, field) is not None:
+            raise InvalidArgumentError(f"{field} is set beside tools; only json_schema can go with them")
+    forced, named = is_forced(request), is_forced(request) and request.tool_choice not in MODES
+    tools = [tool for tool in request.tools if not named or tool.name == request.tool_choice]
+    if not (forced or request.json_schema is not None or any(tool.strict for tool in tools)):
+        return None
+    rules = _call_rules(tools, form, exact=forced, several=request.parallel_tool_calls and not named)
+    opening = _marker(form.opening, form)
+    calls = f"{opening} calls" if form.needs_opening else '" "? calls'
+    if forced:
+        start = [f"start: {calls}"]
+    elif request.json_schema is not None:
+        start = [f"start: answer | {calls}", f"answer: {_json_rule(read_object(request.json_schema, 'json_schema'))}"]
+    elif form.syntax is Syntax.PYTHON:
+        start = [f"start: {calls} | TEXT ({opening} {calls})?", rf"TEXT: / ?\n{_ANYTHING}/"]
+    elif form.syntax is Syntax.BARE:
+        lead = f"{opening}? " if form.special else ""
+        start = [f"start: {lead}{calls} | TEXT", rf"TEXT: /\s*[^\s{{]{_ANYTHING}/"]
+    elif form.opening in form.special:
+        spelled = re.sub(r"[\[\]]", r"\\\g<0>", form.opening)
+        start = [f"start: TEXT ({calls})?", f"TEXT: /{_ANYTHING}/ & ~/{_ANYTHING}{spelled}{_ANYTHING}/"]
+    else:
+        start = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", f"TEXT: /{_ANYTHING}/"]
+    return "\n".join((*start, *rules)) + "\n"
+
+
+def _call_rules(tools: Sequence[Tool], form: CallForm, exact: bool, several: bool) -> list[str]:
+    """`calls` is all that follows the first opening."""
+    opening, syntax = _marker(form.opening, form), form.syntax
+    if syntax is Syntax.TAGGED:
+        one = f'"\\n" call "}}\\n" {_marker(forms.CLOSE_TAG, form)}'
+        first, more, last = one, f'"\\n" {opening} {one}', ""
+    elif syntax is Syntax.LISTED:
+        one = r'call (", \"id\": \"" ' + _ID + r' "\"")? "}"'
+        first, more, last = f'" "? "[" {one}', f'", " {one}', '"]"'
+    elif syntax is Syntax.NAMED:
+        first, more, last = "call", f"{opening} call", ""
+    else:  # these models are trained on one call at a time
+        first, more, last = f"call {_literal('}' if syntax is Syntax.BARE else forms.PYTHON_CLOSE)}", "", ""
+    heads = (f"{_head(tool.name, form)} arguments_{index}" for index, tool in enumerate(tools))
+    return [
+        f"calls: {first} {f'({more})*' if more and several else ''} {last}",
+        f"call: {' | '.join(heads)}",
+        *(f"arguments_{index}: {_json_rule(_schema(tool, exact or tool.strict))}" for index, tool in enumerate(tools)),
+    ]
+
+
+def _head(name: str, form: CallForm) -> str:
+    """What comes before a call's arguments."""
+    if form.syntax is Syntax.NAMED:
+        labelled = f"({_marker(forms.CALL_ID, form)} {_ID})?" if forms.CALL_ID in form.special else ""
+        return f"{_literal(name)} {labelled} {_marker(forms.ARGUMENTS, form)}"
+    if form.syntax is Syntax.PYTHON:
+        return _literal(f"{name}\n{forms.PYTHON_OPEN}**")  # a schema can hold JSON, and not keyword arguments
+    # In JSON's own lexemes. The lexer never goes back, and an answer under a schema may begin as a call does.
+    key = "parameters" if form.syntax is Syntax.BARE else "arguments"
+    return " ".join(map(_literal, ("{", '"name"', ": ", f'"{name}"', ", ", f'"{key}"', ": ")))
+
+
+def _schema(tool: Tool, exact: bool) -> dict[str, Any]:
+    if not exact:
+        return {"type": "object"}
+    schema = {**parameters_of(tool), "type": "object"}
+    known, required = schema.get("properties"), schema.get("required", [])
+    # A function takes no argument that it does not list, even if its schema forgets to say so.
+    if isinstance(known, dict) and isinstance(required, list) and not schema.keys() & _OPEN_ENDED:
+        schema["additionalProperties"] = not all(isinstance(name, str) and name in known for name in required)
+    return schema
+
+
+def _json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+
+
+def _marker(marker: str, form: CallForm) -> str:
+    return f"<[{form.special[marker]}]>" if marker in form.special else _literal(marker)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,158 @@
+"""Puts tools, calls and results into a conversation, in the way that the model's template or format has for them.
+
+A template is asked what it can do by rendering a made-up call. Where there is no way that the router can read back,
+all three are written into the messages' text, so that none is ever dropped.
+"""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.errors import InvalidArgumentError
+from tokenloom.request import Message, Tool, ToolCall
+from tokenloom.text_rules import ChatFormat
+from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tools.checks import parameters_of
+from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, CallForm, Syntax
+from tokenloom_router.text.tools.spelling import tagged_call
+
+Json = dict[str, Any]
+
+_OFFERED, _CALLED, _RESULT, _SYSTEM = "probe_offered", "probe_called", "probe_result", "probe_system"
+_PROBE = (
+    Message("user", "?"),
+    Message("assistant", "", tool_calls=[ToolCall("probe0001", _CALLED, '{"key": 1}')]),
+    Message("tool", _RESULT, tool_call_id="probe0001", name="probe"),
+)
+_SIGNS = {
+    Syntax.TAGGED: rf'<tool_call>\s*\{{\s*"name":\s*"{_CALLED}"',
+    Syntax.LISTED: rf'\[TOOL_CALLS\]\s*\[\s*\{{\s*"name":\s*"{_CALLED}"',
+    Syntax.NAMED: rf"\[TOOL_CALLS\]{_CALLED}\[",
+    Syntax.BARE: rf'(\n|<\|python_tag\|>)\{{"name":\s*"{_CALLED}",\s*"parameters":',
+}
+_INSTRUCTION = f"""You can call these functions, each given with a JSON Schema of its arguments:
+<tools>
+%s
+</tools>
+
+To call one, answer in this form, and its result will follow:
+{OPEN_TAG}
+{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
+{CLOSE_TAG}"""
+
+
+class ToolPrompt:
+    """Building and using it may block."""
+
+    def __init__(self, template: ChatTemplate | None, form: ChatFormat | None, tokenizer: Tokenizer) -> None:
+        self._introduction = form.tool_list if form else ""
+        self._takes_system = bool(form and form.system)
+        self._lists_tools = self._writes_calls = False  # what the template does itself
+        if form and form.tool_list:
+            self.form = CallForm(Syntax.PYTHON, "<call>", {"<call>": int(form.before_call.strip("{}"))})
+        else:
+            self.form = CallForm.of(self._probe(template) if template else Syntax.TAGGED, tokenizer)
+
+    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], list[Json]]:
+        """The messages to lay out, and the tools to give the template."""
+        described = [_describe(tool) for tool in tools]
+        if self._writes_calls:
+            return list(_labelled(messages, short_ids=self.form.syntax in (Syntax.LISTED, Syntax.NAMED))), described
+        arranged = list(_one_by_one(messages) if self._introduction else _as_text(messages))
+        if self._lists_tools or not tools:
+            return arranged, described
+        if self._introduction:
+            listing = json.dumps([each["function"] for each in described], indent=4, ensure_ascii=False)
+            return self._instructed(arranged, self._introduction + listing), []
+        lines = "\n".join(json.dumps(each, ensure_ascii=False) for each in described)
+        return self._instructed(arranged, _INSTRUCTION % lines), []
+
+    def _instructed(self, messages: list[Message], text: str) -> list[Message]:
+        first, *rest = messages
+        if first.role in ("system", "developer"):
+            return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+        if self._takes_system:
+            return [Message("system", text), *messages]
+        return [replace(first, content=f"{text}\n\n{first.content}"), *rest]
+
+    def _probe(self, template: ChatTemplate) -> Syntax:
+        def rendered(messages: Sequence[Message], *tools: Json) -> str:
+            with contextlib.suppress(InvalidArgumentError):
+                return template.render(messages, tools)
+            return ""
+
+        tool = _describe(Tool(_OFFERED, "A probe.", ""))
+        listing, history = rendered(_PROBE[:1], tool), rendered(_PROBE, tool)
+        self._takes_system = _SYSTEM in rendered([Message("system", _SYSTEM), _PROBE[0]])
+        if _OFFERED not in listing:
+            return Syntax.TAGGED
+        syntax = next((syntax for syntax, sign in _SIGNS.items() if re.search(sign, history)), None)
+        self._writes_calls = syntax is not None and _RESULT in history
+        # Some ask for tagged calls, and leave it to the client to write earlier ones into the text.
+        self._lists_tools = self._writes_calls or (OPEN_TAG in listing and _CALLED not in history)
+        return syntax if syntax and self._writes_calls else Syntax.TAGGED
+
+
+def _describe(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters_of(tool)}
+    return {"type": "function", "function": function}
+
+
+def _labelled(messages: Sequence[Message], short_ids: bool) -> Iterator[Message]:
+    """Templates want each result's function by name, and some want ids of exactly nine letters and digits."""
+
+    def fitted(given: str) -> str:
+        fits = not short_ids or re.fullmatch("[A-Za-z0-9]{9}", given)
+        return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    names: dict[str, str] = {}
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        if message.role == "tool":
+            name = message.name or names.get(message.tool_call_id, "")
+            yield replace(message, tool_call_id=fitted(message.tool_call_id), name=name)
+        else:
+            yield replace(message, tool_calls=[replace(call, id=fitted(call.id)) for call in message.tool_calls])
+
+
+def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
+    """Results are the user's. They join the question that follows them, since roles may have to take turns."""
+    results: list[Message] = []
+    for message in (*messages, None):
+        if message and message.role == "tool":
+            results.append(replace(message, content=f"<tool_response>\n{message.content}\n</tool_response>"))
+            continue
+        if results:
+            if message and message.role == "user":
+                results, message = [*results, message], None
+            images = [image for each in results for image in each.images]
+            yield Message("user", "\n".join(each.content for each in results), images)
+            results = []
+        if message:
+            texts = filter(None, (message.content, *map(tagged_call, message.tool_calls)))
+            yield replace(message, content="\n".join(texts), tool_calls=())
+
+
+def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
+    """For a format in which each call is a turn, and is followed by its own result."""
+    due: list[ToolCall] = []  # the calls of the last answer that have yet to be laid out
+    said: Message | None = None  # and what came before the first of them
+    for message in messages:
+        if due and message.role == "tool":
+            call = next((call for call in due if call.id == message.tool_call_id), due[0])
+            yield replace(said or Message("assistant", ""), tool_calls=[call])
+            due.remove(call)
+            said = None
+        elif due:
+            break
+        if message.tool_calls:
+            due, said = list(message.tool_calls), message
+        else:
+            yield message
+    if due:
+        raise InvalidArgumentError(f"messages has a call of {due[0].name} that is not followed by its result")
