@@ -219,7 +219,8 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
         fields["stop"] = [fields["stop"]]
     fields["json_schema"] = _json(fields.get("json_schema"))
-    return pb.GenerateRequest(**fields | {"tools": _tools(fields.get("tools") or ())})
+    fields["tools"] = _tools(fields.get("tools") or ())
+    return pb.GenerateRequest(**fields)
 
 
 def _json(schema: Mapping[str, Any] | str | None) -> str | None:

@@ -1,7 +1,10 @@
 """Images through real routers and workers."""
 
+import base64
+
 import pytest
 
+from tests.support.http import sdk
 from tests.support.servers import Server, error_line, joined, run_command
 from tests.support.vision import IMAGE_ID, ask, picture
 from tokenloom.errors import InvalidArgumentError
@@ -32,6 +35,21 @@ def test_an_image_request_matches_transformers_and_shows_in_the_metrics(idefics,
     before = [seeing.metric(f"tokenloom_worker_{name}") for name in names]
     seeing.client.generate(messages=ask(picture(40, 40, seed=9), picture(40, 40, seed=9)), max_tokens=1)
     assert [seeing.metric(f"tokenloom_worker_{name}") for name in names] == [before[0] + 10, before[1] + 10, 160]
+
+
+def test_images_in_data_urls_give_the_answer_that_grpc_does(seeing):
+    [message], options = TALK, {"max_tokens": 8, "temperature": 0, "logit_bias": GREEDY["logit_bias"]}
+    urls = [f"data:image/png;base64,{base64.b64encode(data).decode()}" for data in message["images"]]
+    parts = [
+        *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+        {"type": "text", "text": message["content"]},
+    ]
+    with sdk(seeing) as client:
+        answer = client.chat.completions.create(
+            model="", messages=[{"role": "user", "content": parts}], logprobs=True, **options
+        )
+    [expected] = seeing.client.generate(messages=TALK, logprobs=0, **options).choices
+    assert [each.logprob for each in answer.choices[0].logprobs.content] == [each.logprob for each in expected.logprobs]
 
 
 @pytest.mark.parametrize(

@@ -264,7 +264,9 @@ def test_beside_a_strict_tool_or_a_schema_the_model_chooses_and_is_then_held(mod
     card, text = model(name, special)
 
     def allowed(request, written):
-        matcher = LLMatcher(open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)), log_level=0)
+        matcher = LLMatcher(
+            open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)), log_level=0
+        )
         return matcher.consume_tokens(tokens_of(text, written)) and matcher.is_accepting()
 
     strict = Request(tools=[Tool("weather", "", json.dumps(PLACE), strict=True)])

@@ -11,7 +11,7 @@ from tokenloom_router.generation import Prepared
 
 Json = dict[str, Any]
 
-_REASONS = {None: None, **{reason: reason.name.lower() for reason in FinishReason}}
+_REASONS = {reason: reason and reason.name.lower() for reason in (None, *FinishReason)}
 
 
 class CompletionChoices:
