@@ -13,6 +13,11 @@ class TokenloomError(Exception):
 class StartupError(TokenloomError):
     """A process cannot start with these options, files or resources."""
 
+    def __str__(self) -> str:
+        """It may quote a damaged file, and its advice comes last."""
+        text = super().__str__()
+        return text if len(text) <= 2900 else f"{text[:2400]} ... {text[-400:]}"
+
 
 class InvalidArgumentError(TokenloomError):
     status = "INVALID_ARGUMENT"

@@ -21,12 +21,12 @@ from tokenloom.flags import one_of, option, options_of
 
 
 @pytest.fixture(scope="module")
-def metrics(idefics, tmp_path_factory):
+def scraped(idefics, tmp_path_factory):
     return scrape(idefics.folder, tmp_path_factory.mktemp("serving"))
 
 
-def test_every_stored_rpc_field_flag_metric_and_client_call_is_still_there(metrics):
-    assert broken(all_facts(metrics)) == []
+def test_every_stored_rpc_field_route_flag_metric_and_client_call_is_still_there(scraped):
+    assert broken(all_facts(*scraped)) == []
 
 
 def named(entries, name):
@@ -70,8 +70,8 @@ def test_a_flag_or_a_choice_that_is_gone_is_noticed():
     ]
 
 
-def test_a_renamed_metric_or_label_is_noticed(metrics):
-    renamed = metrics.replace("workers_known", "addresses").replace("rank=", "shard=")
+def test_a_renamed_metric_or_label_is_noticed(scraped):
+    renamed = scraped[0].replace("workers_known", "addresses").replace("rank=", "shard=")
     assert broken(set(metric_facts(renamed)), "metric") == [
         "metric tokenloom_router_workers_known is a gauge",
         "metric tokenloom_worker_weight_bytes has rank",

@@ -264,6 +264,12 @@ def test_a_tokenizer_that_only_its_library_refuses_gives_that_reason_to_each_tex
         encode(text, "Hi")
 
 
+def test_so_does_one_that_makes_its_library_panic(tmp_path):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"], "continuing_subword_prefix": "####"}
+    with pytest.raises(InvalidArgumentError, match=r"prompt needs a tokenizer.*cannot be read"):
+        encode(text_of(write(tmp_path, {}, tokenizer={"model": model})), "Hi")
+
+
 def test_the_tokenizer_option_brings_its_own_kind_and_keeps_the_models_template(tmp_path):
     model = write(tmp_path / "model", gpt2_files(), **named("GPT2Tokenizer", chat_template="{{ messages }}"))
     other = write(tmp_path / "other", LLAMA, config={"model_type": "baichuan"})

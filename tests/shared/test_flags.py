@@ -24,6 +24,7 @@ def test_a_flag_beats_its_variable_which_beats_the_default():
 
 def test_variables_that_kubernetes_injects_for_a_service_are_ignored():
     injected = {"TOKENLOOM_PORT": "tcp://10.0.0.7:50051", "TOKENLOOM_HTTP_PORT": "tcp://10.0.0.8:80"}
+    injected |= {"TOKENLOOM_ROUTER_PORT": "tcp://10.0.0.9:50051", "TOKENLOOM_SERVICE_PORT": "50052"}
     assert parse(RouterOptions, **injected) == RouterOptions()
 
 

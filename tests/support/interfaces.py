@@ -4,12 +4,12 @@ To store today's facts: .venv/bin/python -m tests.support.interfaces
 """
 
 import contextlib
+import http.client
 import importlib
 import inspect
 import re
 import sys
 import tempfile
-import urllib.request
 from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
@@ -109,21 +109,27 @@ def metric_facts(text):
 
 
 def scrape(vision_model, folder):
-    """From a server with all that adds metrics: images, adapters and keys."""
+    """The metrics and the routes of a server with all that adds to them: images, adapters and keys."""
     (folder / "adapters").mkdir()
     (folder / "keys").write_text("a-key name=team")
     flags = ("--device=cpu", "--kv-cache-memory=4MiB", "--max-image-pixels=10000", "--api-keys-file", folder / "keys")
     with Server("serve", vision_model, *flags, "--adapter-dir", folder / "adapters") as server:
         with Client(server.ready().address, api_key="a-key") as keyed:
             keyed.generate("Hi", max_tokens=2)
-        with urllib.request.urlopen(f"http://127.0.0.1:{server.http_port}/metrics", timeout=60) as reply:
-            return reply.read().decode()
+
+        def call(method, path):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.http_port, timeout=60)) as own:
+                own.request(method, path, headers={"Authorization": "Bearer a-key"})
+                return (reply := own.getresponse()).read().decode(), reply.getheader("allow")
+
+        paths = re.search(r'the paths are ([^"]+)', call("GET", "/none")[0])[1].split(", ")
+        return call("GET", "/metrics")[0], {f"route {call('TRACE', path)[1]} {path}" for path in paths}
 
 
-def all_facts(metrics):
+def all_facts(metrics, routes):
     protos = {fact for file in proto_files() for fact in proto_facts(file)}
     python = {fact for module in (client, errors, tls) for fact in python_facts(module)}
-    return protos | python | {*flag_facts(commands()), *metric_facts(metrics)}
+    return protos | python | routes | {*flag_facts(commands()), *metric_facts(metrics)}
 
 
 def broken(facts, kinds=("",)):
@@ -134,7 +140,7 @@ def broken(facts, kinds=("",)):
 def main():
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(None):  # the server's log
         (model := Path(name, "model")).mkdir()
-        facts = all_facts(scrape(save_vision(model, "idefics3").folder, Path(name)))
+        facts = all_facts(*scrape(save_vision(model, "idefics3").folder, Path(name)))
     if lost := broken(facts):
         sys.exit("\n".join(["These no longer hold. Restore them, or delete their lines to break the promise:", *lost]))
     BASELINE.write_text("".join(f"{fact}\n" for fact in sorted(facts)))

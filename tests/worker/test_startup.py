@@ -59,6 +59,13 @@ def test_a_missing_or_truncated_shard_is_named(tmp_path):
         ({"rope_scaling": {"type": "longrope"}}, "short_factor in config.json is missing; it must be a list of 8"),
         ({"rope_parameters": {"rope_type": "novel"}}, "rope_type in config.json is 'novel'"),
         ({"hidden_size": "96"}, "hidden_size in config.json is '96'; it must be a positive whole number"),
+        (
+            {"max_position_embeddings": 2**31},
+            "max_position_embeddings in config.json is 2147483648; it must be at most",
+        ),
+        ({"num_hidden_layers": 10**6}, "makes for 1000000 layers"),
+        ({"head_dim": 10**6}, "makes for 1000000 channels a head"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta 0 and the scaling .* give no rotation"),
         ({"vocab_size": None}, "vocab_size in config.json is missing"),
         ({"hidden_act": "mish"}, "hidden_act in config.json is 'mish'"),
         ({"num_key_value_heads": 4}, "6 attention heads, which its 4 KV heads do not divide"),
@@ -127,6 +134,13 @@ def test_an_instruction_set_that_is_not_there_is_refused(folder, monkeypatch):
 def test_weights_are_held_to_the_free_memory(folder, monkeypatch):
     monkeypatch.setattr(device, "free_memory", lambda *_, **__: 1024)
     with pytest.raises(StartupError, match=r"the weights need [\d.]+ KiB, but cpu has 1 KiB free"):
+        engine_for(folder)
+
+
+def test_a_rotary_table_is_held_to_the_free_memory(folder, monkeypatch):
+    edit_json(folder / "config.json", max_position_embeddings=1 << 17)
+    monkeypatch.setattr(device, "free_memory", lambda *_, **__: 4 << 20)
+    with pytest.raises(StartupError, match="a context of 131072 needs 8 MiB for its rotary table"):
         engine_for(folder)
 
 

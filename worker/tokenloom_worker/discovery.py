@@ -34,6 +34,7 @@ _FOR_DRAFT = (
     *("device", "threads", "cuda_graphs", "block_size", "quantize", "load_format"),
     *("download_dir", "hub_token", "offline", "weight_cache", "weight_cache_dir", "weight_cache_size"),
 )
+_MOST_OF_A_KIND = 2048
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Model:
     @property
     def adapted(self) -> bool:
         return self.added_tokens is not None
+
+    @property
+    def rotation_bytes(self) -> int:
+        return self.context * self.spec.rotary.size * 4 if self.spec.rotary else 0
 
     def on(self, split: Split) -> Model:
         return replace(self, share=share_of(self.spec, split, self.added_tokens or 0))
@@ -78,6 +83,7 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     else:
         build = _find_architecture(source, config, options)
         spec = build.spec
+    _require_plausible(spec)
     context = options.max_model_len or spec.max_positions
     if context > spec.max_positions:
         raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
@@ -99,6 +105,14 @@ def _find_draft(options: EngineOptions) -> tuple[EngineOptions, Model] | None:
     if draft.adapted or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
         raise StartupError(f"--speculate {options.speculate} cannot draft; that takes a causal model of a known family")
     return own, draft
+
+
+def _require_plausible(spec: ModelSpec) -> None:
+    """Work grows with these before the weights can contradict them."""
+    sizes = {"layers": spec.layers, "heads": spec.attention.heads, "channels a head": spec.attention.head_size}
+    for name, size in sizes.items():
+        if not 0 < size <= _MOST_OF_A_KIND:
+            raise StartupError(f"config.json makes for {size} {name}; there must be 1 to {_MOST_OF_A_KIND}")
 
 
 def _tuned(model: Model, options: EngineOptions) -> Model:

@@ -119,6 +119,11 @@ class Weights:
         checkpoint.expect(loader.shapes())
         shared = cache and cache.holds(loader.nbytes()) and self.device.on_host
         self._require_room(loader.nbytes() // (self.colocated if shared else 1))
+        if model.rotation_bytes > device.free_memory():
+            raise StartupError(
+                f"a context of {model.context} needs {format_size(model.rotation_bytes)} for its rotary table, "
+                f"but {device.place} has {format_size(device.free_memory())} free; lower --max-model-len"
+            )
 
         def convert() -> Converted:
             return Converted(loader.convert(self.device, progress), checkpoint.checksums)

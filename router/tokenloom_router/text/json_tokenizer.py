@@ -54,7 +54,10 @@ class JsonTokenizer(Tokenizer):
 
 
 def _load(definition: str) -> tokenizers.Tokenizer:
-    loaded: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition)
+    try:
+        loaded: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except BaseException as error:  # a panic in the library is no Exception, and its class cannot be imported
+        raise ValueError(error) if type(error).__name__ == "PanicException" else error from None
     # Settings saved from training would silently cut or pad prompts.
     loaded.no_truncation()
     loaded.no_padding()

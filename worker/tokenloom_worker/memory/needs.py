@@ -93,7 +93,7 @@ class Rank:
         options, model, on_host = self.options, self.model, self.traits.on_host
         tokens, size = self.batch_limits(model.context)
         images, host_blocks = encoder_memory(model, options, self.dtype, self.split), self._host_blocks(host_memory)
-        table = model.context * model.spec.rotary.size * 4 if model.spec.rotary else 0
+        table = model.rotation_bytes
         module = not isinstance(model.build, TensorNames)
         buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
         graphs = sum(

@@ -1,6 +1,5 @@
 """Typed access to config.json, so that a bad value is reported by its key."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_python": "gelu",
     "relu": "relu",
 }
+MOST = 1 << 24  # float32 tells no more positions apart, and other sizes are far below it
+_LARGEST = 3e38  # float32 holds it
 
 
 class Config:
@@ -38,11 +39,13 @@ class Config:
         value = self.values.get(key, default)
         if type(value) is not int or value < 1:
             raise self.error(key, "a positive whole number")
+        if value > MOST:
+            raise self.error(key, f"at most {MOST}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LARGEST:
             raise self.error(key, "a number from 0 up")
         return float(value)
 
@@ -54,7 +57,7 @@ class Config:
 
     def token(self, key: str, default: int) -> int:
         value = self.values.get(key, default)
-        if type(value) is not int or value < 0:
+        if type(value) is not int or not 0 <= value < MOST:
             raise self.error(key, "a token id")
         return value
 

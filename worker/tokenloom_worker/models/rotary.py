@@ -1,12 +1,15 @@
 """Rotary position encoding: every spelling of its settings, and every kind of scaling."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.config import Config
+from tokenloom.errors import StartupError
+from tokenloom_worker.models.config import MOST, Config
 from tokenloom_worker.models.spec import RotarySpec, Stretch
 
 _Scaling = Callable[[Tensor, Config], RotarySpec]  # from the plain frequencies and the settings
@@ -33,7 +36,13 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
         return None
     # In float32, as models were trained: at long positions the rounding of a frequency shows.
     plain = 1.0 / settings.number("rope_theta") ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    return scaling(plain, settings)
+    with contextlib.suppress(ArithmeticError, ValueError):
+        rotary = scaling(plain, settings)
+        if all(map(math.isfinite, rotary.frequencies)):
+            return replace(rotary, reach=min(rotary.reach, MOST))
+    raise StartupError(
+        f"rope_theta {settings.values['rope_theta']} and the scaling {nested} in config.json give no rotation"
+    )
 
 
 def _listed(frequencies: Tensor) -> tuple[float, ...]:

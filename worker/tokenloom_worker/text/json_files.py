@@ -30,7 +30,7 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
         if not all(map(is_id, ids.values())):
             raise ValueError("its vocabulary must map tokens to ids")
         before = _opening_ids(definition.get("post_processor"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise files.damaged("tokenizer.json", error) from None
     except (LookupError, TypeError, AttributeError) as error:
         raise files.damaged("tokenizer.json", f"it does not describe a tokenizer ({error!r})") from None

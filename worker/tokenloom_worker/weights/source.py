@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub, asked for by name."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -83,7 +84,9 @@ def read_json(source: Source, file: str) -> dict[str, Any] | None:
         return None
     try:
         content = json.loads(text)
-    except ValueError as error:
+        if "\\ud" in text.lower():  # half of a surrogate pair is no text, and could not be sent to a router
+            json.dumps(content, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"{file} of {source.name} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{file} of {source.name} must hold a JSON object")
@@ -96,7 +99,7 @@ class Folder:
         self._path = path
 
     def find(self, file: str, essential: bool = False) -> Path | None:
-        return self._path / file if (self._path / file).is_file() else None
+        return self._path / file if os.path.isfile(self._path / file) else None  # pathlib raises on too long a name
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _read_spec(name: str, text: Any, module_class: type) -> ModelSpec:
     windows = tuple(window if kind == "sliding_attention" else None for kind in types)
     head_size = config.count("head_dim", hidden // heads)
     attention = AttentionSpec(heads, config.count("num_key_value_heads", heads), head_size, windows=windows)
-    widths = (config.values.get(key) for key in ("intermediate_size", "ffn_dim", "n_inner"))
+    widths = (getattr(text, key, None) for key in ("intermediate_size", "ffn_dim", "n_inner"))
     width = next((each for each in widths if isinstance(each, int) and each > 0), 4 * hidden)
     mlp = MlpSpec(width, "none", gated=True)  # only the memory plan reads it
     return ModelSpec(config.count("vocab_size"), hidden, layers, positions, attention, mlp, NormSpec(0))
