@@ -121,9 +121,10 @@ class Traffic:
         """On a connection of its own, with blocks that nobody will ask for again."""
         options = ask.options | GenerateOptions(cache_salt=str(self._draw.random()))
         async with AsyncClient(self._router.address) as client:
-            async with contextlib.aclosing(client.stream(ask.prompt, timeout=300, **options)) as stream:
-                for _ in range(self._draw.randint(1, 4)):
-                    await anext(stream, None)
+            stream = client.stream(ask.prompt, timeout=300, **options)
+            for _ in range(self._draw.randint(1, 4)):
+                await anext(stream, None)
+            await stream.aclose()
 
     async def _late(self, ask: Ask) -> None:
         with contextlib.suppress(DeadlineExceededError):
