@@ -29,6 +29,7 @@ class Server:
     model: Model
     process: psutil.Process
     weight_bytes: float
+    http_port: int
 
     def contender(self, folder: Path, engine: str = "tokenloom") -> Contender:
         model = self.model
@@ -62,7 +63,7 @@ def serve(model: str, *flags: str) -> Iterator[Server]:
                 time.sleep(0.5)
                 with contextlib.suppress(UnavailableError), Client(address) as client:
                     models = client.list_models()
-            yield Server(address, models[0], psutil.Process(process.pid), _weight_bytes(http_port))
+            yield Server(address, models[0], psutil.Process(process.pid), _weight_bytes(http_port), http_port)
         finally:
             process.send_signal(signal.SIGINT)
 
