@@ -16,6 +16,7 @@ from tokenloom.errors import (
     quote,
 )
 from tokenloom.request import Delta, Usage
+from tokenloom.serving.latency import observe_tokens
 from tokenloom.tokens import TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.choice import Choice
 from tokenloom_router.fleet.adapters import ServedModel
@@ -236,7 +237,7 @@ class Generation:
             self.first_token_seconds = now - self._origin.arrived
             self._origin.span.event("first token")
         elif choice.last_token_time is not None:
-            metrics.inter_token.observe(now - choice.last_token_time)
+            observe_tokens(metrics.inter_token, now - choice.last_token_time, len(event.token_ids))
         choice.last_token_time = now
         if placement.lost_at:
             metrics.pause.observe(now - placement.lost_at)

@@ -48,6 +48,9 @@ class ThreadPeers(Peers):
     def sum(self, x):
         return self._collect(x).sum(0)
 
+    def take_first(self, x):
+        x.copy_(self._collect(x)[0])
+
     def _collect(self, x):
         return torch.stack(self.group.collect(x.clone()))
 

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenloom.serving.gateway import lora_info
-from tokenloom.serving.latency import latency_histograms
+from tokenloom.serving.latency import latency_histograms, observe_tokens
 from tokenloom.tokens import AdapterUse
 
 if TYPE_CHECKING:
@@ -35,11 +35,11 @@ class WorkerMetrics:
     def watch_adapters(self, model: str, use: Callable[[], AdapterUse]) -> None:
         self.registry.register(_AdapterCollector(model, use))
 
-    def token(self, now: float, arrived: float | None, previous: float | None) -> None:
+    def token(self, now: float, arrived: float | None, previous: float | None, count: int) -> None:
         if arrived is not None:
             self._first_token.observe(now - arrived)
         elif previous is not None:
-            self._inter_token.observe(now - previous)
+            observe_tokens(self._inter_token, now - previous, count)
 
     def finished(self, outcome: str) -> None:
         self._outcomes[outcome].inc()

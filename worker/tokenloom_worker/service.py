@@ -109,7 +109,7 @@ class WorkerService(WorkerServicer):
                 continue
             if request.arrived is not None:
                 request.span.event("first token")
-            self._metrics.token(now, request.arrived, request.last_token[event.choice])
+            self._metrics.token(now, request.arrived, request.last_token[event.choice], len(event.token_ids))
             request.arrived, request.last_token[event.choice] = None, now
             request.generated_tokens += len(event.token_ids)
             if event.finish_reason:

@@ -6,6 +6,12 @@ _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75
 _INTER_TOKEN = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 10)
 
 
+def observe_tokens(histogram: Histogram, seconds: float, tokens: int) -> None:
+    """Tokens that one step yields share the time since those before them."""
+    for _ in range(tokens):
+        histogram.observe(seconds / tokens)
+
+
 def latency_histograms(prefix: str, registry: CollectorRegistry) -> tuple[Histogram, Histogram]:
     """Time to the first token, and time between tokens."""
 

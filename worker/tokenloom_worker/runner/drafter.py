@@ -16,6 +16,7 @@ from tokenloom_worker.scheduling.speculation import Rate
 log = logging.getLogger(__name__)
 
 _PRIOR = 0.7
+_HORIZON = 256  # tokens; an answer may end long before its limit
 
 
 @dataclass
@@ -34,13 +35,14 @@ class Drafter:
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is that of the served model."""
-        self.seconds = 0.0
         self.pool = BlockPool(runner.stage.limits.blocks)
         self._runner, self._limits, self._spec = runner, runner.stage.limits, runner.stage.decoder.spec
         self._vocab_size = vocab_size
         self._drafts: dict[Sequence, _Draft] = {}
         self._rate = Rate()  # of all sequences
         self._plans = itertools.count()
+        self.seconds, rows = self._time(1), min(self._limits.block_size, self._limits.max_model_len)
+        self._reading = self._time(rows) / rows  # seconds for each token that it has yet to read
 
     def odds(self, sequence: Sequence) -> abc.Iterator[float]:
         draft = self._drafts.get(sequence) or self._begin(sequence)
@@ -56,8 +58,11 @@ class Drafter:
                     break
                 draft.computed += index + 1 < len(draft.guesses)
             draft.guesses = []
-        room = self._limits.max_model_len - len(sequence.tokens)
-        return itertools.repeat(draft.rate.get(self._rate.get(_PRIOR)), room)
+        room, rate = self._limits.max_model_len - len(sequence.tokens), draft.rate.get(self._rate.get(_PRIOR))
+        # The guesses that are to come must also pay for the reading.
+        debt = (len(sequence.tokens) - draft.computed) * self._reading / max(min(sequence.left, _HORIZON), 1)
+        first = rate / (1 + debt / self.seconds) if debt and self.seconds else rate
+        return itertools.islice(itertools.chain([first], itertools.repeat(rate)), max(room, 0))
 
     def guess(self, counts: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         placed = (each for each, count in counts.items() if self._place(each, len(each.tokens) + count - 1))
@@ -78,12 +83,20 @@ class Drafter:
         guesses = {each: draft.guesses for each, draft in drafts.items() if draft.guesses}
         if steady and guesses:
             each_took = (time.perf_counter() - started) / sum(map(len, guesses.values()))
-            self.seconds += (min(each_took, 2 * self.seconds) - self.seconds) * 0.2 if self.seconds else each_took
+            self.seconds += (min(each_took, 2 * self.seconds) - self.seconds) * 0.2
         return guesses
 
     def forget(self, sequence: Sequence) -> None:
         if draft := self._drafts.pop(sequence, None):
             self.pool.release(draft.blocks)
+
+    def _time(self, rows: int) -> float:
+        piece, times = Slice(0, [0] * rows, [0], Draw(Sampling(max_tokens=1), 0, rows, rows)), []
+        for _ in range(3):
+            started = time.perf_counter()
+            self._runner.start(StepPlan(next(self._plans), [piece]))()
+            times.append(time.perf_counter() - started)
+        return min(times)
 
     def _begin(self, sequence: Sequence) -> _Draft:
         filters = {
