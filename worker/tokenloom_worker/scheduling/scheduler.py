@@ -3,7 +3,7 @@
 import bisect
 import sys
 from collections import abc, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
@@ -70,10 +70,11 @@ class Scheduler:
         self._stages = stages
         self._rule = rule
         self.pace = pace or Pace()
-        self.speculator = guesser and Speculator(guesser, self.pace)
         self.limits = limits
         self.host = HostTier(limits.host_blocks)
         self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
+        seats = min(limits.max_batch_size, limits.max_batch_tokens)
+        self.speculator = guesser and Speculator(guesser, self.pace, self.pool, limits.block_size, seats)
         self.tiles, self.adapters = tiles, adapters
         self._pinned: dict[str, list[int]] = {}  # the whole blocks of learned prompts, by digest
         self.totals = Totals()
@@ -153,7 +154,8 @@ class Scheduler:
         """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
         if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
             return None
-        if self._outstanding and self._stages == 1 and self._waits_to_guess():
+        speculator, may_run_ahead = self.speculator, self._outstanding and self._stages == 1
+        if speculator and may_run_ahead and not self._waiting and speculator.wants_tokens(self._running):
             return None
         if self.compiling:
             self._await_grammars()
@@ -187,8 +189,8 @@ class Scheduler:
                 owners.append((sequence, sequence.stint))
         if not slices:
             return None
-        if self.speculator and all(piece.draw and piece.length == 1 for piece in slices):
-            self._add_guesses(self.speculator, slices, [sequence for sequence, _ in owners])
+        if speculator:
+            self.totals.guesses += speculator.add_guesses(slices, [sequence for sequence, _ in owners])
         self._outstanding.append(owners)
         self._plans += 1
         transfers = self.host.take_transfers(owners[0][0]) if self.host.size else None
@@ -234,26 +236,6 @@ class Scheduler:
             unwritten = {block for block, _ in plan.transfers.loads}
             for sequence in [each for each in self._running if unwritten.intersection(each.blocks)]:
                 self._preempt(sequence)
-
-    def _waits_to_guess(self) -> bool:
-        if not self.speculator or self._waiting or any(each.planned < each.prompt_length for each in self._running):
-            return False
-        return any(each.guessing for each in self._running) or self.speculator.is_hopeful(self._running)
-
-    def _add_guesses(self, speculator: Speculator, slices: list[Slice], streams: list[Sequence]) -> None:
-        """Guesses take only seats and blocks that are free."""
-        if any(isinstance(piece.tokens, InFlight) for piece in slices):
-            return
-        size, seats = self.limits.block_size, min(self.limits.max_batch_size, self.limits.max_batch_tokens)
-        guessed = speculator.guess(streams, seats - len(slices))
-        for index, sequence in enumerate(streams) if guessed else ():
-            guesses = guessed.get(sequence, ())
-            if (missing := -(-(sequence.planned + len(guesses)) // size) - len(sequence.blocks)) > 0:
-                sequence.blocks += self.pool.take(missing) or ()
-            if guesses := guesses[: len(sequence.blocks) * size - sequence.planned]:
-                slices[index] = replace(slices[index], blocks=sequence.blocks[:], guesses=guesses)
-                sequence.guessing = True
-                self.totals.guesses += len(guesses)
 
     def _await_grammars(self) -> None:
         for key, guide in list(self.compiling.items()):

@@ -7,9 +7,12 @@ decide how many tokens a step yields, and never which.
 import heapq
 import itertools
 from collections import abc
+from dataclasses import replace
 from typing import Protocol
 
+from tokenloom_worker.scheduling.block_pool import BlockPool
 from tokenloom_worker.scheduling.pace import Pace
+from tokenloom_worker.scheduling.plan import InFlight, Slice
 from tokenloom_worker.scheduling.sequence import Sequence
 
 _MOST = 15  # for a stream in a step
@@ -50,18 +53,36 @@ class Guesser(Protocol):
 
 
 class Speculator:
-    def __init__(self, guesser: Guesser, pace: Pace) -> None:
+    def __init__(self, guesser: Guesser, pace: Pace, pool: BlockPool, block_size: int, seats: int) -> None:
         self.guesser, self._pace = guesser, pace
+        self._pool, self._block_size, self._seats = pool, block_size, seats
 
-    def is_hopeful(self, streams: abc.Sequence[Sequence]) -> bool:
-        """Whether to wait for the tokens in flight, since a guess can only follow a known one."""
-        bar = self._bar(len(streams), len(streams), 0) if streams else 1
-        return bar < _BEST_ODDS and any(next(self.guesser.odds(each), 0) > bar for each in streams)
+    def wants_tokens(self, running: abc.Sequence[Sequence]) -> bool:
+        """Whether to wait for those in flight, since a guess can only follow a known token."""
+        if not running or any(each.planned < each.prompt_length for each in running):
+            return False
+        if any(each.guessing for each in running):
+            return True
+        bar = self._bar(len(running), len(running), 0)
+        return bar < _BEST_ODDS and any(next(self.guesser.odds(each), 0) > bar for each in running)
 
-    def guess(self, streams: abc.Sequence[Sequence], rows: int) -> dict[Sequence, abc.Sequence[int]]:
-        """For a step that has one known token of each stream, and room for `rows` more."""
-        if not rows or self._bar(len(streams), len(streams), 0) >= _BEST_ODDS:
-            return {}
+    def add_guesses(self, slices: list[Slice], owners: abc.Sequence[Sequence]) -> int:
+        """To a step of single tokens, in seats and blocks that are free. Returns how many."""
+        rows, size, added = self._seats - len(slices), self._block_size, 0
+        if not rows or self._bar(len(slices), len(slices), 0) >= _BEST_ODDS:
+            return 0
+        if any(not piece.draw or isinstance(piece.tokens, InFlight) or piece.length > 1 for piece in slices):
+            return 0
+        for each, guesses in self._guess(owners, rows).items():
+            if (missing := -(-(each.planned + len(guesses)) // size) - len(each.blocks)) > 0:
+                each.blocks += self._pool.take(missing) or ()
+            if guesses := guesses[: len(each.blocks) * size - each.planned]:
+                index, each.guessing = owners.index(each), True
+                slices[index] = replace(slices[index], blocks=each.blocks[:], guesses=guesses)
+                added += len(guesses)
+        return added
+
+    def _guess(self, streams: abc.Sequence[Sequence], rows: int) -> dict[Sequence, abc.Sequence[int]]:
         forced = {each: tokens for each in streams if each.guide and (tokens := each.guide.forced())}
         odds = [
             iter([_BEST_ODDS] * len(forced[each])) if each in forced else self.guesser.odds(each) for each in streams
