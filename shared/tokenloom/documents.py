@@ -71,7 +71,8 @@ def content_of(record: object, place: str, with_completion: bool) -> Content:
         raise StartupError(f"{place} is {quote(json.dumps(record))}, not an object with text, prompt or messages")
     key = next((key for key in ("messages", "text", "prompt") if record.get(key) is not None), None)
     if key is None:
-        raise StartupError(f"{place} has none of text, prompt and messages; its keys are {quote(', '.join(record))}")
+        keys = ", ".join(f"{name} (null)" if value is None else name for name, value in record.items())
+        raise StartupError(f"{place} has none of text, prompt and messages; its keys are {quote(keys)}")
     parts = [
         record[key],
         *([record["completion"]] if with_completion and key == "prompt" and record.get("completion") else []),

@@ -30,6 +30,11 @@ def test_another_encoding_must_be_named(tmp_path):
     assert read(tmp_path / "a.txt", "café".encode("cp1252"), "cp1252")[0].content == "café"
 
 
+def test_numbers_may_be_text_and_nan_is_an_empty_cell(tmp_path):
+    [entry] = read(tmp_path / "a.jsonl", '{"prompt": "a", "max_tokens": "5", "top_p": "0.5", "seed": NaN}')
+    assert entry.settings == {"max_tokens": 5, "top_p": 0.5}
+
+
 def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_path):
     records = [
         {"id": 7, "prompt": " Q:\n", "completion": "A", "max_tokens": 5.0, "stop": "x", "seed": None, "other": 1},

@@ -1,6 +1,8 @@
 """The prompts in a file for `tokenloom generate --input`: one in each line of text, or in each JSON record."""
 
+import contextlib
 import json
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,6 +12,7 @@ from tokenloom.errors import StartupError, quote
 from tokenloom.v1.inference_pb2 import GenerateRequest
 
 _SETTINGS = (*(each.name for each in fields(Settings)), "json_schema", "regex", "grammar")
+_NUMBERS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 _LABELS = ("id", "custom_id")
 
 
@@ -43,8 +46,12 @@ def _entry(record: object, place: str) -> Entry:
         return Entry(place, content)
     if not isinstance(content, str):
         _check_only_text(record, place)
-    settings = {name: _setting(name, record[name], place) for name in _SETTINGS if record.get(name) is not None}
+    settings = {name: _setting(name, record[name], place) for name in _SETTINGS if _is_set(record.get(name))}
     return Entry(place, content, settings, {name: record[name] for name in _LABELS if name in record})
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and not (isinstance(value, float) and math.isnan(value))  # NaN is pandas' empty cell
 
 
 def _check_only_text(record: dict[str, Any], place: str) -> None:
@@ -59,6 +66,9 @@ def _check_only_text(record: dict[str, Any], place: str) -> None:
 
 
 def _setting(name: str, value: Any, place: str) -> Any:
+    if name in _NUMBERS and isinstance(value, str):  # as from a spreadsheet
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
     if name == "json_schema" and not isinstance(value, str):
         value = json.dumps(value)
     elif name == "stop" and isinstance(value, str):

@@ -1,0 +1,232 @@
+"""Seeded odd requests over tokenloom's gRPC and KServe's. Each example sends one request.
+
+By hand, `FUZZ_SCALE=200 pytest --timeout=0 tests/e2e/test_fuzzed_requests.py` sends 100,000.
+"""
+
+import contextlib
+import json
+import queue
+import struct
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from google.protobuf.descriptor import FieldDescriptor as Field
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.fuzzing import DEEP, ODD_VALUES, examples, mostly
+from tests.support.kserve import is_final, stub_of
+from tests.support.servers import eventually, joined
+from tokenloom.kserve.v2 import kserve_pb2 as kserve
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom.v1.inference_pb2_grpc import InferenceStub
+
+PATIENCE = 60  # seconds
+TOKEN = st.integers(0, 299)
+WORDS = st.text(max_size=30) | st.sampled_from(["", "<s>", "</s>", "ENDING", "\0", "{{ x }}", "é" * 300])
+SCHEMAS = [{}, {"type": "integer"}, {"enum": ["é", 1]}, {"$ref": "#"}, {"type": "object", "required": ["a"]}, False]
+PATTERNS = st.sampled_from(["a+", "", "(", "[^\\s\\S]", "\\d{3}", "a{99999999}", "(?=a)"]) | st.text(
+    "ab|*()[]\\.", max_size=8
+)
+SAMPLING = {
+    "min_tokens": st.integers(0, 2),
+    "stop": st.lists(st.text(min_size=1, max_size=2), max_size=3),
+    "stop_token_ids": st.lists(TOKEN, max_size=3) | st.just(list(range(1, 300))),
+    "ignore_eos": st.booleans(),
+    "n": st.integers(1, 5),
+    "temperature": st.floats(0, 1e6),
+    "top_p": st.floats(0, 1),
+    "top_k": st.integers(0, 400),
+    "min_p": st.floats(0, 1),
+    "seed": st.integers(-(2**63), 2**63 - 1),
+    "repetition_penalty": st.floats(0.01, 100),
+    "presence_penalty": st.floats(-2, 2),
+    "frequency_penalty": st.floats(-2, 2),
+    "logit_bias": st.dictionaries(TOKEN, st.floats(-100, 100), max_size=3),
+    "logprobs": st.integers(0, 20),
+    "priority": st.integers(-2, 2),
+    "cache_salt": WORDS,
+    "json_schema": st.sampled_from(SCHEMAS).map(json.dumps),
+    "regex": PATTERNS,
+    "grammar": st.sampled_from(['start: "a" start | "b"', "start: start", "start:", 'start: "a"*', "start: <[5]>"]),
+}
+
+
+def some(strategies, most):
+    pairs = st.one_of([st.tuples(st.just(name), strategy) for name, strategy in strategies.items()])
+    return st.lists(pairs, max_size=most).map(dict)
+
+
+def anything(field):
+    """Any value that the wire can carry, so a field that is added later is fuzzed too."""
+    if (kind := field.message_type) and kind.GetOptions().map_entry:
+        return st.dictionaries(*map(anything, kind.fields), max_size=2)
+    one = some(every_field(kind), 4) if kind else {
+        Field.TYPE_BOOL: st.booleans(),
+        Field.TYPE_STRING: WORDS,
+        Field.TYPE_BYTES: st.binary(max_size=12),
+        Field.TYPE_DOUBLE: st.floats(),
+        Field.TYPE_INT32: st.sampled_from([-(2**31), -1, 0, 1, 21, 129, 300, 65536, 2**31 - 1]),
+        Field.TYPE_INT64: st.sampled_from([-(2**63), -1, 0, 1, 2, 2**63 - 1]),
+        Field.TYPE_UINT64: st.sampled_from([0, 1, 2**64 - 1]),
+    }[field.type]  # fmt: skip
+    return st.lists(one, max_size=3) if field.is_repeated else one
+
+
+def every_field(descriptor):
+    return {field.name: anything(field) for field in descriptor.fields}
+
+
+def merged(*parts):
+    return st.tuples(*parts).map(lambda drawn: {name: value for part in drawn for name, value in part.items()})
+
+
+MESSAGES = st.lists(
+    merged(
+        st.fixed_dictionaries({"role": st.sampled_from(["user", "system", "assistant", "tool"]), "content": WORDS}),
+        mostly(st.just({}), some(every_field(pb.Message.DESCRIPTOR), 1)),
+    ),
+    min_size=1,
+    max_size=3,
+)
+TOOLS = st.lists(
+    st.fixed_dictionaries({"name": st.just("f") | WORDS, "parameters": SAMPLING["json_schema"]}), max_size=2
+)
+SHORT = st.fixed_dictionaries({"max_tokens": st.integers(2, 8)})
+GENERATE = merged(
+    SHORT,
+    st.fixed_dictionaries({"prompt": WORDS})
+    | st.fixed_dictionaries({"prompt_token_ids": st.lists(TOKEN, min_size=1, max_size=40)})
+    | merged(
+        st.fixed_dictionaries({"messages": MESSAGES}),
+        some({"tools": TOOLS, "tool_choice": st.sampled_from(["auto", "none", "required", "f"])}, 2),
+    ),
+    some(SAMPLING | {"prompt_logprobs": st.integers(0, 20)}, 5),
+    some(every_field(pb.GenerateRequest.DESCRIPTOR), 1),
+).map(lambda fields: pb.GenerateRequest(**fields))
+CONVERSIONS = st.one_of(
+    some(every_field(kind.DESCRIPTOR) | usual, 2).map(lambda fields, kind=kind: kind(**fields))
+    for kind, usual in ((pb.TokenizeRequest, {"messages": MESSAGES}), (pb.DetokenizeRequest, {}))
+)
+
+OTHER_NAMES = [
+    "lora_name",
+    "best_of",
+    "bad_words",
+    "guided_json",
+    "guided_choice",
+    "structured_outputs",
+    "timeout",
+    "x",
+]
+PARAMETERS = merged(
+    SHORT,
+    some(SAMPLING, 4),
+    some(dict.fromkeys([*SAMPLING, *OTHER_NAMES], st.sampled_from([*ODD_VALUES, {"json": DEEP}, {"choice": [""]}])), 1),
+)
+SWITCHES = ("stream", "exclude_input_in_output", "return_logprobs", "return_cumulative_logprob", "return_finish_reason")
+ODD_PARTS = mostly(st.just({}), some(every_field(kserve.ModelInferRequest.DESCRIPTOR), 1))
+
+
+@st.composite
+def infer_requests(draw):
+    request, parameters = kserve.ModelInferRequest(), draw(PARAMETERS)
+    inputs = {"text_input": draw(WORDS), **draw(some(dict.fromkeys(SWITCHES, st.booleans()), 3))}
+    if draw(st.booleans()):
+        depth = draw(st.sampled_from([900, 5000]))  # one that json reads, and one that it does not
+        inputs["sampling_parameters"] = json.dumps(parameters).replace(json.dumps(DEEP), "[" * depth + "]" * depth)
+    else:
+        for name, value in parameters.items():
+            request.parameters[name].string_param = json.dumps(value).strip('"')
+    for name, value in inputs.items():
+        text = isinstance(value, str)
+        request.inputs.add(name=name, datatype="BYTES" if text else "BOOL", shape=[1])
+        raw = struct.pack("<I", len(value.encode())) + value.encode() if text else bytes([value])
+        request.raw_input_contents.append(draw(mostly(st.just(raw), st.just(raw) | st.binary(max_size=8))))
+    request.MergeFrom(kserve.ModelInferRequest(**draw(ODD_PARTS)))
+    return request
+
+
+@contextlib.contextmanager
+def refusal_allowed(outcomes):
+    try:
+        yield
+        outcomes["answered"] += 1
+    except grpc.RpcError as error:
+        if error.code().name not in ("INVALID_ARGUMENT", "NOT_FOUND") and "its timeout of" not in error.details():
+            raise
+        outcomes["refused"] += 1
+
+
+@pytest.fixture
+def outcomes(served):
+    """Meanwhile a bystander streams one seeded answer over and over."""
+    request = {"prompt": "Look on", "seed": 1, "max_tokens": 100, "ignore_eos": True, "timeout": PATIENCE}
+    expected, done, counts = joined([served.client.generate(**request)]), threading.Event(), Counter()
+
+    def internal_errors():
+        return served.metric("tokenloom_router_requests_total", outcome="internal"), served.log.count("Traceback")
+
+    def stand_by():
+        while not done.is_set():
+            assert joined(served.client.stream(**request)) == expected
+            counts["bystander's streams"] += 1
+
+    before, worker = internal_errors(), served.child("worker")
+    with ThreadPoolExecutor(1) as pool:
+        bystander = pool.submit(stand_by)
+        yield counts
+        done.set()
+        bystander.result()
+    print(dict(counts))
+    assert min(counts["answered"], counts["refused"]) > (counts["answered"] + counts["refused"]) / 10
+    assert (internal_errors(), served.child("worker")) == (before, worker)
+    eventually(served.idle)
+
+
+def test_any_request_over_grpc_is_answered_or_refused_and_harms_no_other(served, outcomes):
+    with grpc.insecure_channel(served.address) as channel:
+        stub = InferenceStub(channel)
+
+        @examples(250)
+        @given(mostly(GENERATE, CONVERSIONS), st.booleans())
+        def send(request, stream):
+            method = getattr(stub, type(request).__name__.removesuffix("Request"))
+            with refusal_allowed(outcomes):
+                if not isinstance(request, pb.GenerateRequest):
+                    method(request, timeout=PATIENCE)
+                    return
+                responses = [*stub.StreamGenerate(request, timeout=PATIENCE)] if stream else [method(request, PATIENCE)]
+                ended = [choice.index for each in responses for choice in each.choices if choice.finish_reason]
+                assert sorted(ended) == list(range(request.n or 1))
+
+        send()
+
+
+def test_any_request_over_kserve_is_answered_or_refused_and_its_stream_goes_on(served, outcomes):
+    requests = queue.Queue()
+    with stub_of(served) as stub, ThreadPoolExecutor(1) as reader:
+        call = stub.ModelStreamInfer(iter(requests.get, None))
+
+        @examples(250)
+        @given(infer_requests(), st.booleans())
+        def send(request, on_stream):
+            if not on_stream:
+                with refusal_allowed(outcomes):
+                    assert is_final(stub.ModelInfer(request, timeout=PATIENCE))
+                return
+            requests.put(request)
+            while not is_final((response := reader.submit(next, call).result(PATIENCE)).infer_response):
+                assert not response.error_message
+            assert response.infer_response.id == request.id
+            assert "the router failed" not in response.error_message
+            outcomes["refused" if response.error_message else "answered"] += 1
+
+        try:
+            send()
+        finally:
+            call.cancel()
+            requests.put(None)
