@@ -19,6 +19,7 @@ from tests.support.tokenizers import CHAT_TEMPLATE, EOS, byte_level
 from tokenloom.cli.main import main
 from tokenloom.errors import InvalidArgumentError, NotFoundError
 from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
+from tokenloom_worker.scheduling.scheduler import Totals
 
 PROGRAM = (sys.executable, "-m", "tests.support.stand_in_worker")
 CRASH = 7
@@ -100,7 +101,7 @@ class _Engine:
         self.adapters = _Catalog(options.adapter_dir, self.card) if options.adapter_dir else None
         self.scheduler = self
         self.limits = SimpleNamespace(blocks=4096, host_blocks=0, block_size=16)
-        self.totals = SimpleNamespace(prompt_tokens=0, cached_tokens=0, generated_tokens=0, preemptions=0)
+        self.totals = Totals()
         self._choices = {}  # by (priority, key, index): state, tokens so far, and the most
         self._refusals = []
 
