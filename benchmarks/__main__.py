@@ -1,60 +1,96 @@
-"""Times tokenloom through its router beside its peers, on this CPU, and prints a Markdown table for each format."""
+"""Times tokenloom through its router beside its peers on this CPU, and keeps each row as soon as it is measured."""
 
 import argparse
 import contextlib
+import functools
+import itertools
+import json
+import subprocess
 import sys
+import time
 from pathlib import Path
 
-from benchmarks import tokenloom_server, transformers_peer
-from benchmarks.llama_cpp_peer import LlamaCpp
-from benchmarks.peer_files import CACHE, model_folder
-from benchmarks.turns import HEADER, measure, table_rows
-from benchmarks.workloads import WORKLOADS
-from tokenloom.options import DEFAULT_MODEL
+from benchmarks import report, rows
+from benchmarks.checks import Bench
+from benchmarks.contest import Stable, Trials
+from benchmarks.copy_texts import copy_prompts
+from benchmarks.engines.interface import Subject
+from benchmarks.models import MODELS, RANDOM, REAL, folder_of
+from benchmarks.peer_files import CACHE, count_weights
+from benchmarks.results import FOLDER, Row, load_rows
+from benchmarks.traffic import Material
+from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
 
-_PEERS = ("llama.cpp", "transformers")
-_PLAIN = "16-bit"
-_FORMATS = {_PLAIN: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",), "nf4": ()}  # with llama.cpp's of that width
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    add = parser.add_argument
+    add("--models", "--model", nargs="+", default=MODELS, help=f"{', '.join(MODELS)}, a hub name or a folder")
+    add("--formats", nargs="+", choices=(*report.FORMATS, "nf4"), default=report.FORMATS)
+    add("--workloads", nargs="+", choices=rows.WORKLOADS, default=rows.WORKLOADS)
+    add("--peers", nargs="*", choices=rows.PEERS, default=list(rows.PEERS))
+    add("--repeats", type=int, default=3, help="0 runs only the trials that choose the peers' settings")
+    add("--scale", type=float, default=1, help="shortens prompts and answers; such rows are printed and not kept")
+    add("--retune", action="store_true", help="run the trials again, and not only those that are new")
+    add("--prepare", action="store_true", help="only download, build and convert")
+    add("--missing", action="store_true", help="skip the rows that --results has")
+    add("--render", action="store_true", help="only write the kept rows into docs/benchmarks.md")
+    add("--results", type=Path, default=FOLDER, help="where rows are kept")
+    add("--cache", type=Path, default=CACHE, help="where the peers, their weights and the trials' times are kept")
+    given = parser.parse_args()
+    if not 0 < given.scale <= 1 or given.repeats < 0:
+        parser.error("--scale must be above 0 and at most 1, and --repeats at least 0")
+    return given
 
 
-def _compare(format: str, given: argparse.Namespace, folder: Path, threads: int) -> None:
-    workloads = [name for name in given.workloads if format != "nf4" or name == "solo"]
-    if not workloads:
-        return
-    rows = list(HEADER)
-    with contextlib.ExitStack() as servers:
-        flags = [] if format == _PLAIN else [f"--quantize={format}"]
-        server = servers.enter_context(tokenloom_server.serve(given.model, *flags))
-        contenders = [ours := server.contender(folder)]
-        if format == "nf4":
-            plain = servers.enter_context(tokenloom_server.serve(given.model))
-            contenders.append(plain.contender(folder, f"tokenloom, {_PLAIN}"))
-        if "llama.cpp" in given.peers and _FORMATS[format]:
-            contenders += LlamaCpp(folder, threads, given.cache).contenders(_FORMATS[format])
-        if "transformers" in given.peers and format in (_PLAIN, "nf4"):
-            contenders += transformers_peer.contenders(folder, threads, nf4=format == "nf4")
-        for name in workloads:
-            print(format, name, file=sys.stderr)
-            workload = WORKLOADS[name]
-            rows += table_rows(name, measure(contenders, workload, given.repeats, workload.quarter), ours)
-        memory = server.peak_memory() if sys.platform == "linux" else {}
-    peaks = (f"Peak resident memory of the {role}: {peak / 1e6:.0f} MB" for role, peak in memory.items())
-    print(f"{given.model}, {format}, on {threads} cores of {cpu_name()}\n", *rows, "", *peaks, "", sep="\n", flush=True)
+def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
+    """The rows, and what failed. One failure does not cost the others."""
+    threads, measured, failures = usable_threads(), [], []
+    machine = f"{threads} cores of {cpu_name()}"
+    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
+    trials = Trials(given.cache / "trials.json" if given.scale == 1 else None, given.retune)
+    kept = {(row.model, row.format, row.workload) for row in load_rows(given.results) if given.missing}
+    for model, format in itertools.product(given.models, given.formats):
+        folder = folder_of(model, given.cache)
+        subject, weights = (
+            Subject(REAL.get(model, str(folder)), folder, format, threads, given.cache),
+            count_weights(folder),
+        )
+        vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+        material = Material(vocab_size, functools.cache(functools.partial(copy_prompts, folder)))
+        # Room to load one more engine in float32, with its cache.
+        with contextlib.closing(Stable(headroom=8 * weights + (4 << 30))) as stable:
+            bench = Bench(subject, material, stable, tuple(given.peers), given.repeats, given.scale)
+            for workload in given.workloads:
+                if (model, format, workload) in kept or not report.applies(model == RANDOM, format, workload):
+                    continue
+                if given.prepare:
+                    rows.setups(bench, workload)
+                    continue
+                print(name := f"{model}, {format}, {workload}", file=sys.stderr, flush=True)
+                began = time.monotonic()
+                try:
+                    row = rows.measure(Row(model, format, workload, machine, commit, weights), bench, trials)
+                except (RuntimeError, OSError, TokenloomError) as error:
+                    failures.append(f"{name} failed: {error}")
+                    print(failures[-1], file=sys.stderr)
+                    continue
+                print(f"  that took {time.monotonic() - began:.0f} s", file=sys.stderr)
+                if row.entries:
+                    measured.append(row)
+                    if given.scale == 1:
+                        row.save(given.results)
+    return measured, failures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--formats", nargs="+", choices=_FORMATS, default=list(_FORMATS), help="nf4 runs solo alone")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cache", type=Path, default=CACHE, help="where llama.cpp and its weights are built")
-    given = parser.parse_args()
-    folder = model_folder(given.model)
-    for format in given.formats:
-        _compare(format, given, folder, usable_threads())
+    given = _parse()
+    if given.render:
+        return report.write_page(load_rows(given.results))
+    measured, failures = _measure(given)
+    print(report.tables(measured))
+    sys.exit("\n".join(failures) or 0)
 
 
 main()

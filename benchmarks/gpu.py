@@ -7,13 +7,13 @@ import random
 import statistics
 import sys
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks import transformers_peer
+from benchmarks.costs import BITS, Costs
 from benchmarks.turns import HEADER, measure, table_rows
 from benchmarks.workloads import Contender, Workload
 from tokenloom.errors import StartupError
@@ -23,53 +23,12 @@ from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.engine import Engine
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe
-from tokenloom_worker.models.spec import ModelSpec
-from tokenloom_worker.ops.interface import CacheKind
-from tokenloom_worker.ops.timing import Ceilings, measure_ceilings
+from tokenloom_worker.ops.timing import measure_ceilings
 from tokenloom_worker.startup import start_engine
 
 LLAMA_8B = Path(__file__).parent / "llama-3.1-8b"
 WORKLOADS = {"solo": Workload(1, 128, 128), "batch": Workload(256, 128, 128), "prefill": Workload(4, 1024, 1)}
-# The bits of a weight in the layers, and in the head where that is quantized too.
-BITS = {"int8": (8, 8), "int4": (4.5, 8), "w8a8": (8, 8), "fp8": (8,), "nf4": (4.25,), "fp4": (4.25,), "bnb-int8": (8,)}
 _keys = itertools.count()
-
-
-@dataclass(frozen=True)
-class Costs:
-    """What no engine can avoid for a model."""
-
-    spec: ModelSpec
-    itemsize: int
-    quantize: str | None = None
-    kv_cache_dtype: str = "auto"
-
-    @property
-    def token_bytes(self) -> int:
-        """In the KV cache."""
-        attention = self.spec.attention
-        head_bytes = 2 * attention.head_size * self.itemsize
-        if self.kv_cache_dtype != "auto":
-            head_bytes = CacheKind(torch.int8).head_bytes(attention.head_size)
-        return self.spec.layers * attention.kv_heads * head_bytes
-
-    def least_seconds(self, workload: Workload, ceilings: Ceilings) -> float:
-        """A step takes its operations or its bytes, whichever is slower."""
-        spec, attention = self.spec, self.spec.attention
-        outputs = (
-            2 * (attention.heads + attention.kv_heads) * attention.head_size + (2 + spec.mlp.gated) * spec.mlp.width
-        )
-        body, head = spec.layers * spec.hidden_size * outputs, spec.hidden_size * spec.vocab_size
-        body_bits, head_bits, *_ = *BITS.get(self.quantize or "", ()), 8 * self.itemsize, 8 * self.itemsize
-
-        def step(queries: int, keys: int) -> float:
-            pairs = queries * (2 * keys - queries + 1) // 2
-            operations = 2 * (queries * body + head) + 4 * pairs * spec.layers * attention.heads * attention.head_size
-            nbytes = (body * body_bits + head * head_bits) / 8 + workload.requests * keys * self.token_bytes
-            return max(workload.requests * operations / ceilings.arithmetic, nbytes / ceilings.bandwidth)
-
-        prompt = workload.input_tokens
-        return step(prompt, prompt) + sum(step(1, prompt + index) for index in range(1, workload.output_tokens))
 
 
 def _seconds(engine: Engine, workload: Workload) -> float:

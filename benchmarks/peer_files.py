@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenloom_worker.calibration.output import TOKENIZER_FILES
@@ -13,11 +14,21 @@ from tokenloom_worker.weights.source import open_source
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tokenloom/peers"
 
 
-def run(*command: object) -> str:
-    result = subprocess.run([str(part) for part in command], capture_output=True, text=True)
+def run(*command: object, **variables: str) -> str:
+    result = subprocess.run([str(part) for part in command], capture_output=True, text=True, env=os.environ | variables)
     if result.returncode:
-        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
     return result.stdout
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """Has `make` write the file or folder, unless an earlier run finished it."""
+    if not path.exists():
+        print(f"making {path}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(unfinished := path.with_name(f"{path.name}.partial"))
+        unfinished.rename(path)
+    return path
 
 
 def pip_download(cache: Path, *arguments: str) -> None:
@@ -38,7 +49,3 @@ def model_folder(model: str) -> Path:
 def count_weights(folder: Path) -> int:
     files = find_weight_files(open_source(str(folder)), None)
     return sum(math.prod(outline.shape) for file in files for outline in file.outlines().values())
-
-
-def width(nbytes: float, folder: Path) -> str:
-    return f"{nbytes / count_weights(folder):.3f} bytes a weight"

@@ -17,11 +17,11 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from benchmarks.llama_cpp_peer import LlamaCpp
+from benchmarks.engines.llama_cpp_build import LlamaCpp
 from benchmarks.peer_files import CACHE, count_weights, model_folder, pip_download
 from tokenloom.options import EngineOptions
 from tokenloom_worker.calibration.options import QuantizeOptions
-from tokenloom_worker.calibration.quality import compare
+from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.quantize import quantize
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window
@@ -77,35 +77,48 @@ def _calibrated(scheme: str, base: EngineOptions, given: argparse.Namespace, scr
     return str(out)
 
 
+class Judge:
+    """Holds the scored tokens, and a model's logits for them in float32."""
+
+    def __init__(self, folder: Path, cache: Path, device: str = "cpu", scale: float = 1) -> None:
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # Past the greetings, which are much the same every year.
+        texts = (text[text.index("\n\n", 2000) :].lstrip() for text in _addresses(_SCORED, cache))
+        self.windows = [tuple(tokenizer.encode(text).ids[: max(2, int(_WINDOW * scale))]) for text in texts]
+        self.targets = torch.tensor([token for window in self.windows for token in window[1:]])
+        self.base = EngineOptions(model=str(folder), device=device, max_model_len=_WINDOW)
+        self.nbytes, pieces = self.ours(dtype="float32")
+        self.original = torch.cat([piece.cpu() for piece in pieces])
+
+    def ours(self, **options: Any) -> tuple[int, Iterator[Tensor]]:
+        return _ours(replace(self.base, **options), self.windows)
+
+    def score(self, logits: Iterable[Tensor]) -> Quality:
+        return compare(self.original.split(64), torch.cat([piece.cpu() for piece in logits]).split(64), self.targets)
+
+
 def _table(model: str, given: argparse.Namespace, scratch: Path) -> None:
     folder = model_folder(model)
-    tokenizer, weights = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), count_weights(folder)
-    # Past the greetings, which are much the same every year.
-    texts = (text[text.index("\n\n", 2000) :].lstrip() for text in _addresses(_SCORED, given.cache))
-    windows = [tuple(tokenizer.encode(text).ids[:_WINDOW]) for text in texts]
-    targets = torch.tensor([token for window in windows for token in window[1:]])
-    base = EngineOptions(model=str(folder), device=given.device, max_model_len=_WINDOW)
-    nbytes, pieces = _ours(replace(base, dtype="float32"), windows)
-    original = torch.cat([piece.cpu() for piece in pieces])
+    judge, weights = Judge(folder, given.cache, given.device), count_weights(folder)
 
     def show(name: str, nbytes: int, logits: Iterable[Tensor]) -> None:
-        found = compare(original.split(64), torch.cat([piece.cpu() for piece in logits]).split(64), targets)
+        found = judge.score(logits)
         size, change = f"{nbytes / 1e6:.1f} | {nbytes / weights:.3f}", f"{found.change:+.2%} ± {found.error:.2%}"
         scores = f"{found.perplexity:.3f} | {change} | {found.divergence:.4f} | {found.agreement:.1%}"
         print(f"| {name} | {size} | {scores} |", flush=True)
 
-    print(f"\n{model}, {len(targets)} scored tokens\n\n{_HEADER}")
-    show("float32", nbytes, [original])
+    print(f"\n{model}, {len(judge.targets)} scored tokens\n\n{_HEADER}")
+    show("float32", judge.nbytes, [judge.original])
     for name in given.rows:
         if name in _LOADED:
-            show(name, *_ours(replace(base, **_LOADED[name]), windows))
+            show(name, *judge.ours(**_LOADED[name]))
         elif name in _PEER:
             peer = LlamaCpp(folder, usable_threads(), given.cache)
-            show(f"llama.cpp {name}", peer.nbytes(name), peer.logits(name, windows))
+            show(f"llama.cpp {name}", peer.nbytes(name), peer.logits(name, judge.windows))
         else:
             scheme, cache = _CALIBRATED[name]
-            written = _calibrated(scheme, base, given, scratch)
-            show(name, *_ours(replace(base, model=written, kv_cache_dtype=cache), windows))
+            written = _calibrated(scheme, judge.base, given, scratch)
+            show(name, *judge.ours(model=written, kv_cache_dtype=cache))
 
 
 def main() -> None:

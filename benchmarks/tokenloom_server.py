@@ -1,4 +1,4 @@
-"""tokenloom on its default flags but those given, timed from a client through router and worker."""
+"""Runs `tokenloom serve` on its default flags but those given."""
 
 import contextlib
 import http.client
@@ -11,15 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.peer_files import width
-from benchmarks.workloads import Contender, Workload
 from tokenloom.cli.serve import free_ports
 from tokenloom.client import Client
 from tokenloom.errors import UnavailableError
-from tokenloom.load import drive, random_prompts
 from tokenloom.v1.inference_pb2 import Model
 
 
@@ -31,11 +27,6 @@ class Server:
     weight_bytes: float
     http_port: int
 
-    def contender(self, folder: Path, engine: str = "tokenloom") -> Contender:
-        model = self.model
-        settings = (model.quantization or model.dtype, width(self.weight_bytes, folder), model.workers[0].kernels)
-        return Contender(engine, ", ".join(settings), self._seconds)
-
     def peak_memory(self) -> dict[str, int]:
         """The most bytes that were ever resident, by role. Linux only."""
         peaks = {}
@@ -43,10 +34,6 @@ class Server:
             status = dict(line.split(":", 1) for line in Path(f"/proc/{child.pid}/status").read_text().splitlines())
             peaks["router" if "router" in child.cmdline() else "worker"] = int(status["VmHWM"].split()[0]) * 1024
         return peaks
-
-    def _seconds(self, workload: Workload) -> float:
-        prompts = random_prompts(workload.requests, workload.input_tokens, self.model.vocab_size)
-        return uvloop.run(drive(self.address, prompts, workload.output_tokens, workload.requests)).seconds
 
 
 @contextlib.contextmanager
@@ -60,7 +47,7 @@ def serve(model: str, *flags: str) -> Iterator[Server]:
             while not models:
                 if process.poll() is not None:
                     raise SystemExit("tokenloom did not start")
-                time.sleep(0.5)
+                time.sleep(0.1)
                 with contextlib.suppress(UnavailableError), Client(address) as client:
                     models = client.list_models()
             yield Server(address, models[0], psutil.Process(process.pid), _weight_bytes(http_port), http_port)

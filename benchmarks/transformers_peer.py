@@ -2,33 +2,13 @@
 
 import time
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.peer_files import width
 from benchmarks.workloads import Contender, Workload
-
-
-def contenders(folder: Path, threads: int, nf4: bool = False) -> list[Contender]:
-    torch.set_num_threads(threads)
-    found = []
-    for dtype in ("float32", "bfloat16"):
-        # Double quantization would only add to its work.
-        bits = nf4 and transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-        options: dict[str, Any] = {"quantization_config": bits, "device_map": "cpu"} if bits else {}
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
-        size = width(sum({each.data_ptr(): each.nbytes for each in model.state_dict().values()}.values()), folder)
-        kind = f"NF4 by bitsandbytes {metadata.version('bitsandbytes')} in {dtype}" if nf4 else dtype
-        found.append(
-            Contender("transformers", f"{kind}, {size}, {transformers.__version__}", partial(generation_seconds, model))
-        )
-    return found
 
 
 def dummy_contenders(folder: Path, place: torch.device, compiled: bool) -> list[Contender]:

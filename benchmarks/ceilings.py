@@ -1,0 +1,43 @@
+"""This CPU's measured bandwidth and arithmetic rate, and the most that they allow a workload."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from benchmarks.costs import Costs
+from benchmarks.engines.interface import Subject, Traffic
+from benchmarks.peer_files import made, run
+from benchmarks.traffic import DECODE_RATE, PROMPT_RATE, RATE, Figures
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import describe
+from tokenloom_worker.ops.cpu.limits import cpu_name
+from tokenloom_worker.ops.timing import Ceilings
+
+_SOURCE = Path(__file__).with_suffix(".cpp")
+
+
+def costs_of(subject: Subject) -> Costs:
+    spec, _ = describe(Config(json.loads((subject.folder / "config.json").read_text())))
+    return Costs(spec, 2, None if subject.format == "16-bit" else subject.format)
+
+
+def measure_ceilings(subject: Subject, traffic: Traffic) -> Figures:
+    """The machine's two rates, and the ceiling of each figure."""
+    build = (os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread")
+    name = hashlib.sha256(_SOURCE.read_bytes() + cpu_name().encode()).hexdigest()[:12]
+    program = made(subject.cache / f"ceilings-{name}", lambda out: run(*build, _SOURCE, "-o", out))
+    costs = costs_of(subject)
+    bandwidth, floats, halves, eights, fours = map(
+        float, run(program, subject.threads, int(costs.step_bytes(0))).split()
+    )
+    arithmetic = {"int8": eights, "int4": fours}.get(subject.format, halves)
+    prompts, decoding = costs.least_phases(traffic, Ceilings(bandwidth, arithmetic), floats)
+    answered = sum(traffic.lengths)
+    return {
+        "bandwidth": bandwidth,
+        "arithmetic": arithmetic,
+        RATE: answered / (prompts + decoding),
+        PROMPT_RATE: sum(map(len, traffic.prompts)) / prompts,
+        DECODE_RATE: (answered - len(traffic.lengths)) / decoding if decoding else 0,
+    }

@@ -1,0 +1,1 @@
+"""The engines that `scripts/benchmark` times, each behind the same small interface."""

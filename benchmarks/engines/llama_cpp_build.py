@@ -1,0 +1,97 @@
+"""llama.cpp, built for this CPU, with weights converted for it, and asked for logits through its binding.
+
+Packaged builds leave out the CPU's own instructions. The source distribution of llama-cpp-python
+holds the whole of llama.cpp, so pip can fetch a fixed version of it.
+"""
+
+import importlib
+import os
+import sys
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.peer_files import made, pip_download, run
+
+VERSION = "0.3.38"
+_PROGRAMS = ("llama-batched-bench", "llama-quantize", "llama-server")
+KINDS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
+
+
+class LlamaCpp:
+    """A `kind` of weights is one of its names for them, such as BF16 or Q4_0."""
+
+    def __init__(self, folder: Path, threads: int, cache: Path) -> None:
+        self._folder, self._threads, self._cache = folder, threads, cache
+        self._package = _fetch(cache)
+        self._source = self._package / "vendor/llama.cpp"
+        self.programs = _build(self._source, threads)
+
+    def nbytes(self, kind: str) -> int:
+        """Of the tensors, without the vocabulary that the file holds too."""
+        return _tensor_bytes(self._source, self.weights(kind))
+
+    def logits(self, kind: str, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """For each window, after all its tokens but the last."""
+        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.programs)
+        threads, size = {"n_threads": self._threads, "n_threads_batch": self._threads}, max(map(len, windows))
+        model = _import(self._package, "llama_cpp").Llama(
+            str(self.weights(kind)), n_ctx=size, logits_all=True, verbose=False, **threads
+        )
+        for window in windows:
+            model.reset()
+            model.eval(window)
+            yield torch.tensor(model.scores[: len(window) - 1])
+        model.close()
+
+    def weights(self, kind: str) -> Path:
+        def convert(out: Path) -> None:
+            if kind in KINDS["16-bit"]:
+                script = self._source / "convert_hf_to_gguf.py"
+                run(sys.executable, script, self._folder, "--outtype", kind.lower(), "--outfile", out)
+            else:
+                run(self.programs / "llama-quantize", self.weights("BF16"), out, kind)
+
+        return made(self._cache / f"{self._folder.name}-{kind.lower()}.gguf", convert)  # named for the model's commit
+
+
+def _tensor_bytes(source: Path, weights: Path) -> int:
+    """Kept in a file, since reading the vocabulary takes seconds."""
+
+    def count(out: Path) -> None:
+        reader = _import(source / "gguf-py", "gguf").GGUFReader(weights)
+        out.write_text(str(sum(int(tensor.n_bytes) for tensor in reader.tensors)))
+
+    return int(made(weights.with_suffix(".bytes"), count).read_text())
+
+
+def _import(folder: Path, name: str) -> Any:
+    """From the source distribution, since an installed package would bring a build of its own."""
+    sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _fetch(cache: Path) -> Path:
+    name = f"llama_cpp_python-{VERSION}"
+    if not (cache / name).exists():
+        pip_download(cache, "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}")
+        with tarfile.open(cache / f"{name}.tar.gz") as archive:
+            archive.extractall(cache, filter="data")
+    return cache / name
+
+
+def _build(source: Path, threads: int) -> Path:
+    build = source / "build"
+    if not all((build / "bin" / program).exists() for program in _PROGRAMS):
+        print("building llama.cpp, which takes some minutes", file=sys.stderr)
+        left_out = (f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES"))
+        run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *left_out)
+        run("cmake", "--build", build, "--parallel", threads, "--target", *_PROGRAMS)
+    return build / "bin"

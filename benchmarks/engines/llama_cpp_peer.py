@@ -1,0 +1,124 @@
+"""llama.cpp: `llama-batched-bench` where it can run a workload, as it pays for no server, and else `llama-server`."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from benchmarks.engines.interface import Answer, Demands, Setup, Subject, Traffic
+from benchmarks.engines.llama_cpp_build import KINDS, VERSION, LlamaCpp
+from benchmarks.peer_files import run
+from tokenloom.cli.serve import free_ports
+
+_LOOKUPS = {
+    "prompt lookup": ["--spec-type", "ngram-simple"],
+    "short prompt lookup": [
+        "--spec-type",
+        "ngram-simple",
+        "--spec-ngram-simple-size-n",
+        "3",
+        "--spec-ngram-simple-size-m",
+        "8",
+    ],
+}
+
+
+def setups(subject: Subject, demands: Demands) -> list[Setup]:
+    found = []
+    for kind in KINDS.get(subject.format, ()):
+        build = LlamaCpp(subject.folder, subject.threads, subject.cache)
+        model, nbytes = ("-m", build.weights(kind), "-t", subject.threads, "-tb", subject.threads), build.nbytes(kind)
+        for flash in ("on", "off"):
+            flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
+            setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
+            if demands.rectangular:
+                bench = _Bench((build.programs / "llama-batched-bench", *flags), nbytes)
+                found.append(setup(name, partial(contextlib.nullcontext, bench)))
+                continue
+            slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
+            server = (
+                build.programs / "llama-server",
+                *flags,
+                *slots,
+                *(() if demands.shares_prefixes else ("-cram", 0)),
+            )
+            name += f", server with {demands.in_flight} slot{'s' * (demands.in_flight > 1)}"
+            for lookup, more in {"": (), **(_LOOKUPS if demands.copies else {})}.items():
+                start = partial(_serve, (*server, *more), nbytes, demands.shares_prefixes)
+                found.append(setup(f"{name}, {lookup}".removesuffix(", "), start))
+    return found
+
+
+@dataclass
+class _Bench:
+    command: Sequence[object]
+    weight_bytes: float
+
+    def run(self, traffic: Traffic) -> list[Answer]:
+        """It warms up and draws its own prompts, and times them and the decoding as two wholes."""
+        requests, prompt, length = len(traffic.prompts), len(traffic.prompts[0]), traffic.lengths[0]
+        shape = ("-npp", prompt, "-ntg", length - 1, "-npl", requests)  # the prompt's own pass yields the first token
+        output = run(*self.command, *shape, "-c", requests * (prompt + length + 16), "--output-format", "jsonl")
+        if not output.strip():
+            raise RuntimeError("llama-batched-bench skipped the workload")
+        # With no decoding the tool prints a speed of `nan`, which is not JSON.
+        times = json.loads(output.replace("-nan", "NaN").replace("nan", "NaN"))
+        return [Answer(0, np.linspace(times["t_pp"], times["t"], length).tolist()) for _ in range(requests)]
+
+
+@dataclass
+class _Server:
+    port: int
+    weight_bytes: float
+    caches: bool
+
+    def run(self, traffic: Traffic) -> list[Answer]:
+        with ThreadPoolExecutor(traffic.in_flight) as pool:
+            return list(pool.map(self._ask, traffic.prompts, traffic.lengths))
+
+    def ready(self) -> bool:
+        with contextlib.suppress(OSError), self._connect() as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False
+
+    def _connect(self) -> contextlib.closing[http.client.HTTPConnection]:
+        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port))
+
+    def _ask(self, prompt: Sequence[int], length: int) -> Answer:
+        greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
+        request = {"prompt": prompt, "n_predict": length, "stream": True, "cache_prompt": self.caches, **greedy}
+        answer = Answer(time.perf_counter())
+        with self._connect() as connection:
+            connection.request("POST", "/completion", json.dumps(request))
+            if (response := connection.getresponse()).status != 200:
+                raise RuntimeError(f"llama-server answered {response.read().decode()}")
+            for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):
+                if "error" in event:
+                    raise RuntimeError(f"llama-server answered {event}")
+                answer.tokens += [time.perf_counter()] * (event["tokens_predicted"] - len(answer.tokens))
+                if event["stop"]:
+                    answer.cached = event["timings"]["cache_n"]
+        return answer
+
+
+@contextlib.contextmanager
+def _serve(command: Sequence[object], weight_bytes: float, caches: bool) -> Iterator[_Server]:
+    server = _Server(free_ports(1)[0], weight_bytes, caches)
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(server.port), "--no-webui", "--log-disable"]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not server.ready():
+                if process.poll() is not None:
+                    raise RuntimeError(f"{' '.join(arguments)} ended with status {process.returncode}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()

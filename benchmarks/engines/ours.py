@@ -1,0 +1,67 @@
+"""tokenloom, timed from a streaming client through router and worker."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from benchmarks.engines.interface import Answer, Setup, Subject, Traffic
+from benchmarks.tokenloom_server import serve
+from tokenloom.client import AsyncClient
+from tokenloom.options import EngineOptions
+
+OURS, SPECULATING = "tokenloom", "tokenloom, ngram"
+PLAIN: dict[str, Any] = {each.name: "off" for each in fields(EngineOptions) if each.name == "speculate"}
+
+
+def setup(subject: Subject, speculate: bool = False) -> Setup:
+    flags = [] if subject.format == "16-bit" else [f"--quantize={subject.format}"]
+    if speculate or PLAIN:
+        flags.append(f"--speculate={'ngram' if speculate else 'off'}")
+    return Setup(SPECULATING if speculate else OURS, "", " ".join(flags), partial(_start, str(subject.folder), flags))
+
+
+async def ask(
+    client: AsyncClient, prompt: Sequence[int], length: int, salt: str, progress: Callable[[Answer], None] | None = None
+) -> Answer:
+    answer = Answer(time.perf_counter())
+    async for response in client.stream(
+        prompt_token_ids=prompt, max_tokens=length, temperature=0, ignore_eos=True, cache_salt=salt
+    ):
+        answer.tokens += [time.perf_counter()] * sum(len(choice.token_ids) for choice in response.choices)
+        if progress:
+            progress(answer)
+    answer.cached = response.usage.cached_tokens
+    return answer
+
+
+@dataclass
+class Served:
+    address: str
+    weight_bytes: float
+
+    def run(self, traffic: Traffic) -> list[Answer]:
+        return uvloop.run(self._run(traffic))
+
+    async def _run(self, traffic: Traffic) -> list[Answer]:
+        places, salt = asyncio.Semaphore(traffic.in_flight), uuid.uuid4().hex  # so that no earlier run's cache helps
+
+        async def in_turn(prompt: Sequence[int], length: int) -> Answer:
+            async with places:
+                return await ask(client, prompt, length, salt)
+
+        async with AsyncClient(self.address) as client:
+            await client.list_models()  # connects
+            return await asyncio.gather(*map(in_turn, traffic.prompts, traffic.lengths))
+
+
+@contextlib.contextmanager
+def _start(model: str, flags: Sequence[str]) -> Iterator[Served]:
+    with serve(model, *flags, "--log-level=warning") as server:
+        yield Served(server.address, server.weight_bytes)

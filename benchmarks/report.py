@@ -1,0 +1,166 @@
+"""Turns rows into Markdown, and writes that into the docs."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks.engines.ours import OURS
+from benchmarks.models import MODELS, RANDOM
+from benchmarks.results import Entry, Row
+from benchmarks.rows import WORKLOADS
+from benchmarks.traffic import JOBS
+from benchmarks.verdicts import Race, duration, findings, races
+
+FORMATS = ("16-bit", "int8", "int4")
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+_BEGIN, _END = "<!-- `scripts/benchmark --render` writes from here -->", "<!-- to here -->"
+_VERDICTS = {True: "met", False: "**missed**", None: ""}
+
+
+def applies(random_weights: bool, format: str, workload: str) -> bool:
+    if workload == "quality":
+        return format != "16-bit" and not random_weights
+    return workload == "solo" if format == "nf4" else not (random_weights and workload == "copy")
+
+
+def tables(rows: Sequence[Row]) -> str:
+    rows = sorted(rows, key=_order)
+    contested = [race for row in rows for race in races(row)]
+    sections = {
+        "Against the fastest peer": _table(
+            "model|weights|workload|tokenloom:|fastest peer|its tokens/s:|ratio:|target|of the ceiling:",
+            map(_race_cells, contested),
+        ),
+        "Where tokenloom loses": _losses(rows),
+        "Other targets": _table(
+            "model|weights|what|measured|target",
+            (
+                (row.model, row.format, each.subject, each.measured, f"{each.target}: {_VERDICTS[each.met]}")
+                for row in rows
+                for each in findings(row)
+            ),
+        ),
+        "Size and quality": _table(
+            "model|weights|engine|bytes a weight:|perplexity against float32:|KL:",
+            (
+                (row.model, row.format, engine, _width(row, entry), *_quality(entry))
+                for row in rows
+                if row.workload == "quality"
+                for engine, entry in row.entries.items()
+            ),
+        ),
+        "Ceilings": _table("model|weights|read GB/s:|G operations/s:", _ceilings(rows)),
+        "Every engine": _table(
+            "row|engine|figures, with range and repeats|bytes a weight:|best settings",
+            (cells for row in rows if row.workload in JOBS for cells in _details(row)),
+        ),
+    }
+    return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items() if body)
+
+
+def write_page(rows: Sequence[Row], page: Path = PAGE) -> None:
+    if not rows:
+        raise SystemExit("there are no rows to render; run scripts/benchmark first")
+    rows, picture = sorted(rows, key=_order), page.with_suffix(".svg")
+    versions = {name: entry.version for row in rows for name, entry in row.entries.items() if entry.version}
+    opening = f"On {' and '.join(sorted({row.machine for row in rows}))}."
+    if versions:
+        opening += f" The peers are {', '.join(f'{name} {version}' for name, version in sorted(versions.items()))}."
+    parts = [opening, tables(rows)]
+    if bars := [
+        (f"{race.row.model}, {race.row.format}, {_workload(race)}", race.lead, race.target, race.peer)
+        for row in rows
+        for race in races(row)
+        if race.lead and race.peer
+    ]:
+        picture.write_text(chart.draw(bars))
+        parts.insert(1, f"![tokenloom's speed over the fastest peer's, for each row]({picture.name})")
+    if missing := _table("model|weights|rows", _missing(rows)):
+        parts.append(f"### Not measured\n\n{missing}")
+    text = page.read_text()
+    page.write_text("\n\n".join([text[: text.index(_BEGIN)] + _BEGIN, *parts, text[text.index(_END) :]]))
+
+
+def _order(row: Row) -> list[int]:
+    places = ((MODELS, row.model), (FORMATS, row.format), (WORKLOADS, row.workload))
+    return [known.index(name) if name in known else len(known) for known, name in places]
+
+
+def _table(header: str, lines: Iterable[Sequence[str]]) -> str:
+    """A colon after a heading aligns its column to the right. A table without lines is left out."""
+    names, body = header.split("|"), [f"| {' | '.join(cells)} |" for cells in lines]
+    rule = "|".join("--:" if name.endswith(":") else "---" for name in names)
+    return "\n".join([f"| {' | '.join(name.rstrip(':') for name in names)} |", f"|{rule}|", *body]) if body else ""
+
+
+def _workload(race: Race) -> str:
+    name = race.row.workload
+    return (
+        f"{name}, {race.figure.split()[0]}" if len(JOBS[name].judged) > 1 else name + ", ngram" * (race.engine != OURS)
+    )
+
+
+def _race_cells(race: Race) -> Sequence[str]:
+    row, peer = race.row, race.peer
+    own, theirs = (f"{row.entries[name].median(race.figure):,.1f}" if name else "" for name in (race.engine, peer))
+    lead, share = f"{race.lead:.2f}x" if race.lead else "", f"{race.share:.0%}" if race.share else ""
+    target = f"{race.target}x: {_VERDICTS[race.met]}" if race.met is not None else ""
+    return row.model, row.format, _workload(race), own, peer or "none run", theirs, lead, target, share
+
+
+def _losses(rows: Sequence[Row]) -> str:
+    """Every figure that a peer has too, times included."""
+    lines, compared = [], False
+    for row in (row for row in rows if races(row)):
+        own = row.entries[races(row)[0].engine]
+        for figure in (figure for figure in own.figures if figure != "cold first token"):
+            sign = 1 if figure.endswith(("/s", "rate")) else -1
+            peers = {name: it for name, it in row.entries.items() if not name.startswith(OURS) and figure in it.figures}
+            compared |= bool(peers)
+            best = max(peers, key=lambda name: sign * peers[name].median(figure), default=None)
+            if best and sign * peers[best].median(figure) > sign * own.median(figure):
+                values = (_value(figure, entry.median(figure)) for entry in (own, peers[best]))
+                lines.append((f"{row.model}, {row.format}, {row.workload}", figure, best, *values))
+    return _table("row|figure|to|tokenloom:|the peer:", lines) or "In none of the measured rows." * compared
+
+
+def _value(figure: str, value: float) -> str:
+    return f"{value:,.1f}" if figure.endswith("/s") else f"{value:.1%}" if figure.endswith("rate") else duration(value)
+
+
+def _width(row: Row, entry: Entry) -> str:
+    return f"{entry.weight_bytes / row.weights:.3f}"
+
+
+def _quality(entry: Entry) -> tuple[str, str]:
+    return f"{entry.median('perplexity change'):+.2%}", f"{entry.median('KL'):.4f}"
+
+
+def _ceilings(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
+    for names, group in itertools.groupby((row for row in rows if row.ceilings), lambda row: (row.model, row.format)):
+        rates = zip(*((row.ceilings["bandwidth"], row.ceilings["arithmetic"]) for row in group), strict=True)
+        spans = (dict.fromkeys(f"{rate / 1e9:,.0f}" for rate in (min(each), max(each))) for each in rates)
+        yield *names, *(" to ".join(span) for span in spans)
+
+
+def _details(row: Row) -> Iterator[Sequence[str]]:
+    name = f"{row.model}, {row.format}, {row.workload}"
+    for engine, entry in row.entries.items():
+        figures = []
+        for figure, values in entry.figures.items():
+            if not figure.endswith("growth"):
+                spread = f"{min(values):,.1f} to {max(values):,.1f}, {len(values)}" if len(values) > 1 else "once"
+                median = _value(figure, entry.median(figure))
+                figures.append(f"{median} {figure} ({spread})" if figure.endswith("/s") else f"{figure} {median}")
+        yield name, engine, "; ".join(figures), _width(row, entry), entry.settings
+        name = ""
+    yield from (("", engine, reason.replace("|", " "), "", "") for engine, reason in row.left_out.items())
+
+
+def _missing(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
+    have = {(row.model, row.format, row.workload) for row in rows}
+    for model, format in itertools.product(MODELS, FORMATS):
+        wanted = [name for name in WORKLOADS if applies(model == RANDOM, format, name)]
+        if absent := [name for name in wanted if (model, format, name) not in have]:
+            yield model, format, "all" if absent == wanted else ", ".join(absent)
