@@ -149,7 +149,7 @@ class _KernelClock:
         """The median seconds of a step that decodes every request: in the kernels, and in all."""
         for prompt, length in zip(traffic.prompts, traffic.lengths, strict=True):
             self._engine.add(next(self._keys), TokenRequest(prompt, Sampling(max_tokens=length, temperature=0)))
-        kernels, wholes = [], []
+        kernels, wholes = list[float](), list[float]()
         while True:
             self._spent, began = 0.0, time.perf_counter()
             if (events := self._engine.step()) is None:

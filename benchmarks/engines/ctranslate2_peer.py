@@ -26,7 +26,7 @@ class Peer:
         return [answer for wave in traffic.waves() for answer in self._batch(wave)]
 
     def logits(self, window: Sequence[int]) -> np.ndarray:
-        return np.array(self._generator.forward_batch([list(window)]))[0]
+        return np.array(self._generator.forward_batch([list(window)])).reshape(len(window), -1)
 
     def _batch(self, wave: Traffic) -> list[Answer]:
         prompts = [[self._vocabulary[token] for token in prompt] for prompt in wave.prompts]

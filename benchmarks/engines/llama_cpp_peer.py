@@ -39,8 +39,7 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
             flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
             setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
             if demands.rectangular:
-                bench = _Bench((build.programs / "llama-batched-bench", *flags), nbytes)
-                found.append(setup(name, partial(contextlib.nullcontext, bench)))
+                found.append(setup(name, partial(_Bench, (build.programs / "llama-batched-bench", *flags), nbytes)))
                 continue
             slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
             server = (
@@ -57,9 +56,12 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
 
 
 @dataclass
-class _Bench:
+class _Bench(contextlib.AbstractContextManager["_Bench"]):
     command: Sequence[object]
     weight_bytes: float
+
+    def __exit__(self, *_: object) -> None:
+        """Each run is a process of its own."""
 
     def run(self, traffic: Traffic) -> list[Answer]:
         """It warms up and draws its own prompts, and times them and the decoding as two wholes."""
