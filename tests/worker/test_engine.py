@@ -33,7 +33,7 @@ def test_a_wrong_kernel_is_caught_at_start_up_and_replaced_loudly(tiny, monkeypa
         return Scores(result[0] + 0.01, *result[1:]) if op == "score" else result + (1 if op == "sample" else 0.01)
 
     monkeypatch.setattr(CpuOps, op, wrong)
-    engine = engine_for(tiny, max_batch_tokens=32)
+    engine = engine_for(tiny, max_batch_tokens=32, weight_cache=False)  # which may hold the sound op's pass
     assert (engine.fallbacks, engine.card.reproducible) == ((op,), False)
     assert any(record.levelname == "ERROR" and f"tuned {op} op failed" in record.message for record in caplog.records)
     metrics = WorkerMetrics(engine.card.name)

@@ -154,7 +154,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning_and_leaves_no_entry(star
     assert start(weight_cache_dir=str(start.model / "config.json/cache")) == expected
     monkeypatch.setattr("tokenloom_worker.weights.cache.write_tensors", fill_disk)
     assert start() == expected
-    assert {path.suffix for path in start.cache.iterdir()} == {".lock", ".peak"}
+    assert {path.suffix for path in start.cache.iterdir()} == {".lock", ".passed", ".peak"}
     assert caplog.text.count("--weight-cache-dir") == 2
 
 
@@ -188,3 +188,13 @@ def test_a_damaged_entry_is_verified_once(start, monkeypatch):
     entry.write_bytes(entry.read_bytes()[:-4] + b"oops")
     monkeypatch.setattr(MappedTensors, "verify", lambda self: verified.append(self) or verify(self))
     assert (start()[0], len(verified)) == (True, 1)
+
+
+def test_the_kernels_are_checked_until_they_pass_and_again_for_another_dtype(start, monkeypatch):
+    verdicts = [["add"], [], [], []]
+    monkeypatch.setattr("tokenloom_worker.ops.cpu.device.failing_ops", lambda *_: verdicts.pop(0))
+    left = []
+    for options in ({}, {}, {}, {"dtype": "float16"}, {"weight_cache": False}):
+        start(**options)
+        left.append(len(verdicts))
+    assert left == [3, 2, 2, 1, 0]

@@ -4,7 +4,6 @@ import logging
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,7 +23,7 @@ from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import CacheKind, Device, Traits
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.world import World
-from tokenloom_worker.weights.cache import Converted, WeightCache, default_folder
+from tokenloom_worker.weights.cache import Converted, WeightCache, cache_folder
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.delta import DeltaCheckpoint
 from tokenloom_worker.weights.dummy import DummyCheckpoint
@@ -161,9 +160,8 @@ class Weights:
         ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1 and not quantized
         ready = ready and not (options.delta_base or options.merge_adapter)
         ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
-        if not options.weight_cache or not paths or ready:
+        if (folder := cache_folder(options)) is None or not paths or ready:
             return None
-        folder = Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
         return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE, self.world.split.local_ranks)
 
 

@@ -27,6 +27,7 @@ from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.weights.cache import cache_folder
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats.coded import CodedFormat
 
@@ -115,6 +116,7 @@ def open_for(
         *(options.device, options.threads, colocated, split.local_rank, split.local_ranks),
         batch_invariant=options.batch_invariant,
         graphs=options.cuda_graphs and isinstance(model.build, TensorNames),
+        records=cache_folder(options),
     )
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
     outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))

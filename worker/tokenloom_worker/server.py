@@ -105,8 +105,11 @@ def _adopt_hub_logs() -> None:
 
 def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine:
     log.info("loading %s", options.model)
+    gc.disable()  # imports make many objects and no garbage
     from tokenloom_worker.startup import start_engine
 
+    gc.freeze()
+    gc.enable()
     with loading_progress() as progress:
         engine = start_engine(options, colocated, progress, lost)
     gc.freeze()  # a full collection over torch's objects would pause every stream for a tenth of a second

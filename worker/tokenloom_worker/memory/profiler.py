@@ -20,7 +20,7 @@ from tokenloom_worker.runner.batch import build_step
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.plan import Draw, Features, Scoring, Slice
 from tokenloom_worker.scheduling.scheduler import Limits
-from tokenloom_worker.weights.cache import default_folder
+from tokenloom_worker.weights.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -100,12 +100,11 @@ def run_largest_step(stage: Stage) -> None:
 def _record_path(rank: Rank, device: Device, limits: Limits) -> Path | None:
     """A CPU takes seconds for the step, so its figure is kept. Elsewhere the step also compiles what will serve."""
     options, model, images = rank.options, rank.model, rank.model.inputs.images
-    if not device.on_host or not options.weight_cache:
+    if not device.on_host or (folder := cache_folder(options)) is None:
         return None
     software = (torch.__version__, Path(__file__).stat().st_mtime_ns, device.name, device.kernels, device.fallbacks)
     inputs = images and (images.settings, images.max_images, images.max_pixels)
     facts = (software, model.config.values, model.share, rank.split.shards, rank.dtype, rank.outlook, limits, inputs)
-    folder = Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
     return folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.peak"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -281,6 +282,7 @@ class Claim:
     local_ranks: int = 1
     batch_invariant: bool = False
     graphs: bool = True
+    records: Path | None = None  # a folder where the device may note what need not be checked again
 
 
 class FreeMemory(Protocol):

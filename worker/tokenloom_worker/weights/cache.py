@@ -14,6 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
 from tokenloom_worker.weights.source import file_identity
@@ -31,6 +32,12 @@ class Converted:
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tokenloom/weights"
+
+
+def cache_folder(options: EngineOptions) -> Path | None:
+    if not options.weight_cache:
+        return None
+    return Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()
 
 
 @dataclass(frozen=True)

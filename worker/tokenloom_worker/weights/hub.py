@@ -63,6 +63,9 @@ class Hub:
                     raise NotCachedError(f"the download of {self.name} is incomplete, and the hub is out of reach")
                 log.warning("%s is not in the cache; going on as if %s had none", file, self.name)
             return Path(cached) if isinstance(cached, str) else None
+        # A commit never changes, so neither a file nor a recorded absence needs asking for again.
+        if (cached := self._cached(file, self._commit)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
         try:
             return self._download(file, self._commit)
         except Exception as error:
@@ -78,11 +81,11 @@ class Hub:
             hub.hf_hub_download(self.name, file, revision=revision, cache_dir=settings.folder, token=settings.token)
         )
 
-    def _cached(self, file: str) -> object:
+    def _cached(self, file: str, commit: str | None = None) -> object:
         """A path, a recorded absence, or None."""
         import huggingface_hub as hub
 
-        return hub.try_to_load_from_cache(self.name, file, self._settings.folder, self._settings.revision)
+        return hub.try_to_load_from_cache(self.name, file, self._settings.folder, commit or self._settings.revision)
 
     def _failure(self, file: str, error: Exception) -> StartupError:
         from huggingface_hub import errors

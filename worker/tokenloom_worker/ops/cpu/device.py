@@ -54,12 +54,13 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
     if kernels != _REFERENCE:
         from tokenloom_worker.ops.cpu import _native
         from tokenloom_worker.ops.cpu.ops import PANEL_OPS, CpuOps
+        from tokenloom_worker.ops.cpu.passes import unless_passed
 
         machine = _native.Machine(kernels, threads)
         rounded = machine.rounds_bf16_inputs and probe.dtype == torch.bfloat16
-        fallbacks = failing_ops(
-            CpuOps(machine), ops, Inputs(replace(probe, sizes=Sizes()), place, torch.float32), 1e-2 if rounded else 1e-4
-        )
+        inputs = Inputs(replace(probe, sizes=Sizes()), place, torch.float32)
+        check = partial(failing_ops, CpuOps(machine), ops, inputs, 1e-2 if rounded else 1e-4)
+        fallbacks = unless_passed(claim.records, (kernels, threads, inputs.probe), check)
         ops = CpuOps(machine, fallbacks)
         layout = layout if PANEL_OPS & {*fallbacks} else f"panels of {machine.panel_width}"
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
