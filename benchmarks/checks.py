@@ -143,7 +143,9 @@ class _KernelClock:
 
         _native.Program.run = timed  # type: ignore[method-assign,assignment]
         quantize = None if subject.format == "16-bit" else subject.format
-        self._engine = start_engine(EngineOptions(str(subject.folder), device="cpu", quantize=quantize, **ours.PLAIN))
+        self._engine = start_engine(
+            EngineOptions(str(subject.folder), device="cpu", quantize=quantize, speculate="off")
+        )
 
     def steps(self, traffic: Traffic) -> tuple[float, float]:
         """The median seconds of a step that decodes every request: in the kernels, and in all."""

@@ -5,25 +5,21 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import uvloop
 
 from benchmarks.engines.interface import Answer, Setup, Subject, Traffic
 from benchmarks.tokenloom_server import serve
 from tokenloom.client import AsyncClient
-from tokenloom.options import EngineOptions
 
 OURS, SPECULATING = "tokenloom", "tokenloom, ngram"
-PLAIN: dict[str, Any] = {each.name: "off" for each in fields(EngineOptions) if each.name == "speculate"}
 
 
 def setup(subject: Subject, speculate: bool = False) -> Setup:
     flags = [] if subject.format == "16-bit" else [f"--quantize={subject.format}"]
-    if speculate or PLAIN:
-        flags.append(f"--speculate={'ngram' if speculate else 'off'}")
+    flags.append(f"--speculate={'ngram' if speculate else 'off'}")
     return Setup(SPECULATING if speculate else OURS, "", " ".join(flags), partial(_start, str(subject.folder), flags))
 
 
