@@ -1,7 +1,7 @@
 """Seeded combinations of features. TOKENLOOM_TEST_COMBINATIONS=200 draws more than the default run does.
 
-Each is held to two oracles: to the bit, its requests alone and without speculation; and within rounding, one rank on the
-reference ops, which scores the same tokens as a prompt.
+Each is held to two oracles: to the bit, its requests alone and without speculation; and within rounding, one rank on
+the reference ops, which scores the same tokens as a prompt.
 """
 
 import contextlib

@@ -1,6 +1,5 @@
 """Starts plans on rank 0, and reads their results."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,10 +25,15 @@ Results = Callable[[], list[SliceResult]]  # waits for them
 _BROKEN = SliceResult(error="the model's logits are not finite; if it overflows in float16, use --dtype bfloat16")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Started:
     drawn_at: dict[int, int]  # by slice
-    results: Results
+    read: Results
+    known: list[SliceResult] | None = None
+
+    def results(self) -> list[SliceResult]:
+        self.known = self.known or self.read()
+        return self.known
 
 
 class Runner:
@@ -64,7 +68,6 @@ class Runner:
         )
         collect = self._lead(step, [slices[index] for index in order])
 
-        @functools.cache
         def results() -> list[SliceResult]:
             read = _read_results(slices, order, step.wanted, collect())
             return gather_guesses(plan.slices, read) if guessing else read
@@ -72,9 +75,9 @@ class Runner:
         drawn_at = dict(zip(order, itertools.count(stage.drawn_at(plan.number))))
         if guessing:
             drawn_at = {index: drawn_at[place] for index, place in enumerate(first_places(plan.slices))}
-        self._recent[plan.number] = _Started(drawn_at, results)
+        started = self._recent[plan.number] = _Started(drawn_at, results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
-        return results
+        return started.results
 
     def upload(self, upload: Upload) -> None:
         """It follows the plans that are under way, so their adapters may be overwritten."""
@@ -126,6 +129,8 @@ class Runner:
 def _read_results(
     slices: Sequence[Slice], order: Sequence[int], wanted: Wanted, packed: NDArray[np.int32]
 ) -> list[SliceResult]:
+    if wanted.unscored == wanted.rows == len(slices):  # the usual step: a token for each, in their order
+        return [SliceResult((token,)) if token >= 0 else _BROKEN for token in packed.tolist()]
     drawn = dict(zip(order, packed[: wanted.draws].tolist(), strict=True))
     table = packed[wanted.draws :].reshape(-1, 1 + 2 * wanted.alternatives)
     rows: Iterator[tuple[list[int], list[float]]] = zip(table.tolist(), table.view(np.float32).tolist(), strict=True)

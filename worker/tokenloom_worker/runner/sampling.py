@@ -13,6 +13,7 @@ from tokenloom_worker.ops.interface import SamplingBatch
 from tokenloom_worker.scheduling.plan import Draw
 
 _GREEDY_BELOW = 1e-5  # temperatures; dividing by less could overflow
+_NO_EDITS = (np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.bool_))
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -45,10 +46,12 @@ def build_sampling(draws: Sequence[Draw], masks: NDArray[np.int32] | None = None
                 counts.append(-1)
         starts.append(len(ids))
 
+    if not ids:
+        return SamplingBatch(np.array(settings, np.float64), np.zeros(len(starts), np.int32), *_NO_EDITS, masks)
     counted, offsets = np.array(counts, np.int32), np.zeros(len(ids), np.float32)
     if biases:
         offsets[list(biases)] = list(biases.values())
-    for draw, start, end in zip(draws, starts, starts[1:], strict=False) if ids else ():
+    for draw, start, end in zip(draws, starts, starts[1:], strict=False):
         if draw.sampling.presence_penalty or draw.sampling.frequency_penalty:
             answered = start + np.flatnonzero(counted[start:end] > 0)
             offsets[answered] -= draw.sampling.presence_penalty + draw.sampling.frequency_penalty * counted[answered]

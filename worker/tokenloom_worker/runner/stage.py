@@ -60,6 +60,9 @@ class Stage:
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
         # With images, the first stage too is given its embeddings, so that one recording or graph serves every step.
         self._received = rows(largest.tokens, spec.hidden_size) if split.stage or inputs.images else None
+        # A step's Python runs on caches that the weights have just flushed, where each view costs microseconds.
+        self._latest: tuple[Extent, tuple[ForwardBatch, Tensor]] | None = None
+        self._runs_ahead = device.queue.depth > 1
         self._drawn = self._indices.new_zeros(MAX_OUTSTANDING_PLANS * limits.max_batch_size)
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
             decoder.forward, caches=self.caches, layers=share.layers
@@ -101,7 +104,9 @@ class Stage:
         self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
         if self.adapters:
             self.adapters.assign(step.adapters)
-        batch, targets = self._view(extent)
+        if not self._latest or self._latest[0] != extent:
+            self._latest = extent, self._view(extent)
+        batch, targets = self._latest[1]
         if step.names_tokens:
             ids = batch.token_ids
             # If a draw failed, its request ends before this step is committed, so any token will do.
@@ -122,6 +127,10 @@ class Stage:
     def finish(self, step: Step, hidden: Tensor, targets: Tensor, sampling: SamplingBatch) -> Tensor:
         """Samples and scores. The result is one int32 tensor, laid out as `Wanted.result_size` says."""
         ops, wanted, adapters = self.device.ops, step.wanted, self.adapters
+        if 0 < wanted.unscored == wanted.rows == hidden.shape[0] <= self.device.logit_rows and not adapters:
+            logits = self._logits((hidden,))
+            logits = logits if logits.shape[1] == self.vocabulary else logits[:, : self.vocabulary]
+            return self._keep(step, ops.sample(logits, sampling))
         results = [targets[: wanted.draws]]
         for first in range(0, wanted.rows, self.device.logit_rows):
             end = min(first + self.device.logit_rows, wanted.rows)
@@ -137,9 +146,14 @@ class Stage:
                     logits[scored - first :], targets[scored:end].clamp(min=0), wanted.alternatives
                 )
                 results.append(torch.cat([own[:, None].view(torch.int32), ids, values.view(torch.int32)], 1).flatten())
-        at = self.drawn_at(step.number)
-        self._drawn[at : at + wanted.draws] = results[0]
+        self._keep(step, results[0])
         return torch.cat(results)
+
+    def _keep(self, step: Step, tokens: Tensor) -> Tensor:
+        if self._runs_ahead:
+            at = self.drawn_at(step.number)
+            self._drawn[at : at + step.wanted.draws] = tokens
+        return tokens
 
     def _embed(self, batch: ForwardBatch, step: Step) -> Tensor:
         def overwrite(x: Tensor) -> None:

@@ -70,14 +70,27 @@ class Recording:
         inputs = [(buffer.memory.numpy(), buffer.rows) if buffer else None for buffer in buffers]
         result = self._buffer(function(stand_ins))
 
-        def replay(given: object) -> Tensor:
+        copies: list[tuple[Any, Any]] = []  # arrays, to and from
+        latest: object = None
+
+        def bind(given: object) -> None:
+            copies.clear()
             for recorded, tensor in zip(inputs, _leaves(given), strict=True):
                 if recorded and tensor is not None:
                     (memory, rows), values = recorded, tensor.numpy()
-                    memory[: len(values)] = values
+                    copies.append((memory[: len(values)], values))
                     rows.value = len(values)
                 elif recorded or tensor is not None:
                     raise ValueError("a replay must have the same optional inputs as its recording")
+
+        def replay(given: object) -> Tensor:
+            nonlocal latest
+            if given is not latest:  # steps in a row mostly bring the same tensors, with new values
+                latest = None
+                bind(given)
+                latest = given
+            for memory, values in copies:
+                memory[...] = values
             for step in self._steps:
                 step()
             return result.in_use()

@@ -17,10 +17,13 @@ class BlockingQueue:
     depth: int = 1
 
     def upload(self, values: NDArray[np.int32], into: Tensor) -> None:
-        into.copy_(torch.from_numpy(values).to(self.place))
+        if into.is_cpu:
+            into.numpy()[:] = values  # quicker than torch's copy
+        else:
+            into.copy_(torch.from_numpy(values).to(self.place))
 
     def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
-        values = tensor.to("cpu", copy=True).numpy()
+        values = tensor.numpy().copy() if tensor.is_cpu else tensor.to("cpu").numpy()
         return lambda: values
 
     def host_rows(self, count: int, width: int) -> Sequence[Tensor]:
