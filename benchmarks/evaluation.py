@@ -67,17 +67,16 @@ def _evaluate(folder: Path, back_end: str, settings: str) -> tuple[dict[str, flo
     run_tool("lm-eval[api]==0.4.13", "lm_eval", *flags, folder=folder)
     results = json.loads(next(out.rglob("results_*.json")).read_text())["results"]
     metrics = {f"{name} {metric}": results[name][f"{metric},none"] for name in _TASKS for metric in _TASKS[name][0]}
-    lines = (line for path in sorted(out.rglob("samples_*.jsonl")) for line in path.read_text().splitlines())
-    return metrics, _flat([json.loads(line)["resps"] for line in lines])
+    answers: list[Any] = []
+    for name in _TASKS:
+        lines = next(out.rglob(f"samples_{name}_*.jsonl")).read_text().splitlines()
+        logged = _flat([json.loads(line)["resps"] for line in lines])  # all as strings
+        answers += [each if name == "generate" or each in ("True", "False") else float(each) for each in logged]
+    return metrics, answers
 
 
 def _flat(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return [item for each in value for item in _flat(each)]
-    try:
-        return [float(value)]
-    except ValueError:
-        return [value]
+    return [item for each in value for item in _flat(each)] if isinstance(value, list) else [str(value)]
 
 
 def main() -> None:

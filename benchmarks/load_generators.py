@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from benchmarks import tokenloom_server
 from benchmarks.outside_tools import run_tool
 from tokenloom.options import DEFAULT_MODEL
+from tokenloom_worker.ops.cpu.limits import usable_threads
 
 _FIGURES = {
     "output_tokens_per_second": "output tokens/s",
@@ -26,7 +28,8 @@ def _bench(server: tokenloom_server.Server, requests: int, concurrency: int, tok
 
 
 def _guidellm(server: tokenloom_server.Server, requests: int, concurrency: int, tokens: int) -> dict[str, float]:
-    """From its record of each request, so that both tools divide by the same span of time."""
+    """Its first and last round are left out: it opens connections one by one, so they run under less load."""
+    total = requests + 2 * concurrency
     with tempfile.TemporaryDirectory() as name:
         report = Path(name) / "report.json"
         run_tool(
@@ -35,16 +38,17 @@ def _guidellm(server: tokenloom_server.Server, requests: int, concurrency: int, 
             "run",
             f"--backend=kind=openai_http,target=http://127.0.0.1:{server.http_port},request_format=/v1/completions",
             f"--profile=kind=concurrent,streams={concurrency}",
-            f"--constraint=kind=max_requests,count={requests}",
+            f"--constraint=kind=max_requests,count={total}",
             f"--data=kind=synthetic_text,prompt_tokens={tokens},output_tokens={tokens}",
             f"--output=kind=json,path={report}",
             "--disable-progress",
             folder=report.parent,
         )
         done = json.loads(report.read_text())["benchmarks"][0]["requests"]["successful"]
-    if [each["output_tokens"] for each in done] != [tokens] * requests:
-        raise SystemExit(f"guidellm did not get {requests} answers of {tokens} tokens")
-    seconds = max(each["request_end_time"] for each in done) - min(each["request_start_time"] for each in done)
+    if [each["output_tokens"] for each in done] != [tokens] * total:
+        raise SystemExit(f"guidellm did not get {total} answers of {tokens} tokens")
+    done = sorted(done, key=lambda each: each["request_start_time"])[concurrency:-concurrency]
+    seconds = sum(each["request_latency"] for each in done) / concurrency
     return {
         "output_tokens_per_second": requests * tokens / seconds,
         "request_p50_ms": 1000 * statistics.median(each["request_latency"] for each in done),
@@ -55,16 +59,21 @@ def _guidellm(server: tokenloom_server.Server, requests: int, concurrency: int, 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.load_generators", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--requests", type=int, default=32)
-    parser.add_argument("--concurrency", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=128, help="in each prompt, and in each answer")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=3, help="requests for each of those at once")
+    parser.add_argument("--tokens", type=int, default=64, help="in each prompt, and in each answer")
     given = parser.parse_args()
-    with tokenloom_server.serve(given.model) as server:
+    # guidellm takes much CPU time, so it gets one process, and a core that the worker leaves alone.
+    os.environ.setdefault("GUIDELLM__MAX_WORKER_PROCESSES", "1")
+    rows = ["| at once | | tokenloom bench | guidellm | ratio |", "|--:|---|--:|--:|--:|"]
+    with tokenloom_server.serve(given.model, f"--threads={max(1, usable_threads() - 1)}") as server:
         _bench(server, 4, 4, 16)
-        ours, theirs = (tool(server, given.requests, given.concurrency, given.tokens) for tool in (_bench, _guidellm))
-    print("| | tokenloom bench | guidellm | ratio |\n|---|--:|--:|--:|")
-    for name, label in _FIGURES.items():
-        print(f"| {label} | {ours[name]:.1f} | {theirs[name]:.1f} | {theirs[name] / ours[name]:.2f} |")
+        for level in given.concurrency:
+            ours, theirs = (tool(server, given.rounds * level, level, given.tokens) for tool in (_bench, _guidellm))
+            for name, label in _FIGURES.items():
+                one, other = ours[name], theirs[name]
+                rows.append(f"| {level} | {label} | {one:.1f} | {other:.1f} | {other / one:.2f} |")
+    print(*rows, sep="\n")
 
 
 if __name__ == "__main__":

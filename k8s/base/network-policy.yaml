@@ -22,7 +22,7 @@ spec:
       ports:
         - port: http
 ---
-# Any client may call a router. Add a `from` to narrow that.
+# Any client may call a router, on gRPC or through the OpenAI routes of its HTTP port. Add a `from` to narrow that.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -106,5 +106,9 @@ def test_istios_policies_name_pods_accounts_and_ports_that_exist(manifests):
         assert manifests.selected(policy["spec"]["selector"]) == {policy["metadata"]["name"]}
     for policy in manifests.of("AuthorizationPolicy"):
         [rule], account = policy["spec"]["rules"], manifests.templates[ROUTER]["spec"]["serviceAccountName"]
+        if policy["metadata"]["name"] == ROUTER:
+            port = str(settings(manifests, ROUTER)["http_port"])
+            assert rule["to"] == [{"operation": {"ports": [port], "notPaths": ["/metrics", "/health"]}}]
+            continue
         assert rule["from"] == [{"source": {"principals": [f"*/ns/{policy['metadata']['namespace']}/sa/{account}"]}}]
         assert rule["to"] == [{"operation": {"ports": [str(settings(manifests, WORKER)["port"])]}}]

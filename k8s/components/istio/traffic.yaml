@@ -26,3 +26,12 @@ spec:
       retries:
         attempts: 2
         retryOn: connect-failure,refused-stream,unavailable
+    - match:
+        - port: 8000
+      route:
+        - destination:
+            host: tokenloom
+            port: {number: 8000}
+      retries:
+        attempts: 2
+        retryOn: connect-failure,refused-stream,503

@@ -23,3 +23,4 @@ patches:
   - target: {kind: Service, name: tokenloom}
     patch: |
       - {op: replace, path: /spec/ports/0/appProtocol, value: tls}
+      - {op: replace, path: /spec/ports/1/appProtocol, value: https}
