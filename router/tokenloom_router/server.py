@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 
-from tokenloom.kserve.v2.kserve_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
+from tokenloom.kserve.v2 import kserve_pb2
 from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
@@ -13,12 +13,13 @@ from tokenloom.serving.logs import request_log
 from tokenloom.serving.ports import stop_listening
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.transport import MAX_REQUEST_BYTES, server_options
-from tokenloom.v1 import inference_pb2, inference_pb2_grpc
+from tokenloom.v1 import inference_pb2
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.frontends.grpc import InferenceService
+from tokenloom_router.frontends.grpc_calls import add_service
 from tokenloom_router.frontends.http.app import App
 from tokenloom_router.frontends.http.listener import Listener
-from tokenloom_router.frontends.kserve import service as kserve
+from tokenloom_router.frontends.kserve.service import KServeService
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
@@ -42,11 +43,11 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     settings = [*server_options(MAX_REQUEST_BYTES), ("grpc.server_max_unrequested_time_in_server", _PENDING_SECONDS)]
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
-    name = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-    endpoints = Endpoints("router", [name, kserve.SERVICE_NAME], process, settings, metrics.registry)
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(pipeline), endpoints.server)
-    tensor_service = kserve.KServeService(pipeline, metrics, endpoints.health)
-    add_GRPCInferenceServiceServicer_to_server(tensor_service, endpoints.server)
+    own = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+    kserve = kserve_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+    endpoints = Endpoints("router", [own.full_name, kserve.full_name], process, settings, metrics.registry)
+    add_service(endpoints.server, own, InferenceService(pipeline))
+    add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
     app = App(OpenAiRoutes(pipeline).table, metrics.registry, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):

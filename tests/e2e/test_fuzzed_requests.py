@@ -230,3 +230,19 @@ def test_any_request_over_kserve_is_answered_or_refused_and_its_stream_goes_on(s
         finally:
             call.cancel()
             requests.put(None)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "tokenloom.v1.Inference/Generate",
+        "tokenloom.v1.Inference/StreamGenerate",
+        "inference.GRPCInferenceService/ModelInfer",
+        "inference.GRPCInferenceService/ModelStreamInfer",
+    ],
+)
+@pytest.mark.parametrize("data", [b"\xff\xff", b"\x1a\x01\xff"], ids=["no message", "a string that is not UTF-8"])
+def test_bytes_that_are_no_request_are_the_client_s_fault(served, path, data):
+    with grpc.insecure_channel(served.address) as channel, pytest.raises(grpc.RpcError) as raised:
+        list(channel.unary_stream(f"/{path}")(data, timeout=PATIENCE))
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -1,4 +1,4 @@
-"""What every gRPC frontend does with a call: reads its metadata, writes to it, and ends it with a status."""
+"""What every gRPC frontend does with a call: reads it and its metadata, writes to it, and ends it with a status."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,39 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 
-from tokenloom.errors import InternalError, ResourceExhaustedError, TokenloomError
+from tokenloom.errors import InternalError, InvalidArgumentError, ResourceExhaustedError, TokenloomError
 from tokenloom.request import Caller
 from tokenloom.transport import RETRY_HINT_KEY, status_details
 
 log = logging.getLogger(__name__)
+
+
+def add_service(server: Any, service: ServiceDescriptor, servicer: object) -> None:
+    """Unlike the generated code, it refuses a message that cannot be parsed as the client's fault."""
+    handlers = {method.name: _handler(method, getattr(servicer, method.name)) for method in service.methods}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    server.add_registered_method_handlers(service.full_name, handlers)
+
+
+def _handler(method: MethodDescriptor, answer: Any) -> Any:
+    parse = GetMessageClass(method.input_type).FromString
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    if method.client_streaming:  # it parses as it reads, inside `statuses`
+        return grpc.stream_stream_rpc_method_handler(answer, parse, serialize)
+
+    async def parsed(data: bytes, context: Any) -> Any:
+        try:
+            request = parse(data)
+        except DecodeError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, status_details(for_client(error)))
+        return await answer(request, context)
+
+    kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+    return kind(parsed, None, serialize)
 
 
 def caller_of(context: Any) -> Caller:
@@ -31,6 +57,8 @@ def for_client(error: Exception) -> TokenloomError:
     """An unexpected error goes to the log, since its text was not written for a client."""
     if isinstance(error, TokenloomError):
         return error
+    if isinstance(error, DecodeError):
+        return InvalidArgumentError(f"the request is not a valid message: {error}")
     log.error("a request failed", exc_info=error)
     return InternalError("the router failed; its log has the details")
 

@@ -17,7 +17,6 @@ from tokenloom_router.frontends.kserve.stream import RequestStream
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import Pipeline
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 _MOST_LISTED = 20
 
 
