@@ -134,6 +134,17 @@ def test_a_template_that_fails_gives_its_reason(template, reason):
         ChatTemplate(template, {}).render([Message("tool", "x")])
 
 
+def test_a_template_has_namespaces_and_dicts_but_no_private_names_and_no_classes():
+    def render(source):
+        return ChatTemplate(source, {}).render([])
+
+    source = "{% set n = namespace(self=1) %}{% set n.b = dict(dict.fromkeys('c'), d=n.self) %}{{ n.b }}"
+    assert render(source) == "{'c': None, 'd': 1}"
+    for source in ("{{ namespace(_a=1) }}", "{% set n = namespace() %}{% set n._a = 1 %}", "{{ dict.clear({}) }}"):
+        with pytest.raises(InvalidArgumentError, match="chat template refused"):
+            render(source)
+
+
 def test_truncation_and_padding_saved_with_a_tokenizer_are_not_applied():
     library = byte_level()
     library.enable_truncation(4)

@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message
@@ -26,6 +28,27 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Dict:
+    """What templates use of `dict`, without the class itself and its unbound methods."""
+
+    __call__ = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
+class _Namespace(Namespace):
+    """The sandbox keeps a template from reading private attributes, but not from planting them here."""
+
+    def __init__(self, /, *given: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*given, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot have the attribute {name!r}")
+        super().__setitem__(name, value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -56,6 +79,8 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["namespace"] = _Namespace
+_ENVIRONMENT.globals["dict"] = _Dict()
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
