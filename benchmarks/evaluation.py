@@ -28,7 +28,11 @@ _TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
     ),
     "continue": (
         ["acc", "perplexity"],
-        {"output_type": "loglikelihood", "doc_to_text": "The capital of {{country}} is", "doc_to_target": " {{capital}}"},
+        {
+            "output_type": "loglikelihood",
+            "doc_to_text": "The capital of {{country}} is",
+            "doc_to_target": " {{capital}}",
+        },
     ),
     "generate": (
         ["exact_match"],
@@ -41,7 +45,11 @@ _TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
     ),
     "read": (
         ["bits_per_byte"],
-        {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{capital}} lies in {{country}}."},
+        {
+            "output_type": "loglikelihood_rolling",
+            "doc_to_text": "",
+            "doc_to_target": "{{capital}} lies in {{country}}.",
+        },
     ),
 }
 
@@ -96,7 +104,11 @@ def main() -> None:
     unequal = [(one, other) for one, other in pairs if str in (type(one), type(other)) and one != other]
     print(f"\n{len(gaps)} log-likelihoods differ by at most {max(gaps):.1e}")
     print(f"{len(unequal)} of {len(pairs) - len(gaps)} texts and greedy flags differ", *unequal)
-    if unequal or max(gaps) > _ROUNDING or any(abs(ours[name] - theirs[name]) > _ROUNDING * theirs[name] for name in ours):
+    if (
+        unequal
+        or max(gaps) > _ROUNDING
+        or any(abs(ours[name] - theirs[name]) > _ROUNDING * theirs[name] for name in ours)
+    ):
         raise SystemExit("the two back ends disagree")
 
 

@@ -22,7 +22,14 @@ Prompts = Sequence[Sequence[int]]
 
 def _body(prompt: Sequence[int], tokens: int) -> dict[str, Any]:
     usage = {"include_usage": True}
-    return {"model": "", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True, "stream_options": usage}
+    return {
+        "model": "",
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": usage,
+    }
 
 
 async def _grpc(server: tokenloom_server.Server, prompts: Prompts, tokens: int) -> float:

@@ -2,11 +2,12 @@
 
 import re
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, load_oracle, oracle_logprobs, save_tiny
 from tests.support.engines import Answer, engine_for, random_tokens, request, run
@@ -16,6 +17,7 @@ from tests.support.threaded_ranks import two_ranks
 from tests.support.tokenizers import BOS, EOS, byte_level, sentencepiece
 from tokenloom.tokens import FinishReason
 from tokenloom_worker.grammars import compiler
+from tokenloom_worker.grammars.guide import GrammarGuide
 
 TOKENIZER = byte_level()
 PHONE = r"\([0-9]{3}\) [a-zé世]{20,40}( ENDING)?"
@@ -101,6 +103,24 @@ def test_an_answer_resumes_from_its_tokens_at_any_point(engine):
     cuts = range(1, len(whole.tokens))
     rests = run(engine, *(replace(asked, choices={0: whole.tokens[:cut]}) for cut in cuts))
     assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in cuts]
+
+
+def test_a_wrong_guess_leaves_no_trace_in_later_masks():
+    words = [*(bytes([byte]) for byte in range(256)), b"</s>", b"ab", b"bc"]
+    end, ab, bc = 256, 257, 258
+
+    class Words:
+        tokens, special_token_ids, eos_token_id, bos_token_id = words, (end,), end, None
+
+        def __call__(self, text):
+            return list(text)
+
+    grammar, job = 'start: "b" W "c" | "a" W "b"\nW: /[bc]*a/', Future()
+    job.set_result(compiler._compile(grammar, LLTokenizer(TokenizerWrapper(Words()))))
+    guessing, plain = (GrammarGuide(job, [], frozenset([end])) for _ in range(2))
+    assert guessing.mask([ab], True)
+    guessing.accept(bc), plain.accept(bc)
+    assert guessing.mask([], True) == plain.mask([], True)
 
 
 def test_masks_reach_every_rank(tiny):

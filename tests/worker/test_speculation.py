@@ -158,6 +158,14 @@ def test_prompts_stretch_a_streams_steps_only_as_far_as_asked_on_any_machine(ste
     assert 2.3 * (step + row) < max(times[1:]) <= 2.6 * (step + row)
 
 
+def test_a_step_time_from_shorter_contexts_does_not_starve_a_prompt():
+    pace = Pace(2.5)
+    pace.observe([Slice(9, [5], [0])], 10)
+    arrivals = {0: {0: request([5] * 8, 2000)}, 1: {1: request([6] * 4000, 1)}}
+    steps = simulated_steps(Scheduler(Limits(4096, 16, 4096, 384, 64), pace=pace), arrivals, 100, 1)
+    assert sum(seconds > 101 for _, seconds in steps) < 100  # at the least rate it would take 500
+
+
 @pytest.mark.parametrize("late", [False, True])
 def test_neither_a_burst_nor_an_urgent_prompt_is_held_back(late):
     pace = Pace(2.5)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _GRAMMARS = 64
 _VOCABULARIES = 4
-_LEXER_STATES = 100_000  # of a choice; each takes 1 to 2 kB
+_LEXER_STATES = 50_000  # of a choice; each takes 1 to 2 kB
 
 
 class Compiler:
@@ -85,7 +85,7 @@ def _compile(grammar: str, vocabulary: LLTokenizer) -> Compiled:
     limits = LLParserLimits(max_lexer_states=_LEXER_STATES, verbose_errors=False)
     start = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     allowed = int.from_bytes(start.compute_bitmask(), "little")
-    # Looking past a token in flight, or past a guess, takes it back afterwards. Some grammars cannot.
+    # Grammars with `stop=` or `max_tokens=` are not a matter of the text alone. Only a rollback shows them.
     trial = start.deep_copy()
     if allowed and trial.consume_token(allowed.bit_length() - 1):
         trial.rollback(1)

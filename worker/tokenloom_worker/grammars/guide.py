@@ -25,11 +25,16 @@ def reason(matcher: LLMatcher) -> str:
 
 
 class GrammarGuide:
-    """As `Guide` of the scheduler. One thread uses it at a time."""
+    """As `Guide` of the scheduler. One thread uses it at a time.
+
+    A matcher only moves forward, since after a rollback llguidance may give a mask from the path that was taken back.
+    """
 
     def __init__(self, compiled: Future[Compiled], answer: Sequence[int], stop_ids: frozenset[int]) -> None:
         self._compiled, self._answer, self._stop_ids = compiled, list(answer), stop_ids
         self._matcher: LLMatcher | None = None
+        self._scout: LLMatcher | None = None  # a copy that is further on, by these tokens:
+        self._scouted: list[int] = []
         self._faults: list[tuple[list[int], str]] = []  # answers that nothing can follow; a wrong guess may find one
 
     def is_ready(self) -> bool:
@@ -44,6 +49,10 @@ class GrammarGuide:
         if fault or not (token in self._stop_ids or matcher.consume_token(token)):
             raise InvalidArgumentError(f"the grammar cannot be followed further: {fault or reason(matcher)}")
         self._answer.append(token)
+        if self._scouted[:1] == [token]:
+            del self._scouted[0]
+        else:
+            self._scout, self._scouted = None, []
         return matcher.is_stopped()
 
     def allows(self, tokens: Sequence[int]) -> int:
@@ -53,18 +62,13 @@ class GrammarGuide:
         return self._current().compute_ff_tokens()
 
     def mask(self, ahead: Sequence[int], may_stop: bool) -> bytes | None:
-        matcher = self._current()
         if ahead and (self._stop_ids.intersection(ahead) or min(ahead) < 0 or self.allows(ahead) < len(ahead)):
             return None
-        if ahead:
-            matcher.consume_tokens(list(ahead))
+        matcher = self._after(list(ahead)) if ahead else self._current()
         bits, may_end = bytearray(matcher.compute_bitmask()), matcher.is_accepting()
         if matcher.is_error():
             self._faults.append(([*self._answer, *ahead], reason(matcher)))
-            self._matcher = None
             return None
-        if ahead:
-            matcher.rollback(len(ahead))
         for token in (self._compiled.result().end, *self._stop_ids):
             bits[token >> 3] &= ~(1 << (token & 7))
         # Where nothing else can follow, the end of the grammar outweighs `min_tokens`.
@@ -76,6 +80,13 @@ class GrammarGuide:
             for token in self._stop_ids:
                 bits[token >> 3] |= 1 << (token & 7)
         return bytes(bits)
+
+    def _after(self, ahead: list[int]) -> LLMatcher:
+        if self._scout is None or ahead[: len(self._scouted)] != self._scouted:
+            self._scout, self._scouted = self._current().deep_copy(), []
+        self._scout.consume_tokens(ahead[len(self._scouted) :])
+        self._scouted = ahead
+        return self._scout
 
     def _current(self) -> LLMatcher:
         if self._matcher is None:

@@ -43,6 +43,7 @@ class Drafter:
         self._plans = itertools.count()
         self.seconds, rows = self._time(1), min(self._limits.block_size, self._limits.max_model_len)
         self._reading = self._time(rows) / rows  # seconds for each token that it has yet to read
+        self._piece = max(32, int(8 * self.seconds / self._reading))  # that it reads at once, while every stream waits
 
     def odds(self, sequence: Sequence) -> abc.Iterator[float]:
         draft = self._drafts.get(sequence) or self._begin(sequence)
@@ -65,15 +66,19 @@ class Drafter:
         return itertools.islice(itertools.chain([first], itertools.repeat(rate)), max(room, 0))
 
     def guess(self, counts: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        if self.pool.available < self.pool.size // 4:
+            for idle in [each for each, draft in self._drafts.items() if draft.blocks and each not in counts]:
+                self.forget(idle)  # its full blocks stay findable until others need them
         placed = (each for each, count in counts.items() if self._place(each, len(each.tokens) + count - 1))
         drafts = {each: self._drafts[each] for each in itertools.islice(placed, self._limits.max_batch_size)}
-        started, budget, slices = time.perf_counter(), self._limits.max_batch_tokens, {}
+        most = min(self._limits.max_batch_tokens, 2 * len(drafts) + self._piece)
+        started, budget, slices = time.perf_counter(), most, {}
         for each, draft in drafts.items():
             draft.computed, draft.guesses = min(draft.computed, len(each.tokens) - 1), []
             if tokens := each.tokens[draft.computed : draft.computed + budget]:
                 slices[each] = self._slice(each, draft.computed, tokens)
                 budget -= len(tokens)
-        steady = self._limits.max_batch_tokens - budget <= 2 * len(slices)  # none has to catch up
+        steady = most - budget <= 2 * len(slices)  # none has to catch up
         try:
             while slices:
                 slices = self._step(slices, counts)

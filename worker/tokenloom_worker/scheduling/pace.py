@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from tokenloom_worker.scheduling.plan import Slice
 
 _LEAST_PROMPT_ROWS = 8
-_TRUSTED_STEPS = 64  # with guesses, before a plain step is timed again
+# Streams' contexts grow and change, so after this many steps with guesses, or with paced prompts, comes a plain one.
+_GUESSED_STEPS, _PROMPT_STEPS = 64, 24
+_KEPT_STEPS = 128
 
 
 class _Mean:
@@ -30,11 +32,12 @@ class Pace:
         self.stretch = stretch
         self._plain: dict[int, float] = {}  # seconds, by the number of streams
         self._prompt, self._guess = _Mean(), _Mean()
-        self._guessed_steps = 0
+        self._timed_at: dict[int, int] = {}  # in which step
+        self._steps = self._guessed_steps = self._prompt_steps = 0
 
     @property
     def is_known(self) -> bool:
-        return bool(self._plain) and self._guessed_steps < _TRUSTED_STEPS
+        return bool(self._plain) and self._guessed_steps < _GUESSED_STEPS
 
     def plain(self, streams: int) -> float:
         if streams in self._plain:
@@ -48,18 +51,25 @@ class Pace:
 
     def prompt_rows(self, streams: int) -> int:
         """How many fit beside these streams."""
-        if not self.stretch or not self._plain:
+        if not self.stretch:
             return sys.maxsize
+        if not self._plain or self._prompt_steps >= _PROMPT_STEPS:
+            return 0
         return max(_LEAST_PROMPT_ROWS, int((self.stretch - 1) * self.plain(streams) / self._prompt_row(streams)))
 
     def observe(self, slices: Sequence[Slice], seconds: float) -> None:
         lengths = [piece.length for piece in slices]
         streams, guesses = lengths.count(1), sum([len(piece.guesses) for piece in slices])
         prompt_rows = sum(lengths) - streams
+        self._steps += 1
         if not prompt_rows and not guesses:
-            before = self._plain.get(streams, seconds)  # other work only ever adds time, so a rise is doubted
+            for count in [count for count, step in self._timed_at.items() if step < self._steps - _KEPT_STEPS]:
+                del self._plain[count], self._timed_at[count]
+            self._timed_at[streams] = self._steps
+            # Other work only ever adds time, so a rise is doubted, unless the figure is old.
+            before = seconds if self._prompt_steps >= _PROMPT_STEPS else self._plain.get(streams, seconds)
             self._plain[streams] = before + (min(seconds, 2 * before) - before) * (0.5 if seconds < before else 0.2)
-            self._guessed_steps = 0
+            self._guessed_steps = self._prompt_steps = 0
             self._guess.add(0.05 * self._prompt_row(streams), 0.05, 0.99)  # or one slow step could end all guessing
         elif not streams:
             if prompt_rows >= 4 * _LEAST_PROMPT_ROWS:  # else it is mostly the price of a step
@@ -71,6 +81,7 @@ class Pace:
                 self._guessed_steps += 1
                 self._guess.add(min(extra, plain / 2 + 2 * guesses * self.guess_row(streams)), guesses, 0.9)
             else:
+                self._prompt_steps += 1
                 self._prompt.add(min(extra / prompt_rows, 2 * self._prompt_row(streams)), 1, 0.7)
 
     def _prompt_row(self, streams: int) -> float:

@@ -217,7 +217,10 @@ class Scheduler:
                 self.abort(sequence.key)
                 continue
             right = len(event.token_ids) - 1 if event and piece.guesses else 0
-            self.totals.right_guesses += right
+            if piece.guesses:
+                self.totals.right_guesses += right
+                self.pool.release(sequence.blocks[(needed := -(-len(sequence.tokens) // self.limits.block_size)) :])
+                del sequence.blocks[needed:]
             self._publish(sequence, piece.start + piece.length + right)
             if event:
                 events.append(event)
