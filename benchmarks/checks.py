@@ -165,7 +165,7 @@ def overhead(bench: Bench) -> dict[str, Entry]:
     """A step as a client sees it, against the kernels' time alone. So it counts the cycles that the router takes."""
     setup, clock = ours.setup(bench.subject), _KernelClock(bench.subject)
     entry = Entry(settings=setup.settings)
-    for name, prompt, answer in (("solo", 176, 32), ("batch", 16, 16)):
+    for name, prompt, answer in (("solo", 176, 32), ("batch", 2, 24)):
         requests = JOBS[name].full.requests
         for _ in range(bench.repeats * _TURNS // (1 if requests == 1 else 2)):
             traffic = Shape(requests, requests, prompt, answer).traffic(bench.material)

@@ -1,5 +1,6 @@
 """What an engine is given, and what it gives back. The peers' environment imports this, so it needs no package."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -29,6 +30,12 @@ class Answer:
     sent: float
     tokens: list[float] = field(default_factory=list)  # when each came
     cached: int | None = None  # prompt tokens, if the engine tells
+
+    def note(self, count: int) -> None:
+        """Tokens that come together share the time since those before them."""
+        now = time.perf_counter()
+        wait = now - self.tokens[-1] if self.tokens else 0
+        self.tokens += [now - wait * later / count for later in reversed(range(count))]
 
 
 class Runner(Protocol):

@@ -105,7 +105,7 @@ class _Server:
             for event in (json.loads(line[5:]) for line in response if line.startswith(b"data:")):
                 if "error" in event:
                     raise RuntimeError(f"llama-server answered {event}")
-                answer.tokens += [time.perf_counter()] * (event["tokens_predicted"] - len(answer.tokens))
+                answer.note(event["tokens_predicted"] - len(answer.tokens))
                 if event["stop"]:
                     answer.cached = event["timings"]["cache_n"]
         return answer

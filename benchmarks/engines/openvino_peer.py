@@ -12,7 +12,7 @@ import openvino_genai as genai
 
 from benchmarks.engines.interface import Answer, Traffic
 
-_CACHE_GB = 2  # made at once, so that no run pays for its growth
+_CACHE_GB = 1  # made at once, so that no run pays for its growth
 
 
 class Peer:
@@ -48,10 +48,9 @@ class Peer:
                 answers.append(Answer(time.perf_counter()))
                 running.append((self._pipeline.add_request(next(self._keys), *request), answers[-1]))
             self._pipeline.step()
-            now = time.perf_counter()
             for handle, answer in running:
                 while handle.can_read():
-                    answer.tokens += [now] * sum(len(each.generated_ids) for each in handle.read().values())
+                    answer.note(sum(len(each.generated_ids) for each in handle.read().values()))
             running = [each for each in running if each[0].get_status() == genai.GenerationStatus.RUNNING]
         return answers
 

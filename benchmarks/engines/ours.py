@@ -30,7 +30,7 @@ async def ask(
     async for response in client.stream(
         prompt_token_ids=prompt, max_tokens=length, temperature=0, ignore_eos=True, cache_salt=salt
     ):
-        answer.tokens += [time.perf_counter()] * sum(len(choice.token_ids) for choice in response.choices)
+        answer.note(sum(len(choice.token_ids) for choice in response.choices))
         if progress:
             progress(answer)
     answer.cached = response.usage.cached_tokens
