@@ -399,6 +399,9 @@ class EngineOptions:
         None, "Size of the cache of encoded images. Unset: 8 of the largest requests, up to 256MiB.", parse_size, "SIZE"
     )
     prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.", heading="batching")
+    stream_interval: float = option(
+        0.02, "The tokens of up to four steps that fit in this time share a message; 0 for none.", seconds, "SECONDS"
+    )
     step_timeout: float = option(
         300.0, "A worker whose step takes longer than this fails liveness and exits.", seconds, "SECONDS"
     )

@@ -33,7 +33,7 @@ _NOTICE = 1.5  # seconds for probes to see why a broken worker is about to go
 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     """Returns the process's exit status."""
-    loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop()
+    loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop(options.stream_interval)
     metrics = WorkerMetrics(options.served_model_name or options.model)
     tracer = start_tracer("worker", process.otlp_endpoint)
     service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name

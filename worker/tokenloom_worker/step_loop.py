@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
+from tokenloom_worker.gathering import Gatherer
 
 if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
     from tokenloom_worker.engine import Engine
@@ -23,11 +24,12 @@ Deliver = Callable[[Sequence[TokenEvent], Load], None]
 
 
 class StepLoop:
-    def __init__(self) -> None:
+    def __init__(self, stream_interval: float = 0.0) -> None:
         self.loaded: Future[Engine] = Future()
         self.failure: str | None = None  # why no more steps will run
         self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
         self._step_started: float | None = None
+        self._gatherer = Gatherer(stream_interval)
 
     def start(self, load: Callable[[], Engine], deliver: Deliver) -> None:
         """`load` and `deliver` run on the loop's thread."""
@@ -71,8 +73,10 @@ class StepLoop:
         idle, reported = True, Load()
         while True:
             commands = [self._inbox.get()] if idle else []
-            self._step_started = time.monotonic()
+            self._step_started = started = time.monotonic()
             commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
+            if commands and (held := self._gatherer.release()):  # a new prompt may make this step long
+                deliver(held, reported)
             events = []
             for key, command in commands:
                 if not isinstance(command, TokenRequest):
@@ -85,7 +89,7 @@ class StepLoop:
             stepped = engine.step()
             self._step_started = None
             idle, load = stepped is None, engine.scheduler.load
-            events += stepped or ()
+            events += self._gatherer.take(stepped or (), time.monotonic() - started)
             if events or load != reported:
                 deliver(events, load)
                 reported = load
