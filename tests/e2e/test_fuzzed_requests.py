@@ -171,7 +171,7 @@ def outcomes(served):
         return served.metric("tokenloom_router_requests_total", outcome="internal"), served.log.count("Traceback")
 
     def stand_by():
-        while not done.is_set():
+        while not done.wait(0.05):
             assert joined(served.client.stream(**request)) == expected
             counts["bystander's streams"] += 1
 

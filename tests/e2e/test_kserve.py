@@ -82,7 +82,7 @@ def test_parameters_may_be_strings_or_be_in_the_map_of_the_request(served, trito
 
 
 def test_a_stream_gives_deltas_with_the_extra_outputs_that_are_switched_on(served, triton):
-    sampling = {"seed": 1, "max_tokens": 40, "n": 2, "logprobs": 2, "ignore_eos": True}
+    sampling = {"seed": 1, "max_tokens": 400, "n": 2, "logprobs": 2, "ignore_eos": True}
     whole = served.client.generate("Hi", **sampling)
     request = asking("Hi", sampling, "a", stream=True, **{f"return_{name}": True for name in EXTRAS})
     *early, last = responses = triton(served, "stream", requests=[request])
@@ -91,7 +91,7 @@ def test_a_stream_gives_deltas_with_the_extra_outputs_that_are_switched_on(serve
     assert last["num_input_tokens"] == [whole.usage.prompt_tokens]
     for index, choice in enumerate(whole.choices):
         assert text_by_id(responses, "a", index) == choice.text
-        assert sum(each["num_output_tokens"][index] for each in responses) == 40
+        assert sum(each["num_output_tokens"][index] for each in responses) == 400
         assert last["cumulative_logprob"][index] == pytest.approx(sum(score.logprob for score in choice.logprobs))
         steps = [step for each in responses for step in json.loads(each["logprobs"][index])]
         for step, score in zip(steps, choice.logprobs, strict=True):
@@ -110,7 +110,7 @@ def test_an_answer_follows_its_constraint(served, triton):
 
 def test_requests_share_a_stream_and_a_bad_one_harms_no_other(served, triton):
     def sampling(seed):
-        return {"seed": seed, "max_tokens": 50, "ignore_eos": True}
+        return {"seed": seed, "max_tokens": 200, "ignore_eos": True}
 
     requests = [asking("Hi", sampling(seed), str(seed), stream=True) for seed in range(8)]
     requests[3:3] = [asking(sampling={"top_p": 2}), asking(sampling={"lora_name": "none"})]
