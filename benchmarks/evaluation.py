@@ -15,10 +15,26 @@ from tokenloom.options import DEFAULT_MODEL
 
 _ROUNDING = 1e-3
 _CAPITALS = {
-    "France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Iceland": "Reykjavík",
-    "Canada": "Ottawa", "Australia": "Canberra", "Brazil": "Brasília", "Egypt": "Cairo", "Norway": "Oslo",
-    "Mongolia": "Ulaanbaatar", "Togo": "Lomé", "Bhutan": "Thimphu", "Moldova": "Chișinău", "Chad": "N'Djamena",
-    "Nepal": "Kathmandu", "Ghana": "Accra", "Laos": "Vientiane", "Malta": "Valletta", "Palau": "Ngerulmud",
+    "France": "Paris",
+    "Japan": "Tokyo",
+    "Kenya": "Nairobi",
+    "Peru": "Lima",
+    "Iceland": "Reykjavík",
+    "Canada": "Ottawa",
+    "Australia": "Canberra",
+    "Brazil": "Brasília",
+    "Egypt": "Cairo",
+    "Norway": "Oslo",
+    "Mongolia": "Ulaanbaatar",
+    "Togo": "Lomé",
+    "Bhutan": "Thimphu",
+    "Moldova": "Chișinău",
+    "Chad": "N'Djamena",
+    "Nepal": "Kathmandu",
+    "Ghana": "Accra",
+    "Laos": "Vientiane",
+    "Malta": "Valletta",
+    "Palau": "Ngerulmud",
 }
 _QUESTION = {"doc_to_text": "Question: What is the capital of {{country}}?\nAnswer:", "doc_to_target": "{{capital}}"}
 _TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {

@@ -156,6 +156,7 @@ def image(url):
         ({"prompt": []}, "prompt", "empty"),
         ({"prompt": [[5], [300]]}, "prompt_token_ids", "from 0 to 299"),
         ({"prompt": ["a"] * 17, "n": 128}, "prompt", "at most 2048 choices"),
+        ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "echo", "more than 2097152"),
         ({"prompt": "\ud800"}, None, "not a JSON object"),
         ({}, None, "missing required field `prompt`"),
         ({"messages": []}, "messages", "length >= 1"),
@@ -197,9 +198,9 @@ def test_a_client_that_offers_http_2_is_answered_in_http_1(served):
 
 @pytest.mark.parametrize("changes", [{}, {"stream": True}, {"prompt": ["a", "b"]}, {"padding": "x" * 300_000}])
 def test_a_client_that_leaves_frees_its_request(served, changes):
-    before = served.metric("tokenloom_router_requests_total", outcome="cancelled")
+    before, logged = served.metric("tokenloom_router_requests_total", outcome="cancelled"), len(served.log)
     with send_raw(served, ENDLESS | changes):
         eventually(lambda: served.metric("tokenloom_router_requests_running"))
     eventually(lambda: served.metric("tokenloom_router_requests_total", outcome="cancelled") > before)
     eventually(served.idle)
-    assert "Traceback" not in served.log
+    assert "Traceback" not in served.log[logged:]

@@ -131,6 +131,14 @@ def test_where_a_template_has_no_way_for_them_tools_calls_and_results_become_tex
     assert "<tool_response>\nnoon\n</tool_response>\n<tool_response>\ndry\n</tool_response>\nAnd?" in prompt
 
 
+@pytest.mark.parametrize("known", [["user"], ["system", "user"]])
+def test_a_template_that_skips_a_role_does_not_lose_the_tools_with_it(model, known):
+    text = model(f"{{% for m in messages if m.role in {known} %}}{{{{ m.content }}}}{{% endfor %}}")[1]
+    prompt = prompt_of(text, [Message("developer", "Be brief."), TALK[0]])
+    assert "The forecast." in prompt
+    assert ("Be brief." in prompt) == ("system" in known)
+
+
 def test_chatglm3_gets_each_call_as_a_turn_followed_by_its_result(model):
     listing = json.dumps([tool["function"] for tool in DESCRIBED], indent=4, ensure_ascii=False)
     system = f"Answer the following questions as best as you can. You have access to the following tools:\n{listing}"

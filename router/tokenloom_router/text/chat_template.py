@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -105,6 +106,8 @@ class ChatTemplate:
         return False
 
     def render(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
+        if "developer" not in self._source:  # OpenAI's newer name for the role, which a template may silently drop
+            messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
         return self._render([_turn(message, self.takes_parts) for message in messages], list(tools) or None)
 
     def _render(self, turns: Sequence[Mapping[str, object]], tools: list[object] | None = None) -> str:

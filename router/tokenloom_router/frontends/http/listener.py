@@ -7,6 +7,7 @@ such a connection nothing but metrics and health.
 import asyncio
 import contextlib
 import logging
+import resource
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -55,6 +56,8 @@ class Listener:
 
     def open(self) -> str:
         """Returns its URL."""
+        with contextlib.suppress(ValueError, OSError):  # each stream is a connection, and the usual limit is 1,024
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._socket = listen_tcp(self._host, self._port, "--http-port")
         self._socket.setblocking(False)
         self._listen()

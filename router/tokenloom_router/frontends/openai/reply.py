@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tokenloom.errors import ResourceExhaustedError
+from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError
 from tokenloom.request import Request, Usage
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies
@@ -16,6 +16,10 @@ from tokenloom_router.frontends.openai.choices import ChatChoices, CompletionCho
 from tokenloom_router.generation import Generation
 from tokenloom_router.pipeline import Pipeline
 from tokenloom_router.validate import MAX_CHOICES
+
+_MAX_ECHOED = (
+    1 << 21
+)  # tokens and alternatives; each choice repeats its prompt, so a small body could ask for gigabytes
 
 
 class Reply:
@@ -31,6 +35,7 @@ class Reply:
         self._lanes = min(len(requests), max(1, MAX_CHOICES // max(1, body.n)))
         self._choices: list[Json] = []
         self._usage: dict[int, Usage] = {}
+        self._echoed = 0
         if isinstance(body, bodies.Chat):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         else:
@@ -73,6 +78,8 @@ class Reply:
             ids = await self._pipeline.tokenize(caller, request.model, request.adapter, request.prompt, (), False)
             tokenized = replace(request, prompt=None, prompt_token_ids=ids)
         async with self._pipeline.generate(tokenized, caller) as answer:
+            if body.echo or body.return_token_ids:
+                self._count_echo(len(answer.prepared.request.prompt) * request.n * (1 + (request.prompt_logprobs or 0)))
             delta = await (answer.next_delta() if body.stream else answer.whole())
             self._label(answer)
             shape = self._shape(request, answer.prepared, number * request.n)
@@ -85,6 +92,14 @@ class Reply:
                 if delta.usage:
                     return
                 delta = await answer.next_delta()
+
+    def _count_echo(self, entries: int) -> None:
+        self._echoed += entries
+        if self._echoed > _MAX_ECHOED:
+            raise InvalidArgumentError(
+                f"{'echo' if self._body.echo else 'return_token_ids'} is set, and would repeat more than {_MAX_ECHOED} "
+                "prompt tokens and alternatives; send fewer prompts, or lower n or logprobs"
+            )
 
     def _label(self, answer: Generation) -> None:
         """After the first token, since until then a request may move to another version of its model."""

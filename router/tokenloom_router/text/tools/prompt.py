@@ -73,12 +73,14 @@ class ToolPrompt:
         return self._instructed(arranged, _INSTRUCTION % lines), []
 
     def _instructed(self, messages: list[Message], text: str) -> list[Message]:
-        first, *rest = messages
-        if first.role in ("system", "developer"):
-            return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
-        if self._takes_system:
-            return [Message("system", text), *messages]
-        return [replace(first, content=f"{text}\n\n{first.content}"), *rest]
+        if not self._takes_system:
+            at = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+            messages[at] = replace(messages[at], content=f"{text}\n\n{messages[at].content}")
+        elif messages[0].role in ("system", "developer"):
+            messages[0] = replace(messages[0], content=f"{messages[0].content}\n\n{text}")
+        else:
+            messages.insert(0, Message("system", text))
+        return messages
 
     def _probe(self, template: ChatTemplate) -> Syntax:
         def rendered(messages: Sequence[Message], *tools: Json) -> str:
