@@ -17,6 +17,7 @@ from benchmarks.traffic import Job, Material, Shape, seconds
 
 _HOPELESS = 2.0  # settings that warm up this many times slower than their engine's best get no trial
 _NOISE = 1.0  # seconds; a warm-up that loses less than this proves nothing
+_SHORT = 1.2  # seconds; a shorter trial is noisy, so the better of two counts
 _OUTCLASSED = 1.5  # a peer whose trial takes this many times the best peer's is not run at full size
 _BEATEN = 1.2  # nor is one repeated whose best is this far behind another peer's worst
 _SETTLE = 0.2  # seconds for the last engine's threads to stop spinning
@@ -124,7 +125,9 @@ class Contest:
         """Settings that fail are passed over: not every CPU has every library."""
 
         def measure(setup: Setup) -> float:
-            return seconds(self.stable.run(setup, shape.traffic(self.material)))
+            runs = (seconds(self.stable.run(setup, shape.traffic(self.material))) for _ in range(2))
+            first = next(runs)
+            return min(first, next(runs)) if first < _SHORT and shape == self.job.trial else first
 
         times = {}
         for setup in setups:

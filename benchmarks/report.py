@@ -155,7 +155,9 @@ def _details(row: Row) -> Iterator[Sequence[str]]:
                 figures.append(f"{median} {figure} ({spread})" if figure.endswith("/s") else f"{figure} {median}")
         yield name, engine, "; ".join(figures), _width(row, entry), entry.settings
         name = ""
-    yield from (("", engine, reason.replace("|", " "), "", "") for engine, reason in row.left_out.items())
+    for reason in dict.fromkeys(row.left_out.values()):
+        engines = ", ".join(engine for engine in row.left_out if row.left_out[engine] == reason)
+        yield "", engines, reason.replace("|", " "), "", ""
 
 
 def _missing(rows: Sequence[Row]) -> Iterator[Sequence[str]]:

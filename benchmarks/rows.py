@@ -40,7 +40,8 @@ def measure(row: Row, bench: Bench, trials: Trials) -> Row:
         own.append(ours.setup(subject, speculate=True))
     row = replace(row, entries=contest.run(own, peers, bench.repeats), left_out=contest.left_out)
     if row.workload in JOBS:
-        row.left_out |= {peer: "not run" for peer in PEERS if peer not in bench.peers}
+        absent = (peer for peer in PEERS if peer not in row.entries and peer not in row.left_out)
+        row.left_out |= {peer: "lacks this width" if peer in bench.peers else "not run" for peer in absent}
         if job.full.prompt and not job.full.prefixes:
             row.ceilings = measure_ceilings(subject, job.full.traffic(bench.material))
     if row.workload == "long":

@@ -31,20 +31,17 @@ class Peer:
     def _batch(self, wave: Traffic) -> list[Answer]:
         prompts = [[self._vocabulary[token] for token in prompt] for prompt in wave.prompts]
         answers = [Answer(time.perf_counter()) for _ in prompts]
-        # It computes the shortest prompt's length at once, and the rest of the others as steps.
-        spread = max(map(len, prompts)) - min(map(len, prompts))
 
         def note(step: Any) -> bool:
             """True ends that sequence."""
             index = step.batch_id
-            if step.step >= len(prompts[index]) - min(map(len, prompts)) or not spread:
-                answers[index].tokens.append(time.perf_counter())
+            answers[index].tokens.append(time.perf_counter())
             return bool(len(answers[index].tokens) >= wave.lengths[index])
 
         self._generator.generate_batch(
             prompts,
             max_batch_size=-(-len(prompts) // self._replicas),
-            max_length=max(wave.lengths) + spread,
+            max_length=max(wave.lengths),
             end_token=[],
             include_prompt_in_result=False,
             callback=note,

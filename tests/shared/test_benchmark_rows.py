@@ -1,0 +1,92 @@
+"""What the benchmark sends, whom it runs, and how it judges and reports. The engines here only pretend to take time."""
+
+import contextlib
+import statistics
+from collections import Counter
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import contest, report
+from benchmarks.contest import Contest, Stable, Trials
+from benchmarks.engines.interface import Answer, Setup
+from benchmarks.results import Entry, Row, load_rows
+from benchmarks.traffic import JOBS, RATE, Material, Shape
+
+MATERIAL = Material(50_000, list)
+
+
+class Pretender:
+    weight_bytes = 1
+
+    def __init__(self, pace, runs, name):
+        self.pace, self.runs, self.name = pace, runs, name
+
+    def run(self, traffic):
+        self.runs[self.name, traffic.lengths[0]] += 1
+        if self.pace is None:
+            raise RuntimeError("no such library")
+        return [Answer(0, [self.pace * (1 + index) for index in range(length)]) for length in traffic.lengths]
+
+
+def test_the_mixed_and_prefix_workloads_have_their_stated_shapes_and_never_the_same_tokens():
+    first, second = (JOBS["mixed"].full.traffic(MATERIAL) for _ in range(2))
+    lengths = [len(prompt) for prompt in first.prompts]
+    assert (len(lengths), first.in_flight) == (96, 32)
+    assert statistics.median(lengths) == pytest.approx(200, rel=0.2)
+    assert statistics.median(first.lengths) == pytest.approx(100, rel=0.2)
+    assert max(lengths) <= 1500
+    assert max(first.lengths) <= 400
+    assert (lengths, first.lengths) == ([len(prompt) for prompt in second.prompts], second.lengths)
+    assert first.prompts != second.prompts
+    prompts = JOBS["prefix"].full.traffic(MATERIAL).prompts
+    assert list(Counter(tuple(prompt[:1024]) for prompt in prompts).values()) == [8] * 16
+    assert len({tuple(prompt[1024:]) for prompt in prompts}) == 128
+
+
+def test_long_context_counts_as_decoding_only_what_follows_the_last_first_token():
+    shape = Shape(2, 2, 100, 3)
+    answers = [Answer(10, [12, 13, 14.5]), Answer(10, [14, 14.5, 15])]
+    figures = JOBS["long"].read(shape, shape.traffic(MATERIAL), answers)
+    assert figures == {"prompt tokens/s": 200 / 4, "decode tokens/s": 3 / 1}
+
+
+def test_peers_run_at_their_best_settings_until_they_cannot_win_and_trials_are_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(contest, "_SETTLE", 0)
+    runs = Counter()
+
+    def setup(engine, settings, pace):
+        return Setup(engine, "1", settings, lambda: contextlib.nullcontext(Pretender(pace, runs, settings)))
+
+    peers = [setup("a", "good", 0.11), setup("a", "best", 0.1), setup("a", "absent", None), setup("a", "hopeless", 1)]
+    peers += [setup("b", "behind", 0.13), setup("c", "outclassed", 0.2)]
+    for _ in range(2):
+        race = Contest("here", JOBS["solo"], MATERIAL, Stable(0), Trials(tmp_path / "trials.json"))
+        chosen = race.choose(peers)
+    entries = race.run([setup("tokenloom", "ours", 0.5)], chosen, 3)
+    assert {name: (entry.settings, entry.figures[RATE]) for name, entry in entries.items()} == {
+        "tokenloom": ("ours", [2] * 3),
+        "a": ("best", [10] * 3),
+        "b": ("behind", [7.6923]),
+    }
+    assert race.left_out == {"c": "2.0x the best peer's time in the trial, with outclassed"}
+    tried = {name: count for (name, length), count in runs.items() if length == JOBS["solo"].trial.answer}
+    assert tried == {"good": 1, "best": 1, "behind": 1, "outclassed": 1}
+
+
+def test_the_page_judges_kept_rows_by_the_fastest_peer_or_the_ceiling_and_names_losses_and_gaps(tmp_path):
+    for format, own, ceiling in (("16-bit", 130, 1000), ("int8", 110, 125), ("int4", 90, 1000)):
+        rates = {"tokenloom": own, "slow": 50, "fast": 100}
+        entries = {name: Entry("1.0", "", 200, {RATE: [rate]}) for name, rate in rates.items()}
+        ceilings = {RATE: ceiling, "bandwidth": 4e10, "arithmetic": 2e11}
+        Row("135M", format, "solo", "2 cores", "abc", 100, entries, {}, ceilings).save(tmp_path)
+    (page := tmp_path / "page.md").write_text(report.PAGE.read_text())
+    report.write_page(load_rows(tmp_path), page)
+    text = page.read_text()
+    assert "| 135M | 16-bit | solo | 130.0 | fast | 100.0 | 1.30x | 1.2x: met | 13% |" in text
+    assert "| 135M | int8 | solo | 110.0 | fast | 100.0 | 1.10x | 1.2x: met | 88% |" in text
+    assert "| 135M | int4 | solo | 90.0 | fast | 100.0 | 0.90x | 1.2x: **missed** | 9% |" in text
+    assert "| 135M, int4, solo | tokens/s | fast | 90.0 | 100.0 |" in text
+    assert "| 360M | int8 | all |" in text
+    assert text.endswith(report.PAGE.read_text().partition("## Method")[2])
+    assert "0.90x fast" in ElementTree.parse(tmp_path / "page.svg").getroot().itertext()
