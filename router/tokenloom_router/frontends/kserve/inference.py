@@ -11,7 +11,7 @@ from tokenloom.kserve.v2 import kserve_pb2 as pb
 from tokenloom.request import Caller, ChoiceDelta, Request
 from tokenloom.tokens import FinishReason, TokenScore
 from tokenloom_router.frontends.kserve import tensors
-from tokenloom_router.frontends.kserve.parameters import read_parameters
+from tokenloom_router.frontends.kserve.parameters import read_parameters, read_timeout
 from tokenloom_router.generation import Generation
 from tokenloom_router.pipeline import Pipeline
 
@@ -60,7 +60,7 @@ async def infer(
     if asked.timeout:
         caller = replace(caller, timeout=min(asked.timeout, caller.timeout or asked.timeout))
     try:
-        async with asyncio.timeout(asked.timeout), pipeline.generate(asked.request, caller) as answer:
+        async with asyncio.timeout(asked.timeout) as limit, pipeline.generate(asked.request, caller) as answer:
             opening = (asked.request.prompt or "") if asked.echo else ""
             sequences, last = [_Sequence([opening]) for _ in range(asked.request.n)], False
             while not last:
@@ -70,6 +70,7 @@ async def infer(
                 response = reply_to(message, final=(last := delta.usage is not None))
                 _add_outputs(response, asked, answer, sequences)
                 if last:
+                    limit.reschedule(None)  # or an error could follow as a second final response
                     response.parameters["seed"].int64_param = answer.seed
                 await send(response)
     except TimeoutError:
@@ -93,9 +94,7 @@ def _read(message: pb.ModelInferRequest, can_stream: bool) -> _Asked:
         raise InvalidArgumentError("exclude_input_in_output is false; it must be true when stream is")
 
     parameters = _parameters(message)
-    timeout = parameters.pop("timeout", 0)
-    if type(timeout) is not int or timeout < 0:
-        raise InvalidArgumentError("parameter timeout must be a whole number of microseconds, from 0 up")
+    timeout = read_timeout(parameters.pop("timeout", 0))
     fields = read_parameters(inputs.get("sampling_parameters") or parameters)
     if "priority" in parameters:
         fields["priority"] = read_parameters({"priority": parameters["priority"]}).get("priority", 0)
@@ -104,7 +103,7 @@ def _read(message: pb.ModelInferRequest, can_stream: bool) -> _Asked:
     if "cumulative_logprob" in extras:
         fields.setdefault("logprobs", 0)
     request = Request(model=message.model_name, prompt=inputs["text_input"], request_id=message.id, **fields)
-    return _Asked(request, stream, echo, extras, wants_logprobs, timeout / 1e6 or None)
+    return _Asked(request, stream, echo, extras, wants_logprobs, timeout)
 
 
 def _parameters(message: pb.ModelInferRequest) -> dict[str, Any]:

@@ -153,6 +153,13 @@ def read_parameters(given: str | Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def read_timeout(value: Any) -> float | None:
+    """In seconds, from Triton's microseconds."""
+    if (microseconds := _read("timeout", partial(_integer, bits=64), value)) < 0:
+        raise InvalidArgumentError(f"timeout is {microseconds}; it must be a number of microseconds, from 0 up")
+    return float(microseconds / 1e6) or None
+
+
 def _given(parameters: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in parameters.items() if value is not None]
 
