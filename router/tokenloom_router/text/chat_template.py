@@ -34,8 +34,10 @@ class _GenerationTag(Extension):
 class _Dict:
     """What templates use of `dict`, without the class itself and its unbound methods."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *given: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*given, **named)
 
 
 class _Namespace(Namespace):
