@@ -36,7 +36,8 @@ class Stable:
                 self.drop(next(iter(self._open)))
             with contextlib.ExitStack() as stack:
                 runner = stack.enter_context(setup.start())
-                runner.run(Traffic([[5, 6, 7, 8]], [2], 1))
+                for length in (4, 40):  # some engines build other kernels for longer prompts
+                    runner.run(Traffic([list(range(5, 5 + length))], [2], 1))
                 entry = stack.pop_all(), runner
         self._open[setup] = entry
         return entry[1]
@@ -115,11 +116,23 @@ class Contest:
         for _ in range(repeats):
             traffic = job.full.traffic(self.material)
             for setup in (*ours, *peers):
-                figures = job.read(job.full, traffic, self.stable.run(setup, traffic))
+                try:
+                    figures = job.read(job.full, traffic, self.stable.run(setup, traffic))
+                except (RuntimeError, OSError) as error:
+                    if setup in ours:
+                        raise
+                    self.fail(setup.engine, error)
+                    peers.remove(setup)
+                    del entries[setup]
+                    continue
                 entries[setup].add(figures)
                 _say(setup, ", ".join(f"{value:.4g} {name}" for name, value in figures.items()))
             peers = [setup for setup in peers if not all(beaten(setup, name) for name in job.judged)]
         return {setup.engine: entry for setup, entry in entries.items()}
+
+    def fail(self, engine: str, error: Exception) -> None:
+        self.left_out[engine] = f"failed: {' '.join(str(error).split())[-200:]}"
+        print(f"  {engine} failed: {error}", file=sys.stderr)
 
     def _try(self, setups: Sequence[Setup], shape: Shape) -> dict[Setup, float]:
         """Settings that fail are passed over: not every CPU has every library."""
@@ -135,8 +148,7 @@ class Contest:
             try:
                 times[setup] = self.trials.seconds(key, partial(measure, setup))
             except (RuntimeError, OSError) as error:
-                self.left_out[setup.engine] = f"failed: {str(error).splitlines()[-1][-200:]}"
-                _say(setup, f"failed: {error}")
+                self.fail(setup.engine, error)
             else:
                 _say(setup, f"{times[setup]:.2f} s in a trial")
         return times

@@ -32,7 +32,13 @@ def measure(row: Row, bench: Bench, trials: Trials) -> Row:
         return replace(row, entries=CHECKS[row.workload](bench)) if bench.repeats else row
     job, subject = JOBS[LOOKUP_COSTS.get(row.workload, row.workload)].scaled(bench.scale), bench.subject
     contest = Contest(f"{row.machine}; {row.model}; {row.format}", job, bench.material, bench.stable, trials)
-    peers = contest.choose(setups(bench, row.workload))
+    candidates: list[Setup] = []
+    for peer in bench.peers:
+        try:
+            candidates += setups(replace(bench, peers=(peer,)), row.workload)
+        except (RuntimeError, OSError) as error:  # it does not install here, or does not convert this model
+            contest.fail(peer, error)
+    peers = contest.choose(candidates)
     if not bench.repeats:
         return row
     own = [ours.setup(subject)]

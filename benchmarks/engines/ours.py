@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -61,3 +62,6 @@ class Served:
 def _start(model: str, flags: Sequence[str]) -> Iterator[Served]:
     with serve(model, *flags, "--log-level=warning") as server:
         yield Served(server.address, server.weight_bytes)
+        if sys.platform == "linux":
+            peaks = (f"{role} {peak / 1e6:.0f} MB" for role, peak in server.peak_memory().items())
+            print(f"  peak resident memory with {' '.join(flags)}: {', '.join(peaks)}", file=sys.stderr)
