@@ -88,12 +88,13 @@ class Generation:
         await self._take_turn()
         return self._news()
 
-    async def whole(self) -> Delta:
-        """In place of `next_delta`: all of the answer, once it has ended."""
-        await self._take_turn()
-        while self._unfinished:
+    async def whole(self, grown: Callable[[], None] = lambda: None) -> Delta:
+        """In place of `next_delta`: all of the answer, once it has ended. `grown` is called as tokens arrive."""
+        while True:
             await self._take_turn()
-        return self._news()
+            grown()
+            if not self._unfinished:
+                return self._news()
 
     async def _take_turn(self) -> None:
         self._reading = True

@@ -136,7 +136,7 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
     _check_prompt_length(field, len(prompt), card)
     _check_token_ids(field, prompt, card)  # a text too, since a tokenizer can know more tokens than its model
     room = card.max_model_len - len(prompt)
-    max_tokens = request.max_tokens or room
+    max_tokens = request.max_tokens or min(room, request.default_max_tokens or room)
     if max_tokens > room:
         raise InvalidArgumentError(
             f"max_tokens is {max_tokens}, but a prompt of {len(prompt)} tokens leaves room for 1 to {room} "

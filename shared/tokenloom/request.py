@@ -45,6 +45,7 @@ class Request:
     prompt_token_ids: Sequence[int] = ()
     messages: Sequence[Message] = ()
     max_tokens: int | None = None
+    default_max_tokens: int | None = None  # a protocol's own, which the context may lower
     min_tokens: int | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()

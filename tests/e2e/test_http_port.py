@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import signal
 import socket
 import ssl
@@ -64,6 +65,26 @@ def test_an_adapter_is_listed_and_chosen_as_a_model(strict):
         assert [(model.id, model.parent) for model in client.models.list()] == [("m", None), ("poet", "m")]
         reply = client.completions.create(model="poet", prompt=[9], seed=0, extra_body={"return_token_ids": True})
     assert (reply.model, reply.choices[0].token_ids) == ("poet", answer("m", [9], 16, "{}"))
+
+
+def test_the_default_length_of_a_completion_yields_to_the_context(strict):
+    assert call(strict, "/v1/completions", {"prompt": [9] * 65533}, KEYED).json["usage"]["completion_tokens"] == 3
+
+
+def test_unfinished_bodies_are_bounded_together_and_small_ones_still_pass(worker):
+    start = f"POST /tokenize HTTP/1.1\r\ncontent-length: {16 << 20}\r\n\r\n".encode() + b" " * ((16 << 20) - 1)
+    large = {"prompt": "a", "padding": "x" * 100_000}
+    with Server("router", "--worker", worker.address) as router:
+        with contextlib.ExitStack() as stack:
+            address = "127.0.0.1", router.ready().http_port
+            writers = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(17)]
+            for writer in writers:
+                writer.sendall(start)
+            # One more than fit, so one of them is refused.
+            [refused, *_] = eventually(lambda: select.select(writers, [], [], 1)[0])
+            assert read_reply(refused).status == 429
+            assert call(router, "/v1/completions", SHORT).status == 200
+        eventually(lambda: call(router, "/tokenize", large).status == 200)
 
 
 def test_a_full_queue_says_when_to_retry_and_a_long_list_does_not_fill_it_against_itself(strict):

@@ -127,6 +127,16 @@ def test_nulls_neutral_values_and_unknown_fields_change_nothing(served):
     assert first["usage"]["completion_tokens"] == 16
 
 
+def test_other_servers_spellings_of_a_constraint_or_a_length_are_honoured(served):
+    def text(**body):
+        return call(served, "/v1/completions", {"prompt": "Hi", "max_completion_tokens": 40, **body}).json["choices"][
+            0
+        ]["text"]
+
+    assert text(response_format={"type": "json_object", "schema": {"const": ["x" * 20]}}) == json.dumps(["x" * 20])
+    assert text(guided_choice=["a.b|(c)\\"]) == "a.b|(c)\\"
+
+
 def test_usage_can_come_with_every_chunk(served):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"messages": HELLO, "max_tokens": 9, "ignore_eos": True, "stream": True, "stream_options": options}
@@ -156,7 +166,14 @@ def image(url):
         ({"prompt": []}, "prompt", "empty"),
         ({"prompt": [[5], [300]]}, "prompt_token_ids", "from 0 to 299"),
         ({"prompt": ["a"] * 17, "n": 128}, "prompt", "at most 2048 choices"),
-        ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "echo", "more than 2097152"),
+        ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, None, "more than 2097152"),
+        ({"prompt": "a", "guided_choice": []}, None, "must not be empty"),
+        ({"prompt": "a", "guided_choice": ["." * 300_000]}, None, "262144 characters"),
+        ({"prompt": "a", "lora_name": "b"}, "lora_name", "cannot honour"),
+        ({"prompt": "a", "tools": [{}]}, "tools", "cannot honour"),
+        ({"messages": [{"role": "user", "images": ["AAAA"]}]}, "messages[0].images", "length <= 0"),
+        # 2,096,640 entries for the prompt, so it is the answer's that pass the limit.
+        ({"prompt": [5] * 780, "n": 128, "echo": True, "logprobs": 20}, None, "more than 2097152"),
         ({"prompt": "\ud800"}, None, "not a JSON object"),
         ({}, None, "missing required field `prompt`"),
         ({"messages": []}, "messages", "length >= 1"),

@@ -165,6 +165,8 @@ ANSWERS = [
     ("tagged", '<tool_call>{"name": "made_up", "arguments": "{}"} then', " then", [("made_up", "{}")]),
     ("tagged", " 1 < 2, <tool> and <tool_cal \n", " 1 < 2, <tool> and <tool_cal \n", []),
     ("tagged", WEATHER, WEATHER, []),
+    ("tagged", f"<tool_call>{WEATHER[:-1]}, I will wait: here", " I will wait: here", BOTH[:1]),
+    ("tagged", f"<tool_call>{WEATHER[:-1]}\n</tool_call>", "", BOTH[:1]),
     ("bare", f"{WEATHER.replace('arguments', 'parameters')}; {NOW}", "", BOTH),
     ("bare", '<|python_tag|>{"type": "function", "name": "now"}', "", [("now", "{}")]),
     ("bare", '{"name": "Ada", "parameters": {}}', '{"name": "Ada", "parameters": {}}', []),
@@ -257,6 +259,13 @@ def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(model, name, sp
             jsonschema.validate(json.loads(arguments), PLACE if called == "weather" else {"const": {}})
 
 
+def is_allowed(card, text, request, written):
+    matcher = LLMatcher(
+        open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)), log_level=0
+    )
+    return matcher.consume_tokens(tokens_of(text, written)) and matcher.is_accepting()
+
+
 GOOD, BAD = '{"city": "北京"}', '{"city": "Paris"}'
 WRITTEN = {
     "tagged": 'Hm. <tool_call>\n{"name": "weather", "arguments": %s}\n</tool_call>',
@@ -270,13 +279,7 @@ WRITTEN = {
 @pytest.mark.parametrize(("name", "special"), [*FORMS, ("python", True)])
 def test_beside_a_strict_tool_or_a_schema_the_model_chooses_and_is_then_held(model, name, special):
     card, text = model(name, special)
-
-    def allowed(request, written):
-        matcher = LLMatcher(
-            open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)), log_level=0
-        )
-        return matcher.consume_tokens(tokens_of(text, written)) and matcher.is_accepting()
-
+    allowed = functools.partial(is_allowed, card, text)
     strict = Request(tools=[Tool("weather", "", json.dumps(PLACE), strict=True)])
     verdicts = [allowed(strict, each) for each in ("\nNo [need] <here>.", WRITTEN[name] % GOOD, WRITTEN[name] % BAD)]
     assert verdicts == [True, True, False]
@@ -286,3 +289,14 @@ def test_beside_a_strict_tool_or_a_schema_the_model_chooses_and_is_then_held(mod
         assert [allowed(shaped, each) for each in (GOOD, BAD, call, "Hm.")] == [True, False, True, False]
         anything = Request(tools=TOOLS, json_schema='{"type": "object"}')
         assert all(allowed(anything, each) for each in ('{"name": "Ada", "age": 3}', '{"name": "now", "a": 1}', call))
+
+
+def test_with_no_marker_before_a_call_an_answer_under_a_schema_cannot_pass_for_one(model):
+    card, text = model("bare", False)
+    request = Request(tools=[Tool("weather", "", json.dumps(PLACE), strict=True)], json_schema='{"type": "object"}')
+    assert is_allowed(card, text, request, WRITTEN["bare"] % GOOD)
+    assert not is_allowed(card, text, request, WRITTEN["bare"] % BAD)
+    for written in ('{"name": "weather"}', '{"name": "weather", "arguments": {"x": 1}}'):
+        assert is_allowed(card, text, request, written)
+        assert answer(text, tokens_of(text, written), after_text=False) == (written, [], "STOP")
+    assert not is_allowed(card, text, Request(tools=request.tools), "<|python_tag|>" + WRITTEN["bare"] % BAD)

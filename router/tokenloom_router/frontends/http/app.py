@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from tokenloom.errors import UnavailableError, quote
 from tokenloom_router.frontends.grpc_calls import for_client
-from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send
+from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send, Uploads
 
 Route = tuple[str, Callable[[Exchange], Awaitable[None]]]  # a method and its handler
 
@@ -24,11 +24,12 @@ class App:
         self._open: Mapping[str, Route] = {"/metrics": ("GET", self._metrics), "/health": ("GET", self._health)}
         self._routes = {**api, **self._open}
         self._needs_tls = needs_tls
+        self._uploads = Uploads()
         self._metrics_app = make_wsgi_app(registry)
         self._scrapes = ThreadPoolExecutor(4)  # of their own, since one may wait for a worker
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._uploads)
         exchange.keep_alive = not self.draining
         connection, task = exchange.connection, asyncio.current_task()
         if connection.lost:

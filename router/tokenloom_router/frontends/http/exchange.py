@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -18,6 +19,8 @@ Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
 
+_MAX_UPLOADS = 16 * MAX_REQUEST_BYTES
+_SMALL_BODY = 64 << 10  # always taken, as a connection may buffer that much anyway
 _JSON = (b"content-type", b"application/json")
 # The last keeps nginx from holding events back.
 _EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
@@ -41,8 +44,15 @@ class HttpError(InvalidArgumentError):
         self.headers = headers
 
 
+@dataclass
+class Uploads:
+    """What all unfinished bodies hold. They come before the queue, which bounds the rest."""
+
+    size: int = 0
+
+
 class Exchange:
-    def __init__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Mapping[str, Any], receive: Receive, send: Send, uploads: Uploads) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
@@ -52,6 +62,7 @@ class Exchange:
         self.keep_alive = True
         self._receive = receive
         self._send = send
+        self._uploads = uploads
         self._streaming = False
         request_id = self.headers.get("x-request-id", "")[:MAX_LABEL_CHARACTERS] or random.randbytes(16).hex()
         self.caller = Caller.from_headers(self.headers | {"x-request-id": request_id})
@@ -63,12 +74,18 @@ class Exchange:
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             raise HttpError(415, "the body is compressed; send it as it is")
         body, more = bytearray(), True
-        while more:
-            message = await self._receive()
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > MAX_REQUEST_BYTES:
-                raise too_long
+        try:
+            while more:
+                message = await self._receive()
+                piece, more = message.get("body", b""), message.get("more_body", False)
+                body += piece
+                self._uploads.size += len(piece)
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise too_long
+                if len(body) > _SMALL_BODY and self._uploads.size > _MAX_UPLOADS:
+                    raise ResourceExhaustedError("too many large bodies are arriving at once; retry in 1 s", 1.0)
+        finally:
+            self._uploads.size -= len(body)
         self.connection.flow.resume_reading()  # a long body pauses it, and only reading shows that a client has left
         return bytes(body)
 

@@ -20,6 +20,8 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
     **dict.fromkeys(("dry_multiplier", "mirostat", "no_repeat_ngram_size", "top_a", "xtc_probability"), (0,)),
+    **dict.fromkeys(("ebnf", "guided_decoding", "lora_name", "lora_path"), ("", {})),
+    "tools": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
@@ -61,6 +63,7 @@ class Turn(Struct):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+    images: Annotated[list[Any], Meta(max_length=0)] | None = None  # they are parts of the content here
 
 
 class Function(Struct):
@@ -82,6 +85,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # llama.cpp's place for it
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -108,6 +112,7 @@ class Generating(Addressed, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
     stop: str | list[str] = []
     stop_token_ids: list[Int32] = []
@@ -136,6 +141,10 @@ class Generating(Addressed, kw_only=True):
     cache_salt: str = ""
     request_id: str = ""
 
+    def __post_init__(self) -> None:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+
 
 class Completion(Generating, kw_only=True):
     prompt: str | list[Int32 | str | list[Int32]]
@@ -146,7 +155,6 @@ class Completion(Generating, kw_only=True):
 
 class Chat(Generating, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
-    max_completion_tokens: Int32 | None = None
     logprobs: bool = False
     top_logprobs: Int32 | None = None
     tools: list[Offer] = []

@@ -1,17 +1,21 @@
 """The choices of one generation, in the shape of a completion or of a chat's answer."""
 
-import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.request import ChoiceDelta, Delta, Request, ToolCall
-from tokenloom.tokens import FinishReason, TokenScore
+from tokenloom.tokens import FinishReason
 from tokenloom_router.frontends.openai import bodies, logprobs
 from tokenloom_router.generation import Prepared
 
 Json = dict[str, Any]
 
 _REASONS = {reason: reason and reason.name.lower() for reason in (None, *FinishReason)}
+_INLINE_SCORES = 256  # tokens and alternatives that are shaped in about a millisecond
+
+
+def _has_many_scores(delta: Delta) -> bool:
+    counts = (len(each.logprobs) * (1 + len(each.logprobs[0].top)) for each in delta.choices if each.logprobs)
+    return sum(counts) > _INLINE_SCORES
 
 
 class CompletionChoices:
@@ -20,27 +24,30 @@ class CompletionChoices:
         self._request = request
         self._prepared = prepared
         self._first_index = first_index
-        self._prompt_scores: Sequence[TokenScore] = ()
+        self._prompt: tuple[str, Json] | None = None  # its text and scores, which every choice repeats
         self._scores: dict[int, logprobs.CompletionScores] = {}  # of the choices that have begun
 
-    async def of(self, delta: Delta) -> list[Json]:
-        self._prompt_scores = self._prompt_scores or delta.prompt_logprobs
-        if self._body.echo and any(choice.index not in self._scores for choice in delta.choices):
-            return await asyncio.to_thread(list, map(self._choice, delta.choices))  # a prompt can be long
+    def is_heavy(self, delta: Delta) -> bool:
+        return (self._body.echo and self._prompt is None) or _has_many_scores(delta)
+
+    def of(self, delta: Delta) -> list[Json]:
+        if self._body.echo and self._prompt is None:
+            tokenizer, prompt = self._prepared.model.text.tokenizer, self._prepared.request.prompt
+            text = self._request.prompt or (tokenizer.decode(prompt, False) if tokenizer else "")
+            self._prompt = text, logprobs.CompletionScores(tokenizer).of_prompt(delta.prompt_logprobs, text)
         return [self._choice(choice) for choice in delta.choices]
 
     def _choice(self, delta: ChoiceDelta) -> Json:
         body, tokenizer, prompt = self._body, self._prepared.model.text.tokenizer, self._prepared.request.prompt
         if body.max_tokens == 0:
             delta = ChoiceDelta(delta.index, "", (), (), FinishReason.LENGTH)
-        if first := delta.index not in self._scores:
-            self._scores[delta.index] = logprobs.CompletionScores(tokenizer)
-        scores, echoed, scored = self._scores[delta.index], "", None
-        if first and body.echo:
-            echoed = self._request.prompt or (tokenizer.decode(prompt, False) if tokenizer else "")
+        first, scored = delta.index not in self._scores, None
+        echoed, before = self._prompt if first and self._prompt else ("", {})
+        if first:
+            self._scores[delta.index] = logprobs.CompletionScores(tokenizer, len(echoed))
         if body.logprobs is not None:
-            before = scores.of_prompt(self._prompt_scores, echoed) if first and body.echo else {}
-            scored = {key: before.get(key, []) + values for key, values in scores.of_answer(delta.logprobs).items()}
+            own = self._scores[delta.index].of_answer(delta.logprobs)
+            scored = {key: before.get(key, []) + values for key, values in own.items()}
         choice = {
             "index": self._first_index + delta.index,
             "text": echoed + delta.text,
@@ -58,7 +65,10 @@ class ChatChoices:
         self._prepared = prepared
         self._begun: set[int] = set()
 
-    async def of(self, delta: Delta) -> list[Json]:
+    def is_heavy(self, delta: Delta) -> bool:
+        return _has_many_scores(delta)
+
+    def of(self, delta: Delta) -> list[Json]:
         return [self._choice(choice) for choice in delta.choices]
 
     def _choice(self, delta: ChoiceDelta) -> Json:

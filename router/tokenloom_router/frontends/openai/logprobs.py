@@ -1,8 +1,13 @@
-"""Scores in OpenAI's two shapes, which name tokens by their text."""
+"""Scores in OpenAI's two shapes, which name tokens by their text.
+
+Each token's alternatives become JSON at once, which takes less memory and leaves little for the event loop.
+"""
 
 import codecs
 from collections.abc import Sequence
 from typing import Any
+
+import msgspec
 
 from tokenloom.tokens import TokenScore
 from tokenloom_router.text.tokenizer import Tokenizer
@@ -17,7 +22,7 @@ def for_chat(scores: Sequence[TokenScore], tokenizer: Tokenizer | None) -> dict[
 
     return {
         "content": [
-            entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
+            _encoded(entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]})
             for score in scores
         ]
     }
@@ -26,10 +31,10 @@ def for_chat(scores: Sequence[TokenScore], tokenizer: Tokenizer | None) -> dict[
 class CompletionScores:
     """Of one choice. It keeps count of where in the choice's text each token starts."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, offset: int = 0) -> None:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
+        self._offset = offset
 
     def of_prompt(self, scores: Sequence[TokenScore], text: str) -> dict[str, Any]:
         """The text lacks what the tokenizer has added to it, such as BOS or a first space."""
@@ -40,7 +45,6 @@ class CompletionScores:
             piece = _name(score.token_id, self._tokenizer) if special else self._piece(score.token_id)
             found = next((each for each in (piece, piece.removeprefix(" ")) if text.startswith(each, offset)), None)
             offset = min(len(text), offset + len(found if found is not None else "" if special else piece))
-        self._offset = len(text)
         return self._shaped(scores, offsets)
 
     def of_answer(self, scores: Sequence[TokenScore]) -> dict[str, Any]:
@@ -61,14 +65,18 @@ class CompletionScores:
             "text_offset": offsets,
         }
 
-    def _top(self, score: TokenScore) -> dict[str, float | None] | None:
+    def _top(self, score: TokenScore) -> msgspec.Raw | None:
         """The alternatives and the token itself. Of two with one text, the likelier stays."""
         if score.logprob is None:
             return None
         top: dict[str, float | None] = {}
         for token, logprob in (*score.top, (score.token_id, score.logprob)):
             top.setdefault(_name(token, self._tokenizer), _finite(logprob))
-        return top
+        return _encoded(top)
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def _finite(logprob: float | None) -> float | None:

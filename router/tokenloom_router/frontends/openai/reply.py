@@ -5,6 +5,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -17,9 +18,8 @@ from tokenloom_router.generation import Generation
 from tokenloom_router.pipeline import Pipeline
 from tokenloom_router.validate import MAX_CHOICES
 
-_MAX_ECHOED = (
-    1 << 21
-)  # tokens and alternatives; each choice repeats its prompt, so a small body could ask for gigabytes
+_MAX_ENTRIES = 1 << 21  # echoed or scored tokens and their alternatives; a small body could ask for gigabytes
+_SHAPER = ThreadPoolExecutor(1)  # large answers take turns, and leave the event loop its share of the interpreter
 
 
 class Reply:
@@ -35,7 +35,8 @@ class Reply:
         self._lanes = min(len(requests), max(1, MAX_CHOICES // max(1, body.n)))
         self._choices: list[Json] = []
         self._usage: dict[int, Usage] = {}
-        self._echoed = 0
+        self._entries: dict[int, int] = {}
+        self._all_entries = 0
         if isinstance(body, bodies.Chat):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         else:
@@ -78,9 +79,9 @@ class Reply:
             ids = await self._pipeline.tokenize(caller, request.model, request.adapter, request.prompt, (), False)
             tokenized = replace(request, prompt=None, prompt_token_ids=ids)
         async with self._pipeline.generate(tokenized, caller) as answer:
-            if body.echo or body.return_token_ids:
-                self._count_echo(len(answer.prepared.request.prompt) * request.n * (1 + (request.prompt_logprobs or 0)))
-            delta = await (answer.next_delta() if body.stream else answer.whole())
+            count = partial(self._count_entries, number, answer)
+            count()
+            delta = await (answer.next_delta() if body.stream else answer.whole(count))
             self._label(answer)
             shape = self._shape(request, answer.prepared, number * request.n)
             while True:
@@ -88,17 +89,27 @@ class Reply:
                     usage = delta.usage or answer.usage
                     scoring = body.max_tokens == 0 and isinstance(body, bodies.Completion)
                     self._usage[number] = replace(usage, completion_tokens=0) if scoring else usage
-                await self._take(await shape.of(delta))
+                if shape.is_heavy(delta):
+                    await self._take(await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.of, delta))
+                else:
+                    await self._take(shape.of(delta))
                 if delta.usage:
                     return
                 delta = await answer.next_delta()
 
-    def _count_echo(self, entries: int) -> None:
-        self._echoed += entries
-        if self._echoed > _MAX_ECHOED:
+    def _count_entries(self, number: int, answer: Generation) -> None:
+        """Each choice repeats its prompt. The scores of an answer pile up only if it is not streamed."""
+        body, request, entries = self._body, answer.prepared.request, 0
+        if body.echo or body.return_token_ids:
+            entries += len(request.prompt) * body.n * (1 + (request.sampling.prompt_logprobs or 0))
+        if request.sampling.logprobs is not None:
+            entries += answer.usage.completion_tokens * (1 + request.sampling.logprobs)
+        self._all_entries += entries - self._entries.get(number, 0)
+        self._entries[number] = entries
+        if self._all_entries > _MAX_ENTRIES:
             raise InvalidArgumentError(
-                f"{'echo' if self._body.echo else 'return_token_ids'} is set, and would repeat more than {_MAX_ECHOED} "
-                "prompt tokens and alternatives; send fewer prompts, or lower n or logprobs"
+                f"the response would hold more than {_MAX_ENTRIES} echoed or scored tokens and alternatives; "
+                "send fewer prompts, lower n or logprobs, or ask for a stream"
             )
 
     def _label(self, answer: Generation) -> None:

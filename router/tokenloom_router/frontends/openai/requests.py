@@ -13,7 +13,7 @@ from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Request, Tool, ToolCall
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.text.tools.checks import MODES
-from tokenloom_router.validate import MAX_MESSAGES
+from tokenloom_router.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
 
 _MAX_CHOICES = 2048  # over all the prompts of a body
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -23,7 +23,7 @@ _SAME = (
     "request_id",
 )
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$"}
 
 
 def completions(body: bodies.Completion) -> list[Request]:
@@ -39,10 +39,10 @@ def completions(body: bodies.Completion) -> list[Request]:
         raise InvalidArgumentError(
             "prompt is empty or mixed; it must be a string, strings, token ids, or lists of token ids"
         )
-    max_tokens = max(_COMPLETION_TOKENS, body.min_tokens or 0) if body.max_tokens is None else body.max_tokens
     shared = _request(
         body,
-        max_tokens=1 if body.echo and max_tokens == 0 else max_tokens,
+        max_tokens=1 if body.echo and body.max_tokens == 0 else body.max_tokens,
+        default_max_tokens=max(_COMPLETION_TOKENS, body.min_tokens or 0),
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
     )
@@ -64,7 +64,7 @@ def chat(body: bodies.Chat) -> Request:
     return _request(
         body,
         messages=messages(body.messages),
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        max_tokens=body.max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         tools=tools(body.tools),
         tool_choice=named or body.tool_choice,
@@ -100,13 +100,13 @@ def _request(body: bodies.Generating, **own: Any) -> Request:
 
 def _constraint(body: bodies.Generating) -> dict[str, Any]:
     form, outputs = body.response_format, body.structured_outputs
-    formatted: bodies.Schema | None = None
-    if form and form.type == "json_object":
-        formatted = {"type": "object"}
-    elif form and form.type == "json_schema":
-        if not form.json_schema or form.json_schema.schema is None:
-            raise InvalidArgumentError("response_format.json_schema has no schema")
+    formatted = form.schema if form else None
+    if form and form.json_schema and form.json_schema.schema is not None:
         formatted = form.json_schema.schema
+    if form and formatted is None and form.type == "json_schema":
+        raise InvalidArgumentError("response_format.json_schema has no schema")
+    if form and formatted is None and form.type == "json_object":
+        formatted = {"type": "object"}
     spellings = {
         "json_schema": (formatted, body.json_schema, body.guided_json, outputs.json),
         "regex": (body.regex, body.guided_regex, outputs.regex, _any_of(body.guided_choice), _any_of(outputs.choice)),
@@ -119,7 +119,11 @@ def _constraint(body: bodies.Generating) -> dict[str, Any]:
 
 
 def _any_of(texts: Sequence[str] | None) -> str | None:
-    return "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in texts) if texts else None
+    if texts is None:
+        return None
+    if not 0 < len(texts) <= MAX_GRAMMAR_CHARACTERS or sum(map(len, texts)) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidArgumentError(f"a list of choices must not be empty, nor pass {MAX_GRAMMAR_CHARACTERS} characters")
+    return "|".join(text.translate(_ESCAPES) for text in texts)
 
 
 def _json(value: object) -> str:

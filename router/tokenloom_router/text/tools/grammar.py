@@ -34,21 +34,32 @@ def call_grammar(request: Request, form: CallForm) -> str | None:
     rules = _call_rules(tools, form, exact=forced, several=request.parallel_tool_calls and not named)
     opening = _marker(form.opening, form)
     calls = f"{opening} calls" if form.needs_opening else '" "? calls'
+    spelled = re.sub(r"[\[\]|]", r"\\\g<0>", form.opening)
+    no_opening = f"& ~/{_ANYTHING}{spelled}{_ANYTHING}/"  # the parser takes one that is spelled out, too
     if forced:
         start = [f"start: {calls}"]
     elif request.json_schema is not None:
-        start = [f"start: answer | {calls}", f"answer: {_json_rule(read_object(request.json_schema, 'json_schema'))}"]
+        start = [f"start: answer | {calls}", f"answer: {_json_rule(_answer_schema(request.json_schema, form))}"]
     elif form.syntax is Syntax.PYTHON:
-        start = [f"start: {calls} | TEXT ({opening} {calls})?", rf"TEXT: / ?\n{_ANYTHING}/"]
+        start = [f"start: {calls} | TEXT ({opening} {calls})?", rf"TEXT: / ?\n{_ANYTHING}/ {no_opening}"]
     elif form.syntax is Syntax.BARE:
         lead = f"{opening}? " if form.special else ""
-        start = [f"start: {lead}{calls} | TEXT", rf"TEXT: /\s*[^\s{{]{_ANYTHING}/"]
+        start = [f"start: {lead}{calls} | TEXT", rf"TEXT: /\s*[^\s{{]{_ANYTHING}/ {no_opening}"]
     elif form.opening in form.special:
-        spelled = re.sub(r"[\[\]]", r"\\\g<0>", form.opening)
-        start = [f"start: TEXT ({calls})?", f"TEXT: /{_ANYTHING}/ & ~/{_ANYTHING}{spelled}{_ANYTHING}/"]
+        start = [f"start: TEXT ({calls})?", f"TEXT: /{_ANYTHING}/ {no_opening}"]
     else:
         start = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", f"TEXT: /{_ANYTHING}/"]
     return "\n".join((*start, *rules)) + "\n"
+
+
+def _answer_schema(text: str, form: CallForm) -> dict[str, Any]:
+    """Where no marker comes before a call, only its key `parameters` tells it from an answer."""
+    schema = read_object(text, "json_schema")
+    if form.syntax is not Syntax.BARE or not isinstance(known := schema.get("properties", {}), dict):
+        return schema
+    if "parameters" in known:
+        raise InvalidArgumentError("json_schema has the property parameters, so this model's calls would look like it")
+    return schema | {"properties": known | {"parameters": False}}
 
 
 def _call_rules(tools: Sequence[Tool], form: CallForm, exact: bool, several: bool) -> list[str]:

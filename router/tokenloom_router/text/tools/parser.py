@@ -1,7 +1,7 @@
 """Finds calls in an answer as it arrives.
 
 The reading is a generator that goes a character at a time and pauses when it runs out, so the result cannot depend on
-how the text was split. What turns out not to be a call is given back as text, and is never read twice.
+how the text was split. What turns out not to be a call is given back as text.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from tokenloom_router.text.tools.spelling import python_arguments
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
+_SPACE = (" ", "\t", "\r", "\n")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
@@ -114,9 +115,13 @@ class CallParser:
         if self.satisfied or not (yield from self._next("{")):
             return False
         name, arguments, sent, more = None, "{}", False, True
+        # Beside a schema, other JSON is the answer. The grammar keeps the key `parameters` for calls.
+        exact = self._rules.form.syntax is Syntax.BARE and not self._rules.after_text
         while more:
-            key = _string((yield from self._value()))
-            if not (sent or key in _KEYS) or not (yield from self._next(":")):
+            yield from self._skip_space()
+            key = _string((yield from self._value())) if (yield from self._peek()) == '"' else None
+            known = key in (("name", "parameters") if exact else _KEYS)
+            if key is None or not (sent or known) or not (yield from self._next(":")):
                 break
             yield from self._skip_space()
             if name and not sent and key in _ARGUMENT_KEYS and (yield from self._peek()) == "{":
@@ -131,12 +136,15 @@ class CallParser:
             elif key in _ARGUMENT_KEYS:
                 arguments = "{}" if value == "null" else _string(value) or value  # some models quote them
             more = yield from self._next(",")
+            if sent:
+                self._kept = self._at
         else:
-            if (yield from self._next("}")) and name and not sent:
-                self._whole(name, arguments)
-                sent = True
+            if (yield from self._next("}")) and name and (sent or not exact):
+                if not sent:
+                    self._whole(name, arguments)
+                self._kept, sent = self._at, True
         if sent:
-            self._kept = self._at
+            self._at = self._kept  # what follows a call that is not closed is text
         return sent
 
     def _named(self) -> Reading[None]:
@@ -235,7 +243,7 @@ class CallParser:
         return True
 
     def _skip_space(self) -> Reading[None]:
-        while (yield from self._peek()).isspace():
+        while (yield from self._peek()) in _SPACE:
             self._at += 1
 
     def _peek(self) -> Reading[str]:
