@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -94,6 +95,7 @@ class Traffic:
 
     async def run(self, end: float) -> None:
         ways = [self._repeated] * 4 + [self._churning] * 2 + [self._cancelled, self._late, self._bad, self._over_http]
+        ways.append(self._constrained)
         while time.monotonic() < end:
             way = self._draw.choice(ways)
             self.counts[way.__name__.strip("_").replace("_", " ")] += 1
@@ -116,6 +118,13 @@ class Traffic:
         except TokenloomError as error:
             if "adapter" not in str(error):  # it may go or change at any moment
                 raise
+
+    async def _constrained(self, ask: Ask) -> None:
+        """There are more grammars than a worker keeps."""
+        regex = f"([a-f]{{2}}-){{4}}{self._draw.randrange(200)}"
+        answer = await self._client.generate(ask.prompt, timeout=300, regex=regex, max_tokens=32)
+        if not re.fullmatch(regex, answer.choices[0].text):
+            self.faults["an answer broke its grammar"] += 1
 
     async def _cancelled(self, ask: Ask) -> None:
         """On a connection of its own, with blocks that nobody will ask for again."""
