@@ -52,8 +52,8 @@ def tables(rows: Sequence[Row]) -> str:
         ),
         "Ceilings": _table("model|weights|read GB/s:|G operations/s:", _ceilings(rows)),
         "Every engine": _table(
-            "row|engine|figures, with range and repeats|bytes a weight:|best settings",
-            (cells for row in rows if row.workload in JOBS for cells in _details(row)),
+            "row|engine|figures, with range and repeats|bytes a weight:|KL:|best settings",
+            (cells for row in rows if row.workload in JOBS for cells in _details(row, rows)),
         ),
     }
     return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items() if body)
@@ -112,9 +112,9 @@ def _race_cells(race: Race) -> Sequence[str]:
 def _losses(rows: Sequence[Row]) -> str:
     """Every figure that a peer has too, times included."""
     lines, compared = [], False
-    for row in (row for row in rows if races(row)):
-        own = row.entries[races(row)[0].engine]
-        for figure in (figure for figure in own.figures if figure != "cold first token"):
+    for row in (row for row in rows if races(row) or row.workload == "quality"):
+        own = row.entries[races(row)[0].engine if races(row) else OURS]
+        for figure in (figure for figure in own.figures if figure not in ("cold first token", "perplexity change")):
             sign = 1 if figure.endswith(("/s", "rate")) else -1
             peers = {name: it for name, it in row.entries.items() if not name.startswith(OURS) and figure in it.figures}
             compared |= bool(peers)
@@ -126,6 +126,8 @@ def _losses(rows: Sequence[Row]) -> str:
 
 
 def _value(figure: str, value: float) -> str:
+    if figure == "KL":
+        return f"{value:.4f}"
     return f"{value:,.1f}" if figure.endswith("/s") else f"{value:.1%}" if figure.endswith("rate") else duration(value)
 
 
@@ -134,7 +136,7 @@ def _width(row: Row, entry: Entry) -> str:
 
 
 def _quality(entry: Entry) -> tuple[str, str]:
-    return f"{entry.median('perplexity change'):+.2%}", f"{entry.median('KL'):.4f}"
+    return f"{entry.median('perplexity change'):+.2%}", _value("KL", entry.median("KL"))
 
 
 def _ceilings(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
@@ -144,7 +146,9 @@ def _ceilings(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
         yield *names, *(" to ".join(span) for span in spans)
 
 
-def _details(row: Row) -> Iterator[Sequence[str]]:
+def _details(row: Row, rows: Sequence[Row]) -> Iterator[Sequence[str]]:
+    scored = (each for each in rows if (each.model, each.format, each.workload) == (row.model, row.format, "quality"))
+    divergence = {engine: _quality(entry)[1] for each in scored for engine, entry in each.entries.items()}
     name = f"{row.model}, {row.format}, {row.workload}"
     for engine, entry in row.entries.items():
         figures = []
@@ -153,11 +157,11 @@ def _details(row: Row) -> Iterator[Sequence[str]]:
                 spread = f"{min(values):,.1f} to {max(values):,.1f}, {len(values)}" if len(values) > 1 else "once"
                 median = _value(figure, entry.median(figure))
                 figures.append(f"{median} {figure} ({spread})" if figure.endswith("/s") else f"{figure} {median}")
-        yield name, engine, "; ".join(figures), _width(row, entry), entry.settings
+        yield name, engine, "; ".join(figures), _width(row, entry), divergence.get(engine, ""), entry.settings
         name = ""
     for reason in dict.fromkeys(row.left_out.values()):
         engines = ", ".join(engine for engine in row.left_out if row.left_out[engine] == reason)
-        yield "", engines, reason.replace("|", " "), "", ""
+        yield "", engines, reason.replace("|", " "), "", "", ""
 
 
 def _missing(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
