@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tokenloom LANGUAGES NONE)
 
-option(TOKENLOOM_EMULATE "Also build the AVX-512 paths on SIMDe, so that any x86 CPU with AVX2 can test them" OFF)
+option(TOKENLOOM_EMULATE "Also build the AVX-512 and NEON paths on SIMDe, so that any x86 CPU with AVX2 can test them" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -27,7 +27,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(native worker/tokenloom_worker/ops/cpu/native)
 
 nanobind_add_module(_native NOMINSIZE
-  ${native}/module.cpp ${native}/program.cpp ${native}/thread_pool.cpp ${native}/dispatch.cpp)
+  ${native}/module.cpp ${native}/program.cpp ${native}/attention_plan.cpp ${native}/thread_pool.cpp ${native}/dispatch.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-maybe-uninitialized)  # GCC 12 errs on optional arrays
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -42,7 +42,10 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -DTL_NEON)
+  add_kernels(neon_dot -DTL_NEON -DTL_NEON_DOT -march=armv8.2-a+dotprod)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 -DTL_AVX2 ${avx2})
@@ -60,6 +63,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       include_directories(SYSTEM ${simde_dir})
       add_kernels(avx512_emulated -DTL_AVX512 -DTL_EMULATED ${avx2} -O1)
       add_kernels(avx512_bf16_emulated -DTL_AVX512 -DTL_VNNI -DTL_BF16_DOT -DTL_EMULATED ${avx2} -O1)
+      add_kernels(neon_dot_emulated -DTL_NEON -DTL_NEON_DOT -DTL_EMULATED ${avx2} -O1)
     else()
       message(WARNING "SIMDe was not found (Debian: libsimde-dev), so the emulated paths are left out.")
     endif()

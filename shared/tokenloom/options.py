@@ -190,6 +190,7 @@ class WorkerOptions:
     colocated: int = option(
         1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
     )
+    numa_node: int | None = option(None, "Keep to this NUMA node's cores. Unset: any core.", integer(0), "N")
 
 
 @dataclass(frozen=True)

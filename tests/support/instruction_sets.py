@@ -12,7 +12,7 @@ try:
 except ImportError:
     RUNNABLE = []
 
-_PATHS = ["portable", "avx2", "avx512", "avx512_bf16"] if platform.machine() == "x86_64" else ["portable"]
+_PATHS = ["portable", "avx2", "avx512", "avx512_bf16", "neon_dot"] if platform.machine() == "x86_64" else RUNNABLE
 _OPTIONAL = not os.environ.get("CI")
 
 needs_kernels = pytest.mark.skipif(_OPTIONAL and not RUNNABLE, reason="tokenloom was installed without a C++ compiler")

@@ -122,6 +122,36 @@ def test_attention_matches_its_twin_and_gives_a_token_the_same_bits_in_any_chunk
     assert torch.equal(ops.attention(queries, cache, everything, rule)[:66], whole[:66])
 
 
+@pytest.mark.parametrize(("window", "size"), [(None, 64), (300, 20)])
+def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(path, window, size):
+    alone, length, rule = open_ops(path, 1), 1100, AttentionRule(size**-0.5, window)
+    cache, blocks = alone.allocate_cache((69, 2, 16, size), torch.bfloat16), torch.arange(69, dtype=torch.int32)
+    slots = torch.arange(length, dtype=torch.int32)
+    queries = alone.rotary(torch.randn(length, 10 * size) * 2, slots, slots, None, cache)[-100:]
+    last = Sequences(ints(100), ints(length), ints(0), blocks)
+    whole = alone.attention(queries, cache, last, rule)
+    close(whole, TWINS.attention(queries, cache, last, rule), 5e-5)
+    for threads in (2, 19):  # the larger pool has three teams
+        ops = open_ops(path, threads)
+        for start, end in [(0, 100), (23, 24), (24, 25), (20, 28), (99, 100)]:  # a segment starts at row 24
+            chunk = Sequences(ints(end - start), ints(length - 100 + end), ints(0), blocks)
+            assert torch.equal(ops.attention(queries[start:end], cache, chunk, rule), whole[start:end])
+
+
+def test_timed_stages_name_their_ops_and_count_their_work(ops):
+    matrix, norm = ops.pack(torch.randn(64, 40)), Norm(torch.randn(40), None, 1e-5, False)
+    replay = ops.record(lambda x: ops.linear(ops.add_norm(x, x, norm)[1], matrix), torch.zeros(30, 40))
+    assert ops.machine.time_stages(True) == []
+    replay(torch.randn(7, 40))
+    assert [(name, *cost) for name, _, *cost in ops.machine.time_stages(False)] == [
+        ("checks", 0, 0),
+        ("add, norm", 0, 0),
+        ("matmul 40 to 64", 64 * 40 * 4, 2 * 7 * 64 * 40),
+    ]
+    replay(torch.randn(7, 40))
+    assert ops.machine.time_stages(False) == []
+
+
 @pytest.mark.parametrize("vocabulary", [1, 21, 50257])
 def test_scores_match_their_twin_and_break_ties_by_token_id(ops, vocabulary):
     logits, count = torch.randn(5, vocabulary) * 4, min(vocabulary, 20)

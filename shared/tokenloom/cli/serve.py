@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tokenloom.cli.supervisor import Child, supervise
 from tokenloom.flags import Command, integer, option, secret_variables, to_arguments
+from tokenloom.numa import deal_workers
 from tokenloom.options import EngineOptions, FleetOptions, ProcessOptions, RouterOptions, WorkerOptions
 from tokenloom.serving.logs import configure_logging
 from tokenloom.transport import LOOPBACK
@@ -15,6 +16,7 @@ from tokenloom.transport import LOOPBACK
 @dataclass(frozen=True)
 class ServeOptions:
     workers: int = option(1, "Worker processes. Unless --threads is set, they divide the cores.", integer(1, 256), "N")
+    pin_workers: bool = option(False, "Deal the workers out to the NUMA nodes, and keep each to its node's cores.")
 
 
 def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, router: RouterOptions) -> None:
@@ -24,7 +26,9 @@ def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, 
     fleet = FleetOptions(worker=tuple(f"{LOOPBACK}:{port}" for port in ports), worker_metrics=True)
     # Only the router faces the network.
     private = replace(process, host=LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
-    workers = [Child("worker", to_arguments(engine, private, WorkerOptions(port, 0, serve.workers))) for port in ports]
+    nodes = deal_workers(serve.workers) if serve.pin_workers else [None] * serve.workers
+    own = [WorkerOptions(port, 0, serve.workers, node) for port, node in zip(ports, nodes, strict=True)]
+    workers = [Child("worker", to_arguments(engine, private, each)) for each in own]
     supervise(Child("router", to_arguments(process, router, fleet)), workers)
 
 

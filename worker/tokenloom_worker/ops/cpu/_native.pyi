@@ -42,6 +42,9 @@ class RowCount:
 
 class Machine:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def time_stages(self, on: bool, /) -> list[tuple[str, float, float, float]]:
+        """Name, seconds, bytes and operations of each stage since the last call, if that turned timing on."""
+
     @property
     def panel_width(self) -> int: ...
     @property

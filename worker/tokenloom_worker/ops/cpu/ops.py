@@ -34,7 +34,7 @@ class CpuOps:
     """The ops named in `fallbacks` run as their reference twins, in a recording too."""
 
     def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = ()) -> None:
-        self._machine = machine
+        self.machine = machine
         self._twins = ReferenceOps(torch.device("cpu"), torch.float32)
         self._fallbacks = set(fallbacks)
         if self._fallbacks & PANEL_OPS:
@@ -45,12 +45,12 @@ class CpuOps:
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         if "linear" in self._fallbacks:
             return self._twins.pack(weight, bias, gated)
-        return pack_panels(weight, bias, gated, self._machine.panel_width, self._arena)
+        return pack_panels(weight, bias, gated, self.machine.panel_width, self._arena)
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
         if "linear" in self._fallbacks:
             return self._twins.pack_codes(codes, bias, gated)
-        return pack_coded_panels(codes, bias, gated, self._machine.panel_width, self._arena)
+        return pack_coded_panels(codes, bias, gated, self.machine.panel_width, self._arena)
 
     def allocate_cache(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
@@ -156,7 +156,7 @@ class CpuOps:
         if batch.masks is not None:  # in numpy, since torch would wake threads of its own
             offsets = _MASKED.take(batch.masks.view(np.uint8), 0).reshape(len(values), -1)[:, : values.shape[1]]
             values = np.add(offsets, values, out=offsets)
-        program = _native.Program(self._machine)
+        program = _native.Program(self.machine)
         program.sample(values, batch.settings, *edits, tokens)
         program.run()
         return torch.from_numpy(tokens)
@@ -166,13 +166,13 @@ class CpuOps:
             return self._twins.score(logits, tokens, alternatives)
         shape = (len(tokens), alternatives)
         results = (np.empty(shape[0], np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32))
-        program = _native.Program(self._machine)
+        program = _native.Program(self.machine)
         program.score(logits.numpy(), tokens.numpy(), *results)
         program.run()
         return Scores(*map(torch.from_numpy, results))
 
     def record(self, function: Callable[[Inputs], Tensor], largest: Inputs) -> Callable[[Inputs], Tensor]:
-        eager, recording = self._tape, Recording(self._machine)
+        eager, recording = self._tape, Recording(self.machine)
         self._tape = recording
         try:
             return recording.capture(function, largest)

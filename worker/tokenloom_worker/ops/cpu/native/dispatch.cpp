@@ -1,6 +1,10 @@
 // Chooses among the compiled instruction sets by asking the CPU.
 #include "dispatch.h"
 
+#if defined(__linux__) && defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace tokenloom {
 
 namespace portable { extern const Kernels kernels; }
@@ -8,19 +12,31 @@ namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_vnni { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace neon_dot { extern const Kernels kernels; }
+namespace neon_dot_emulated { extern const Kernels kernels; }
 namespace avx512_emulated { extern const Kernels kernels; }
 namespace avx512_bf16_emulated { extern const Kernels kernels; }
 
 std::vector<Path> runnable_paths() {
   std::vector<Path> paths = {{"portable", &portable::kernels}};
+  [[maybe_unused]] auto prefer = [&](Path path) { paths.insert(paths.begin(), path); };
+#ifdef TL_HAS_neon
+  prefer({"neon", &neon::kernels});
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) prefer({"neon_dot", &neon_dot::kernels});
+#elif defined(__ARM_FEATURE_DOTPROD)  // every CPU that the system runs on has them
+  prefer({"neon_dot", &neon_dot::kernels});
+#endif
+#endif
 #ifdef TL_HAS_avx2
-  auto prefer = [&](Path path) { paths.insert(paths.begin(), path); };
   // Every CPU with AVX2 and FMA has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return paths;
   prefer({"avx2", &avx2::kernels});
 #ifdef TL_HAS_avx512_emulated
   paths.push_back({"avx512_emulated", &avx512_emulated::kernels});
   paths.push_back({"avx512_bf16_emulated", &avx512_bf16_emulated::kernels});
+  paths.push_back({"neon_dot_emulated", &neon_dot_emulated::kernels});
 #endif
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))

@@ -14,7 +14,9 @@ enum class Steps { none, span, row, fixed, fine };  // fine is by span, to 14 bi
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
+constexpr long kKeySpan = 64, kKeySegment = 256;  // see attention.h
 constexpr long kInputSpan = 32;         // activations that are rounded together
+constexpr long kMaxTileRows = 12;       // in a register tile
 constexpr long kMaxHeadSize = 512;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
 constexpr long kScratchFloats = 1 << 18;
@@ -64,7 +66,8 @@ template <class Value>
 struct RoundedSpan {
   Value values[kInputSpan];
   float step;
-  int32_t offset;  // what the zeros add to the dot product of the run that starts here
+  int32_t opening;  // of the dot products of the run that starts here: what the codes' middle takes from them
+  int32_t total;    // of the span's values
 };
 
 struct CodedArgs : LinearArgs {
@@ -111,13 +114,19 @@ struct AttentionArgs {
   float scale, cap;  // a cap of 0 is none
   long window;  // how many keys a token sees, its own among them
   const float* slopes;  // ALiBi, by query head; may be null
+  char* const* workspace;  // for the parts; it may move until the run starts
 };
+
+// A part is what one row has summed over some keys: the values, padded, and then its peak and total in a last line.
+static constexpr long part_floats(long head_size) { return (head_size + 15) / 16 * 16 + 16; }
 
 // Consecutive tokens of one sequence, against one KV head, for some of that head's query heads.
 struct AttentionTile {
   const int32_t* blocks;
   long first_row, tokens, first_key_count, kv_head, first_head, heads;
   long open_count;  // keys that every token sees
+  long first_key, end_key;
+  long parts;  // where in the workspace its [segments, rows] parts go; -1 if it has all keys and writes the result
 };
 
 // The fields of ops/adapters.py.
@@ -181,7 +190,8 @@ struct Kernels {
   void (*coded_embed)(const CodedArgs&, long id, long row);
   void (*norm)(const NormArgs&, long row);
   void (*rotary)(const RotaryArgs&, long row);
-  void (*attention)(const AttentionArgs&, const AttentionTile&, float* scratch);
+  void (*attention)(const AttentionArgs&, const AttentionTile&, const AttentionTile& following, float* scratch);
+  void (*merge_attention)(const AttentionArgs&, const AttentionTile&, float* scratch);
   int32_t (*sample)(const SampleArgs&, float* scratch);  // needs 3 * vocabulary + kScratchFloats
   void (*score)(const ScoreArgs&);
   void (*adapt)(const AdaptArgs&, const AdaptTile&, float* scratch);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -57,6 +58,12 @@ NB_MODULE(_native, module) {
              for (const Path& path : runnable_paths())
                if (path.name == name) return (void)new (self) Machine(*path.kernels, threads);
              throw std::invalid_argument("this CPU and build cannot run " + name);
+           })
+      .def("time_stages",
+           [](Machine& self, bool on) {
+             std::vector<std::tuple<std::string, double, double, double>> rows;
+             for (const auto& [name, seconds, cost] : self.pool.time_stages(on)) rows.emplace_back(name, seconds, cost.bytes, cost.operations);
+             return rows;
            })
       .def_prop_ro("panel_width", [](const Machine& self) { return self.kernels.panel_width; })
       .def_prop_ro("rounds_bf16_inputs", [](const Machine& self) { return self.kernels.rounds_bf16_inputs; });

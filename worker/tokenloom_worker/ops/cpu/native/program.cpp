@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "attention_plan.h"
+
 namespace tokenloom {
 namespace {
 
@@ -145,24 +147,47 @@ Cache Program::cache_of(const CacheArrays& arrays) {
           token_steps ? hold(*token_steps) : nullptr, static_steps ? hold(*static_steps) : nullptr};
 }
 
+struct Program::RowChain {
+  size_t stage;
+  Count rows;
+  std::vector<std::function<void(long count)>> checks = {};
+  std::vector<std::function<void(long row)>> ops = {};
+  long count = 0, tile_rows = 0;
+};
+
+// Ops that follow each other, and of which a row reads only that row, share one stage and so one barrier.
 template <class Check, class Row>
-void Program::add_by_row(Count rows, long capacity, Check check, Row row) {
-  auto count = std::make_shared<long>();
-  stages_.push_back({[=] {
-                       check(*count = in_range(rows->value, 0, capacity, "the row count"));
-                       return (*count + kRowsPerTile - 1) / kRowsPerTile;
-                     },
-                     [=](long tile, float*) {
-                       for (long r = tile * kRowsPerTile; r < std::min(*count, (tile + 1) * kRowsPerTile); r++) row(r);
-                     }});
+void Program::add_by_row(const char* name, Count rows, long capacity, Check check, Row row) {
+  if (chain_ && chain_->stage + 1 == stages_.size() && chain_->rows == rows) {
+    stages_.back().name += std::string(", ") + name;
+  } else {
+    chain_ = std::make_shared<RowChain>(RowChain{stages_.size(), rows});
+    auto plan = [chain = chain_, threads = machine_->pool.threads()] {
+      chain->count = chain->rows->value;
+      for (const auto& each : chain->checks) each(chain->count);
+      chain->tile_rows = std::clamp(chain->count / threads, 1L, kRowsPerTile);
+      return (chain->count + chain->tile_rows - 1) / chain->tile_rows;
+    };
+    auto run = [chain = chain_](long tile, float*) {
+      for (long r = tile * chain->tile_rows; r < std::min(chain->count, (tile + 1) * chain->tile_rows); r++)
+        for (const auto& op : chain->ops) op(r);
+    };
+    stages_.push_back({name, plan, run});
+  }
+  chain_->checks.push_back([=](long count) { check(in_range(count, 0, capacity, "the row count")); });
+  chain_->ops.push_back(row);
 }
 
 template <class Args>
-void Program::add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*)) {
-  stages_.push_back({[=, plan = kernels_->plan_linear, threads = machine_->pool.threads()] {
+void Program::add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*), long other_bytes) {
+  const long depth = a->weight.depth, outputs = a->width * (a->gated ? 2 : 1), bytes = a->weight.panels * a->weight.panel_bytes;
+  stages_.push_back({"matmul " + std::to_string(depth) + " to " + std::to_string(outputs),
+                     [=, plan = kernels_->plan_linear, threads = machine_->pool.threads()] {
                        return plan(*a, in_range(rows->value, 0, capacity, "the row count"), threads);
                      },
-                     [=](long tile, float* scratch) { kernel(*a, tile, scratch); }});
+                     [=](long tile, float* scratch) { kernel(*a, tile, scratch); },
+                     [=] { return Cost{(double)bytes + other_bytes, 2.0 * a->rows * depth * outputs}; },
+                     {(const char*)a->weight.data, (size_t)bytes}});
 }
 
 void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {
@@ -170,7 +195,7 @@ void Program::embed(Count rows, Indices ids, Array panels, long entries, std::op
   const EmbedArgs a = {packed(panels, width), hold(ids), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
                        rows_of(out, width, capacity, "out")};
   in_range(entries, 1, a.table.panels * kernels_->panel_width, "the table's length");
-  add_by_row(rows, capacity, [=](long count) { all_below(a.ids, count, entries, "an embedding index"); },
+  add_by_row("embed", rows, capacity, [=](long count) { all_below(a.ids, count, entries, "an embedding index"); },
              [a, kernel = kernels_->embed](long row) { kernel(a, row); });
 }
 
@@ -178,7 +203,7 @@ void Program::add(Count rows, Matrix x, Matrix update, Matrix out) {
   const long capacity = x.shape(0), width = x.shape(1);
   const Rows a = rows_of(x, width, capacity, "x"), b = rows_of(update, width, capacity, "update"),
              sum = rows_of(out, width, capacity, "out");
-  add_by_row(rows, capacity, [](long) {}, [=](long row) {
+  add_by_row("add", rows, capacity, [](long) {}, [=](long row) {
     const float *left = a.data + row * a.stride, *right = b.data + row * b.stride;
     std::transform(left, left + width, right, sum.data + row * sum.stride, std::plus<float>());
   });
@@ -191,13 +216,13 @@ void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dens
   require(!bias || bias->size() == weight.size(), "bias and weight must have one length");
   const NormArgs a = {rows_of(x, width, capacity, "x"), rows_of(out, width, capacity, "out"), hold(weight),
                       bias ? hold(*bias) : nullptr, width, normed, size, (float)eps, center};
-  add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->norm](long row) { kernel(a, row); });
+  add_by_row("norm", rows, capacity, [](long) {}, [a, kernel = kernels_->norm](long row) { kernel(a, row); });
 }
 
 void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation,
                      bool gated, std::optional<Matrix> residual, Matrix out) {
   auto a = std::make_shared<LinearArgs>(linear_args(x, packed(panels, x.shape(1)), bias, activation, gated, residual, out));
-  add_matmul(rows, x.shape(0), a, kernels_->linear);
+  add_matmul(rows, x.shape(0), a, kernels_->linear, 0);
 }
 
 void Program::coded_embed(Count rows, Indices ids, CodedWeight table, long entries, std::optional<Matrix> residual, Matrix out) {
@@ -207,7 +232,7 @@ void Program::coded_embed(Count rows, Indices ids, CodedWeight table, long entri
   a.out = rows_of(out, width, capacity, "out");
   in_range(entries, 1, a.weight.panels * kernels_->panel_width, "the table's length");
   const int32_t* id = hold(ids);
-  add_by_row(rows, capacity, [=](long count) { all_below(id, count, entries, "an embedding index"); },
+  add_by_row("embed", rows, capacity, [=](long count) { all_below(id, count, entries, "an embedding index"); },
              [=, kernel = kernels_->coded_embed](long row) { kernel(a, id[row], row); });
 }
 
@@ -216,16 +241,16 @@ void Program::coded_linear(Count rows, Matrix x, CodedWeight weight, std::option
   const long capacity = x.shape(0), depth = x.shape(1);
   auto a = std::make_shared<CodedArgs>(coded(weight, depth));
   static_cast<LinearArgs&>(*a) = linear_args(x, a->weight, bias, activation, gated, residual, out);
-  if (a->rounding.steps == Steps::none) return add_matmul(rows, capacity, a, kernels_->coded_linear);
+  const long beside = weight.scales.nbytes() + (weight.zeros ? weight.zeros->nbytes() : 0);
+  if (a->rounding.steps == Steps::none) return add_matmul(rows, capacity, a, kernels_->coded_linear, beside);
 
   const long row_bytes = (depth + kInputSpan - 1) / kInputSpan * sizeof(RoundedSpan<int16_t>) + (a->rounding.outliers ? 4 * (depth + 1) : 0);
   a->workspace = &machine_->workspace_start;
   auto prepare = [=, machine = machine_.get()](long count) {
-    if ((long)machine->workspace.size() < count * row_bytes) machine->workspace = std::vector<char>(count * row_bytes);
-    machine->workspace_start = machine->workspace.data();
+    machine->reserve((count + kMaxTileRows) * row_bytes);
   };
-  add_by_row(rows, capacity, prepare, [a, kernel = kernels_->round_row](long row) { kernel(*a, row); });
-  add_matmul(rows, capacity, a, kernels_->rounded_linear);
+  add_by_row("round", rows, capacity, prepare, [a, kernel = kernels_->round_row](long row) { kernel(*a, row); });
+  add_matmul(rows, capacity, a, kernels_->rounded_linear, beside);
 }
 
 void Program::remap(Count rows, Matrix x, Indices order, Dense<float> shift, Dense<float> factor, Matrix out) {
@@ -233,7 +258,7 @@ void Program::remap(Count rows, Matrix x, Indices order, Dense<float> shift, Den
   require((long)shift.size() == width && (long)factor.size() == width, "each column needs a shift and a factor");
   const Rows from = rows_of(x, available, capacity, "x"), to = rows_of(out, width, capacity, "out");
   const int32_t* column = hold(order);
-  add_by_row(rows, capacity, [=](long) { all_below(column, width, available, "a column"); },
+  add_by_row("remap", rows, capacity, [=](long) { all_below(column, width, available, "a column"); },
              [=, shift = hold(shift), factor = hold(factor)](long row) {
                for (long i = 0; i < width; i++) to.data[row * to.stride + i] = (from.data[row * from.stride + column[i]] + shift[i]) * factor[i];
              });
@@ -254,7 +279,7 @@ void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, I
     all_below(a.slots, count, slot_count, "a cache slot");
     if (rotary_size && a.positions) all_below(a.positions, count, position_count, "a position");
   };
-  add_by_row(rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
+  add_by_row("rotary", rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
 }
 
 void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Indices query_counts,
@@ -269,14 +294,14 @@ void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Ind
   require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
   const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
                            (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
-                           slopes ? hold(*slopes) : nullptr};
-  auto tiles = std::make_shared<std::vector<AttentionTile>>();
+                           slopes ? hold(*slopes) : nullptr, &machine_->workspace_start};
+  auto cut = std::make_shared<AttentionPlan>();
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)arrays.keys.shape(0),
                query_counts = hold(query_counts), key_counts = hold(key_counts), block_starts = hold(block_starts),
-               block_ids = hold(block_ids), open_counts = open_counts ? hold(*open_counts) : nullptr] {
+               block_ids = hold(block_ids), open_counts = open_counts ? hold(*open_counts) : nullptr, machine = machine_.get()] {
     const long heads = std::min(group, kMaxAttentionRows), tokens = kMaxAttentionRows / heads;
-    tiles->clear();
+    cut->wholes.clear();
     for (long s = 0, row = 0, count = in_range(sequences->value, 0, most, "the sequence count"); s < count; s++) {
       const long length = in_range(query_counts[s], 0, capacity - row, "a query count");
       const long start = in_range(block_starts[s], 0, listed, "a block start");
@@ -286,21 +311,37 @@ void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Ind
       for (long kv_head = 0; kv_head < cache.heads; kv_head++)
         for (long head = 0; head < group; head += heads)
           for (long t = 0; t < length; t += tokens)
-            tiles->push_back({block_ids + start, row + t, std::min(tokens, length - t), context - length + t + 1, kv_head,
-                              head, std::min(heads, group - head), open});
+            cut->wholes.push_back({block_ids + start, row + t, std::min(tokens, length - t), context - length + t + 1, kv_head,
+                              head, std::min(heads, group - head), open, 0, 0, 0});
       row += length;
     }
-    return (long)tiles->size();
+    machine->reserve(cut->divide(a, machine->pool.threads()) * sizeof(float));
+    return (long)cut->tiles.size();
   };
-  stages_.push_back({plan, [=, kernel = kernels_->attention](long tile, float* scratch) { kernel(a, (*tiles)[tile], scratch); }});
+  auto cost = [=, item = (long)arrays.keys.itemsize(), query_counts = query_counts.data(), key_counts = key_counts.data()] {
+    Cost total = {};
+    for (long s = 0; s < sequences->value; s++) {
+      total.bytes += 2.0 * std::min<long>(key_counts[s], a.window + query_counts[s]) * cache.heads * cache.head_size * item;
+      for (long t = 0; t < query_counts[s]; t++) total.operations += 4.0 * std::min(key_counts[s] - t, a.window) * width;
+    }
+    return total;
+  };
+  auto run = [=, kernel = kernels_->attention](long tile, float* scratch) {
+    kernel(a, cut->tiles[tile], cut->tiles[std::min<long>(tile + 1, cut->tiles.size() - 1)], scratch);
+  };
+  stages_.push_back({"attention", plan, run, cost});
+  stages_.push_back({"merge attention", [=] { return (long)cut->merges.size(); },
+                     [=, kernel = kernels_->merge_attention](long tile, float* scratch) { kernel(a, cut->merges[tile], scratch); }});
 }
 
 void Program::gather(Count rows, Matrix x, Indices indices, Matrix out) {
   const long capacity = indices.size(), width = x.shape(1), available = x.shape(0);
   const Rows from = rows_of(x, width, available, "x"), to = rows_of(out, width, capacity, "out");
   const int32_t* index = hold(indices);
-  add_by_row(rows, capacity, [=](long count) { all_below(index, count, available, "a row index"); },
+  chain_ = nullptr;  // it reads other rows, which must be written by then, and not yet overwritten
+  add_by_row("gather", rows, capacity, [=](long count) { all_below(index, count, available, "a row index"); },
              [=](long row) { std::memcpy(to.data + row * to.stride, from.data + index[row] * from.stride, width * sizeof(float)); });
+  chain_ = nullptr;
 }
 
 void Program::adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site) {
@@ -338,13 +379,13 @@ void Program::adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional
     }
     return (long)tiles->size();
   };
-  stages_.push_back({plan, [=, kernel = kernels_->adapt](long tile, float* scratch) { kernel(a, (*tiles)[tile], scratch); }});
+  stages_.push_back({"adapt", plan, [=, kernel = kernels_->adapt](long tile, float* scratch) { kernel(a, (*tiles)[tile], scratch); }});
 }
 
 void Program::activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out) {
   const long capacity = y.shape(0), width = out.shape(1);
   const ActivateArgs a = {rows_of(y, width * (gated ? 2 : 1), capacity, "y"), rows_of(out, width, capacity, "out"), width, activation, gated};
-  add_by_row(rows, capacity, [](long) {}, [a, kernel = kernels_->activate](long row) { kernel(a, row); });
+  add_by_row("activate", rows, capacity, [](long) {}, [a, kernel = kernels_->activate](long row) { kernel(a, row); });
 }
 
 void Program::sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids,
@@ -371,7 +412,7 @@ void Program::sample(Matrix logits, Dense<double, 2> settings, Indices edit_star
                        (long)s[1], s[5], starts[row + 1] - first, ids + first, offsets + first, repeated + first},
                       scratch);
   };
-  stages_.push_back({plan, run});
+  stages_.push_back({"sample", plan, run});
 }
 
 void Program::score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids,
@@ -390,7 +431,7 @@ void Program::score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<
   auto run = [=, kernel = kernels_->score, logprobs = hold(logprobs), ids = hold(top_ids), top = hold(top_logprobs)](long row, float*) {
     kernel({rows.data + row * rows.stride, vocabulary, chosen[row], wanted, logprobs + row, ids + row * wanted, top + row * wanted});
   };
-  stages_.push_back({plan, run});
+  stages_.push_back({"score", plan, run});
 }
 
 }  // namespace tokenloom

@@ -55,9 +55,14 @@ struct Machine {
   Machine(const Kernels& kernels, long threads) : kernels(kernels), pool(threads) {}
   const Kernels& kernels;
   ThreadPool pool;
-  // A matmul's rounded activations. Runs take turns, and each stage is done with them before the next.
+  // Rounded activations, or parts of an attention, from one stage to the next. Runs take turns.
   std::vector<char> workspace;
   char* workspace_start = nullptr;
+
+  void reserve(long bytes) {
+    if ((long)workspace.size() < bytes) workspace = std::vector<char>(bytes);
+    workspace_start = workspace.data();
+  }
 };
 
 // Shapes are checked when an op is added, and indices at the start of each run.
@@ -102,13 +107,16 @@ class Program {
                          bool gated, const std::optional<Matrix>& residual, const Matrix& out);
   Cache cache_of(const CacheArrays& arrays);
   template <class Args>
-  void add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*));
+  void add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, void (*kernel)(const Args&, long, float*), long other_bytes);
   template <class Check, class Row>
-  void add_by_row(Count rows, long capacity, Check check, Row row);
+  void add_by_row(const char* name, Count rows, long capacity, Check check, Row row);
 
   std::shared_ptr<Machine> machine_;
   const Kernels* kernels_;
   std::vector<Stage> stages_;
+  // The last stage that works row by row, which later ops on the same rows may join.
+  struct RowChain;
+  std::shared_ptr<RowChain> chain_;
   std::vector<nb::ndarray<>> held_;
   long scratch_floats_ = kScratchFloats;
 };

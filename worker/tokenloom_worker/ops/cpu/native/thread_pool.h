@@ -2,20 +2,37 @@
 //
 // A stage is over when its tiles are, not when every thread has arrived. So a thread that lost its
 // core to the router delays the others only by the tile that it holds, and catches up afterwards.
+//
+// Nothing is shared for each tile: a thread claims its own on a cache line of its own. Once a stage it reports to its
+// team, and only a team's last report goes to the line that all threads watch.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
-#include <memory>
 #include <mutex>
+#include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
 namespace tokenloom {
 
+// The least that a stage must read from memory and compute.
+struct Cost { double bytes, operations; };
+
 struct Stage {
+  std::string name;
   std::function<long()> plan;  // checks this run's indices and returns its number of tiles; may throw
   std::function<void(long tile, float* scratch)> run;
+  std::function<Cost()> cost = {};       // of the planned run
+  std::span<const char> weights = {};  // which the tiles read in order; a thread that waits fetches its first ones
+};
+
+struct Timing {
+  std::string name;
+  double seconds;
+  Cost cost;
 };
 
 class ThreadPool {
@@ -26,27 +43,42 @@ class ThreadPool {
   long threads() const { return threads_; }
   // Plans every stage before it runs any. Each thread's scratch has at least `scratch_floats`.
   void run(const std::vector<Stage>& stages, long scratch_floats);
+  // Returns the stages that were timed since the last call, and says whether to time the next ones.
+  std::vector<Timing> time_stages(bool on);
 
  private:
-  struct alignas(64) Counter { std::atomic<long> value; };
+  using Clock = std::chrono::steady_clock;
+  struct alignas(128) Counter { std::atomic<uint64_t> value = 0; };  // CPUs fetch lines in pairs
   struct alignas(64) Line { float floats[16]; };
+  struct Planned {
+    const Stage* stage;
+    long tiles, tiles_so_far;
+    std::span<const char> next_weights;
+  };
 
   void serve(long thread);
   void work(long thread);
+  long first_tile(long tiles, long thread) const;
+  long take_share(long index, long owner, bool own, float* scratch);
+  void take_team(long index, long team, long thread, float* scratch);
 
   const long threads_;
   std::mutex one_run_;
   std::vector<std::thread> helpers_;
   std::vector<std::vector<Line>> scratch_;
 
-  const std::vector<Stage>* stages_ = nullptr;
-  std::vector<long> tiles_;
-  // For each stage: the next tile of every thread's share, then the number of tiles done.
-  std::vector<Counter> counters_;
+  std::vector<Planned> planned_;  // the stages that have tiles
+  std::vector<Counter> claims_;   // by thread: a stage, and how many tiles are taken from each end of the share
+  std::vector<Counter> reports_;  // by team: how many of its tiles are done in this stage
+  Counter done_;                  // tiles of whole teams, in this run
 
-  alignas(64) std::atomic<uint32_t> generation_ = 0;  // odd while a run is open to helpers
-  alignas(64) std::atomic<long> inside_ = 0;
+  Counter inside_;
+  alignas(128) std::atomic<uint32_t> generation_ = 0;  // odd while a run is open to helpers
   std::atomic<bool> closing_ = false;
+
+  alignas(128) bool timed_ = false;
+  std::vector<Clock::time_point> ends_;
+  std::vector<Timing> timings_;
 };
 
 }  // namespace tokenloom

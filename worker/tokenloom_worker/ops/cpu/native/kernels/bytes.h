@@ -1,4 +1,4 @@
-// Eight-bit values: rounding to them, widening them, and their dot products.
+// Eight-bit values: rounding to them, and widening them.
 #pragma once
 
 #include "functions.h"
@@ -16,12 +16,6 @@ typedef __m512i Wide;
 #elif defined(TL_AVX2)
 #define TL_WIDE(name) _mm256_##name
 typedef __m256i Wide;
-#endif
-
-// Each adds to `sum` in its own register. Left to choose, GCC reorders the sums and moves them about.
-#if !defined(TL_EMULATED)
-#define TL_ADD(instruction, sum, x) asm volatile(#instruction " %1, %0, %0" : "+v"(sum) : "v"(x))
-#define TL_DOT(instruction, sum, a, b) asm volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
 TL_INLINE Vec floats(Ints value) { return __builtin_convertvector(value, Vec); }
@@ -115,61 +109,6 @@ TL_INLINE void with_cache_type(DType dtype, Body body) {
   if (dtype == DType::i8) body(I8{});
   else if (dtype == DType::f8) body(F8{});
   else with_type(dtype, body);
-}
-
-// Four codes for each lane, ready to be multiplied by four signed inputs. `add` gives the exact sum of
-// (code - kBias) * input, but until `settle` a sum may have another form, and may take only one span.
-template <long Width>
-struct Quad {
-#if defined(TL_VNNI)
-  static constexpr int kBias = 0;
-  Bits codes;
-  TL_INLINE void set(Bits words) { codes = words; }
-  TL_INLINE void add(Ints& sum, Ints inputs) const {
-    Ints value = sum;
-    TL_DOT(vpdpbusd, value, codes, inputs);
-    sum = value;
-  }
-  static constexpr bool kSettled = true;
-#elif defined(TL_WIDE)
-  // Pairs of products are summed in 16 bits. With 4-bit codes a whole span fits there. With 8-bit codes even one
-  // pair fits only if the codes are centred, and their signs move to the inputs.
-  static constexpr int kBias = Width == 8 ? 128 : 0;
-  static constexpr bool kSettled = Width == 8;
-  Wide codes, sizes;
-  TL_INLINE void set(Bits words) { sizes = Width == 8 ? TL_WIDE(abs_epi8)(codes = (Wide)(words ^ 0x80808080)) : (Wide)words; }
-  TL_INLINE void add(Ints& sum, Ints inputs) const {
-    Wide x = (Wide)inputs;
-#if defined(TL_AVX2)
-    if constexpr (Width == 8) x = _mm256_sign_epi8(x, codes);
-#else
-    if constexpr (Width == 8) x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), Wide{}, x);
-#endif
-    const Ints pairs = (Ints)TL_WIDE(maddubs_epi16)(sizes, x);
-    Ints value = sum;
-    if constexpr (Width == 8) TL_ADD(vpaddd, value, settle(pairs));
-    else TL_ADD(vpaddw, value, pairs);
-    sum = value;
-  }
-  static TL_INLINE Ints settle(Ints sum) { return (Ints)TL_WIDE(madd_epi16)((Wide)sum, TL_WIDE(set1_epi16)(1)); }
-#else
-  static constexpr int kBias = 0;
-  static constexpr bool kSettled = true;
-  Bits codes;
-  TL_INLINE void set(Bits words) { codes = words; }
-  TL_INLINE void add(Ints& sum, Ints inputs) const {
-    for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(codes >> shift & 255) * ((Ints)((Bits)inputs << (24 - shift)) >> 24);
-  }
-#endif
-};
-
-// For factors that fit 16 bits.
-TL_INLINE Ints small_product(Ints a, Ints b) {
-#if defined(TL_WIDE)
-  return (Ints)TL_WIDE(madd_epi16)((Wide)(a & 0xffff), (Wide)b);
-#else
-  return a * b;
-#endif
 }
 
 }  // namespace

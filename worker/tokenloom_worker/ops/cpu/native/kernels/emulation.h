@@ -41,7 +41,7 @@ typedef int8_t EmulatedBytes __attribute__((vector_size(64)));
     memcpy(x, &a, sizeof a), memcpy(y, &b, sizeof b);                     \
     return (__m512i)join(_mm256_##name(x[0], y[0]), _mm256_##name(x[1], y[1])); \
   }
-TL_BY_HALVES(maddubs_epi16) TL_BY_HALVES(madd_epi16) TL_BY_HALVES(shuffle_epi8) TL_BY_HALVES(sign_epi8)
+TL_BY_HALVES(maddubs_epi16) TL_BY_HALVES(madd_epi16) TL_BY_HALVES(shuffle_epi8)
 TL_BY_HALVES(unpacklo_epi8) TL_BY_HALVES(unpackhi_epi8)
 #define _mm512_maddubs_epi16 emulated_maddubs_epi16
 #define _mm512_madd_epi16 emulated_madd_epi16
@@ -49,9 +49,6 @@ TL_BY_HALVES(unpacklo_epi8) TL_BY_HALVES(unpackhi_epi8)
 #define _mm512_unpacklo_epi8 emulated_unpacklo_epi8
 #define _mm512_unpackhi_epi8 emulated_unpackhi_epi8
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
-#define _mm512_abs_epi8(x) [](__m512i own) { return emulated_sign_epi8(own, own); }(x)
-#define _mm512_movepi8_mask(x) ((EmulatedBytes)(x) < 0)
-#define _mm512_mask_sub_epi8(others, mask, a, b) (__m512i)((mask) ? (EmulatedBytes)(a) - (EmulatedBytes)(b) : (EmulatedBytes)(others))
 #define _mm512_maskz_broadcast_i32x4(all, x) (__m512i)join(_mm256_broadcastsi128_si256(x), _mm256_broadcastsi128_si256(x))
 #define _mm512_maskz_cvtepi8_epi32(all, x) join(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
 #define _mm512_maskz_permutexvar_ps(all, order, x) __builtin_shuffle(x, (EmulatedWords)(order))
@@ -66,7 +63,11 @@ static inline EmulatedWords emulated_vpdpbusd(__m512i a, __m512i b) {
   const EmulatedHalves x = (EmulatedHalves)a, y = (EmulatedHalves)b;
   return emulated_vpdpwssd((__m512i)(x & 255), (__m512i)(((y & 255) ^ 128) - 128)) + emulated_vpdpwssd((__m512i)(x >> 8 & 255), (__m512i)(y >> 8));
 }
-#define TL_ADD(instruction, sum, x) sum = (Ints)emulated_##instruction((EmulatedWords)sum, (EmulatedWords)(x))
+#define emulated_vpmaddwd emulated_madd_epi16
+#define emulated_vpmaddubsw emulated_maddubs_epi16
+#define TL_ADD_PRODUCT(multiply, add, sum, a, b) sum = (Ints)emulated_##add((EmulatedWords)sum, (EmulatedWords)emulated_##multiply((__m512i)a, (__m512i)b))
+#define TL_MULTIPLY_ADD(multiply, add, sums, codes, inputs) \
+  TL_ADD_PRODUCT(multiply, add, sums##0, codes[0], inputs), TL_ADD_PRODUCT(multiply, add, sums##1, codes[1], inputs)
 #define TL_DOT(instruction, sum, a, b) sum += (Ints)emulated_##instruction((__m512i)(a), (__m512i)(b))
 
 // The instruction adds the product of the upper halves of each word first.

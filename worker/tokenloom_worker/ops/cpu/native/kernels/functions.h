@@ -22,6 +22,18 @@ TL_INLINE Vec exp_negative(Vec x) {
   return x < -87.f ? Vec{} : p * power;
 }
 
+// 2^x for x <= 0. It is exactly 1 at 0 and exactly 0 below -126.5, and NaN stays NaN.
+TL_INLINE Vec exp2_negative(Vec x) {
+  const Vec rounder = splat(0x1.8p23f + 127), bounded = larger(splat(-127), x);
+  const Vec shifted = bounded + rounder, r = bounded - (shifted - rounder);
+  Vec p = madd(splat(1.535336188e-4f), r, splat(1.339887440e-3f));
+  p = madd(p, r, splat(9.618437357e-3f));
+  p = madd(p, r, splat(5.550332471e-2f));
+  p = madd(p, r, splat(2.402264791e-1f));
+  p = madd(p, r, splat(6.931472029e-1f));
+  return madd(p, r, splat(1.f)) * (Vec)((Bits)shifted << 23);
+}
+
 TL_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 TL_INLINE Vec sigmoid(Vec x) {

@@ -1,4 +1,4 @@
-// Quantized weights as 16-bit integers, and their dot products with 16-bit inputs.
+// Quantized weights as 16-bit integers, to meet 16-bit inputs.
 //
 // Layout. Each word of coded.h's four codes becomes two words of two levels: those of its inputs 0 and 2, then of
 // 1 and 3. The inputs are stored in that order too. An integer level has its zero taken off, and a codebook's is
@@ -6,43 +6,13 @@
 #pragma once
 
 #include "coded.h"
+#include "dots.h"
 
 namespace tokenloom {
 namespace {
 
 constexpr float kCodebookUnit = 0x1p-13f;
 constexpr float kLargestFine = 8191;  // so that a span's sum of products fits 32 bits
-
-typedef int16_t Halves __attribute__((vector_size(kLanes * 4)));
-
-// Each lane's lowest 16 bits, in the order above.
-TL_INLINE void store_pairs(int16_t* to, Ints values) {
-#if defined(TL_AVX2)
-  const Wide packed = _mm256_shuffle_epi8((Wide)values, _mm256_set1_epi64x(0x0d0c050409080100));
-  _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 8)));
-#else
-  const Shorts halves = __builtin_convertvector((Bits)values, Shorts);
-  typedef uint64_t Fours __attribute__((vector_size(sizeof halves)));
-  const Fours fours = (Fours)halves, swapped = (fours ^ fours >> 16) & 0xffff0000;
-  const Fours ordered = fours ^ swapped ^ swapped << 16;
-  memcpy(to, &ordered, sizeof ordered);
-#endif
-}
-
-TL_INLINE void add_pairs(Ints& sum, Ints levels, Ints inputs) {
-#if defined(TL_VNNI)
-  Ints value = sum;
-  TL_DOT(vpdpwssd, value, levels, inputs);
-  sum = value;
-#elif defined(TL_WIDE)
-  Ints value = sum;
-  TL_ADD(vpaddd, value, TL_WIDE(madd_epi16)((Wide)levels, (Wide)inputs));
-  sum = value;
-#else
-  auto low = [](Ints words) { return (Ints)((Bits)words << 16) >> 16; };
-  sum += low(levels) * low(inputs) + (levels >> 16) * (inputs >> 16);
-#endif
-}
 
 // The levels of four inputs, by pair and by vector.
 struct Pairs { Ints of[2][2]; };

@@ -1,8 +1,7 @@
 // Matrix multiplication in integers: activations rounded to 8 or 14 bits, with the quantized weights of coded.h.
 //
-// Layout. The rounded activations are [spans, rows] records, so that one pointer reaches all of a register tile's.
-// Their values are bytes, or 16-bit integers in the order of pairs.h. After them, each row has a list of its
-// outliers' columns, which ends in -1.
+// Layout. The rounded activations are [register tiles, spans, kTileRows] records, so that a register tile reads one
+// stream. Their values are as dots.h wants them. After them, each row has a list of its outliers' columns, which ends in -1.
 //
 // Order. A run of inputs with one step is summed exactly: one span, or with a step for the whole row, the spans up
 // to the next multiple of kRunSpans. The runs, times their steps and any group's scale, make one chain of
@@ -15,67 +14,76 @@ namespace tokenloom {
 namespace {
 
 constexpr long kRunSpans = 96;
-constexpr long kWidenedSpans = kBlockDepth / kInputSpan;
-// Without the dot-product instruction, operands take more of AVX2's few registers.
-constexpr long kRoundedRows = kLanes == 16 ? kTileRows : 4;
+constexpr long kKeptBytes = 20 << 10;  // of decoded weights; they stay in L1 while the inputs pass by
 
-typedef RoundedSpan<int8_t> ByteSpan;
 typedef RoundedSpan<int16_t> PairSpan;
 
 TL_INLINE bool by_span(const CodedArgs& a) { return a.rounding.steps == Steps::span || a.rounding.steps == Steps::fine; }
 
-TL_INLINE bool in_pairs(const CodedArgs& a) { return a.rounding.steps == Steps::fine; }
-
 template <class Record>
-TL_INLINE Record* rounded(const CodedArgs& a, long span, long row) { return (Record*)*a.workspace + span * a.rows + row; }
-
-TL_INLINE int32_t* outliers(const CodedArgs& a, long row) {
-  return (int32_t*)rounded<PairSpan>(a, ceil_div(a.weight.depth, kInputSpan), 0) + row * (a.weight.depth + 1);
+TL_INLINE Record* rounded(const CodedArgs& a, long span, long row) {
+  return (Record*)*a.workspace + (row / kTileRows * ceil_div(a.weight.depth, kInputSpan) + span) * kTileRows + row % kTileRows;
 }
 
-TL_INLINE int bias_of(const Coding& c) { return c.bits == 4 ? Quad<4>::kBias : Quad<8>::kBias; }
+TL_INLINE int32_t* outliers(const CodedArgs& a, long row) {
+  return (int32_t*)rounded<PairSpan>(a, 0, round_up(a.rows, kTileRows)) + row * (a.weight.depth + 1);
+}
 
-template <class Record>
-void round_row_to(const CodedArgs& a, long row) {
-  constexpr bool kBytes = sizeof(Record) == sizeof(ByteSpan);
+// A span with zeros for its outliers, and past the row's end.
+__attribute__((noinline)) const float* cleaned_span(const float* x, long count, float threshold, float* copy) {
+  for (long i = 0; i < kInputSpan; i += kLanes) {
+    const Vec values = i < count ? load_up_to(x + i, count - i) : Vec{};
+    store(copy + i, threshold > 0 ? (magnitude(values) >= threshold ? Vec{} : values) : values);
+  }
+  return copy;
+}
+
+template <class Dot>
+void round_row_for(const CodedArgs& a, long row) {
   const Rounding rounding = a.rounding;
   const float* x = a.x.data + row * a.x.stride;
-  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan);
-  const bool spanned = by_span(a);
-  const float limit = kBytes ? largest(I8{}) : kLargestFine;
-  const float unit = a.coding.levels == Levels::codebook ? kCodebookUnit : 1;
-  // With zeros the offset is the sum's negative, which the kernel multiplies by each of them.
-  const int offset_factor = a.coding.zeros ? -1 : bias_of(a.coding) - (1 << (a.coding.bits - 1));
-  auto inputs = [&](long k) __attribute__((always_inline)) {
-    const Vec values = k < depth ? load_up_to(x + k, depth - k) : Vec{};
-    if (!rounding.outliers) return values;
-    return magnitude(values) >= rounding.outliers ? Vec{} : values;
+  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan), plain = rounding.outliers ? 0 : depth / kInputSpan;
+  const bool spanned = by_span(a), fine = rounding.steps == Steps::fine;
+  const float limit = fine ? kLargestFine : largest(I8{}), unit = a.coding.levels == Levels::codebook ? kCodebookUnit : 1;
+  const int middle = fine ? 0 : (1 << (a.coding.bits - 1)) - Dot::kBias;
+  auto* records = rounded<RoundedSpan<typename Dot::Input>>(a, 0, row);
+  float copy[kInputSpan];
+  auto inputs = [&](long span) __attribute__((always_inline)) {
+    return span < plain ? x + span * kInputSpan : cleaned_span(x + span * kInputSpan, depth - span * kInputSpan, rounding.outliers, copy);
   };
-  auto peak_of = [&](long begin, long end) __attribute__((always_inline)) {
-    Peak peak;
-    for (long k = begin; k < end; k += kLanes) peak.add(inputs(k));
-    return peak.value();
+  // As integers, magnitudes keep their order, with infinity and NaN on top. Both give a step of NaN.
+  auto step_of = [&](long begin, long end) __attribute__((always_inline)) {
+    Ints best = {};
+    for (long span = begin; span < end; span++) {
+      const float* own = inputs(span);
+      TL_UNROLL for (long v = 0; v < kInputVectors; v++) {
+        const Ints bits = (Ints)magnitude(load(own + v * kLanes));
+        best = bits > best ? bits : best;
+      }
+    }
+    const int32_t bits = max_of(best);
+    return read<float>(&bits) / limit + read<float>(&bits) * 0;
   };
-  float step = spanned ? 0 : peak_of(0, depth) / limit;
+  float step = spanned ? 0 : step_of(0, spans);
   if (rounding.steps == Steps::fixed) step = step * 0 + rounding.step;
   // All steps first: one waits for a long chain of instructions, and these loops are short enough to overlap them.
-  for (long span = 0; span < spans; span++)
-    rounded<Record>(a, span, row)->step = spanned ? peak_of(span * kInputSpan, (span + 1) * kInputSpan) / limit : step;
+  for (long span = 0; span < spans; span++) records[span * kTileRows].step = spanned ? step_of(span, span + 1) : step;
 
   for (long span = 0; span < spans; span++) {
-    Record& record = *rounded<Record>(a, span, row);
-    const float inverse = inverse_of(record.step);
-    Vec total = {};
-    TL_UNROLL for (long i = 0; i < kInputSpan; i += kLanes) {
-      const Vec shifted = clamp(inputs(span * kInputSpan + i) * inverse, limit) + kToInteger;
-      if constexpr (kBytes) store_bytes(record.values + i, (Ints)shifted), total += shifted - kToInteger;
-      else store_pairs(record.values + i, (Ints)shifted);
+    auto& record = records[span * kTileRows];
+    const float *own = inputs(span), inverse = inverse_of(record.step);
+    Ints values[kInputVectors], total = {};
+    TL_UNROLL for (long v = 0; v < kInputVectors; v++) {
+      Vec scaled = load(own + v * kLanes) * inverse;
+      if (!spanned) scaled = clamp(scaled, limit);
+      values[v] = (Ints)((Bits)(scaled + kToInteger) << 16) >> 16;
+      total += values[v];
     }
+    store_inputs(record.values, values);
     record.step *= unit;
-    if constexpr (kBytes) {
-      record.offset = (int32_t)sum_of(total) * offset_factor;
-      if (!spanned && span % kRunSpans) rounded<Record>(a, span - span % kRunSpans, row)->offset += record.offset;
-    }
+    record.total = sum_of(total);
+    record.opening = Dot::opening(-middle * record.total);
+    if (!spanned && span % kRunSpans) records[(span - span % kRunSpans) * kTileRows].opening += record.opening;
   }
   if (!rounding.outliers) return;
   int32_t* listed = outliers(a, row);
@@ -84,7 +92,9 @@ void round_row_to(const CodedArgs& a, long row) {
   *listed = -1;
 }
 
-void round_row(const CodedArgs& a, long row) { (in_pairs(a) ? round_row_to<PairSpan> : round_row_to<ByteSpan>)(a, row); }
+void round_row(const CodedArgs& a, long row) {
+  (a.rounding.steps == Steps::fine ? round_row_for<PairDot> : a.coding.bits == 4 ? round_row_for<Dot4> : round_row_for<Dot8>)(a, row);
+}
 
 // One register tile's work: spans `begin` to `end` of some rows and some neighbouring panels, to be added to `sums`.
 struct Run {
@@ -128,66 +138,69 @@ struct Dots {
   }
 };
 
-// The codes are `Stored` bits apart: 4-bit ones may have been spread over bytes.
-template <long R, long P, long Width, long Stored = Width>
-__attribute__((noinline)) void multiply_bytes(const CodedArgs& a, Run job, const char* codes) {
-  const Coding c = a.coding;
-  const long stride = a.weight.panel_bytes, rows = a.rows, run = by_span(a) ? 1 : job.end - job.begin;
-  const ByteSpan* x = rounded<ByteSpan>(a, job.begin, job.row);
+// The first register tile of several keeps the weights that it decodes, and the others take them as they are.
+enum class Weights { decode, keep, kept };
+
+template <long R, long P, class Dot, bool BySpan, Weights From>
+__attribute__((noinline)) void multiply_codes(const CodedArgs& a, Run job, Ints* kept) {
+  typedef RoundedSpan<typename Dot::Input> Record;
+  constexpr long kParts = sizeof(typename Dot::Input), kBytes = kQuadBytes<Dot::kWidth>;
+  const Coding& c = a.coding;
+  const long stride = a.weight.panel_bytes, run = BySpan ? 1 : job.end - job.begin;
+  const bool zeros = c.zeros && a.rounding.steps != Steps::fine, grouped = c.groups > 1;
+  const char *codes = codes_at(a, job.panel, job.begin * kInputSpan), *ahead = job.ahead;
+  const Record* x = rounded<Record>(a, job.begin, job.row);
   Dots<R, P>::start(job);
 
   Group group(c, job.begin);
   for (long span = job.begin; span < job.end; span += run, group.advance()) {
-    const ByteSpan* first = x;
-    Dots<R, P> dots = {};
-    for (const ByteSpan* stop = x + run * rows; x != stop; x += rows) {
-      TL_UNROLL for (long i = 0; i < kInputSpan; i += 4, codes += kQuadBytes<Stored>, job.ahead += job.ahead_step) {
+    const Record* first = x;
+    Dots<R, P> dots;
+    TL_UNROLL for (long r = 0; r < R; r++) dots.each([&](long p, long v) { dots.of[r][p][v] = splat_word(&x[r].opening); });
+    do {
+      TL_UNROLL for (long quad = 0; quad < kInputSpan / 4; quad++, codes += kBytes, ahead += job.ahead_step) {
         TL_UNROLL for (long p = 0; p < P; p++) {
-          TL_UNROLL for (long line = 0; line < kQuadBytes<Width>; line += 64) __builtin_prefetch(job.ahead + p * stride + line, 0, 2);
-          const Bits words = read<Bits>(codes + p * stride);
-          Quad<Width> low, high;
-          low.set(Stored == 4 ? words & 0x0f0f0f0f : words);
-          high.set(Stored == 4 ? words >> 4 & 0x0f0f0f0f : read<Bits>(codes + p * stride + sizeof words));
-          TL_UNROLL for (long r = 0; r < R; r++) {
-            const Ints inputs = splat_word(x[r].values + i);
-            low.add(dots.of[r][p][0], inputs);
-            high.add(dots.of[r][p][1], inputs);
+          if (From != Weights::decode) __builtin_prefetch(ahead, 0, 2);
+          else if (quad * kBytes % 64 == 0) TL_UNROLL for (long line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + p * stride + line, 0, 2);
+          TL_UNROLL for (long part = 0; part < kParts; part++) {
+            if (R > 2) asm volatile("" : "+r"(codes));  // or GCC holds the words for the next part
+            Ints levels[2];
+            TL_UNROLL for (long v = 0; v < 2; v++) {
+              if (From == Weights::kept) levels[v] = *kept++;
+              else levels[v] = Dot::decode(read<Bits>(codes + p * stride + (Dot::kWidth == 8 ? v * sizeof(Bits) : 0)), v, part);
+              if (From == Weights::keep) *kept++ = levels[v];
+            }
+            TL_UNROLL for (long r = 0; r < R; r++) Dot::add(dots.of[r][p], levels, splat_word(x[r].values + 4 * quad + 2 * part));
           }
         }
       }
-    }
-    auto settled = [](Ints dot) __attribute__((always_inline)) {
-      if constexpr (Quad<Width>::kSettled) return dot;
-      else return Quad<Width>::settle(dot);
-    };
-    auto centred = [&](Ints dot, const ByteSpan& own, long, long) __attribute__((always_inline)) {
-      if constexpr (Quad<Width>::kBias == 1 << (Width - 1)) return dot;
-      else return settled(dot) + splat_word(&own.offset);
-    };
-    if (c.zeros) {
-      dots.template add_to<true>(job, c, group.index, first, [&](Ints dot, const ByteSpan& own, long p, long v) __attribute__((always_inline)) {
-        return settled(dot) + small_product(zeros_at(c, job.panel + p, group.index, v) - Quad<Width>::kBias, splat_word(&own.offset));
+      x += kTileRows;
+    } while (!BySpan && x != first + run * kTileRows);
+    auto settled = [](Ints dot, const Record&, long, long) __attribute__((always_inline)) { return Dot::settle(dot); };
+    if (BySpan && zeros) {
+      dots.template add_to<true>(job, c, group.index, first, [&](Ints dot, const Record& own, long p, long v) __attribute__((always_inline)) {
+        return Dot::settle(dot) + small_product((1 << (Dot::kWidth - 1)) - zeros_at(c, job.panel + p, group.index, v), splat_word(&own.total));
       });
-    } else if (Width == 8 && c.groups == 1) {
-      dots.template add_to<false>(job, c, group.index, first, centred);
+    } else if (!BySpan || (Dot::kWidth == 8 && !grouped)) {
+      dots.template add_to<false>(job, c, group.index, first, settled);
     } else {
-      dots.template add_to<true>(job, c, group.index, first, centred);
+      dots.template add_to<true>(job, c, group.index, first, settled);
     }
   }
 }
 
-// Few rows widen the weights in registers.
+// With fine steps, few rows widen the weights in registers.
 template <long R, long P, long Width, class Decode>
 __attribute__((noinline)) void multiply_decoding(const CodedArgs& a, Run job, Decode decode) {
   const Coding c = a.coding;
-  const long stride = a.weight.panel_bytes, rows = a.rows;
+  const long stride = a.weight.panel_bytes;
   const char* codes = codes_at(a, job.panel, job.begin * kInputSpan);
   const PairSpan* x = rounded<PairSpan>(a, job.begin, job.row);
   Run own = job;
   Dots<R, P>::start(job);
 
   Group group(c, job.begin);
-  for (long span = job.begin; span < job.end; span++, x += rows, group.advance()) {
+  for (long span = job.begin; span < job.end; span++, x += kTileRows, group.advance()) {
     _Pragma("GCC unroll 1") for (long p = 0; p < P; p++) {
       Dots<R, 1> dots = {};
       own.panel = job.panel + p, own.sums = dots.at(job.sums, 0, p, 0);
@@ -195,40 +208,12 @@ __attribute__((noinline)) void multiply_decoding(const CodedArgs& a, Run job, De
       TL_UNROLL for (long line = 0; line < kInputSpan / 4 * kQuadBytes<Width>; line += 64) __builtin_prefetch(job.ahead + p * stride + line, 0, 2);
       TL_UNROLL for (long i = 0; i < kInputSpan; i += 4) {
         const Pairs levels = decode(codes + p * stride + i / 4 * kQuadBytes<Width>);
-        TL_UNROLL for (long pair = 0; pair < 2; pair++) {
-          TL_UNROLL for (long r = 0; r < R; r++) {
-            const Ints inputs = splat_word(x[r].values + i + 2 * pair);
-            TL_UNROLL for (long v = 0; v < 2; v++) add_pairs(dots.of[r][0][v], levels.of[pair][v], inputs);
-          }
-        }
+        TL_UNROLL for (long pair = 0; pair < 2; pair++)
+          TL_UNROLL for (long r = 0; r < R; r++) PairDot::add(dots.of[r][0], levels.of[pair], splat_word(x[r].values + i + 2 * pair));
       }
       dots.add_to(own, c, group.index, x);
     }
     codes += kInputSpan / 4 * kQuadBytes<Width>, job.ahead += kInputSpan / 4 * kQuadBytes<Width>;
-  }
-}
-
-// More rows share a widened piece of a panel.
-template <long R>
-__attribute__((noinline)) void multiply_widened(const CodedArgs& a, Run job, const Ints* levels) {
-  const Coding c = a.coding;
-  const long rows = a.rows;
-  const PairSpan* x = rounded<PairSpan>(a, job.begin, job.row);
-  Dots<R, 1>::start(job);
-
-  Group group(c, job.begin);
-  for (long span = job.begin; span < job.end; span++, x += rows, group.advance()) {
-    Dots<R, 1> dots = {};
-    TL_UNROLL for (long i = 0; i < kInputSpan; i += 2, levels += 2, job.ahead += job.ahead_step / 2) {
-      __builtin_prefetch(job.ahead, 0, 2);
-      const Ints low = levels[0], high = levels[1];
-      TL_UNROLL for (long r = 0; r < R; r++) {
-        const Ints inputs = splat_word(x[r].values + i);
-        add_pairs(dots.of[r][0][0], low, inputs);
-        add_pairs(dots.of[r][0][1], high, inputs);
-      }
-    }
-    dots.add_to(job, c, group.index, x);
   }
 }
 
@@ -247,11 +232,11 @@ void finish_rounded(const CodedArgs& a, long panel, const Tile& tile, float* sum
   finish_panel(a, panel, tile.first_row, tile.rows, sums);
 }
 
-// Calls multiply(height, panels, run, index) for each register tile of up to `Tallest` rows, `block` spans at a time.
+// Calls multiply(height, panels, run) for each register tile of up to `Tallest` rows, `block` spans at a time.
 template <long Tallest, class Multiply>
-TL_INLINE void for_runs(const CodedArgs& a, const Tile& tile, long block, long streams, float* scratch, Multiply multiply) {
-  const long spans = ceil_div(a.weight.depth, kInputSpan);
-  const long ahead_step = 2 * ceil_div(kPanel * a.coding.bits / 4, ceil_div(tile.rows, Tallest));
+TL_INLINE void for_runs(const CodedArgs& a, const Tile& tile, long block, float* scratch, Multiply multiply) {
+  const long spans = ceil_div(a.weight.depth, kInputSpan), streams = streams_for(tile.rows);
+  const long ahead_step = ceil_div(kPanel * a.coding.bits / 2, ceil_div(tile.rows, Tallest));
   for (long begin = 0; begin < spans; begin += block) {
     const long end = lesser(begin + block, spans);
     for (long panel = tile.first_panel, together; panel < tile.end_panel; panel += together) {
@@ -261,51 +246,54 @@ TL_INLINE void for_runs(const CodedArgs& a, const Tile& tile, long block, long s
       const bool again = panel + together == tile.end_panel && end < spans;
       const char* ahead = again ? codes_at(a, tile.first_panel, end * kInputSpan)
                                 : codes_at(a, panel + together, panel + together == tile.end_panel ? 0 : begin * kInputSpan);
-      for_row_tiles<Tallest>(tile.rows, [&](auto height, long row, long index) {
-        if (end == spans) fetch_outputs(a, panel, tile.first_row + row, height.value);
-        const char* own = ahead + index * ahead_step * (end - begin) * kInputSpan / 4;
-        multiply(height, together, Run{panel, tile.first_row + row, begin, end, sums + row * kPanel, own, ahead_step}, index);
-      });
+      for (long row = 0; row < tile.rows; row += Tallest, ahead += ahead_step * (end - begin) * kInputSpan / 4) {
+        with_count<Tallest>(lesser(Tallest, tile.rows - row), [&](auto height) {
+          if (end == spans) fetch_outputs(a, panel, tile.first_row + row, height.value);
+          multiply(height, together, Run{panel, tile.first_row + row, begin, end, sums + row * kPanel, ahead, ahead_step});
+        });
+      }
       for (long p = 0; end == spans && p < together; p++) finish_rounded(a, panel + p, tile, sums + p * kBlockRows * kPanel);
     }
   }
 }
 
-template <long Width>
-void tile_of_bytes(const CodedArgs& a, const Tile& tile, float* scratch) {
-  for_runs<kRoundedRows>(a, tile, kRunSpans, streams_for(tile.rows), scratch, [&](auto height, long panels, const Run& run, long) {
-    auto multiply = panels == 1 ? multiply_bytes<height.value, 1, Width> : multiply_bytes<height.value, streams_for(height.value), Width>;
-    multiply(a, run, codes_at(a, run.panel, run.begin * kInputSpan));
-  });
+// How many spans to decode at a time. A run with one step cannot be cut.
+template <class Dot>
+long kept_spans(const CodedArgs& a) {
+  const long spans = ceil_div(a.weight.depth, kInputSpan), most = kKeptBytes / (kInputSpan * kPanel * sizeof(typename Dot::Input));
+  return by_span(a) ? ceil_div(spans, ceil_div(spans, most)) : kRunSpans;
 }
 
-void tile_of_spread_bytes(const CodedArgs& a, const Tile& tile, float* scratch, char* spread) {
-  for_runs<kTileRows>(a, tile, 2 * kWidenedSpans, 1, scratch, [&](auto height, long, const Run& run, long index) {
-    const char* codes = codes_at(a, run.panel, run.begin * kInputSpan);
-    for (long quad = 0; index == 0 && quad < (run.end - run.begin) * kInputSpan / 4; quad++) {
-      const Bits words = read<Bits>(codes + quad * kQuadBytes<4>), both[2] = {words & 0x0f0f0f0f, words >> 4 & 0x0f0f0f0f};
-      TL_UNROLL for (long v = 0; v < 2; v++) store((float*)(spread + quad * kQuadBytes<8>) + v * kLanes, (Vec)both[v]);
+template <class Dot, bool BySpan>
+void tile_of_codes(const CodedArgs& a, const Tile& tile, float* scratch, Ints* kept) {
+  constexpr bool kCostly = Dot::kWidth == 4 || sizeof(typename Dot::Input) == 2;  // to decode
+  const bool keeps = kCostly && tile.rows > kTileRows;
+  for_runs<kTileRows>(a, tile, keeps ? kept_spans<Dot>(a) : kRunSpans, scratch, [&](auto height, long panels, const Run& run) {
+    constexpr long R = height.value;
+    if constexpr (kCostly) {
+      if (keeps && run.row == tile.first_row) return multiply_codes<kTileRows, 1, Dot, BySpan, Weights::keep>(a, run, kept);
+      if (keeps) return multiply_codes<R, 1, Dot, BySpan, Weights::kept>(a, run, kept);
     }
-    multiply_bytes<height.value, 1, 4, 8>(a, run, spread);
+    (panels == 1 ? multiply_codes<R, 1, Dot, BySpan, Weights::decode> : multiply_codes<R, streams_for(R), Dot, BySpan, Weights::decode>)(a, run, kept);
   });
 }
 
 void rounded_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
-  float* widened = scratch + kTilePanels * kBlockRows * kPanel;
-  if (!in_pairs(a) && a.coding.bits == 4 && tile.rows > 2 * kTileRows) return tile_of_spread_bytes(a, tile, scratch, (char*)widened);
-  if (!in_pairs(a)) return (a.coding.bits == 4 ? tile_of_bytes<4> : tile_of_bytes<8>)(a, tile, scratch);
-  if (a.rows <= kFewCodedRows) {
+  Ints* kept = (Ints*)(scratch + kTilePanels * kBlockRows * kPanel);
+  if (!by_span(a)) return tile_of_codes<Dot8, false>(a, tile, scratch, kept);
+  if (a.rounding.steps == Steps::span) return (a.coding.bits == 4 ? tile_of_codes<Dot4, true> : tile_of_codes<Dot8, true>)(a, tile, scratch, kept);
+  if (tile.rows <= kFewCodedRows) {
     return with_decoding(a.coding, [&](auto width, auto decode) {
-      for_runs<kFewCodedRows>(a, tile, kRunSpans, streams_for(tile.rows), scratch, [&](auto height, long panels, const Run& run, long) {
+      for_runs<kFewCodedRows>(a, tile, kRunSpans, scratch, [&](auto height, long panels, const Run& run) {
         if (panels == 1) multiply_decoding<height.value, 1, width.value>(a, run, decode);
         else multiply_decoding<height.value, streams_for(height.value), width.value>(a, run, decode);
       });
     });
   }
-  for_runs<kTileRows>(a, tile, kWidenedSpans, 1, scratch, [&](auto height, long, const Run& run, long index) {
-    if (index == 0) widen_pairs(a, run.panel, run.begin, run.end, (Pairs*)widened);
-    multiply_widened<height.value>(a, run, (const Ints*)widened);
+  for_runs<kTileRows>(a, tile, kept_spans<PairDot>(a), scratch, [&](auto height, long, const Run& run) {
+    if (run.row == tile.first_row) widen_pairs(a, run.panel, run.begin, run.end, (Pairs*)kept);
+    multiply_codes<height.value, 1, PairDot, true, Weights::kept>(a, run, kept);
   });
 }
 

@@ -9,7 +9,13 @@
 
 #include "../kernel_table.h"
 
-#if defined(TL_EMULATED)
+#if defined(TL_NEON) && defined(TL_EMULATED)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <immintrin.h>
+#include <simde/arm/neon.h>
+#elif defined(TL_NEON)
+#include <arm_neon.h>
+#elif defined(TL_EMULATED)
 #include "emulation.h"
 #elif defined(TL_AVX2) || defined(TL_AVX512)
 #include <immintrin.h>
@@ -18,8 +24,10 @@
 #define TL_INLINE inline __attribute__((always_inline))
 #if defined(TL_EMULATED)  // unrolled, it takes minutes to compile
 #define TL_UNROLL
+#define TL_UNROLL_TWICE
 #else
 #define TL_UNROLL _Pragma("GCC unroll 16")
+#define TL_UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 namespace tokenloom {
@@ -30,6 +38,8 @@ namespace {
 constexpr long kLanes = 16, kTileRows = 12;
 #elif defined(TL_AVX2)
 constexpr long kLanes = 8, kTileRows = 6;
+#elif defined(TL_NEON)
+constexpr long kLanes = 4, kTileRows = 8;
 #else
 constexpr long kLanes = 4, kTileRows = 4;
 #endif
@@ -69,6 +79,16 @@ TL_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 TL_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 TL_INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 TL_INLINE Vec load(const BF16* from) { return (Vec)((Bits)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16); }
+#elif defined(TL_NEON)
+TL_INLINE Vec splat(float x) { return (Vec)vdupq_n_f32(x); }
+TL_INLINE Vec load(const BF16* from) { return (Vec)((Bits)vmovl_u16(read<uint16x4_t>(from)) << 16); }
+#if defined(TL_EMULATED)  // older SIMDe neither fuses nor has float16
+TL_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm_fmadd_ps(a, b, c); }
+TL_INLINE Vec load(const F16* from) { return _mm_cvtph_ps(_mm_loadl_epi64((const __m128i*)from)); }
+#else
+TL_INLINE Vec madd(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+TL_INLINE Vec load(const F16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+#endif
 #else
 TL_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
 TL_INLINE Vec madd(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -123,17 +143,20 @@ TL_INLINE Vec keep_first(Vec value, long count, float filler) {
 TL_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 // Reductions fold the upper half of the lanes onto the lower, until one is left.
-template <class Combine>
-TL_INLINE float fold(Vec value, Combine combine) {
-  typedef float Quad __attribute__((vector_size(16)));
+template <class T, class Lanes, class Combine>
+TL_INLINE T fold(Lanes value, Combine combine) {
+  typedef T Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   memcpy(quads, &value, sizeof value);
   TL_UNROLL for (int half = kLanes / 8; half > 0; half /= 2)
     TL_UNROLL for (int i = 0; i < half; i++) quads[i] = combine(quads[i], quads[i + half]);
-  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+  const Quad pairs = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
+  return combine(pairs, Quad{pairs[1], pairs[1], pairs[1], pairs[1]})[0];
 }
-TL_INLINE float sum_of(Vec value) { return fold(value, [](auto a, auto b) { return a + b; }); }
-TL_INLINE float max_of(Vec value) { return fold(value, [](auto a, auto b) { return a > b ? a : b; }); }
+TL_INLINE int32_t sum_of(Ints value) { return fold<int32_t>(value, [](auto a, auto b) { return a + b; }); }
+TL_INLINE int32_t max_of(Ints value) { return fold<int32_t>(value, [](auto a, auto b) { return a > b ? a : b; }); }
+TL_INLINE float sum_of(Vec value) { return fold<float>(value, [](auto a, auto b) { return a + b; }); }
+TL_INLINE float max_of(Vec value) { return fold<float>(value, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // Narrowing rounds to nearest, ties to even, as torch does.
 TL_INLINE void narrow(float x, float* to) { *to = x; }

@@ -16,10 +16,11 @@ constexpr bool kRoundsInputs = false;
 #endif
 
 static_assert(kTilePanels * kBlockRows * kPanel + kBlockRows * (kBlockDepth + kPanel) <= kScratchFloats);
+static_assert(kTileRows <= kMaxTileRows && kTilePanels * kBlockRows * kPanel + kRunSpans * kInputSpan * kPanel / 2 <= kScratchFloats);
 static_assert(kBlockDepth % kWidenedDepth == 0 && kWidenedDepth <= kBlockRows * kBlockDepth / kPanel);
-static_assert(kMaxAttentionRows * (2 * kMaxHeadSize + kLanes + kSpan) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
+static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
-extern const Kernels kernels = {kPanel,      kRoundsInputs, plan_linear, linear, embed,     coded_linear, round_row, rounded_linear,
-                                coded_embed, norm,          rotary,      attention, sample, score,     adapt,        activate_row};
+extern const Kernels kernels = {kPanel, kRoundsInputs, plan_linear, linear, embed, coded_linear, round_row, rounded_linear, coded_embed,
+                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row};
 
 }  // namespace tokenloom::TL_PATH
