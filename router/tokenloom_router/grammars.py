@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom.errors import InvalidArgumentError, quote
@@ -17,6 +18,11 @@ _MEMORY = 1 << 30
 _PROCESSES = 4  # at most; they start as they are needed
 _KEPT_CHARACTERS = 16 << 20
 _ENTRY_CHARACTERS = 512  # what an entry costs beside its texts
+_ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$"}
+
+
+def regex_for_any_of(texts: Iterable[str]) -> str:
+    return "|".join(text.translate(_ESCAPES) for text in texts)
 
 
 class Grammars:

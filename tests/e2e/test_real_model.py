@@ -41,7 +41,7 @@ def test_a_chat_streams_the_text_that_transformers_generates(server):
 
 
 def test_the_python_examples_in_the_docs_run(server):
-    pages = [ROOT / "README.md", ROOT / "docs/api.md"]
+    pages = [ROOT / page for page in ("README.md", "docs/api.md", "docs/structured-output.md", "docs/tools.md")]
     examples = [code for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     assert examples
     for code in examples:

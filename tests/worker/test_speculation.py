@@ -171,5 +171,5 @@ def test_neither_a_burst_nor_an_urgent_prompt_is_held_back(late):
     pace = Pace(2.5)
     pace.observe([Slice(9, [5], [0])], 10)
     second = replace(request([6] * 700, 1), priority=-late)
-    arrivals = {0: {0: request([5] * 8, 4)}, 1: {1: second}} if late else {0: {0: request([5] * 8, 4), 1: second}}
+    arrivals = {0: {0: request([5] * 8, 4)}, 1 + late: {1: second}}  # a burst comes while its first prompt is computed
     assert len(list(simulated_steps(Scheduler(Limits(4096, 16, 4096, 384, 64), pace=pace), arrivals, 10, 1))) == 4

@@ -226,7 +226,10 @@ class Scheduler:
                 events.append(event)
             if event and event.token_ids:
                 self.totals.generated_tokens += len(event.token_ids)
-                sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
+                if (
+                    piece.start >= sequence.prompt_length
+                ):  # not at the first token: what came meanwhile is yet to be added
+                    sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
                 self._release_followers(sequence)
                 if event.finish_reason:
                     self._retire(sequence)

@@ -85,7 +85,7 @@ class Sequence:
         # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally or guide.
         self._most_ahead = (1 if self.sampling.penalizes or guide else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
-        self.streaming_since: float = math.inf  # how many requests had arrived when it drew its first token
+        self.streaming_since: float = math.inf  # how many requests had arrived when it drew its second token
         self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
         self.enter([], 0)
 

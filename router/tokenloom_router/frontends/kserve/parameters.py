@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom_router.grammars import regex_for_any_of
 from tokenloom_router.validate import MAX_LISTED_TOKENS
 
 DEFAULT_MAX_TOKENS = 16  # vLLM's
@@ -81,7 +82,7 @@ def _bias(value: Any) -> dict[int, float]:
 def _choice(value: Any) -> str:
     if not (choices := _list(_text, value)):
         raise ValueError("a list of at least one string")
-    return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices)
+    return regex_for_any_of(choices)
 
 
 def _schema(value: Any) -> str:

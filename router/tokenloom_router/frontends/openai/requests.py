@@ -12,6 +12,7 @@ from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Request, Tool, ToolCall
 from tokenloom_router.frontends.openai import bodies
+from tokenloom_router.grammars import regex_for_any_of
 from tokenloom_router.text.tools.checks import MODES
 from tokenloom_router.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
 
@@ -23,7 +24,6 @@ _SAME = (
     "request_id",
 )
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
-_ESCAPES = {ord(character): f"\\{character}" for character in "\\.+*?()|[]{}^$"}
 
 
 def completions(body: bodies.Completion) -> list[Request]:
@@ -123,7 +123,7 @@ def _any_of(texts: Sequence[str] | None) -> str | None:
         return None
     if not 0 < len(texts) <= MAX_GRAMMAR_CHARACTERS or sum(map(len, texts)) > MAX_GRAMMAR_CHARACTERS:
         raise InvalidArgumentError(f"a list of choices must not be empty, nor pass {MAX_GRAMMAR_CHARACTERS} characters")
-    return "|".join(text.translate(_ESCAPES) for text in texts)
+    return regex_for_any_of(texts)
 
 
 def _json(value: object) -> str:

@@ -72,6 +72,7 @@ class Recording:
 
         copies: list[tuple[Any, Any]] = []  # arrays, to and from
         latest: object = None
+        output = result.memory
 
         def bind(given: object) -> None:
             copies.clear()
@@ -84,16 +85,16 @@ class Recording:
                     raise ValueError("a replay must have the same optional inputs as its recording")
 
         def replay(given: object) -> Tensor:
-            nonlocal latest
+            nonlocal latest, output
             if given is not latest:  # steps in a row mostly bring the same tensors, with new values
                 latest = None
                 bind(given)
-                latest = given
+                latest, output = given, result.in_use()
             for memory, values in copies:
                 memory[...] = values
             for step in self._steps:
                 step()
-            return result.in_use()
+            return output
 
         return replay
 
