@@ -44,12 +44,15 @@ def measure(row: Row, bench: Bench, trials: Trials) -> Row:
     own = [ours.setup(subject)]
     if job.full.demands.copies or row.workload in LOOKUP_COSTS:
         own.append(ours.setup(subject, speculate=True))
+    bounded = row.workload in JOBS and job.full.prompt and not job.full.prefixes
+    before = measure_ceilings(subject, job.full.traffic(bench.material)) if bounded else {}
     row = replace(row, entries=contest.run(own, peers, bench.repeats), left_out=contest.left_out)
     if row.workload in JOBS:
         absent = (peer for peer in PEERS if peer not in row.entries and peer not in row.left_out)
         row.left_out |= {peer: "lacks this width" if peer in bench.peers else "not run" for peer in absent}
-        if job.full.prompt and not job.full.prefixes:
-            row.ceilings = measure_ceilings(subject, job.full.traffic(bench.material))
+    if bounded:  # twice, since a slow moment would flatter every share
+        after = measure_ceilings(subject, job.full.traffic(bench.material))
+        row.ceilings = {name: max(value, after[name]) for name, value in before.items()}
     if row.workload == "long":
         _add_growth(row, bench, job, own[0])
     return row
