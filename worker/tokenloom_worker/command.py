@@ -8,12 +8,11 @@ from dataclasses import replace
 
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.flags import Command
-from tokenloom.numa import pin_to_node
 from tokenloom.options import DoctorOptions, EngineOptions, PlanOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
 from tokenloom_worker.calibration.options import LoadingOptions, QuantizeOptions
-from tokenloom_worker.ops.cpu.limits import usable_threads
+from tokenloom_worker.ops.pinning import pin_worker
 from tokenloom_worker.parallel.split import find_split
 
 
@@ -22,17 +21,11 @@ def _require(*needed: str) -> None:
         raise StartupError(f"a worker needs {', '.join(missing)}; install tokenloom with its [worker] extra")
 
 
-def _pinned(engine: EngineOptions, node: int, sharers: int) -> EngineOptions:
-    """The threads are a share of the machine's cores, counted before pinning hides the other nodes'."""
-    share = usable_threads() // sharers
-    pin_to_node(node)
-    return replace(engine, threads=engine.threads or max(1, min(share, usable_threads())))
-
-
 def _work(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     split = find_split(engine)
     if worker.numa_node is not None:
-        engine = _pinned(engine, worker.numa_node, worker.colocated * split.local_ranks)
+        threads = pin_worker(worker.numa_node, worker.colocated * split.local_ranks)
+        engine = replace(engine, threads=engine.threads or threads)
     configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level, process.log_format)
     if split.rank:
         from tokenloom_worker.follower import run_rank
