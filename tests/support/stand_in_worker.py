@@ -86,6 +86,7 @@ class _Catalog:
 
 
 class _Engine:
+    only_decodes = True
     fallbacks = weight_bytes = ()
     tiles = None
     host = SimpleNamespace(size=0, used=0, saved=0, loaded=0)

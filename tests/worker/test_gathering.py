@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.engines import engine_for, random_tokens, request
+from tests.support.overlapping import overlap
 from tokenloom.request import FinishReason
 from tokenloom.tokens import TokenEvent, TokenScore
 from tokenloom_worker.gathering import Gatherer
@@ -44,3 +46,17 @@ def test_each_choice_keeps_its_tokens_and_scores_in_order():
         TokenEvent(0, 0, (0, 1, 2), tuple(scores), FinishReason.LENGTH),
         TokenEvent(0, 1, (7,)),
     ]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_engine_warns_of_each_step_that_waits_for_a_prompt(tiny, monkeypatch, depth):
+    overlap(monkeypatch, depth)
+    engine, warned = engine_for(tiny, max_batch_tokens=65), []
+    engine.add(0, request([5], 20))
+    engine.step()
+    assert engine.only_decodes
+    engine.add(1, request(random_tokens(192), 1))
+    while not warned or not any(event.key == 1 for event in engine.step()):
+        warned.append(not engine.only_decodes)
+    assert all(warned)
+    assert engine.only_decodes

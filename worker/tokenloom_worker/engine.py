@@ -53,6 +53,12 @@ class Engine:
         guides = self._grammars.guides(request) if request.grammar else None
         self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request, guides)
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether the next step is sure to compute no prompt."""
+        under_way = (piece.length for plan, _, _ in self._started for piece in plan.slices)
+        return max(under_way, default=1) == 1 and not self.scheduler.has_prompts
+
     def abort(self, key: int, choice: int | None = None) -> None:
         self.scheduler.abort(key, choice)
 

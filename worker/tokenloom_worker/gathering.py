@@ -9,13 +9,17 @@ _MOST_STEPS = 4
 
 
 class Gatherer:
-    """Only the middle of an answer waits: never a first token, a last one or an error."""
+    """Only the middle of an answer waits: never a request's first token, a last one or an error."""
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._held: dict[tuple[int, int], TokenEvent] = {}
         self._steps = 0
         self._seconds = 0.0
+
+    @property
+    def holds(self) -> bool:
+        return bool(self._held)
 
     def take(self, events: Sequence[TokenEvent], seconds: float) -> list[TokenEvent]:
         """What is due after a step of that length: nothing, if one more like it would end within the interval."""

@@ -75,8 +75,8 @@ class StepLoop:
             commands = [self._inbox.get()] if idle else []
             self._step_started = started = time.monotonic()
             commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
-            if commands and (held := self._gatherer.release()):  # a new prompt may make this step long
-                deliver(held, reported)
+            if self._gatherer.holds and (commands or not engine.only_decodes):  # a prompt may make this step long
+                deliver(self._gatherer.release(), reported)
             events = []
             for key, command in commands:
                 if not isinstance(command, TokenRequest):

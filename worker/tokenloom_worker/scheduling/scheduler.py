@@ -94,6 +94,10 @@ class Scheduler:
         running, held = len(self._running), self.adapters.choices if self.adapters else 0
         return Load(running, self._unfinished - running + held, 1 - self.pool.available / self.pool.size)
 
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.load.waiting) or any(sequence.pending > 1 for sequence in self._running)
+
     def add(self, key: int, request: TokenRequest, guides: abc.Mapping[int, Guide] | None = None) -> None:
         """`guides` are by choice."""
         if guides:

@@ -12,8 +12,10 @@ MARGIN = 0.05  # of the free memory, since others' use varies
 
 
 def cpu_name() -> str:
-    found = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", _read(_ROOT / "proc/cpuinfo")))
-    if len(found) < 3:
+    found = dict(re.findall(r"(?m)^(\w[\w ]*?)\s*: (.*)", _read(_ROOT / "proc/cpuinfo")))
+    if found.keys() >= {"CPU implementer", "CPU part"}:
+        return "Arm (implementer {CPU implementer}, part {CPU part})".format_map(found)
+    if not found.keys() >= {"model name", "cpu family", "model"}:
         return platform.machine()
     return "{model name} (family {cpu family}, model {model})".format_map(found)
 
