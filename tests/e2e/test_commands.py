@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, error_line, eventually, gone, run_command
-from tokenloom.cli.serve import free_ports
 
 ANY_PORTS = ("--port=0", "--http-port=0")
 

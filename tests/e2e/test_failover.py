@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from tests.support.fleets import fleet, running, stand_in
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually, joined
 from tests.support.stand_in_worker import CRASH, answer
-from tokenloom.cli.serve import free_ports
 from tokenloom.client import Client
 from tokenloom.errors import InvalidArgumentError, UnavailableError
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc

@@ -14,8 +14,8 @@ import pytest
 
 from tests.support.engines import random_tokens
 from tests.support.instruction_sets import needs_kernels
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually, joined
-from tokenloom.cli.serve import free_ports
 from tokenloom.client import AsyncClient
 from tokenloom.errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
 from tokenloom.v1.inference_pb2 import GenerateRequest

@@ -18,9 +18,9 @@ FLAGS = {"max_model_len": 320, "max_image_pixels": 1 << 20, "swap_space": 16 << 
 
 
 def test_ten_times_the_cache_finishes_within_the_budget_and_with_the_answers_of_an_idle_worker(tmp_path):
-    # A token takes 64 KiB of cache, so that a few hundred fill what the budget leaves.
+    # A token takes 64 KiB of cache, so that a thousand or so fill what the budget leaves.
     save_vision(tmp_path, "idefics3", text={"head_dim": 256, "num_attention_heads": 16, "num_key_value_heads": 16})
-    plan = plan_for(tmp_path, kv_cache_memory=64 << 20, **FLAGS)
+    plan = plan_for(tmp_path, kv_cache_memory=96 << 20, **FLAGS)
     budget, flags = plan.peak(plan.ranks[0]), [f"--{name.replace('_', '-')}={value}" for name, value in FLAGS.items()]
 
     def served(server):

@@ -9,8 +9,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from tests.support.fleets import fleet, stand_in
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually
-from tokenloom.cli.serve import free_ports
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.v1.inference_pb2 import GenerateRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub

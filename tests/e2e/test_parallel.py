@@ -12,8 +12,8 @@ import pytest
 
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, random_tokens, request, run
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, error_line, eventually, gone, joined, run_command
-from tokenloom.cli.serve import free_ports
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_tokens(length, length) for length in (1, 3, 17, 40, 150)]

@@ -9,9 +9,9 @@ import grpc
 import pytest
 
 from tests.support.fleets import fleet, requests_seen, running, stand_in
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually, joined
 from tests.support.stand_in_worker import answer
-from tokenloom.cli.serve import free_ports
 from tokenloom.client import Client
 from tokenloom.errors import DeadlineExceededError, ResourceExhaustedError
 from tokenloom.v1.inference_pb2 import GenerateRequest

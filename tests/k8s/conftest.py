@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from tests.support.manifests import EXTRAS, OVERLAYS, render
+from tests.support.ports import free_ports
 from tests.support.servers import eventually
 from tests.support.tools import tool
-from tokenloom.cli.serve import free_ports
 
 _STACKS = {name: (f"overlays/{name}", ()) for name in OVERLAYS} | {
     "base": ("base", ()),

@@ -16,9 +16,9 @@ import yaml
 
 from tests.support.manifests import K8S, render
 from tests.support.pods import MODEL, Cluster
+from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, eventually
 from tests.support.tools import tool
-from tokenloom.cli.serve import free_ports
 from tokenloom.client import Client
 from tokenloom.errors import ResourceExhaustedError, UnavailableError
 

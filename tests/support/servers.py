@@ -14,7 +14,7 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenloom.cli.serve import free_ports
+from tests.support.ports import free_ports
 from tokenloom.client import Client
 
 TOKENLOOM = (sys.executable, "-m", "tokenloom")

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import termios
 
@@ -12,6 +13,11 @@ from tests.support.servers import TOKENLOOM
 
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r")
+
+
+def _take_ctrl_c():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a run in the background has it ignored, and children inherit that
 
 
 class Terminal:
@@ -26,7 +32,7 @@ class Terminal:
             stderr=far,
             env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),  # so that Ctrl-C becomes a signal
+            preexec_fn=_take_ctrl_c,
         )
         os.close(far)
 

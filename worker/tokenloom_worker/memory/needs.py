@@ -22,7 +22,7 @@ LISTED_TOKENS = 2048  # that a request may bias or stop on
 ALTERNATIVES = 20
 
 _REQUESTS = 64 << 20  # on a host: queued prompts, and scores on their way out
-_TRANSFORMERS = 120 << 20  # on a host, once it is imported
+_TRANSFORMERS = 145 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _SWAP = 4 << 30
 _DRAFT_CACHE = 1 << 30
