@@ -66,7 +66,8 @@ def main() -> None:
     # guidellm takes much CPU time, so it gets one process, and a core that the worker leaves alone.
     os.environ.setdefault("GUIDELLM__MAX_WORKER_PROCESSES", "1")
     rows = ["| at once | | tokenloom bench | guidellm | ratio |", "|--:|---|--:|--:|--:|"]
-    with tokenloom_server.serve(given.model, f"--threads={max(1, usable_threads() - 1)}") as server:
+    flags = f"--threads={max(1, usable_threads() - 1)}", "--speculate=off"  # the two get different answers to guess
+    with tokenloom_server.serve(given.model, *flags) as server:
         _bench(server, 4, 4, 16)
         for level in given.concurrency:
             ours, theirs = (tool(server, given.rounds * level, level, given.tokens) for tool in (_bench, _guidellm))

@@ -36,7 +36,8 @@ SCHEMAS: dict[str, Schema] = {
     "tuple": {"type": "array", "prefixItems": [_text(6), _integer(), _BOOLEAN], "items": False, "minItems": 3},
     "reference": _object(home=_PLACE, work=_PLACE) | _PLACES,
     "list of references": _list(_PLACE, 1, 2) | _PLACES,
-    "recursive": _object(id=_integer(0, 9), next={"anyOf": [{"$ref": "#"}, {"type": "null"}, _BOOLEAN]}),
+    "chained references": _object(trip={"$ref": "#/$defs/trip"})
+    | {"$defs": _PLACES["$defs"] | {"trip": _object(day=_integer(1, 31), to={"anyOf": [_PLACE, {"type": "null"}]})}},
     "non-ASCII keys": _object(名前=_text(6), größe=_integer(), город=_text(6)),
     "non-ASCII enum": _list({"enum": ["晴れ", "θυμός", "naïve", "🦙", "שלום"]}),
     "non-ASCII pattern": _object(word={"type": "string", "pattern": "^[ぁ-ん]{2,5}$"}),

@@ -17,12 +17,16 @@ from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tokenloom_router.grammars import Grammars
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
+LINKED = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "boolean"}]}, "minItems": 1, "maxItems": 1}
+VARIED = SCHEMAS | {"recursive": LINKED}
+
+
+@pytest.mark.parametrize("name", VARIED)
 def test_sampled_answers_validate(served, name):
-    response = served.client.generate("Hi", json_schema=json.dumps(SCHEMAS[name]), n=10, seed=1, max_tokens=2000)
+    response = served.client.generate("Hi", json_schema=json.dumps(VARIED[name]), n=10, seed=1, max_tokens=2000)
     for choice in response.choices:
         assert choice.finish_reason == FINISH_REASON_STOP
-        jsonschema.validate(json.loads(choice.text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(json.loads(choice.text), VARIED[name], format_checker=jsonschema.FormatChecker())
 
 
 @pytest.mark.parametrize(
