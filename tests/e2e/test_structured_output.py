@@ -16,7 +16,6 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tokenloom_router.grammars import Grammars
 
-
 LINKED = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "boolean"}]}, "minItems": 1, "maxItems": 1}
 VARIED = SCHEMAS | {"recursive": LINKED}
 
