@@ -14,10 +14,10 @@ from typing import NoReturn
 
 from llguidance import LLMatcher, grammar_from
 
+from tokenloom_router.text.json_layout import LAYOUT
+
 _STACK = 1 << 20  # well below a worker's, so that what gets through here cannot overflow there
 
-# Unbounded white space lets a model write nothing else until it runs out of tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _EXACT = {"lenient": False, "coerce_one_of": False}
 
 
@@ -36,7 +36,7 @@ def _translate(field: str, source: str) -> str:
         if schema is not True and not isinstance(schema, dict):
             raise ValueError("a schema must be a JSON object, or true")
         text = "{}" if schema is True else source
-        grammar = LLMatcher.grammar_from_json_schema(text, _LAYOUT, _EXACT)  # type: ignore[arg-type]
+        grammar = LLMatcher.grammar_from_json_schema(text, LAYOUT, _EXACT)  # type: ignore[arg-type]
     else:
         grammar = grammar_from("grammar", source)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)

@@ -30,7 +30,8 @@ from tokenloom_router.reader_clock import ReaderClock
 from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
 from tokenloom_router.text.tokenizer import PIECE_LENGTH
-from tokenloom_router.text.tools.grammar import call_grammar, is_forced
+from tokenloom_router.text.tools.checks import is_forced
+from tokenloom_router.text.tools.grammar import call_grammar
 from tokenloom_router.text.tools.parser import CallRules
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.

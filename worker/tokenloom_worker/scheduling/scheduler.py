@@ -223,16 +223,16 @@ class Scheduler:
             right = len(event.token_ids) - 1 if event and piece.guesses else 0
             if piece.guesses:
                 self.totals.right_guesses += right
-                self.pool.release(sequence.blocks[(needed := -(-len(sequence.tokens) // self.limits.block_size)) :])
+                needed = self._blocks_for(sequence)
+                self.pool.release(sequence.blocks[needed:])
                 del sequence.blocks[needed:]
             self._publish(sequence, piece.start + piece.length + right)
             if event:
                 events.append(event)
             if event and event.token_ids:
                 self.totals.generated_tokens += len(event.token_ids)
-                if (
-                    piece.start >= sequence.prompt_length
-                ):  # not at the first token: what came meanwhile is yet to be added
+                # Not at the first token: what came meanwhile is yet to be added.
+                if piece.start >= sequence.prompt_length:
                     sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
                 self._release_followers(sequence)
                 if event.finish_reason:

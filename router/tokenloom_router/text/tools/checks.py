@@ -34,11 +34,14 @@ def check_offer(tools: Sequence[Tool], messages: Sequence[Message]) -> None:
         names.add(tool.name)
 
 
+def is_forced(request: Request) -> bool:
+    return request.tool_choice not in (None, "", "auto", "none")
+
+
 def check_choice(request: Request) -> None:
-    choice = request.tool_choice
-    if choice in (None, "", "auto", "none"):
+    if not is_forced(request):
         return
-    names = [tool.name for tool in request.tools]
+    choice, names = request.tool_choice or "", [tool.name for tool in request.tools]
     if not names:
         raise InvalidArgumentError("tool_choice is set, and there are no tools")
     if choice not in (*MODES, *names):

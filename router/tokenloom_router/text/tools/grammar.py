@@ -7,19 +7,14 @@ from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Request, Tool
+from tokenloom_router.text.json_layout import LAYOUT
 from tokenloom_router.text.tools import forms
-from tokenloom_router.text.tools.checks import MODES, parameters_of, read_object
+from tokenloom_router.text.tools.checks import MODES, is_forced, parameters_of, read_object
 from tokenloom_router.text.tools.forms import CallForm, Syntax
 
-# Unbounded white space lets a model write nothing else until it runs out of tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
 _ANYTHING = r"(.|\n)*"
 _ID = "/[A-Za-z0-9]{9}/"
-
-
-def is_forced(request: Request) -> bool:
-    return request.tool_choice not in (None, "", "auto", "none")
 
 
 def call_grammar(request: Request, form: CallForm) -> str | None:
@@ -107,7 +102,7 @@ def _schema(tool: Tool, exact: bool) -> dict[str, Any]:
 
 
 def _json_rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
 
 
 def _marker(marker: str, form: CallForm) -> str:
