@@ -23,8 +23,8 @@ from benchmarks.tokenloom_server import Server, serve
 from benchmarks.transformers_generate import generation_seconds
 from benchmarks.workloads import WORKLOADS, Contender, Workload
 from tokenloom.client import AsyncClient
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.load import random_prompts
-from tokenloom.options import DEFAULT_MODEL
 
 BATCH = WORKLOADS["batch"]
 _WEIGHTS = "adapter_model.safetensors"

@@ -28,8 +28,8 @@ from benchmarks.traffic import JOBS, Figures, Material, Shape, gaps
 from tokenloom.cli.bench import percentile
 from tokenloom.cli.serve import free_ports
 from tokenloom.client import AsyncClient, Client
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import TokenloomError
-from tokenloom.options import EngineOptions
 from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.startup import start_engine
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks import tokenloom_server
 from benchmarks.outside_tools import run_tool
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 
 _ROUNDING = 1e-3
 _CAPITALS = {

@@ -17,8 +17,8 @@ from benchmarks.costs import BITS, Costs
 from benchmarks.turns import HEADER, measure, table_rows
 from benchmarks.workloads import WORKLOADS as RECTANGLES
 from benchmarks.workloads import Contender, Workload
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.serving.logs import configure_logging
 from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.engine import Engine

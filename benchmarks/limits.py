@@ -25,8 +25,8 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from benchmarks.fleet.processes import Node
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.kserve.v2 import kserve_pb2 as kserve
-from tokenloom.options import DEFAULT_MODEL
 from tokenloom.transport import CHANNEL_OPTIONS, server_options
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.worker.v1 import worker_pb2

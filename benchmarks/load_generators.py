@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import tokenloom_server
 from benchmarks.outside_tools import run_tool
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom_worker.ops.cpu.limits import usable_threads
 
 _FIGURES = {

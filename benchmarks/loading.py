@@ -10,7 +10,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tokenloom.options import DEFAULT_MODEL, EngineOptions
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import DEFAULT_MODEL
 
 
 def _status(name: str) -> int:

@@ -21,7 +21,7 @@ from PIL import Image
 
 from benchmarks.tokenloom_server import Server, serve
 from tokenloom.client import Client
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.sizes import format_size, parse_size
 
 _ANSWER = 24  # tokens

@@ -14,8 +14,8 @@ import uvloop
 
 from benchmarks import tokenloom_server
 from benchmarks.workloads import WORKLOADS, Workload
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.load import drive, random_prompts
-from tokenloom.options import DEFAULT_MODEL
 
 Prompts = Sequence[Sequence[int]]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarks.engines.llama_cpp_build import LlamaCpp
 from benchmarks.peer_files import CACHE, count_weights, model_folder, pip_download
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.quantize import quantize

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import add_flags, integer, option, read_flags
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.flags import add_flags, integer, option, read_flags
-from tokenloom.options import EngineOptions
 from tokenloom.tokens import Sampling
 from tokenloom_worker.ops.cpu.ops import CpuOps
 from tokenloom_worker.runner.runner import Runner

@@ -14,7 +14,7 @@ import uvloop
 from benchmarks.schemas import SCHEMAS
 from benchmarks.tokenloom_server import serve
 from tokenloom.client import AsyncClient
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.v1.inference_pb2 import FINISH_REASON_STOP, Choice
 
 _AT_ONCE = 32

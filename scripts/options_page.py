@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from tokenloom.cli.asking import Opening, Settings
 from tokenloom.cli.main import commands
 from tokenloom.cli.target import Target
-from tokenloom.flags import Command, Option, options_of
-from tokenloom.options import EngineOptions, ProcessOptions, RouterOptions
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import Command, Option, options_of
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.router import RouterOptions
 
 _OPENING = """\
 # Options

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenloom.cli.serve import free_ports
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 
 TOKENLOOM = (sys.executable, "-m", "tokenloom")
 # For runs in which the model's size does not matter: random weights behind a real tokenizer.

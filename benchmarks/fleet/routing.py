@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from benchmarks.fleet.processes import Node
 from tokenloom.client import AsyncClient
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.load import random_prompts
-from tokenloom.options import DEFAULT_MODEL
 
 _OURS, _BASELINE = _POLICIES = ("cache-aware", "round-robin")
 _REQUESTS, _PREFIXES, _IN_FLIGHT = 128, 16, 4

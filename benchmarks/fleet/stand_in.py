@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.fleet.processes import Process
 from tokenloom.cli.serve import free_ports
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.serving.health import Health
 from tokenloom.transport import server_options
 from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH

@@ -1,8 +1,9 @@
 """`tokenloom router`. Every command imports this file, so it imports nothing heavy."""
 
+from tokenloom.config.flags import Command
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import StartupError
-from tokenloom.flags import Command
-from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
 from tokenloom.serving.logs import configure_logging
 
 

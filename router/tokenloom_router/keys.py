@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenloom.config.flags import integer
 from tokenloom.errors import StartupError, UnauthenticatedError
-from tokenloom.flags import integer
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import read_file
 

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from tokenloom.config.router import RouterOptions
 from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.images import PlacedImage
-from tokenloom.options import RouterOptions
 from tokenloom.request import Caller, Message, Request, Tool
 from tokenloom.serving.tracing import Tracer
 from tokenloom.tokens import TokenRequest

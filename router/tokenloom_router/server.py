@@ -4,8 +4,9 @@ import asyncio
 import gc
 import logging
 
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.kserve.v2 import kserve_pb2
-from tokenloom.options import FleetOptions, ProcessOptions, RouterOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor

@@ -6,7 +6,7 @@ import torch
 from tests.support.architectures import FAMILIES, prompts_for
 from tests.support.checkpoints import edit_tensors
 from tests.support.engines import engine_for, random_tokens, request, run
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.calibration.folding import StoredLayer
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.fetching import open_checkpoint

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.calibrating import prose
 from tests.support.tokenizers import BOS, byte_level
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.request import Message
 from tokenloom_worker.calibration.documents import read_documents
 from tokenloom_worker.calibration.options import QuantizeOptions

@@ -13,8 +13,8 @@ from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
 from tests.support.engines import random_tokens
 from tests.support.servers import Server, eventually, run_command
 from tests.support.tokenizers import byte_level
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.errors import InvalidArgumentError, NotFoundError
-from tokenloom.options import DEFAULT_MODEL
 
 PROMPT = random_tokens(40)
 

@@ -6,9 +6,9 @@ from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for
 from tests.support.servers import Server, error_line, joined, run_command
 from tests.support.vocabularies import library, trained, write
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import PRESETS, apply_preset
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.options import EngineOptions
-from tokenloom.presets import PRESETS, apply_preset
 
 MODEL = trained(("[INST]",), ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"))
 PIECES = library(MODEL)

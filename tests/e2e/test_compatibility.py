@@ -19,7 +19,7 @@ from tests.support.interfaces import (
 )
 from tokenloom import client
 from tokenloom.cli.main import commands
-from tokenloom.flags import one_of, option, options_of
+from tokenloom.config.flags import one_of, option, options_of
 from tokenloom_router.frontends.openai import bodies
 
 

@@ -25,8 +25,8 @@ from tests.support.servers import Server
 from tests.support.tools import client_tool
 from tests.support.vision import picture
 from tokenloom.cli.main import parse
-from tokenloom.options import DEFAULT_MODEL
-from tokenloom.presets import PRESETS
+from tokenloom.config.model import DEFAULT_MODEL
+from tokenloom.config.presets import PRESETS
 from tokenloom_worker.startup import start_engine
 
 NOT_RUN = {

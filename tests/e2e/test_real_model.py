@@ -10,7 +10,7 @@ import transformers
 from tests.support.checkpoints import load_oracle
 from tests.support.docs import PAGES, blocks
 from tests.support.servers import Server, joined
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.v1.inference_pb2 import FINISH_REASON_STOP
 
 

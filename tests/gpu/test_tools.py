@@ -14,8 +14,8 @@ import pytest
 
 from benchmarks import gpu as benchmark
 from benchmarks.workloads import Workload
+from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
-from tokenloom.options import DoctorOptions
 from tokenloom_worker import doctor
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.manifests import images
 from tokenloom.cli.main import commands
-from tokenloom.flags import add_flags, options_of, read_flags
+from tokenloom.config.flags import add_flags, options_of, read_flags
 from tokenloom.sizes import parse_size
 from tokenloom_router import grammars
 

@@ -18,8 +18,8 @@ from tests.support.vocabularies import (
     trained,
     write,
 )
+from tokenloom.config.presets import PRESETS
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.presets import PRESETS
 from tokenloom.request import Message
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_worker.text.formats import FORMATS

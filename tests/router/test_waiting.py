@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.stand_in_worker import CARD
+from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import ResourceExhaustedError
-from tokenloom.options import FleetOptions, RouterOptions
 from tokenloom.request import Caller, Request
 from tokenloom.serving.tracing import Tracer
 from tokenloom.worker.v1 import worker_pb2 as pb

@@ -11,7 +11,7 @@ import yaml
 
 from tests.support.docs import PAGES, ROOT, Line, blocks, prose, shell_lines
 from tokenloom.cli.main import commands, parse
-from tokenloom.flags import options_of
+from tokenloom.config.flags import options_of
 
 each_page = pytest.mark.parametrize("page", PAGES)
 TORCHRUN_FLAGS = {"--node-rank", "--max-restarts"}

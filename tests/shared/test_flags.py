@@ -4,9 +4,10 @@ import shlex
 import pytest
 
 from tokenloom.cli.main import commands
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import add_flags, read_flags, to_arguments
+from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import StartupError
-from tokenloom.flags import add_flags, read_flags, to_arguments
-from tokenloom.options import EngineOptions, FleetOptions, RouterOptions
 from tokenloom.sizes import format_size, parse_size
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.calibration.quantize import quantize
 

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.kernel_kit import CODINGS, E4M3
 from tests.support.simulated_gpu import simulate_gpu
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.ops.check import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tests.support.checkpoints import VOCAB_SIZE, oracle_logprobs
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom.tokens import Sampling, TokenRequest
 from tokenloom_worker.startup import start_engine
 

@@ -10,7 +10,7 @@ import torch
 from tests.support.checkpoints import load_oracle
 from tests.support.engines import assert_matches_oracle, random_tokens
 from tests.support.simulated_gpu import mend_interpreter, simulate_gpu
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.follower import run_rank
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.startup import start_engine

@@ -21,7 +21,7 @@ from tests.support.vision import save_vision
 from tokenloom import client, errors, tls
 from tokenloom.cli.main import commands
 from tokenloom.client import Client
-from tokenloom.flags import options_of
+from tokenloom.config.flags import options_of
 from tokenloom_router.frontends.openai import bodies
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker import startup
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.loading import load_stage

@@ -11,8 +11,8 @@ from huggingface_hub import hf_hub_download
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tokenloom import wire
-from tokenloom.options import EngineOptions
-from tokenloom.presets import PRESETS
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import PRESETS
 from tokenloom.tokens import ModelCard
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_worker.models.config import Config

@@ -16,8 +16,8 @@ from tests.support.engines import random_tokens, request, run
 from tests.support.overlapping import overlap
 from tests.support.vision import IMAGE_ID, Oracle, ask, edit_preprocessor, image_request, picture, save_vision
 from tokenloom import image_files
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.encoders import EncoderMemory, encoder_memory
 from tokenloom_worker.inputs.cutter import HELD_IMAGES

@@ -115,7 +115,7 @@ def test_a_text_model_imports_neither_pillow_nor_transformers(tiny):
 import sys
 import tokenloom_router.server
 assert not {{"PIL", "numpy", "torch"}} & sys.modules.keys()
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.startup import start_engine
 start_engine(EngineOptions({str(tiny)!r}, device="cpu", kv_cache_memory=1 << 20))
 assert not {{"PIL", "transformers"}} & sys.modules.keys()

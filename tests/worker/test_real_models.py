@@ -12,7 +12,7 @@ from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.quantized import FLOATS, save_bitsandbytes
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 
 # Pythia's own float32 noise is near 1e-3.
 TOLERANCES = {

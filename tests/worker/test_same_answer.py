@@ -9,7 +9,7 @@ import torch
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
-from tokenloom.options import DEFAULT_MODEL
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom_worker.adapters.folding import Folding
 from tokenloom_worker.adapters.modules import Shape
 from tokenloom_worker.adapters.tuning import Edit

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, request, run
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.models.loader import Loader
 from tokenloom_worker.ops.devices import accelerator

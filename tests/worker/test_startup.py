@@ -7,8 +7,8 @@ import torch
 
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.engines import engine_for
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.ops.cpu import device, limits
 from tokenloom_worker.startup import start_engine
 

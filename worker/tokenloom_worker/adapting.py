@@ -2,8 +2,8 @@
 
 import logging
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom.tokens import AdapterCard, ModelCard
 from tokenloom_worker.adapters import budget

@@ -6,9 +6,11 @@ import sys
 import traceback
 from dataclasses import replace
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import Command
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.worker import DoctorOptions, PlanOptions, WorkerOptions
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.flags import Command
-from tokenloom.options import DoctorOptions, EngineOptions, PlanOptions, ProcessOptions, WorkerOptions
 from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
 from tokenloom_worker.calibration.options import LoadingOptions, QuantizeOptions

@@ -8,9 +8,9 @@ import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
-from tokenloom.presets import Preset
 from tokenloom_worker.adapters.files import AdapterFolder
 from tokenloom_worker.adapters.merging import Merge, read_merge
 from tokenloom_worker.adapters.modules import Modules

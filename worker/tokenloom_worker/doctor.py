@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
-from tokenloom.options import DoctorOptions
 from tokenloom_worker.ops.cases import Case, Cases, Shape, common_codings
 from tokenloom_worker.ops.devices import open_device, resolve, traits_of, twins_of
 from tokenloom_worker.ops.interface import CacheKind, Capturable, Claim, Device

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.inputs.cutter import cutter_bytes

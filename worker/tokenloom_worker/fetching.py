@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.merging import MergedCheckpoint
 from tokenloom_worker.discovery import Model

@@ -7,9 +7,9 @@ import queue
 import signal
 import threading
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import apply_preset
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
-from tokenloom.presets import apply_preset
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, tell_supervisor
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.loading import load_stage

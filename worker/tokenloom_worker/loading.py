@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import load_encoder

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.worker import WorkerOptions
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
 from tokenloom.serving.logs import adopt_logger

@@ -3,8 +3,8 @@
 import json
 import logging
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.loading import Loaded, load_stage
 from tokenloom_worker.memory.needs import draft_rank

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from tokenloom.options import EngineOptions
-from tokenloom.presets import apply_preset, find_preset
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import apply_preset, find_preset
 from tokenloom.sizes import format_size
 from tokenloom.tokens import ModelCard
 from tokenloom_worker.adapters.text import Texts

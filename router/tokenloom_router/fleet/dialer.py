@@ -2,8 +2,8 @@
 
 import grpc
 
+from tokenloom.config.router import FleetOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import FleetOptions
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import ClientTls
 from tokenloom.transport import CHANNEL_OPTIONS, GrpcOptions

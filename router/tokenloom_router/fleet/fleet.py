@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import UnavailableError
-from tokenloom.options import FleetOptions, RouterOptions
 from tokenloom.tokens import ModelCard
 from tokenloom_router.fleet.dialer import Dialer
 from tokenloom_router.fleet.discovery import DNS_SCHEME, follow_name, split_address

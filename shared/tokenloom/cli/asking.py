@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenloom.config.flags import integer, number, option
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.flags import integer, number, option
 
 if TYPE_CHECKING:
     from tokenloom.client import Message

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenloom.cli.chart import chart
 from tokenloom.cli.target import Target, connect, ready_models
-from tokenloom.flags import Command, integer, option
+from tokenloom.config.flags import Command, integer, option
 
 Figures = dict[str, float]
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from tokenloom.cli.asking import Opening, Reply, Settings, note, typed
 from tokenloom.cli.target import Target, connect
+from tokenloom.config.flags import Command
 from tokenloom.errors import TokenloomError
-from tokenloom.flags import Command
 
 if TYPE_CHECKING:
     from tokenloom.client import Client, Message

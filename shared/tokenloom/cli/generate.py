@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenloom.cli.asking import Opening, Reply, Settings, note, typed
 from tokenloom.cli.target import Target, connect
+from tokenloom.config.flags import Command, integer, option
 from tokenloom.documents import Content, encoding_name, read_text
 from tokenloom.errors import StartupError
-from tokenloom.flags import Command, integer, option
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from tokenloom.cli import bench, chat, generate, models, serve, status
 from tokenloom.cli.entry_points import entry_points, version
+from tokenloom.config.flags import Command, add_flags, options_of, read_flags
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.flags import Command, add_flags, options_of, read_flags
 from tokenloom.serving.lifecycle import report_error
 
 _FIRST_STEPS = """\

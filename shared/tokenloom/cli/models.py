@@ -1,7 +1,7 @@
 """`tokenloom models`: the presets."""
 
-from tokenloom.flags import Command
-from tokenloom.presets import PRESETS
+from tokenloom.config.flags import Command
+from tokenloom.config.presets import PRESETS
 
 
 def _list() -> None:

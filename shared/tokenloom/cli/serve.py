@@ -5,9 +5,12 @@ import socket
 from dataclasses import dataclass, replace
 
 from tokenloom.cli.supervisor import Child, supervise
-from tokenloom.flags import Command, integer, option
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import Command, integer, option
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.router import FleetOptions, RouterOptions
+from tokenloom.config.worker import WorkerOptions
 from tokenloom.numa import deal_workers
-from tokenloom.options import EngineOptions, FleetOptions, ProcessOptions, RouterOptions, WorkerOptions
 from tokenloom.serving.logs import configure_logging
 from tokenloom.transport import LOOPBACK
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenloom.cli.target import Target, connect, ready_models
+from tokenloom.config.flags import Command, option, period
 from tokenloom.errors import DeadlineExceededError, UnavailableError, some_of
-from tokenloom.flags import Command, option
-from tokenloom.options import period
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from tokenloom.config.flags import options_of, secret_variables, to_arguments
 from tokenloom.errors import StartupError
-from tokenloom.flags import options_of, secret_variables, to_arguments
 from tokenloom.serving.lifecycle import READY, SUPERVISOR_VARIABLE, describe_exit
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tokenloom.config.flags import address, option
 from tokenloom.errors import UnauthenticatedError, UnavailableError
-from tokenloom.flags import option
-from tokenloom.options import address
 
 if TYPE_CHECKING:
     from tokenloom.client import Client

@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
+from tokenloom.config.process import ProcessOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import ProcessOptions
 from tokenloom.serving.health import Health
 from tokenloom.serving.ports import listen_grpc
 from tokenloom.serving.watched import Watched

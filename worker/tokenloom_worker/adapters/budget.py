@@ -1,6 +1,6 @@
 """How much memory adapters get. The planner and a starting worker decide alike, here."""
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 
 _LEAST = 256 << 20
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.adapters.base import stored_name, stored_rows
 from tokenloom_worker.adapters.files import TEXT, AdapterFolder, fetch_adapter
 from tokenloom_worker.adapters.folding import Folding, pieces

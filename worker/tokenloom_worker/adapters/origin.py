@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.adapters.files import CONFIG, MODEL_WEIGHTS, PREFIX_ENCODER, AdapterFolder, fetch_adapter
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.weights.files import find_weight_files

@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import NotFoundError, StartupError, quote
-from tokenloom.options import EngineOptions
 from tokenloom_worker.adapters.files import AdapterFolder, fetch_adapter
 from tokenloom_worker.weights.hub import HubSettings
 

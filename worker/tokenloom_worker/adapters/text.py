@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.adapters.files import TEMPLATES, TEXT, TOKENIZER, VOCABULARY, AdapterFolder, State
 from tokenloom_worker.text.files import TextFiles, tokenizer_source
 from tokenloom_worker.weights.source import Source, read_json

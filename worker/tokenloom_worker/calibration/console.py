@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 from rich.table import Column, Table
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.calibration.quantize import Report, quantize

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, fields, make_dataclass
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import integer, one_of, option
 from tokenloom.documents import encoding_name
-from tokenloom.flags import integer, one_of, option
-from tokenloom.options import EngineOptions
 
 SCHEMES = ("w8a8", "w8a8-static", "w8a16", "w4a16", "fp8")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import apply_preset, find_preset
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
-from tokenloom.presets import apply_preset, find_preset
 from tokenloom_worker.calibration.documents import read_documents
 from tokenloom_worker.calibration.folding import StoredLayer
 from tokenloom_worker.calibration.layers import quantize_layer

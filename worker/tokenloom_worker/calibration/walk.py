@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.calibration.windows import Window
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.fetching import Fetched, Weights, open_checkpoint

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from torch import nn
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import Preset
 from tokenloom.images import MAX_ASPECT_RATIO, ImageRule
-from tokenloom.options import EngineOptions
-from tokenloom.presets import Preset
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.text.files import TextFiles, read_text_files

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.images import ImageRule
-from tokenloom.options import EngineOptions
 from tokenloom_worker.inputs.contracts import ImageInput, ImageProcessor, Size, TextInput
 from tokenloom_worker.inputs.registry import registry_for
 from tokenloom_worker.models.config import Config

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.memory.needs import Needs
 

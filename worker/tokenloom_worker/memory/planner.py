@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.fetching import declared_dtype, foresee

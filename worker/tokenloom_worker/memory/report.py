@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import apply_preset
+from tokenloom.config.worker import PlanOptions
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.options import EngineOptions, PlanOptions
-from tokenloom.presets import apply_preset
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.memory.needs import Needs

@@ -8,8 +8,10 @@ import sys
 import threading
 from collections.abc import Callable
 
-from tokenloom.flags import secret_variables, to_arguments
-from tokenloom.options import EngineOptions, ProcessOptions, WorkerOptions
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.flags import secret_variables, to_arguments
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.worker import WorkerOptions
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, describe_exit
 from tokenloom.serving.logs import log_format
 from tokenloom.transport import LOOPBACK

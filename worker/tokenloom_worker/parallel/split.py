@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 
 
 @dataclass(frozen=True)

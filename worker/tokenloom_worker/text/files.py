@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import UNTUNED, Preset
 from tokenloom.errors import StartupError, quote
-from tokenloom.options import EngineOptions
-from tokenloom.presets import UNTUNED, Preset
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.chat import Binding, implied_format

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
 from tokenloom_worker.weights.source import file_identity

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.ops.codes import LARGEST, SPAN, Rounding
 from tokenloom_worker.ops.interface import Traits
 from tokenloom_worker.weights.checkpoint import Checkpoint

@@ -16,8 +16,9 @@ from functools import partial
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.router import RouterOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import ProcessOptions, RouterOptions
 from tokenloom.serving.ports import join_address, listen_tcp
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import read_authorities, read_identity

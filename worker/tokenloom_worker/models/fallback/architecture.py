@@ -9,8 +9,8 @@ from typing import Any
 
 import transformers
 
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom.options import EngineOptions
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec
 from tokenloom_worker.weights.source import Source

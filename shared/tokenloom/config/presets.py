@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenloom.options import EngineOptions
+from tokenloom.config.engine import EngineOptions
 
 
 @dataclass(frozen=True)

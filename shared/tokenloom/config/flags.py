@@ -1,8 +1,10 @@
 """Declares an option once, as a dataclass field. Its flag, variable, help and docs row follow from that."""
 
 import argparse
+import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -53,7 +55,10 @@ def option(
 
 
 def options_of(group: type) -> Iterator[Option]:
-    return (Option(member.name, member.default, **member.metadata) for member in fields(group))
+    """A group's own come first, then those of the groups that it extends, in their order."""
+    members = {member.name: member for member in fields(group)}
+    names = dict.fromkeys(name for owner in group.__mro__ for name in inspect.get_annotations(owner))
+    return (Option(name, members[name].default, **members[name].metadata) for name in names if name in members)
 
 
 def integer(low: int, high: int | None = None) -> Callable[[str], int]:
@@ -63,6 +68,9 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+port_number = integer(0, 65535)
 
 
 def number(text: str) -> float:
@@ -76,6 +84,25 @@ def seconds(text: str) -> float:
     if not 0 <= number(text) < math.inf:
         raise ValueError("expected a number of seconds from 0 up")
     return float(text)
+
+
+def period(text: str) -> float:
+    if not 0.1 <= number(text) <= 86_400:
+        raise ValueError("expected a number of seconds from 0.1 to 86400")
+    return float(text)
+
+
+def address(text: str) -> str:
+    match = re.fullmatch(r"(dns:///)?(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", text)
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError("expected host:port or dns:///name:port")
+    return text
+
+
+def file_path(text: str) -> str:
+    if not text:  # as from a shell variable that is not set, which must not turn a protection off
+        raise ValueError("expected a file's path")
+    return text
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

@@ -1,0 +1,79 @@
+"""The router's options, and those for reaching its workers."""
+
+from dataclasses import dataclass
+
+from tokenloom.config.flags import address, file_path, integer, one_of, option, period, port_number, seconds
+from tokenloom.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    port: int = option(50051, "gRPC port; 0 takes a free one.", port_number, "PORT", heading="serving")
+    http_port: int = option(
+        8000, "Port for the OpenAI API, /health and /metrics; 0 takes a free one.", port_number, "PORT"
+    )
+    drain_delay: float | None = option(
+        None,
+        "After SIGTERM, take new requests for this long, then close the port. Unset: keep it open, and refuse them.",
+        seconds,
+        "SECONDS",
+    )
+    max_connection_age: float | None = option(
+        None, "Ask clients to reconnect after this long, which spreads them over routers.", period, "SECONDS"
+    )
+    max_queue: int = option(
+        1024,
+        "Answers that may wait for a model, beyond those its workers can run. The excess is refused.",
+        integer(0),
+        "N",
+        heading="queue and routing",
+    )
+    max_queued_images: int | None = option(
+        None, "Most bytes of image files in all requests in progress. Unset: 512MiB.", parse_size, "SIZE"
+    )
+    worker_wait: float = option(30.0, "How long a request waits when no worker is ready.", seconds, "SECONDS")
+    max_stream_backlog: int = option(
+        65536,
+        "End a stream whose reader is this many tokens behind. Each alternative in logprobs counts as one.",
+        integer(1),
+        "N",
+    )
+    reader_timeout: float = option(
+        120.0,
+        "How long to wait for a client that leaves a finished answer unread, or that stalls over HTTP.",
+        period,
+        "SECONDS",
+    )
+    worker_timeout: float = option(5.0, "A worker that is silent for this long counts as lost.", period, "SECONDS")
+    routing: str = option(
+        "cache-aware",
+        "How to choose a worker: cache-aware, least-loaded or round-robin.",
+        one_of("cache-aware", "least-loaded", "round-robin"),
+        "POLICY",
+    )
+    api_keys_file: str | None = option(
+        None,
+        "Require one of the API keys in this file, one a line. It is read again when it changes.",
+        file_path,
+        "FILE",
+        heading="security",
+    )
+    share_prefix_cache: bool = option(False, "Let different API keys share cached prefixes.")
+    log_prompts: bool = option(False, "Log a line for each request, with its prompt.", heading="logs and traces")
+
+
+@dataclass(frozen=True)
+class FleetOptions:
+    worker: tuple[str, ...] = option(
+        (), "Required. Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
+    )
+    worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
+    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
+    worker_tls_ca: str | None = option(
+        None, "Reach workers over TLS, and trust these authorities.", file_path, "FILE", heading="security"
+    )
+    worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", file_path, "FILE")
+    worker_tls_key: str | None = option(None, "The private key of --worker-tls-cert.", file_path, "FILE")
+    worker_tls_name: str | None = option(
+        None, "The name in the workers' certificates. Unset: the host in --worker.", metavar="NAME"
+    )

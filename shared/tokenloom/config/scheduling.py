@@ -1,0 +1,65 @@
+"""What goes into a step, and how the step loop runs."""
+
+import math
+from dataclasses import dataclass
+
+from tokenloom.config.flags import integer, number, option, seconds
+
+
+def _stretch(text: str) -> float:
+    if number(text) != 0 and not 1 < number(text) < math.inf:
+        raise ValueError("expected a number above 1, or 0")
+    return float(text)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("expected a value")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerOptions:
+    max_batch_tokens: int | None = option(
+        None,
+        "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.",
+        integer(1, 65536),
+        "N",
+        heading="batching",
+    )
+    max_batch_size: int | None = option(
+        None, "Most answers that are generated at once. Unset: 64 on a CPU, else 256.", integer(1, 4096), "N"
+    )
+    step_stretch: float | None = option(
+        None,
+        "The factor by which new prompts may slow down running streams; 0 for no limit. Unset: 2.25 on a CPU, else 0.",
+        _stretch,
+        "X",
+    )
+    prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationOptions:
+    speculate: str = option(
+        "auto",
+        "Guess tokens ahead, which changes no answer: ngram (prompt lookup), a small draft model, off, "
+        "or auto for ngram on a CPU.",
+        _not_empty,
+        "ngram|MODEL",
+        heading="batching",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLoopOptions:
+    stream_interval: float = option(
+        0.02,
+        "Hold tokens back for up to this long, to send several in one message; 0 sends each at once.",
+        seconds,
+        "SECONDS",
+        heading="batching",
+    )
+    step_timeout: float = option(
+        300.0, "A worker whose step takes longer than this fails liveness and exits.", seconds, "SECONDS"
+    )

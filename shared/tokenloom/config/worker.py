@@ -1,0 +1,39 @@
+"""The options of `tokenloom worker`, `doctor` and `plan`, beside the engine's."""
+
+from dataclasses import dataclass
+
+from tokenloom.config.device import device_name, dtype_name
+from tokenloom.config.flags import integer, option, port_number
+from tokenloom.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    port: int = option(50061, "gRPC port; 0 takes a free one.", port_number, "PORT", heading="serving")
+    http_port: int = option(8001, "Port for /metrics; 0 takes a free one.", port_number, "PORT")
+    colocated: int = option(
+        1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
+    )
+    numa_node: int | None = option(None, "Keep to this NUMA node's cores. Unset: any core.", integer(0), "N")
+
+
+@dataclass(frozen=True)
+class DoctorOptions:
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or another torch device.", device_name, "DEVICE")
+    dtype: str = option(
+        "auto", "Type of weights and KV cache: bfloat16 (or auto), float16, float32.", dtype_name, "TYPE"
+    )
+    threads: int | None = option(None, "Compute threads. Unset: all the cores it may use.", integer(1, 1024), "N")
+    batch_invariant: bool = option(False, "On a GPU, check and time the batch-invariant kernels.")
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    device_memory: int | None = option(
+        None, "Memory of each GPU, such as 80GiB; it implies --device cuda. Unset: this machine's.", parse_size, "SIZE"
+    )
+    host_memory: int | None = option(
+        None, "Memory of the host or container. Unset: this machine's.", parse_size, "SIZE"
+    )
+    colocated: int = option(1, "Workers that share the device.", integer(1), "N")
+    json: bool = option(False, "Print JSON, with sizes in bytes.")
