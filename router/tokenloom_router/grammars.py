@@ -48,7 +48,7 @@ class Grammars:
         self._known.move_to_end(key)
         grammar, fault = self._known[key]
         if fault:
-            raise InvalidArgumentError(f"{field} cannot be enforced: {fault}")
+            raise InvalidArgumentError(f"{field} cannot be enforced: {fault}", param=field)
         return grammar
 
     def _keep(self, key: tuple[str, str], outcome: tuple[str, str]) -> None:

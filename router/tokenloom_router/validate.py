@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom.errors import InvalidArgumentError, context_exceeded, quote
 from tokenloom.request import Message, Request, Tool
 from tokenloom.tokens import ModelCard, Sampling
 from tokenloom_router.text.model_text import ModelText
@@ -32,7 +32,8 @@ class _Range:
     high: float = math.inf
     above_low: bool = False
 
-    def check(self, field: str, value: float | None) -> None:
+    def check(self, field: str, value: float | None, subject: str = "") -> None:
+        """`subject` is what the message calls the value, if not the field."""
         if value is None:
             return
         high_enough = value > self.low if self.above_low else value >= self.low
@@ -40,7 +41,7 @@ class _Range:
             return
         lower = f"{'above' if self.above_low else 'at least'} {self.low}"
         upper = "" if self.high == math.inf else f" and at most {self.high}"
-        raise InvalidArgumentError(f"{field} is {value}; it must be {lower}{upper}")
+        raise InvalidArgumentError(f"{subject or field} is {value}; it must be {lower}{upper}", param=field)
 
 
 _RANGES = {
@@ -80,7 +81,7 @@ def check_request(request: Request) -> None:
             allowed.check(field, value)
     _check_length("stop", request.stop, MAX_STOP_STRINGS, "strings")
     for index, stop in enumerate(request.stop):
-        _Range(1, MAX_LABEL_CHARACTERS).check(f"the length of stop[{index}]", len(stop))
+        _Range(1, MAX_LABEL_CHARACTERS).check(f"stop[{index}]", len(stop), f"the length of stop[{index}]")
     for field in ("request_id", "cache_salt"):
         _check_length(field, getattr(request, field), MAX_LABEL_CHARACTERS, "characters")
     for field in ("stop_token_ids", "logit_bias"):
@@ -103,12 +104,16 @@ def constrain_sampling(field: str, request: Request, sampling: Sampling, card: M
     """Under a grammar, an answer can only end where the grammar does."""
     tokenizer = text.need_tokenizer(field)
     if not card.eos_token_ids:
-        raise InvalidArgumentError(f"{field} needs an end-of-sequence token, and {card.name} has none")
+        raise InvalidArgumentError(f"{field} needs an end-of-sequence token, and {card.name} has none", param=field)
     if request.stop:
-        raise InvalidArgumentError(f"stop could cut short the text that {field} asks for; leave one of them out")
+        raise InvalidArgumentError(
+            f"stop could cut short the text that {field} asks for; leave one of them out", param="stop"
+        )
     for token in request.stop_token_ids:
         if token not in card.eos_token_ids and tokenizer.token_bytes(token):
-            raise InvalidArgumentError(f"stop_token_ids holds {token}, which is text that {field} may need")
+            raise InvalidArgumentError(
+                f"stop_token_ids holds {token}, which is text that {field} may need", param="stop_token_ids"
+            )
     least = sampling.max_tokens if request.ignore_eos else sampling.min_tokens
     return replace(sampling, stop_token_ids=sampling.stop_token_ids.union(card.eos_token_ids), min_tokens=least)
 
@@ -133,20 +138,20 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
     room = card.max_model_len - len(prompt)
     max_tokens = request.max_tokens or min(room, request.default_max_tokens or room)
     if max_tokens > room:
-        raise InvalidArgumentError(
-            f"max_tokens is {max_tokens}, but a prompt of {len(prompt)} tokens leaves room for 1 to {room} "
-            f"in a context of {card.max_model_len}"
-        )
+        problem = f"max_tokens is {max_tokens}, but a prompt of {len(prompt)} tokens leaves room for 1 to {room}"
+        raise context_exceeded(problem, card.max_model_len, "max_tokens")
     _Range(0, max_tokens).check("min_tokens", request.min_tokens)
     stop_ids = frozenset((*request.stop_token_ids, *(() if request.ignore_eos else card.eos_token_ids)))
     if request.min_tokens and len(stop_ids) == card.vocab_size:
-        raise InvalidArgumentError("stop_token_ids holds every token, so none is left to reach min_tokens with")
+        raise InvalidArgumentError(
+            "stop_token_ids holds every token, so none is left to reach min_tokens with", param="stop_token_ids"
+        )
 
     settings: dict[str, Any] = {}
     for name in _DEFAULTED:
         value = getattr(request, name)
         if value is None and (value := card.sampling_defaults.get(name)) is not None:
-            _RANGES[name].check(f"{name} is unset, and the model's default for it", value)
+            _RANGES[name].check(name, value, f"{name} is unset, and the model's default for it")
         if value is not None:
             settings[name] = min(int(value), card.vocab_size) if name == "top_k" else value
     return Sampling(
@@ -205,14 +210,16 @@ def _check_one_input(**inputs: object) -> None:
 def _check_constraints(request: Request) -> None:
     given = [field for field in _CONSTRAINTS if getattr(request, field) is not None]
     if len(given) > 1:
-        raise InvalidArgumentError(f"{given[0]} and {given[1]} are both set; an answer takes one constraint")
+        raise InvalidArgumentError(
+            f"{given[0]} and {given[1]} are both set; an answer takes one constraint", param=given[1]
+        )
     for field in given:
-        _Range(1, MAX_GRAMMAR_CHARACTERS).check(f"the length of {field}", len(getattr(request, field)))
+        _Range(1, MAX_GRAMMAR_CHARACTERS).check(field, len(getattr(request, field)), f"the length of {field}")
 
 
 def _check_length(field: str, values: Collection[object], limit: int, unit: str) -> None:
     if len(values) > limit:
-        raise InvalidArgumentError(f"{field} has {len(values)} {unit}; at most {limit} are allowed")
+        raise InvalidArgumentError(f"{field} has {len(values)} {unit}; at most {limit} are allowed", param=field)
 
 
 def _check_messages(messages: Sequence[Message]) -> None:
@@ -221,7 +228,9 @@ def _check_messages(messages: Sequence[Message]) -> None:
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
         if message.role not in _ROLES:
-            raise InvalidArgumentError(f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}")
+            raise InvalidArgumentError(
+                f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}", param=f"{field}.role"
+            )
         for part in ("name", "tool_call_id"):
             _check_length(f"{field}.{part}", getattr(message, part), MAX_LABEL_CHARACTERS, "characters")
     checks.check_history(messages)
@@ -234,33 +243,39 @@ def _check_images(messages: Sequence[Message], card: ModelCard) -> None:
         return
     if rule is None or not card.max_images:
         first = next(index for index, count in enumerate(counts) if count)
-        raise InvalidArgumentError(f"messages[{first}].images is set, and {card.name} takes text only")
+        raise InvalidArgumentError(
+            f"messages[{first}].images is set, and {card.name} takes text only", param=f"messages[{first}].images"
+        )
     if sum(counts) > card.max_images:
         raise InvalidArgumentError(
-            f"messages has {sum(counts)} images; at most {card.max_images} are allowed (--limit-images-per-request)"
+            f"messages has {sum(counts)} images; at most {card.max_images} are allowed (--limit-images-per-request)",
+            param="messages",
         )
     for index, message in enumerate(messages):
         if rule.token in message.content:
             raise InvalidArgumentError(
                 f"messages[{index}].content holds {rule.token}, which is kept for marking where the images go; "
-                "leave it out, and they go before their message's text"
+                "leave it out, and they go before their message's text",
+                param=f"messages[{index}].content",
             )
 
 
 def _check_text_size(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
     field, limit = "messages" if prompt is None else "prompt", max(MAX_TEXT_CHARACTERS, 16 * card.max_model_len)
-    _check_length(field, range(text_size(prompt, messages)), limit, "characters")
+    if (size := text_size(prompt, messages)) > limit:
+        raise context_exceeded(f"{field} has {size} characters; at most {limit} are allowed", card.max_model_len, field)
 
 
 def _check_prompt_length(field: str, length: int, card: ModelCard) -> None:
-    if not 0 < length < card.max_model_len:
-        raise InvalidArgumentError(
-            f"{field} has {length} tokens; a context of {card.max_model_len} "
-            f"takes a prompt of 1 to {card.max_model_len - 1}"
-        )
+    context = card.max_model_len
+    if not 0 < length < context:
+        problem = f"{field} has {length} tokens; a prompt may have 1 to {context - 1}"
+        raise context_exceeded(problem, context, field) if length else InvalidArgumentError(problem, param=field)
 
 
 def _check_token_ids(field: str, token_ids: Collection[int], card: ModelCard) -> None:
     for token in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token < card.vocab_size:
-            raise InvalidArgumentError(f"{field} holds token id {token}; ids go from 0 to {card.vocab_size - 1}")
+            raise InvalidArgumentError(
+                f"{field} holds token id {token}; ids go from 0 to {card.vocab_size - 1}", param=field
+            )

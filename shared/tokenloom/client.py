@@ -10,9 +10,9 @@ from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
-from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError
+from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError, refusal
 from tokenloom.tls import ClientTls
-from tokenloom.transport import CHANNEL_OPTIONS, RETRY_HINT_KEY, GrpcOptions
+from tokenloom.transport import CHANNEL_OPTIONS, CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, GrpcOptions
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 
@@ -250,9 +250,13 @@ def _typed_errors() -> Iterator[None]:
     except grpc.RpcError as error:
         call: Any = error  # both forms of the library raise an object that describes the call
         status, details = call.code().name, call.details() or ""
+        trailers = {key: value for key, value in call.trailing_metadata() or ()}  # noqa: C416 (asyncio's is no mapping)
+        param = trailers.get(PARAM_KEY)
+        if status == InvalidArgumentError.status:
+            raise refusal(details, param, trailers.get(CODE_KEY, "")) from error
         if status == ResourceExhaustedError.status:
             # In gRPC a negative or unreadable hint, which a proxy may set, means "do not retry".
-            hint = next((value for key, value in call.trailing_metadata() or () if key == RETRY_HINT_KEY), "")
+            hint = trailers.get(RETRY_HINT_KEY, "")
             raise ResourceExhaustedError(details, int(hint) / 1000 if hint.isdecimal() else None) from error
         kind = next((kind for kind in TokenloomError.__subclasses__() if kind.status == status != "UNKNOWN"), None)
-        raise (kind(details) if kind else TokenloomError(f"{status}: {details}")) from error
+        raise (kind(details, param=param) if kind else TokenloomError(f"{status}: {details}")) from error

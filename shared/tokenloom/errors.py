@@ -9,6 +9,15 @@ class TokenloomError(Exception):
 
     status: ClassVar[str] = "UNKNOWN"
 
+    def __init__(self, message: str = "", *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the request's field at fault, such as `messages[2].role`
+
+    @property
+    def code(self) -> str:
+        """A name that programs can test. A subclass that says more than its status has its own."""
+        return self.status.lower()
+
 
 class StartupError(TokenloomError):
     """A process cannot start with these options, files or resources."""
@@ -21,6 +30,12 @@ class StartupError(TokenloomError):
 
 class InvalidArgumentError(TokenloomError):
     status = "INVALID_ARGUMENT"
+
+
+class ContextLengthExceededError(InvalidArgumentError):
+    """The prompt, or the prompt and `max_tokens` together, do not fit in the model's context."""
+
+    code = "context_length_exceeded"
 
 
 class NotFoundError(TokenloomError):
@@ -53,6 +68,19 @@ class CancelledError(TokenloomError):
 
 class InternalError(TokenloomError):
     status = "INTERNAL"
+
+
+def context_exceeded(problem: str, context: int, param: str) -> ContextLengthExceededError:
+    """The last sentence is OpenAI's, since LiteLLM and other clients look for those words and not for the code."""
+    return ContextLengthExceededError(
+        f"{problem}. This model's maximum context length is {context} tokens", param=param
+    )
+
+
+def refusal(message: str, param: str | None, code: str) -> InvalidArgumentError:
+    """Rebuilds an error that another process sent. An empty or unknown code is the plain kind."""
+    kind = ContextLengthExceededError if code == ContextLengthExceededError.code else InvalidArgumentError
+    return kind(message, param=param or None)
 
 
 def quote(text: str, limit: int = 60) -> str:

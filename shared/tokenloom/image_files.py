@@ -37,12 +37,14 @@ class _File(io.BytesIO):
         self._field, self._reads = field, 0
         for mark, most, parts in costly:
             if data.count(mark) > most:
-                raise InvalidArgumentError(f"{field} has more than {most} {parts}; save it with fewer")
+                raise InvalidArgumentError(f"{field} has more than {most} {parts}; save it with fewer", param=field)
 
     def read(self, size: int | None = -1) -> bytes:
         self._reads += 1
         if self._reads > _MAX_READS:
-            raise InvalidArgumentError(f"{self._field} is cut into too many chunks or segments; save it with fewer")
+            raise InvalidArgumentError(
+                f"{self._field} is cut into too many chunks or segments; save it with fewer", param=self._field
+            )
         return super().read(size)
 
 
@@ -72,9 +74,9 @@ def _load(data: bytes, max_pixels: int, field: str) -> ImageFile.ImageFile:
     image = _read_header(data, field)
     size = f"{field} is {image.width} by {image.height} pixels"
     if image.width * image.height > max_pixels:
-        raise InvalidArgumentError(f"{size}; at most {max_pixels} in all are allowed (--max-image-pixels)")
+        raise InvalidArgumentError(f"{size}; at most {max_pixels} in all are allowed (--max-image-pixels)", param=field)
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-        raise InvalidArgumentError(f"{size}; one side may be at most {MAX_ASPECT_RATIO} times the other")
+        raise InvalidArgumentError(f"{size}; one side may be at most {MAX_ASPECT_RATIO} times the other", param=field)
     image.load()
     return image
 
@@ -87,7 +89,7 @@ def _read_header(data: bytes, field: str) -> ImageFile.ImageFile:
         return WebPImagePlugin.WebPImageFile(io.BytesIO(data))
     if not data.startswith(b"\xff\xd8\xff"):
         found = f"starts with {data[:12]!r}" if data else "is empty"
-        raise InvalidArgumentError(f"{field} {found}; it must be the bytes of a PNG, JPEG or WebP file")
+        raise InvalidArgumentError(f"{field} {found}; it must be the bytes of a PNG, JPEG or WebP file", param=field)
     return JpegImagePlugin.JpegImageFile(_File(data, field, _COSTLY_IN_JPEG))
 
 
@@ -106,4 +108,6 @@ def _blaming(field: str) -> Iterator[None]:
     except (InvalidArgumentError, MemoryError):
         raise
     except Exception as error:  # Pillow has no one type for this
-        raise InvalidArgumentError(f"{field} is damaged and cannot be decoded: {quote(str(error), 100)}") from None
+        raise InvalidArgumentError(
+            f"{field} is damaged and cannot be decoded: {quote(str(error), 100)}", param=field
+        ) from None

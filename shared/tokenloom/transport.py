@@ -4,6 +4,7 @@ LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 16 << 20
 MAX_DETAIL_BYTES = 1500  # percent-encoding triples a byte, and past 8 KB a trailer may be dropped with its status
 RETRY_HINT_KEY = "grpc-retry-pushback-ms"
+CODE_KEY, PARAM_KEY = "tokenloom-error-code", "tokenloom-error-param"  # trailers: an error's `code` and `param`
 
 GrpcOptions = list[tuple[str, int | str]]
 

@@ -67,7 +67,7 @@ def test_an_adapters_own_tokenizer_template_and_limits_apply_to_its_requests_alo
     assert tokens(router, adapter="own", prompt_token_ids=[last])
     with pytest.raises(InvalidArgumentError, match="ids go from 0 to 299"):
         tokens(router, prompt_token_ids=[last])
-    with pytest.raises(InvalidArgumentError, match="in a context of 65500"):
+    with pytest.raises(InvalidArgumentError, match="maximum context length is 65500"):
         tokens(router, adapter="own", max_tokens=65500)
 
     with grpc.insecure_channel(servers[1].address) as channel:

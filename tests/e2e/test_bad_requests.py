@@ -50,7 +50,7 @@ BAD = [
     ({"prompt": None}, "exactly one of prompt, prompt_token_ids, messages must be set, not none"),
     ({"messages": [USER]}, "not prompt and messages"),
     ({"prompt": "x" * 3_000_000}, "prompt has 3000000 characters"),
-    ({"prompt": "x" * 65_535}, "prompt has 65536 tokens; a context of 65536"),
+    ({"prompt": "x" * 65_535}, "prompt has 65536 tokens; a prompt may have 1 to 65535"),
     ({"prompt": HUGE}, "prompt has 100000 characters, which make more than 65536 tokens"),
     ({"prompt": None, "messages": [USER] * 4097}, "messages has 4097 entries"),
     ({"prompt": None, "messages": [USER, {"role": HUGE}]}, "messages[1].role is '世🦙"),
@@ -177,7 +177,7 @@ def test_the_router_enforces_a_context_that_a_small_cache_lowered(tiny):
         [choice] = client.generate(prompt_token_ids=[5] * 511, ignore_eos=True).choices
         assert (len(choice.token_ids), choice.finish_reason) == (1, pb.FINISH_REASON_LENGTH)
         for length in (512, 513, 1000):
-            with pytest.raises(InvalidArgumentError, match=f"has {length} tokens; a context of 512"):
+            with pytest.raises(InvalidArgumentError, match=f"has {length} tokens; a prompt may have 1 to 511"):
                 client.generate(prompt_token_ids=[5] * length, max_tokens=1)
 
         # Each choice alone nearly fills the cache.

@@ -59,7 +59,7 @@ def test_images_in_data_urls_give_the_answer_that_grpc_does(seeing):
         (ask(picture(101, 100)), "--max-image-pixels"),
         (ask(picture()) * 3, "has 3 images; at most 2"),
         (ask(picture(), content="<image> is this?"), r"messages\[0\].content holds <image>"),
-        (ask(picture(), content="x" * 8100), "a context of 8192"),
+        (ask(picture(), content="x" * 8100), "maximum context length is 8192"),
     ],
 )
 def test_a_bad_image_request_is_refused(seeing, messages, complaint):

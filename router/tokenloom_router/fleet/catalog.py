@@ -48,7 +48,9 @@ class Catalog:
             if name:
                 return await self._find_unlisted(name, adapter, doubted)
             if len(fleet.current) > 1:
-                raise InvalidArgumentError(f"model is empty; it must be one of {', '.join(fleet.current)}")
+                raise InvalidArgumentError(
+                    f"model is empty; it must be one of {', '.join(fleet.current)}", param="model"
+                )
         model = fleet.models[name or fleet.current[0]]
         if not model.pools:
             return None
@@ -59,7 +61,7 @@ class Catalog:
             return served
         listed = await _some_adapters([model])
         known = f"the adapters of {model.name} are {listed}" if listed else f"{model.name} has no adapters"
-        raise NotFoundError(f"adapter {quote(adapter)} does not exist; {known}")
+        raise NotFoundError(f"adapter {quote(adapter)} does not exist; {known}", param="adapter")
 
     async def _find_unlisted(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
         """A name that is no model's may be an adapter's."""
@@ -69,14 +71,16 @@ class Catalog:
         if len(found) > 1:
             raise InvalidArgumentError(
                 f"model {quote(name)} is an adapter of {' and '.join(each.card.name for each in found)}; "
-                "put one of those in model, and this name in adapter"
+                "put one of those in model, and this name in adapter",
+                param="model",
             )
         if found or not all(model.pools for model in hosts):
             return found[0] if found else None
         listed = await _some_adapters(hosts)
         raise NotFoundError(
             f"model {quote(name)} is not served; the models are {', '.join(self._fleet.current)}"
-            + (listed and f"; the adapters are {listed}")
+            + (listed and f"; the adapters are {listed}"),
+            param="model",
         )
 
     async def _adapter_of(self, model: Model, name: str, doubted: Collection[Session]) -> ServedModel | None:

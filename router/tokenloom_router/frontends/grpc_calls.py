@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,10 +14,12 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tokenloom.errors import InternalError, InvalidArgumentError, ResourceExhaustedError, TokenloomError
 from tokenloom.request import Caller
-from tokenloom.transport import RETRY_HINT_KEY, status_details
+from tokenloom.transport import CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, status_details
 from tokenloom_router.frontends.message_bounds import bounded_parser
 
 log = logging.getLogger(__name__)
+
+_MAX_PARAM_CHARACTERS = 100
 
 
 def add_service(server: Any, service: ServiceDescriptor, servicer: object) -> None:
@@ -70,6 +73,13 @@ async def statuses(context: Any) -> AsyncIterator[None]:
         yield
     except Exception as raised:
         error = for_client(raised)
-        hint = error.retry_after if isinstance(error, ResourceExhaustedError) else None
-        trailers = ((RETRY_HINT_KEY, str(round(hint * 1000))),) if hint else ()
-        await context.abort(grpc.StatusCode[error.status], status_details(error), trailers)
+        await context.abort(grpc.StatusCode[error.status], status_details(error), _trailers(error))
+
+
+def _trailers(error: TokenloomError) -> tuple[tuple[str, str], ...]:
+    trailers = {CODE_KEY: error.code}
+    if error.param:  # it may be a name that the client made up, and a trailer takes only short ASCII
+        trailers[PARAM_KEY] = urllib.parse.quote(error.param[:_MAX_PARAM_CHARACTERS], safe="[]", errors="replace")
+    if isinstance(error, ResourceExhaustedError) and error.retry_after:
+        trailers[RETRY_HINT_KEY] = str(round(error.retry_after * 1000))
+    return tuple(trailers.items())

@@ -27,7 +27,10 @@ def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str,
 
     def refuse(index: int, reason: str) -> InvalidArgumentError:
         role = messages[index].role
-        return InvalidArgumentError(f"messages[{index}].role is {role!r}, but the chat format {form.name} {reason}")
+        return InvalidArgumentError(
+            f"messages[{index}].role is {role!r}, but the chat format {form.name} {reason}",
+            param=f"messages[{index}].role",
+        )
 
     yield form.opening, "", 0
     first = int(messages[0].role in ("system", "developer"))

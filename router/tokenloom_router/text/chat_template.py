@@ -119,5 +119,5 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidArgumentError(
-                f"the model's chat template refused messages: {quote(str(error), 200)}"
+                f"the model's chat template refused messages: {quote(str(error), 200)}", param="messages"
             ) from None

@@ -33,7 +33,8 @@ def spell_images(rule: ImageRule, text: str, images: Sequence[CheckedImage]) -> 
     if len(rest) != len(images):
         raise InvalidArgumentError(
             f"messages has {len(images)} images, but the model's chat template made room for {len(rest)}; "
-            "it may take them only from the user"
+            "it may take them only from the user",
+            param="messages",
         )
     return first + "".join(rule.spell(*image.size) + after for image, after in zip(images, rest, strict=True))
 
@@ -44,7 +45,8 @@ def place_images(rule: ImageRule, prompt: Sequence[int], images: Sequence[Checke
     if len(places) != (needed := sum(counts) * rule.tile_tokens):
         raise InvalidArgumentError(
             f"the images of messages need {needed} tokens of id {rule.token_id}, but the model's tokenizer made "
-            f"{len(places)}; it must give that id to {rule.token} and to no other text"
+            f"{len(places)}; it must give that id to {rule.token} and to no other text",
+            param="messages",
         )
     starts = iter(places[:: rule.tile_tokens])
     return [

@@ -9,7 +9,7 @@ _LEAD = "☺"  # joins with nothing, so it takes the space that SentencePiece pu
 
 def encode_infilling(tokenizer: Tokenizer, rules: Infilling, prompt: str, add_special_tokens: bool) -> list[int]:
     if (count := prompt.count(rules.marker)) > 1:
-        raise InvalidArgumentError(f"prompt has {rules.marker} {count} times; the model fills one gap")
+        raise InvalidArgumentError(f"prompt has {rules.marker} {count} times; the model fills one gap", param="prompt")
 
     def as_is(text: str) -> list[int]:
         return tokenizer.encode(_LEAD + text, False)[len(tokenizer.encode(_LEAD, False)) :]

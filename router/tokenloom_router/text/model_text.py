@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom.errors import ContextLengthExceededError, InvalidArgumentError, quote
 from tokenloom.request import Message, Tool
 from tokenloom.tokens import ModelCard
 from tokenloom_router.text.chat_format import lay_out
@@ -53,7 +53,9 @@ class ModelText:
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidArgumentError(f"{field} needs a tokenizer, and {self._name} {self._lack}; use token ids")
+            raise InvalidArgumentError(
+                f"{field} needs a tokenizer, and {self._name} {self._lack}; use token ids", param=field
+            )
         return self.tokenizer
 
     @cached_property
@@ -75,9 +77,11 @@ class ModelText:
 
         def fitting(text: str, literal: bool = False) -> str:
             if len(text) > (most := max(_MAX_LAID_OUT, _MAX_LAID_OUT_PER_TOKEN * limit)):
-                raise InvalidArgumentError(f"{field} has {len(text)} characters when laid out; at most {most} may be")
+                problem = f"{field} has {len(text)} characters when laid out; at most {most} may be"
+                raise ContextLengthExceededError(problem, param=field)
             if tokenizer.surely_exceeds(text, limit, literal):
-                raise InvalidArgumentError(f"{field} has {len(text)} characters, which make more than {limit} tokens")
+                problem = f"{field} has {len(text)} characters, which make more than {limit} tokens"
+                raise ContextLengthExceededError(problem, param=field)
             return text
 
         if prompt is not None:
@@ -100,7 +104,8 @@ class ModelText:
         if self._format is None:
             raise InvalidArgumentError(
                 f"messages needs a chat template, and {self._name} has none; "
-                "send a prompt, or start the server with --chat-template NAME|FILE"
+                "send a prompt, or start the server with --chat-template NAME|FILE",
+                param="messages",
             )
         items = lay_out(self._format, messages)
         fitting("".join(item for item in items if isinstance(item, str)), literal=True)

@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,15 +31,14 @@ _STATUSES = {
     "UNAVAILABLE": (503, "server_error"),
     "DEADLINE_EXCEEDED": (504, "server_error"),
 }
-_LEADING_FIELD = re.compile(r"(?:the length of )?([a-z_]+(?:\[\d+\]|\.[a-z_]+)*)(?: is | has | holds | needs |: )")
 
 
 class HttpError(InvalidArgumentError):
     """A refusal for which HTTP has a status of its own."""
 
-    def __init__(self, code: int, message: str, headers: Headers = ()) -> None:
+    def __init__(self, http_status: int, message: str, headers: Headers = ()) -> None:
         super().__init__(message)
-        self.code = code
+        self.http_status = http_status
         self.headers = headers
 
 
@@ -108,9 +106,8 @@ class Exchange:
     async def fail(self, error: TokenloomError) -> None:
         code, kind = _STATUSES.get(error.status, (500, "server_error"))
         message, headers = status_details(error), []
-        field = _LEADING_FIELD.match(message) if code == 400 else None
         if isinstance(error, HttpError):
-            code, headers = error.code, list(error.headers)
+            code, headers = error.http_status, list(error.headers)
         elif isinstance(error, ResourceExhaustedError) and error.retry_after:
             headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
             headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
@@ -118,7 +115,7 @@ class Exchange:
             headers.append((b"x-should-retry", b"false"))
         elif code == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        body = {"error": {"message": message, "type": kind, "param": field and field[1], "code": error.status.lower()}}
+        body = {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
         await (self.events([body], last=True) if self._streaming else self.json(body, code, headers))
 
     async def _start(self, code: int, headers: Headers) -> None:

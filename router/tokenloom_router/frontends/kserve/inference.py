@@ -89,9 +89,13 @@ def _read(message: pb.ModelInferRequest, can_stream: bool) -> _Asked:
     stream = inputs.get("stream", False)
     echo = not inputs.get("exclude_input_in_output", stream)
     if stream and not can_stream:
-        raise InvalidArgumentError("stream is true, and ModelInfer has only one response; call ModelStreamInfer")
+        raise InvalidArgumentError(
+            "stream is true, and ModelInfer has only one response; call ModelStreamInfer", param="stream"
+        )
     if stream and echo:
-        raise InvalidArgumentError("exclude_input_in_output is false; it must be true when stream is")
+        raise InvalidArgumentError(
+            "exclude_input_in_output is false; it must be true when stream is", param="exclude_input_in_output"
+        )
 
     parameters = _parameters(message)
     timeout = read_timeout(parameters.pop("timeout", 0))
@@ -108,7 +112,9 @@ def _read(message: pb.ModelInferRequest, can_stream: bool) -> _Asked:
 
 def _parameters(message: pb.ModelInferRequest) -> dict[str, Any]:
     if (count := len(message.parameters)) > _MAX_PARAMETERS:
-        raise InvalidArgumentError(f"parameters has {count} entries; at most {_MAX_PARAMETERS} are allowed")
+        raise InvalidArgumentError(
+            f"parameters has {count} entries; at most {_MAX_PARAMETERS} are allowed", param="parameters"
+        )
     return {
         name: value
         for name, parameter in message.parameters.items()

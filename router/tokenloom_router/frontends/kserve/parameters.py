@@ -135,12 +135,16 @@ def read_parameters(given: str | Mapping[str, Any]) -> dict[str, Any]:
     def take(readers: _Readers, name: str, value: Any, group: str = "") -> None:
         if name not in readers:
             known = f"it has {', '.join(readers)}" if group else "docs/kserve.md lists those that are"
-            raise InvalidArgumentError(f"sampling parameter {quote(group + name)} is not supported; {known}")
+            raise InvalidArgumentError(
+                f"sampling parameter {quote(group + name)} is not supported; {known}", param=group + name
+            )
         field, reader = readers[name]
         if (value := _read(group + name, reader, value)) is not None:
             slot = "constraint" if field in ("json_schema", "regex", "grammar") else field
             if slot in sources:
-                raise InvalidArgumentError(f"{sources[slot]} and {group + name} are both set; at most one may be")
+                raise InvalidArgumentError(
+                    f"{sources[slot]} and {group + name} are both set; at most one may be", param=group + name
+                )
             fields[field], sources[slot] = value, group + name
 
     for name, value in _given(parameters):
@@ -150,14 +154,18 @@ def read_parameters(given: str | Mapping[str, Any]) -> dict[str, Any]:
         elif name not in _NEUTRAL:
             take(_PARAMETERS, name, value)
         elif _read(name, _NEUTRAL[name][0], value) != (neutral := _NEUTRAL[name][1]):
-            raise InvalidArgumentError(f"{name} is {_shown(value)}; only {json.dumps(neutral)} is supported")
+            raise InvalidArgumentError(
+                f"{name} is {_shown(value)}; only {json.dumps(neutral)} is supported", param=name
+            )
     return fields
 
 
 def read_timeout(value: Any) -> float | None:
     """In seconds, from Triton's microseconds."""
     if (microseconds := _read("timeout", partial(_integer, bits=64), value)) < 0:
-        raise InvalidArgumentError(f"timeout is {microseconds}; it must be a number of microseconds, from 0 up")
+        raise InvalidArgumentError(
+            f"timeout is {microseconds}; it must be a number of microseconds, from 0 up", param="timeout"
+        )
     return float(microseconds / 1e6) or None
 
 
@@ -169,9 +177,9 @@ def _read(name: str, reader: Callable[[Any], Any], value: Any) -> Any:
     try:
         return reader(value)
     except ValueError as error:
-        raise InvalidArgumentError(f"{name} is {_shown(value)}; it must be {error}") from None
+        raise InvalidArgumentError(f"{name} is {_shown(value)}; it must be {error}", param=name) from None
     except RecursionError:
-        raise InvalidArgumentError(f"{name} is nested too deeply") from None
+        raise InvalidArgumentError(f"{name} is nested too deeply", param=name) from None
 
 
 def _shown(value: Any) -> str:

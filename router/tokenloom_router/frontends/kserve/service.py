@@ -107,5 +107,5 @@ class KServeService(GRPCInferenceServiceServicer):
             return models.pop()
         if name not in names:
             known = some_of(list(names)[:_MOST_LISTED], len(names))
-            raise NotFoundError(f"model {quote(name)} is not served; the names are {known}")
+            raise NotFoundError(f"model {quote(name)} is not served; the names are {known}", param="model")
         return names[name]

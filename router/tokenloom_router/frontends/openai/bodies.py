@@ -189,9 +189,9 @@ def parse(data: bytes, kind: type[Body]) -> Body:
     given = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & _UNSUPPORTED.keys()):
         if name not in kind.__struct_fields__ and given[name] not in _UNSUPPORTED[name]:
-            raise InvalidArgumentError(f"{name} is set, and this server cannot honour it; leave it out")
+            raise InvalidArgumentError(f"{name} is set, and this server cannot honour it; leave it out", param=name)
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        problem, field = place.groups() if (place := _PLACE.fullmatch(str(error))) else (str(error), "the body")
-        raise InvalidArgumentError(f"{field} is not valid: {problem[:200]}") from None
+        problem, field = place.groups() if (place := _PLACE.fullmatch(str(error))) else (str(error), None)
+        raise InvalidArgumentError(f"{field or 'the body'} is not valid: {problem[:200]}", param=field) from None

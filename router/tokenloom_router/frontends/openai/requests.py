@@ -33,11 +33,12 @@ def completions(body: bodies.Completion) -> list[Request]:
     prompts = [prompts] if kinds == {int} else prompts
     if len(prompts) * max(body.n, 1) > _MAX_CHOICES:
         raise InvalidArgumentError(
-            f"prompt has {len(prompts)} entries and n is {body.n}; at most {_MAX_CHOICES} choices are allowed in all"
+            f"prompt has {len(prompts)} entries and n is {body.n}; at most {_MAX_CHOICES} choices are allowed in all",
+            param="prompt",
         )
     if len(kinds) != 1 or [] in prompts:
         raise InvalidArgumentError(
-            "prompt is empty or mixed; it must be a string, strings, token ids, or lists of token ids"
+            "prompt is empty or mixed; it must be a string, strings, token ids, or lists of token ids", param="prompt"
         )
     shared = _request(
         body,
@@ -55,12 +56,16 @@ def completions(body: bodies.Completion) -> list[Request]:
 def chat(body: bodies.Chat) -> Request:
     for field in ("echo", "add_special_tokens"):
         if getattr(body, field):
-            raise InvalidArgumentError(f"{field} is set, and only /v1/completions has it")
+            raise InvalidArgumentError(f"{field} is set, and only /v1/completions has it", param=field)
     if body.top_logprobs and not body.logprobs:
-        raise InvalidArgumentError(f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true")
+        raise InvalidArgumentError(
+            f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true", param="top_logprobs"
+        )
     named = body.tool_choice.function.name if isinstance(body.tool_choice, bodies.Offer) else None
     if named in ("", *MODES):
-        raise InvalidArgumentError(f"tool_choice is the function {named!r}, and no tool of that name can be chosen")
+        raise InvalidArgumentError(
+            f"tool_choice is the function {named!r}, and no tool of that name can be chosen", param="tool_choice"
+        )
     return _request(
         body,
         messages=messages(body.messages),
@@ -74,7 +79,9 @@ def chat(body: bodies.Chat) -> Request:
 
 def messages(turns: Sequence[bodies.Turn]) -> list[Message]:
     if len(turns) > MAX_MESSAGES:
-        raise InvalidArgumentError(f"messages has {len(turns)} entries; at most {MAX_MESSAGES} are allowed")
+        raise InvalidArgumentError(
+            f"messages has {len(turns)} entries; at most {MAX_MESSAGES} are allowed", param="messages"
+        )
     return [_message(turn, f"messages[{index}]") for index, turn in enumerate(turns)]
 
 
@@ -88,7 +95,9 @@ def _tool(function: bodies.Function) -> Tool:
 
 def _request(body: bodies.Generating, **own: Any) -> Request:
     if body.best_of not in (None, 1, body.n):
-        raise InvalidArgumentError(f"best_of is {body.best_of}, and this server does not rank choices; leave it out")
+        raise InvalidArgumentError(
+            f"best_of is {body.best_of}, and this server does not rank choices; leave it out", param="best_of"
+        )
     return Request(
         **{name: getattr(body, name) for name in _SAME},
         **_constraint(body),
@@ -104,7 +113,7 @@ def _constraint(body: bodies.Generating) -> dict[str, Any]:
     if form and form.json_schema and form.json_schema.schema is not None:
         formatted = form.json_schema.schema
     if form and formatted is None and form.type == "json_schema":
-        raise InvalidArgumentError("response_format.json_schema has no schema")
+        raise InvalidArgumentError("response_format.json_schema has no schema", param="response_format.json_schema")
     if form and formatted is None and form.type == "json_object":
         formatted = {"type": "object"}
     spellings = {
@@ -148,7 +157,8 @@ def _message(turn: bodies.Turn, field: str) -> Message:
         else:
             raise InvalidArgumentError(
                 f"{field}.content[{index}] has the type {quote(part.type)}; "
-                "a part must be of the type text or image_url, and have the field of that name"
+                "a part must be of the type text or image_url, and have the field of that name",
+                param=f"{field}.content[{index}]",
             )
     calls = wire.Lazy(
         turn.tool_calls or (), lambda call: ToolCall(call.id or "", call.function.name, _json(call.function.arguments))
@@ -159,9 +169,10 @@ def _message(turn: bodies.Turn, field: str) -> Message:
 def _image(url: str, field: str) -> bytes:
     if not (start := _DATA_URL.match(url)):
         raise InvalidArgumentError(
-            f"{field} is {quote(url, 40)}; this server fetches nothing, so it must be data:image/...;base64,..."
+            f"{field} is {quote(url, 40)}; this server fetches nothing, so it must be data:image/...;base64,...",
+            param=field,
         )
     try:
         return base64.b64decode(url[start.end() :].replace("\n", "").replace("\r", ""), validate=True)
     except ValueError as error:
-        raise InvalidArgumentError(f"{field} is not valid base64: {error}") from None
+        raise InvalidArgumentError(f"{field} is not valid base64: {error}", param=field) from None

@@ -51,7 +51,7 @@ class OpenAiRoutes:
                 entries.setdefault(name, {"id": name, **shared, "root": name, "parent": workers[0].card.name})
         name = exchange.path.removeprefix("/v1/models").removeprefix("/")
         if name and name not in entries:
-            raise NotFoundError(f"model {quote(name)} is not served; /v1/models lists those that are")
+            raise NotFoundError(f"model {quote(name)} is not served; /v1/models lists those that are", param="model")
         await exchange.json(entries[name] if name else {"object": "list", "data": list(entries.values())})
 
     async def _tokenize(self, exchange: Exchange) -> None:

@@ -21,7 +21,7 @@ def call_grammar(request: Request, form: CallForm) -> str | None:
     """None if the model is free. That takes a choice of `auto`, no strict tool, and no schema for its text."""
     for field in ("regex", "grammar"):
         if getattr(request, field) is not None:
-            raise InvalidArgumentError(f"{field} is set beside tools; only json_schema can go with them")
+            raise InvalidArgumentError(f"{field} is set beside tools; only json_schema can go with them", param=field)
     forced, named = is_forced(request), is_forced(request) and request.tool_choice not in MODES
     tools = [tool for tool in request.tools if not named or tool.name == request.tool_choice]
     if not (forced or request.json_schema is not None or any(tool.strict for tool in tools)):
@@ -53,7 +53,9 @@ def _answer_schema(text: str, form: CallForm) -> dict[str, Any]:
     if form.syntax is not Syntax.BARE or not isinstance(known := schema.get("properties", {}), dict):
         return schema
     if "parameters" in known:
-        raise InvalidArgumentError("json_schema has the property parameters, so this model's calls would look like it")
+        raise InvalidArgumentError(
+            "json_schema has the property parameters, so this model's calls would look like it", param="json_schema"
+        )
     return schema | {"properties": known | {"parameters": False}}
 
 

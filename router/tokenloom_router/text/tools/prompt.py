@@ -161,4 +161,6 @@ def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
         else:
             yield message
     for calls in due.values():
-        raise InvalidArgumentError(f"messages has a call of {calls[0].name} that is not followed by its result")
+        raise InvalidArgumentError(
+            f"messages has a call of {calls[0].name} that is not followed by its result", param="messages"
+        )
