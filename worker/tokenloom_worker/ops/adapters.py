@@ -10,7 +10,7 @@ zeros past the last output. SCALE and SHIFT are float32, and as wide as y. An of
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,6 +39,19 @@ class Site:
     # If set, x is [rows] int32, and stands for rows that are 1 at x - first and else 0.
     # Where that is outside the entry's INPUTS, y stays as it is.
     first: int | None = None
+
+
+def stack_sites(sites: Sequence[Site]) -> Site:
+    """The sites of one matrix in consecutive experts, as one whose entries are a view [experts, slots, FIELDS].
+
+    They must lie evenly spaced in one table.
+    """
+    first = sites[0].entries
+    step = sites[1].entries.storage_offset() - first.storage_offset() if len(sites) > 1 else first.numel()
+    entries = first.as_strided((len(sites), *first.shape), (step, FIELDS, 1))
+    if any(site.entries.data_ptr() != own.data_ptr() for site, own in zip(sites, entries, strict=True)):
+        raise ValueError("the experts' entries must lie evenly spaced in one table")
+    return replace(sites[0], entries=entries)
 
 
 @dataclass(frozen=True)

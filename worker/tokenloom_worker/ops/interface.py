@@ -64,6 +64,50 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class RoutingRule:
+    """A token takes the experts with the highest logits, and of equal ones the first. NaN counts as highest."""
+
+    top_k: int
+    renormalize: bool  # whether their weights are the softmax of the chosen logits alone, or of all
+    scale: float = 1.0  # multiplies the weights
+
+
+class Routes(NamedTuple):
+    experts: Tensor  # [tokens, top_k] int32, the highest logit first
+    weights: Tensor  # [tokens, top_k] float32
+
+
+class ExpertWeight(NamedTuple):
+    matrix: Matrix | CodedMatrix
+    remap: Remap | None = None  # of its inputs
+
+
+@dataclass(frozen=True)
+class ExpertGroup:
+    """The same matrix of consecutive experts, from `Ops.group_experts`. All have one shape and coding."""
+
+    weights: tuple[ExpertWeight, ...]
+    table: Tensor | None = None  # their addresses, if the device's kernels look them up
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The MLPs of one layer that a rank holds."""
+
+    mlp_in: ExpertGroup
+    mlp_out: ExpertGroup
+    activation: Activation
+    gated: bool  # for adapters, `mlp_in` must be packed as if it were not, with the gate's outputs first
+    first: int = 0  # the router's number for the first of them
+
+
+class ExpertAdapters(NamedTuple):
+    slots: Tensor  # [tokens] int32
+    mlp_in: Site  # these two from `stack_sites`
+    mlp_out: Site
+
+
+@dataclass(frozen=True)
 class Norm:
     weight: Tensor  # [hidden] float32
     bias: Tensor | None
@@ -139,6 +183,9 @@ class Ops(Protocol):
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix: ...
 
+    def group_experts(self, weights: Sequence[ExpertWeight]) -> ExpertGroup:
+        """Copies no weight. Raises `ValueError` if they differ in shape or coding."""
+
     def allocate_cache(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache: ...
@@ -149,6 +196,9 @@ class Ops(Protocol):
     def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
     def add(self, x: Tensor, update: Tensor) -> Tensor: ...
+
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> Tensor:
+        """y = x * factor, and with a cap, cap * tanh(y / cap)."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
@@ -173,6 +223,16 @@ class Ops(Protocol):
 
     def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
         """What `linear` does after its bias. A gated y has the gate's columns first."""
+
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routes: ...
+
+    def mix_experts(
+        self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
+    ) -> Tensor:
+        """For each row, its experts' results times their weights, summed in the order of `routes`.
+
+        An expert that `experts` does not hold adds nothing, and one that no row chose is not read.
+        """
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
@@ -264,6 +324,8 @@ class Probe:
     narrow_cache: CacheKind | None = None  # if it is not of `dtype`
     codings: tuple[Coding, ...] = ()
     max_lora_rank: int = 0  # 0 on a worker without adapters
+    experts: int = 0  # that a router chooses from; 0 in a dense model
+    top_k: int = 0
 
     @property
     def cache(self) -> CacheKind:

@@ -86,6 +86,9 @@ class CpuOps:
     def add(self, x: Tensor, update: Tensor) -> Tensor:
         return self._call("add", x, x.shape[1], (x, update), (x, update))
 
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> Tensor:
+        return self.call(lambda rows: self._twins.scale(rows, factor, cap), x.shape[1], x)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         native = (x, norm.weight, norm.bias, norm.eps, norm.center, norm.head_size or x.shape[1])
         return self._call("norm", x, x.shape[1], native, (x, norm))

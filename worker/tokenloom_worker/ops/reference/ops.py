@@ -1,7 +1,7 @@
 """Every op, written as plainly as torch allows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,16 +14,23 @@ from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
+    ExpertAdapters,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
     Inputs,
     LayerCache,
     Matrix,
     Norm,
+    Routes,
+    RoutingRule,
     SamplingBatch,
     Scores,
     Sequences,
 )
 from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
+from tokenloom_worker.ops.reference.experts import group_experts, mix_experts, route
 from tokenloom_worker.ops.reference.sampling import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -58,6 +65,9 @@ class ReferenceOps:
         outputs, depth = codes.codes.shape
         return CodedMatrix(codes.coding, placed, outputs // (2 if gated else 1), depth, gated)
 
+    def group_experts(self, weights: Sequence[ExpertWeight]) -> ExpertGroup:
+        return group_experts(weights)
+
     def allocate_cache(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache:
@@ -76,6 +86,9 @@ class ReferenceOps:
 
     def add(self, x: Tensor, update: Tensor) -> Tensor:
         return x + update
+
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> Tensor:
+        return (x.float() * (factor / cap)).tanh_().mul_(cap).to(x.dtype) if cap else x * factor
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.head_size:
@@ -126,6 +139,14 @@ class ReferenceOps:
         width = y.shape[1] // (2 if gated else 1)
         out = _ACTIVATIONS[activation](y[:, :width])
         return out * y[:, width:] if gated else out
+
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routes:
+        return route(logits, rule)
+
+    def mix_experts(
+        self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
+    ) -> Tensor:
+        return mix_experts(self, x, routes, experts, adapters)
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
