@@ -180,9 +180,17 @@ class Pipeline:
         if constraint:
             sampling = validate.constrain_sampling(constraint[0], request, sampling, model.card, model.text)
             grammar, stops = await self._grammars.compile(*constraint), stops if free_text else ()
-        choices, salt = dict.fromkeys(range(request.n), ()), self._salt(record.tenant, request.cache_salt)
         tokens = TokenRequest(
-            prompt, sampling, choices, record.tenant.grant(request.priority), salt, images, model.adapter, grammar
+            prompt,
+            sampling,
+            choices=dict.fromkeys(range(request.n), ()),
+            priority=record.tenant.grant(request.priority),
+            cache_salt=self._salt(record.tenant, request.cache_salt),
+            images=images,
+            adapter=model.adapter,
+            grammar=grammar,
+            tenant=record.tenant.name,
+            tenant_weight=record.tenant.weight,
         )
         return Prepared(model, tokens, stops, self._metrics.of(record.model), calls)
 

@@ -59,6 +59,8 @@ class TokenRequest:
     images: Sequence[PlacedImage] = ()  # in the order of the prompt
     adapter: AdapterVersion | None = None
     grammar: str = ""  # in llguidance's form
+    tenant: str = ""  # whose request it is: the name of an API key, never the key
+    tenant_weight: int = 1  # busy tenants share the batch slots in proportion to this
 
 
 @dataclass(frozen=True, slots=True)

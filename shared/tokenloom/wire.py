@@ -81,6 +81,8 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         images=[worker_pb2.PlacedImage(**_fields_of(PlacedImage, image)) for image in request.images],
         adapter=worker_pb2.AdapterVersion(**_fields_of(AdapterVersion, request.adapter)) if request.adapter else None,
         grammar=request.grammar,
+        tenant=request.tenant,
+        tenant_weight=request.tenant_weight,
     )
 
 
@@ -101,6 +103,8 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         tuple(PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:]) for each in message.images),
         AdapterVersion(message.adapter.name, message.adapter.digest) if message.HasField("adapter") else None,
         message.grammar,
+        message.tenant,
+        max(message.tenant_weight, 1),
     )
 
 

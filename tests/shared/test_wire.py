@@ -25,6 +25,7 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
     request = TokenRequest(
         [3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s", images=images, adapter=AdapterVersion("a", "1")
     )
+    request = replace(request, tenant="search", tenant_weight=3)
     assert wire.decode_request(across(wire.encode_request(0, request))) == request
 
 

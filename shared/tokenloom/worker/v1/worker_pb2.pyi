@@ -89,6 +89,8 @@ class Submit(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     """Chosen by the router, and never used twice in a session."""
     priority: _builtins.int
@@ -97,6 +99,10 @@ class Submit(_message.Message):
     """These two are for logs and traces alone."""
     grammar: _builtins.str
     """In llguidance's form. The router has compiled it under its limits."""
+    tenant: _builtins.str
+    """Whose request it is: the name of an API key, never the key. Empty on a server without keys."""
+    tenant_weight: _builtins.int
+    """Busy tenants share the batch slots in proportion to this. 0 counts as 1."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -128,10 +134,12 @@ class Submit(_message.Message):
         request_id: _builtins.str = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         grammar: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        tenant_weight: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -364,10 +372,14 @@ class Update(_message.Message):
     MARKS_ADDED_FIELD_NUMBER: _builtins.int
     MARKS_DROPPED_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    OTHER_REQUESTS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The worker is shutting down. It finishes what it has and wants nothing new."""
     failed: _builtins.bool
     """The worker is broken and will finish nothing."""
+    hand_over: _builtins.bool
+    """The worker is draining, and asks routers to move the requests that another worker can take. It finishes the rest."""
     @_builtins.property
     def model(self) -> Global___ModelCard:
         """Only in a session's first message."""
@@ -378,7 +390,7 @@ class Update(_message.Message):
     def load(self) -> Global___Load: ...
     @_builtins.property
     def abilities(self) -> Global___Abilities:
-        """Only in a session's first message. A worker without it sets none of the later fields, and ignores pings."""
+        """Only in a session's first message."""
 
     @_builtins.property
     def others(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
@@ -394,6 +406,10 @@ class Update(_message.Message):
     def adapters(self) -> Global___AdapterNames:
         """Whenever they have changed."""
 
+    @_builtins.property
+    def other_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestGroup]:
+        """The requests behind `others`."""
+
     def __init__(
         self,
         *,
@@ -407,14 +423,50 @@ class Update(_message.Message):
         marks_added: _abc.Iterable[_builtins.int] | None = ...,
         marks_dropped: _abc.Iterable[_builtins.int] | None = ...,
         adapters: Global___AdapterNames | None = ...,
+        hand_over: _builtins.bool = ...,
+        other_requests: _abc.Iterable[Global___RequestGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "draining", b"draining", "events", b"events", "failed", b"failed", "load", b"load", "marks_added", b"marks_added", "marks_dropped", b"marks_dropped", "model", b"model", "others", b"others"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "draining", b"draining", "events", b"events", "failed", b"failed", "hand_over", b"hand_over", "load", b"load", "marks_added", b"marks_added", "marks_dropped", b"marks_dropped", "model", b"model", "other_requests", b"other_requests", "others", b"others"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
+
+@_typing.final
+class RequestGroup(_message.Message):
+    """Requests that are alike as far as sharing batch slots goes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    tenant_weight: _builtins.int
+    priority: _builtins.int
+    choices: _builtins.int
+    """Unfinished, in each request."""
+    requests: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        tenant_weight: _builtins.int = ...,
+        priority: _builtins.int = ...,
+        choices: _builtins.int = ...,
+        requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "priority", b"priority", "requests", b"requests", "tenant", b"tenant", "tenant_weight", b"tenant_weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestGroup: _TypeAlias = RequestGroup  # noqa: Y015
 
 @_typing.final
 class Abilities(_message.Message):

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Missing associated documentation comment in .proto file."""
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -57,11 +58,13 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Missing associated documentation comment in .proto file."""
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call.
+    """
 
     def Session(self, request_iterator, context):
         """Carries all of one router's requests. The worker opens with its model, then sends at most one
         message a step. When the stream ends, the worker drops the requests that came over it.
+        While the model loads, the call's initial metadata has its name in `tokenloom-loading-bin`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,7 +121,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Missing associated documentation comment in .proto file."""
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call.
+    """
 
     @staticmethod
     def Session(request_iterator,

@@ -27,6 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerStub:
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
@@ -34,6 +36,7 @@ class WorkerStub:
     Session: _grpc.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Update]
     """Carries all of one router's requests. The worker opens with its model, then sends at most one
     message a step. When the stream ends, the worker drops the requests that came over it.
+    While the model loads, the call's initial metadata has its name in `tokenloom-loading-bin`.
     """
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetMetricsRequest, _worker_pb2.GetMetricsResponse]
     DescribeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]
@@ -42,10 +45,13 @@ class WorkerStub:
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     Session: _aio.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Update]  # type: ignore[assignment]
     """Carries all of one router's requests. The worker opens with its model, then sends at most one
     message a step. When the stream ends, the worker drops the requests that came over it.
+    While the model loads, the call's initial metadata has its name in `tokenloom-loading-bin`.
     """
     GetMetrics: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetMetricsRequest, _worker_pb2.GetMetricsResponse]  # type: ignore[assignment]
     DescribeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]  # type: ignore[assignment]
@@ -53,6 +59,8 @@ class WorkerAsyncStub(WorkerStub):
     ListAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListAdaptersRequest, _worker_pb2.ListAdaptersResponse]  # type: ignore[assignment]
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
+    """A worker with a token expects `authorization: Bearer TOKEN` on every call."""
+
     @_abc_1.abstractmethod
     def Session(
         self,
@@ -61,6 +69,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Update], _abc.AsyncIterator[_worker_pb2.Update]]:
         """Carries all of one router's requests. The worker opens with its model, then sends at most one
         message a step. When the stream ends, the worker drops the requests that came over it.
+        While the model loads, the call's initial metadata has its name in `tokenloom-loading-bin`.
         """
 
     @_abc_1.abstractmethod
