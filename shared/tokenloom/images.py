@@ -4,9 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenloom.identity import spelled
+
 MAX_ASPECT_RATIO = 100  # scaling the short side of a thinner image up could take any amount of memory
 
 
+@spelled(
+    "ImageRule(token={token}, token_id={token_id}, tile_tokens={tile_tokens}, tile_size={tile_size}, "
+    "longest_edge={longest_edge}, before_tile={before_tile}, after_row={after_row}, after_grid={after_grid}, "
+    "before_whole={before_whole}, after_whole={after_whole})"
+)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageRule:
     """An image is a grid of square tiles, which may be empty, and then one tile of all of it. No family is named here.

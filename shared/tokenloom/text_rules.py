@@ -3,7 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tokenloom.identity import spelled
 
+
+@spelled(
+    "AddedToken(id={id}, text={text}, special={special}, matched={matched}, only_after={only_after}, "
+    "single_word={single_word}, lstrip={lstrip}, rstrip={rstrip})"
+)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AddedToken:
     """A token that is cut out of a text before the rest is encoded. It may rename an id of the vocabulary."""
@@ -18,6 +24,10 @@ class AddedToken:
     rstrip: bool = False
 
 
+@spelled(
+    "SentencePieceRules(model={model}, added={added}, before={before}, after={after}, id_offset={id_offset}, "
+    "stand_ins={stand_ins}, space_at_start={space_at_start}, space_after_added={space_after_added})"
+)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SentencePieceRules:
     """A SentencePiece model, and what a checkpoint's tokenizer does around it."""
@@ -32,6 +42,12 @@ class SentencePieceRules:
     space_after_added: bool = True  # and whether it does so again after each added token
 
 
+@spelled(
+    "ChatFormat(name={name}, opening={opening}, system={system}, default_system={default_system}, user={user}, "
+    "lone_user={lone_user}, tool={tool}, assistant={assistant}, closing={closing}, first_round={first_round}, "
+    "stops={stops})",
+    omitted=["tool_list", "before_call"],
+)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChatFormat:
     """A prompt is the opening, a part for each message, and the closing. An empty part is a role that it lacks.
@@ -56,6 +72,7 @@ class ChatFormat:
     before_call: str = field(default="", repr=False)  # the one token between an answer's text and its call
 
 
+@spelled("Infilling(marker={marker}, opening={opening}, prefix={prefix}, suffix={suffix}, middle={middle})")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Infilling:
     """A prompt that holds `marker` becomes: opening, prefix, the text before it, suffix, the rest, middle."""

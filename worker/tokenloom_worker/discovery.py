@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError
+from tokenloom.identity import spell
 from tokenloom_worker.adapters.files import AdapterFolder
 from tokenloom_worker.adapters.merging import Merge, read_merge
 from tokenloom_worker.adapters.modules import Modules
@@ -64,7 +65,7 @@ class Model:
     def arithmetic(self) -> str:
         """What it computes from its weights. The spec of a transformers module has only its sizes."""
         return (
-            repr(self.spec) if isinstance(self.build, TensorNames) else json.dumps(self.config.values, sort_keys=True)
+            spell(self.spec) if isinstance(self.build, TensorNames) else json.dumps(self.config.values, sort_keys=True)
         )
 
     def on(self, split: Split) -> Model:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
+from tokenloom.identity import spell
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.merging import MergedCheckpoint
 from tokenloom_worker.discovery import Model
@@ -143,7 +144,7 @@ class Weights:
         """How each quantized module is held, said alike on every x86 CPU, so that a mixed fleet has one fingerprint."""
         quantization = _quantization(self.options, self.model, self.checkpoint, replace(self.device, for_bytes=None))
         loader, format = _loader(self.model, names, quantization, self.dtype)
-        return {module.name: repr(storage) for part in loader.sources() for module, storage in format.storages(part)}
+        return {module.name: spell(storage) for part in loader.sources() for module, storage in format.storages(part)}
 
     def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
         from tokenloom_worker.models.fallback import loader as fallback

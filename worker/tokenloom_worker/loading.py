@@ -1,6 +1,5 @@
 """From a model to one rank's loaded stage. Every rank runs this, and they agree on what must be equal."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ import torch
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
+from tokenloom.identity import digest
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import load_encoder
@@ -93,11 +93,11 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
                 fallbacks.add("graph")
             run_largest_step(stage)  # the graphs' memory was only estimated
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
-    digest = digest_of(sorted(read.items()), split.shards)
+    content = digest_of(sorted(read.items()), split.shards)
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
     reproducible = reproducible and network.recordable
     return Loaded(
-        stage, dtype, digest, reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization, pool, fetched.format
+        stage, dtype, content, reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization, pool, fetched.format
     )
 
 
@@ -135,7 +135,7 @@ def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, options: EngineOp
 
 
 def digest_of(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return digest(parts)
 
 
 def _require_equal(world: World, settings: dict[str, str]) -> None:

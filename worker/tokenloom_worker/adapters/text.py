@@ -1,7 +1,6 @@
 """An adapter's own tokenizer, chat template and generation settings, laid over those of its base."""
 
 import functools
-import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.identity import digest
 from tokenloom_worker.adapters.files import TEMPLATES, TEXT, TOKENIZER, VOCABULARY, AdapterFolder, State
 from tokenloom_worker.text.files import TextFiles, tokenizer_source
 from tokenloom_worker.weights.source import Source, read_json
@@ -74,7 +74,7 @@ class Texts:
         key = self._digest(folder, own)
         if not (found := self._read.get(key)):
             text = self._reader.under(folder.source, self.base).read()
-            found = text, "" if text == self.base else hashlib.sha256(repr(text).encode()).hexdigest()[:32]
+            found = text, "" if text == self.base else digest(text)
         with self._lock:
             self._read[key] = found
             self._read.move_to_end(key)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
+from tokenloom.identity import spell
 from tokenloom.images import ImageRule
 from tokenloom_worker.inputs.contracts import ImageInput, ImageProcessor, Size, TextInput
 from tokenloom_worker.inputs.registry import registry_for
@@ -53,7 +54,7 @@ def _find_images(entry: ImageInput, source: Source, config: Config, spec: ModelS
     sizes = entry.dummy(rule, max_pixels)
     _require_bound(family, "image", "pixels", max((width * height for width, height in sizes), default=0), max_pixels)
     _require_bound(family, "image", "tiles", max(rule.count_tiles(*size) for size in sizes), rule.most_tiles)
-    identity = repr((rule, config.values, settings.values))
+    identity = spell((rule, config.values, settings.values))
     return Images(processor, sizes, options.limit_images_per_request, max_pixels, identity)
 
 

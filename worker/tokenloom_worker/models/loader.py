@@ -3,12 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenloom.identity import spell
 from tokenloom_worker.models.biases import Biases
 from tokenloom_worker.models.decoder import Decoder, Layer
 from tokenloom_worker.models.parts import Blueprint, NormSource
@@ -69,7 +70,7 @@ class Loader:
 
     def recipe(self) -> str:
         """All that `convert` depends on, beside the files and the format."""
-        return json.dumps({name: _described(part) for name, part in self._parts.items()}, sort_keys=True, default=repr)
+        return json.dumps({name: _described(part) for name, part in self._parts.items()}, sort_keys=True, default=spell)
 
     def convert(self, device: Device, progress: Progress) -> dict[str, Tensor]:
         """Reads the share, and lays it out on the device. Each name is a part's, a slash, and the tensor's own."""
@@ -137,14 +138,15 @@ def _kinds(part: NormSource) -> list[str]:
 
 
 def _described(part: LinearSource | NormSource) -> dict[str, object]:
-    """Fields at their defaults are left out, so that a field added later does not disown stored entries."""
-    values = {
-        each.name: value
-        for each in fields(part)
-        if each.compare and (value := getattr(part, each.name)) is not each.default
-    }
-    if isinstance(part, LinearSource):
-        values["modules"] = list(part.modules.items())  # their order counts
-        if part.order is not None:
-            values["order"] = part.order.tolist()
-    return values
+    """The keys are a stored format. What is not used is left out, so that a new key does not disown stored entries."""
+    required: dict[str, object]
+    optional: dict[str, object]
+    if isinstance(part, NormSource):
+        required = {"modules": part.modules, "size": part.size, "gain": part.gain, "bias": part.bias}
+        optional = {"by_head": part.by_head, "factor": part.factor}
+    else:
+        required = {"modules": list(part.modules.items()), "depth": part.depth}
+        required |= {"outputs": part.outputs, "inputs": part.inputs}
+        optional = {"bias": part.bias, "gated": part.gated, "transposed": part.transposed}
+        optional |= {"unit_rows": part.unit_rows, "order": None if part.order is None else part.order.tolist()}
+    return required | {key: value for key, value in optional.items() if value}

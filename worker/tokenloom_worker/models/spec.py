@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenloom.errors import InvalidArgumentError
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.interface import Activation
 
 ANCHOR_BITS = 16  # an open prompt's anchor is its length, shifted by this, plus the position of its mask
 
 
+@spelled(
+    "AttentionSpec(heads={heads}, kv_heads={kv_heads}, head_size={head_size}, scales={scales}, windows={windows}, "
+    "alibi={alibi}, log_scaled_past={log_scaled_past})"
+)
 @dataclass(frozen=True)
 class AttentionSpec:
     heads: int
@@ -22,6 +27,7 @@ class AttentionSpec:
     log_scaled_past: int | None = None  # later queries grow with the logarithm of their position
 
 
+@spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
 @dataclass(frozen=True)
 class MlpSpec:
     width: int
@@ -29,6 +35,7 @@ class MlpSpec:
     gated: bool = False
 
 
+@spelled("NormSpec(eps={eps}, center={center}, bias={bias}, gain={gain})")
 @dataclass(frozen=True)
 class NormSpec:
     eps: float
@@ -37,6 +44,7 @@ class NormSpec:
     gain: bool = True
 
 
+@spelled("Stretch(trained={trained}, rule={rule}, factor={factor}, frequencies={frequencies})")
 @dataclass(frozen=True)
 class Stretch:
     """Frequencies that depend on the length. That is the prompt's, so that no sequence mixes keys of two kinds."""
@@ -53,6 +61,9 @@ class Stretch:
         return {"gradual": length - self.trained, "doubling": doublings, "switch": 1}[self.rule]
 
 
+@spelled(
+    "RotarySpec(frequencies={frequencies}, amplitude={amplitude}, stored={stored}, stretch={stretch}, reach={reach})"
+)
 @dataclass(frozen=True)
 class RotarySpec:
     """Element i of a head pairs with element i + len(frequencies), once loading has put it in that order."""
@@ -68,6 +79,7 @@ class RotarySpec:
         return 2 * len(self.frequencies)
 
 
+@spelled("OpenPrompt(start={start}, masks={masks})")
 @dataclass(frozen=True)
 class OpenPrompt:
     """Tokens before `start` see each other. Later ones rotate by the mask's position and by their distance from it."""
@@ -76,6 +88,11 @@ class OpenPrompt:
     masks: Sequence[int]  # the first of these that the prompt has counts
 
 
+@spelled(
+    "ModelSpec(vocab_size={vocab_size}, hidden_size={hidden_size}, layers={layers}, max_positions={max_positions}, "
+    "attention={attention}, mlp={mlp}, norm={norm}, rotary={rotary}, parallel_residual={parallel_residual}, "
+    "normed_residual={normed_residual}, embedding_size={embedding_size}, open_prompt={open_prompt})"
+)
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int

@@ -1,4 +1,5 @@
 """Quantized weights as the ops take them. Every format reduces to these records, and so they share a few kernels.
+from tokenloom.identity import spelled
 
 A weight is (level of its code - zero) * scale. Scale and zero belong to one output and a group of consecutive inputs.
 """
@@ -9,6 +10,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+
+from tokenloom.identity import spelled
 
 ALIGNED = 16  # elements; cuBLAS and Triton both run slower code on rows that start elsewhere
 SPAN, RUN = 32, 256  # inputs that are rounded together, unless a whole row is
@@ -27,6 +30,7 @@ CODEBOOKS = {
 }
 
 
+@spelled("Rounding(dtype={dtype}, steps={steps}, outliers={outliers})")
 @dataclass(frozen=True)
 class Rounding:
     """Activations are rounded before they meet the weight, each row by itself.
@@ -47,6 +51,9 @@ SPLIT = Rounding(torch.int16, "row")  # a matrix unit takes its values as two by
 BFLOAT16 = Rounding(torch.bfloat16)  # it needs no steps; the weights may be rounded to it as well
 
 
+@spelled(
+    "Coding(bits={bits}, levels={levels}, group={group}, scale_dtype={scale_dtype}, zeros={zeros}, rounding={rounding})"
+)
 @dataclass(frozen=True)
 class Coding:
     bits: Literal[4, 8]

@@ -10,6 +10,7 @@ from typing import Any
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import UNTUNED, Preset
 from tokenloom.errors import StartupError, quote
+from tokenloom.identity import spelled
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.chat import Binding, implied_format
@@ -36,9 +37,15 @@ _KNOWN_CODE = ("baichuan", "chatglm", "internlm", "internlm2", "moss", "qwen")
 _INFILLING_TOKENS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>")
 
 
+@spelled(
+    "TextFiles(tokenizer={tokenizer}, sentencepiece={sentencepiece}, chat_template={chat_template}, "
+    "chat_format={chat_format}, infilling={infilling}, special_tokens={special_tokens}, "
+    "eos_token_ids={eos_token_ids}, sampling_defaults={sampling_defaults})",
+    omitted=["tokens"],
+)
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
-    """Its repr goes into the fingerprint, so it holds contents and no paths."""
+    """It goes into the fingerprint, so it holds contents and no paths."""
 
     tokenizer: str = ""
     sentencepiece: SentencePieceRules | None = None

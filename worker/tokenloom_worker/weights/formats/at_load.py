@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Rounding, round_up
 from tokenloom_worker.weights.checkpoint import Shapes
 from tokenloom_worker.weights.formats.storage import CACHED_FLOATS, Module, Opened, Storage, unsigned
@@ -14,6 +15,7 @@ _GROUP = 32
 _EXTREME_LEVELS = (8.0, 7.0, 7.5, 8.5)  # tried for a group's largest weight; the first wins a tie
 
 
+@spelled("ByOutput(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class ByOutput(Storage):
     """An output's largest weight gets the largest level. Ranks read whole rows, and so agree on that."""
@@ -35,6 +37,7 @@ class ByOutput(Storage):
         return Opened(read)
 
 
+@spelled("Searched(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class Searched(Storage):
     """Levels -8 to 7. A scale's sign puts the group's largest weight on the longer side."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.formats.storage import (
@@ -21,6 +22,7 @@ from tokenloom_worker.weights.formats.storage import (
 _ACTIVATIONS = ("act", "gelu_impl")
 
 
+@spelled("_Packed(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class _Packed(Storage):
     def shapes(self, module: Module) -> Shapes:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import CODEBOOKS, Codes, Coding, round_up
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.formats.storage import (
@@ -31,6 +32,7 @@ _BLOCKS = (_BLOCK, 32, 128, 256, 512, 1024, 2048, 4096)
 _STATE = "weight.quant_state.bitsandbytes__{}"
 
 
+@spelled("FourBitsAtLoad(coding={coding}, scattered={scattered}, double={double})")
 @dataclass(frozen=True)
 class FourBitsAtLoad(Storage):
     double: bool
@@ -64,6 +66,7 @@ class FourBitsAtLoad(Storage):
         return floats if depth == module.depth else functional.pad(floats, (0, depth - module.depth))
 
 
+@spelled("_FourBits(coding={coding}, scattered={scattered}, block={block})")
 @dataclass(frozen=True)
 class _FourBits(Storage):
     block: int
@@ -127,6 +130,7 @@ class _FourBits(Storage):
         return state
 
 
+@spelled("_EightBits(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class _EightBits(Storage):
     def shapes(self, module: Module) -> Shapes:

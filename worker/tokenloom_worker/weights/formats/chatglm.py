@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.formats.storage import Module, Opened, Settings, Storage, packed_words, unpack
 
 
+@spelled("_Signed(coding={coding}, scattered={scattered}, scale={scale}, in_words={in_words})")
 @dataclass(frozen=True)
 class _Signed(Storage):
     scale: str  # that tensor's kind

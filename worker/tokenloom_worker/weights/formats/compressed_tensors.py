@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.formats.storage import (
@@ -23,6 +24,10 @@ _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantiz
 _TYPES = {"int": torch.int8, "float": torch.float8_e4m3fn}
 
 
+@spelled(
+    "_Compressed(coding={coding}, scattered={scattered}, bits={bits}, packed={packed}, tile={tile}, "
+    "shifted_inputs={shifted_inputs})"
+)
 @dataclass(frozen=True)
 class _Compressed(Storage):
     bits: int  # as stored

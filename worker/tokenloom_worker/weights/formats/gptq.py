@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Settings, Storage, packed_words, unpack
@@ -9,6 +10,7 @@ from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Set
 _BITS = (2, 3, 4, 8)
 
 
+@spelled("_Packed(coding={coding}, scattered={scattered}, bits={bits}, zero_offset={zero_offset}, wraps={wraps})")
 @dataclass(frozen=True)
 class _Packed(Storage):
     bits: int  # as stored

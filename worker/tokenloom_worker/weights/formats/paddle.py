@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.files import WeightFile
@@ -25,6 +26,7 @@ from tokenloom_worker.weights.source import Source, read_json
 _PREFIX = re.compile(r"^(llama|qwen2)\.")
 
 
+@spelled("ScaleFile(name={name}, checksum={checksum}, per_rank={per_rank})", omitted=["lists"])
 @dataclass(frozen=True)
 class ScaleFile:
     name: str
@@ -78,6 +80,7 @@ class ScaleFolder:
         return StartupError(f"static scales are wanted, but {self.source.name} has no {names}; see --scales-dir")
 
 
+@spelled("_Scaled(coding={coding}, scattered={scattered}, activations={activations}, weights={weights})")
 @dataclass(frozen=True)
 class _Scaled(Storage):
     activations: ScaleFile

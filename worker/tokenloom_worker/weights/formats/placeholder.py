@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import LARGEST, Codes
 from tokenloom_worker.weights.checkpoint import Shapes
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Storage
@@ -14,6 +15,7 @@ _LARGEST_INPUT = 4.0
 _ROW_STEP = 17
 
 
+@spelled("Placeholder(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class Placeholder(Storage):
     """Rows are overlapping windows on one seeded pool: billions cost no time, and every rank sees the same model."""

@@ -134,7 +134,7 @@ class Opened:
 
 @dataclass(frozen=True)
 class Storage(ABC):
-    """Its repr goes into the weight cache's recipe and the fingerprint, so it must show all that matters."""
+    """It is `@spelled` into the weight cache's key and the fingerprint, so its fields must say all that matters."""
 
     coding: Coding
     scattered: bool = field(default=False, kw_only=True)  # whether the inputs of a group may lie anywhere
