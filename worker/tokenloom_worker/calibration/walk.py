@@ -68,7 +68,7 @@ class Walk:
                 hidden = network.forward(batch, {layer: cache}, range(layer, layer + 1))
                 self._batches[index] = batch._replace(embeddings=hidden)
                 if watch:
-                    watch(cache, batch.slots)
+                    watch(cache, batch.slot_mapping)
 
     def logits(self, network: Network) -> Iterator[Tensor]:
         """After the last layer: some rows at a time, of those that `targets` lists."""

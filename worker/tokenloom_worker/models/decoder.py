@@ -66,7 +66,7 @@ class Decoder:
     def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
         ops, spec = self.ops, self.spec
         slots, virtual, logit_slots = batch.adapters or (None, None, None)
-        sequences = ops.schedule(batch.sequences, len(batch.positions))
+        groups = batch.by_group(ops)
         positions, table = self.rotation.prepare(ops, batch) if self.rotation else (None, None)
         x, update = self.embed(batch) if batch.embeddings is None else batch.embeddings, None
         for index in layers:
@@ -74,8 +74,9 @@ class Decoder:
             x, normed = self._enter(x, update, own, "attention", layer.attention_norm, layer.attention_residual)
             qkv = own.linear("qkv", layer.qkv, normed)
             qkv = own.adapt("prefix", own.norm("head_norm", layer.head_norm, qkv), virtual)
+            slot_mapping, sequences = groups[cache.group]
             queries = self.biases.scale_queries(
-                ops, ops.rotary(qkv, positions, batch.slots, table, cache), batch.positions
+                ops, ops.rotary(qkv, positions, slot_mapping, table, cache), batch.positions
             )
             mixed = ops.attention(queries, cache, sequences, self.biases.rule(index))
             if index == spec.layers - 1:  # the other rows have left all that is wanted of them in the cache

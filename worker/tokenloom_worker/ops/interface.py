@@ -38,17 +38,33 @@ class AdapterRows(NamedTuple):
     logit_slots: Tensor  # [rows whose logits are wanted]
 
 
+class GroupIndices(NamedTuple):
+    """Where a cache group after the first has the batch's keys and values. All int32."""
+
+    slot_mapping: Tensor  # [tokens]
+    block_starts: Tensor  # [sequences] where each one's block table begins in `Sequences.block_ids`
+
+
 class ForwardBatch(NamedTuple):
     """The inputs of one step. Indices are int32."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] for the position encoding alone
-    slots: Tensor  # [tokens] block * block size + offset
+    slot_mapping: Tensor  # [tokens] block * block size + offset; this and the next are the first cache group's
     sequences: Sequences
     logit_rows: Tensor  # [rows whose logits are wanted]
     anchors: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
     adapters: AdapterRows | None = None  # None on a worker without adapters
+    other_groups: tuple[GroupIndices, ...] = ()
+
+    def by_group(self, ops: "Ops") -> list[tuple[Tensor, Sequences]]:
+        """For each `LayerCache.group`: its slot mapping, and its sequences, ready for `ops.attention`."""
+        groups = [(self.slot_mapping, self.sequences.block_starts), *self.other_groups]
+        return [
+            (slot_mapping, ops.schedule(self.sequences._replace(block_starts=starts), len(self.positions)))
+            for slot_mapping, starts in groups
+        ]
 
 
 @dataclass(frozen=True)
@@ -134,6 +150,7 @@ class LayerCache:
     values: Tensor
     token_steps: Tensor | None = None  # [blocks, KV heads, 2, block size] float32, dynamic: the keys', the values'
     static_steps: Tensor | None = None  # [2, KV heads, head size] float32
+    group: int = 0  # whose block tables it follows; layers of different groups share their tensors
 
     @property
     def by_block(self) -> list[Tensor]:

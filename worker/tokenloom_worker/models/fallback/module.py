@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.codes import ALIGNED
-from tokenloom_worker.ops.interface import AttentionRule, Device, ForwardBatch, LayerCache
+from tokenloom_worker.ops.interface import AttentionRule, Device, ForwardBatch, LayerCache, Sequences
 
 ATTENTION = "tokenloom"
 _HARMLESS = ("position_ids", "cache_position")  # tensors that modules hand to every attention function
@@ -25,7 +25,7 @@ class UnsupportedError(Exception):
 @dataclass
 class _Pass:
     network: "ModuleNetwork"
-    batch: ForwardBatch
+    groups: list[tuple[Tensor, Sequences]]
     caches: Mapping[int, LayerCache]
     layer: int = 0
 
@@ -41,7 +41,7 @@ def _attend(
     paged: _Pass = module.paged
     if paged.layer not in paged.caches:
         raise UnsupportedError("it attends more than once in a layer")
-    (device, spec, share), batch = (paged.network.device, paged.network.spec, paged.network.share), paged.batch
+    device, spec, share = paged.network.device, paged.network.spec, paged.network.share
     cache, size = paged.caches[paged.layer], spec.attention.head_size
     extra = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS]
     if extra or attention_mask is not None:
@@ -52,12 +52,16 @@ def _attend(
     if shapes != [(len(heads), size) for heads in (share.heads, share.kv_heads, share.kv_heads)]:
         raise UnsupportedError(f"the heads of layer {paged.layer}, {shapes}, are not those that its config gives")
 
-    window = options.get("sliding_window", spec.attention.windows and spec.attention.windows[paged.layer])
+    kept = spec.attention.windows[paged.layer] if spec.attention.windows else None  # the cache frees older keys
+    window = options.get("sliding_window", kept)
+    if kept and (not window or window > kept):
+        raise UnsupportedError(f"layer {paged.layer} attends past the window of {kept} that its config gives")
+    slot_mapping, sequences = paged.groups[cache.group]
     rule = AttentionRule(options.get("scaling") or size**-0.5, window, cap=options.get("softcap"))
     qkv = torch.cat([each[0].transpose(0, 1) for each in (queries, keys, values)], 1).flatten(1)
-    own = device.ops.rotary(qkv.to(device.activation_dtype), None, batch.slots, None, cache)
+    own = device.ops.rotary(qkv.to(device.activation_dtype), None, slot_mapping, None, cache)
     paged.layer += 1
-    mixed = device.ops.attention(own, cache, batch.sequences, rule)
+    mixed = device.ops.attention(own, cache, sequences, rule)
     return mixed.to(queries.dtype).reshape(1, len(own), -1, size), None
 
 
@@ -83,8 +87,8 @@ class ModuleNetwork:
         return sum(parameter.nbytes for parameter in self.module.parameters())
 
     def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
-        batch = batch._replace(sequences=self.device.ops.schedule(batch.sequences, len(batch.positions)))
-        ids, positions, paged = batch.token_ids[None].long(), batch.positions[None].long(), _Pass(self, batch, caches)
+        ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
+        paged = _Pass(self, batch.by_group(self.device.ops), caches)
         for block in self._attending:  # not every module hands a caller's arguments down to its attention
             block.paged = paged
         output = self.module.get_decoder()(input_ids=ids, position_ids=positions, use_cache=False)

@@ -188,6 +188,9 @@ class ReferenceOps:
                 for part in range(2)
             )
             positions = torch.arange(key_count, dtype=torch.int32, device=self._place)
+            if rule.window:  # blocks before every row's window may have been freed, and hold anything
+                expired = positions[:, None] <= key_count - len(rows) - rule.window
+                keys, values = keys.masked_fill(expired, 0), values.masked_fill(expired, 0)
             ages = positions[key_count - len(rows) :, None] - positions
             mask = (ages >= 0) & (ages < (rule.window or key_count))
             if sequences.open_counts is not None:
