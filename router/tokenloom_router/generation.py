@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from tokenloom.errors import (
     InternalError,
-    InvalidArgumentError,
     ResourceExhaustedError,
     TokenloomError,
     UnavailableError,
     quote,
+    refusal,
 )
 from tokenloom.request import Delta, Usage
 from tokenloom.serving.latency import observe_tokens
@@ -41,6 +41,7 @@ class Prepared:
     stop: Sequence[str]
     metrics: ModelMetrics
     calls: CallRules | None = None  # if the model may call tools
+    constraint: str = ""  # the field that the grammar comes from
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,12 @@ class Generation:
             self.placement.release("stale_adapter")
             self._stale, self._stale_since = True, self._stale_since or time.monotonic()
             self._wake.set()
+        elif event.refused:  # to a worker, every constraint is a grammar
+            self.stop(
+                refusal(event.error, self.prepared.constraint if event.param == "grammar" else event.param, event.code)
+            )
         else:
-            self.stop((InvalidArgumentError if event.refused else InternalError)(event.error))
+            self.stop(InternalError(event.error))
 
     def on_lost(self, crashed: bool) -> None:
         self.placement.lose(crashed)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tokenloom.config.router import RouterOptions
-from tokenloom.errors import TokenloomError, UnavailableError
+from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
 from tokenloom.images import PlacedImage
 from tokenloom.request import Caller, Message, Request, Tool
 from tokenloom.serving.tracing import Tracer
@@ -192,7 +192,9 @@ class Pipeline:
             tenant=record.tenant.name,
             tenant_weight=record.tenant.weight,
         )
-        return Prepared(model, tokens, stops, self._metrics.of(record.model), calls)
+        return Prepared(
+            model, tokens, stops, self._metrics.of(record.model), calls, constraint[0] if constraint else ""
+        )
 
     def _salt(self, tenant: Tenant, given: str) -> str:
         """A cache hit shows in usage and timing what others have sent. No name has a space, so none can be forged."""
@@ -208,12 +210,15 @@ class Pipeline:
         tools: Sequence[Tool],
         special: bool = True,
     ) -> tuple[list[int], Sequence[PlacedImage]]:
-        if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
-            return model.text.encode(prompt, messages, limit, special), ()
-        run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
-        threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
-        if not rule or not any(message.images for message in messages):
-            return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
-        images = await run(self._images, check_images, messages, model.card.max_image_pixels)
-        ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)
-        return ids, place_images(rule, ids, images)
+        try:
+            if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
+                return model.text.encode(prompt, messages, limit, special), ()
+            run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
+            threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
+            if not rule or not any(message.images for message in messages):
+                return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
+            images = await run(self._images, check_images, messages, model.card.max_image_pixels)
+            ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)
+            return ids, place_images(rule, ids, images)
+        except ContextLengthExceededError as error:  # workers that share a tokenizer may differ in their contexts
+            raise context_exceeded(str(error), model.card.max_model_len, "messages" if messages else "prompt") from None

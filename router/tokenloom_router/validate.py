@@ -30,18 +30,15 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 class _Range:
     low: float
     high: float = math.inf
-    above_low: bool = False
 
     def check(self, field: str, value: float | None, subject: str = "") -> None:
         """`subject` is what the message calls the value, if not the field."""
         if value is None:
             return
-        high_enough = value > self.low if self.above_low else value >= self.low
-        if high_enough and value <= self.high:  # NaN fails every comparison
+        if self.low <= value <= self.high:  # NaN fails every comparison
             return
-        lower = f"{'above' if self.above_low else 'at least'} {self.low}"
         upper = "" if self.high == math.inf else f" and at most {self.high}"
-        raise InvalidArgumentError(f"{subject or field} is {value}; it must be {lower}{upper}", param=field)
+        raise InvalidArgumentError(f"{subject or field} is {value}; it must be at least {self.low}{upper}", param=field)
 
 
 _RANGES = {
@@ -49,7 +46,7 @@ _RANGES = {
     "min_tokens": _Range(0),
     "n": _Range(1, MAX_CHOICES),
     "temperature": _Range(0, 1_000_000),
-    "top_p": _Range(0, 1, above_low=True),
+    "top_p": _Range(0, 1),
     "top_k": _Range(0),
     "min_p": _Range(0, 1),
     "repetition_penalty": _Range(0.01, 100),
@@ -154,6 +151,8 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
             _RANGES[name].check(name, value, f"{name} is unset, and the model's default for it")
         if value is not None:
             settings[name] = min(int(value), card.vocab_size) if name == "top_k" else value
+    if settings.get("top_p") == 0:  # the smallest set of tokens that there is
+        settings |= {"top_p": 1.0, "top_k": 1}
     return Sampling(
         max_tokens=max_tokens,
         seed=random.getrandbits(53) if request.seed is None else request.seed,  # a JavaScript number holds 53 bits

@@ -3,7 +3,9 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
+from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.images import ImageRule, PlacedImage
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 
@@ -84,6 +86,14 @@ class TokenEvent:
     error: str | None = None  # ends the whole request
     refused: bool = False  # the error is the request's fault, or its adapter's
     stale: bool = False  # the error is that this worker lacks that version of the adapter; another may have it
+    param: str = ""  # these two are those of the error that refused the request
+    code: str = ""
+
+    @classmethod
+    def failure(cls, key: int, choice: int, error: TokenloomError, stale: bool = False) -> Self:
+        if isinstance(error, InvalidArgumentError):
+            return cls(key, choice, error=str(error), refused=True, param=error.param or "", code=error.code)
+        return cls(key, choice, error=str(error), stale=stale)
 
 
 @dataclass(frozen=True, slots=True)

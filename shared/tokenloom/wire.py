@@ -121,6 +121,8 @@ def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
         error=event.error,
         refused=event.refused,
         stale=event.stale,
+        param=event.param,
+        code=event.code,
     )
 
 
@@ -136,6 +138,8 @@ def decode_event(message: worker_pb2.Event) -> TokenEvent:
         message.error if message.HasField("error") else None,
         message.refused,
         message.stale,
+        message.param,
+        message.code,
     )
 
 

@@ -29,7 +29,7 @@ BAD = [
         )
     ),
     ({"temperature": -0.5}, "temperature is -0.5; it must be at least 0"),
-    ({"top_p": 0}, "top_p is 0.0; it must be above 0 and at most 1"),
+    ({"top_p": -1}, "top_p is -1.0; it must be at least 0 and at most 1"),
     ({"top_k": -1}, "top_k is -1"),
     ({"min_p": 1.5}, "min_p is 1.5"),
     ({"repetition_penalty": 0}, "repetition_penalty is 0.0"),

@@ -57,7 +57,7 @@ def test_settings_at_the_ends_of_their_ranges_cross_both_hops(served):
     def answer(**settings):
         return joined([served.client.generate("Hi", max_tokens=20, ignore_eos=True, seed=42, **settings)])
 
-    assert answer(temperature=1e-40) == answer(top_p=1e-9) == answer(temperature=0) != answer()
+    assert answer(temperature=1e-40) == answer(top_p=1e-9) == answer(top_p=0) == answer(temperature=0) != answer()
     assert answer(top_k=301) == answer(top_k=2**31 - 1) == answer()
 
 

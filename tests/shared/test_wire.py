@@ -36,6 +36,7 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
         TokenEvent(7, 0, [5], [TokenScore(5, 0.0, [(5, 0.0)])], FinishReason.LENGTH, 0, (TokenScore(3, None, []),)),
         TokenEvent(7, 0, [], error=""),
         TokenEvent(7, 0, [], error="gone", stale=True),
+        TokenEvent(7, 0, [], error="too long", refused=True, param="max_tokens", code="context_length_exceeded"),
     ],
 )
 def test_an_event_crosses_to_the_router_unchanged(event):

@@ -85,7 +85,7 @@ class StepLoop:
                 try:
                     engine.add(key, command)
                 except InvalidArgumentError as error:
-                    events.append(TokenEvent(key, 0, error=str(error), refused=True))
+                    events.append(TokenEvent.failure(key, 0, error))
             stepped = engine.step()
             self._step_started = None
             idle, load = stepped is None, engine.scheduler.load

@@ -535,6 +535,8 @@ class Event(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     STALE_FIELD_NUMBER: _builtins.int
+    PARAM_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     choice: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
@@ -546,6 +548,9 @@ class Event(_message.Message):
     """The error is the request's fault."""
     stale: _builtins.bool
     """The error is that this worker lacks that version of the adapter. Another may have it."""
+    param: _builtins.str
+    """Of a refusal: the request's field at fault, and a name for the kind of error. Either may be empty."""
+    code: _builtins.str
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -565,10 +570,12 @@ class Event(_message.Message):
         error: _builtins.str | None = ...,
         refused: _builtins.bool = ...,
         stale: _builtins.bool = ...,
+        param: _builtins.str = ...,
+        code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "stale", b"stale", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "code", b"code", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "param", b"param", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "stale", b"stale", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
