@@ -38,6 +38,12 @@ class ContextLengthExceededError(InvalidArgumentError):
     code = "context_length_exceeded"
 
 
+class SchemaViolationError(InvalidArgumentError):
+    """The finished answer breaks a rule of its schema that a grammar cannot enforce. Another seed may do better."""
+
+    code = "schema_violation"
+
+
 class NotFoundError(TokenloomError):
     status = "NOT_FOUND"
 
@@ -79,8 +85,8 @@ def context_exceeded(problem: str, context: int, param: str) -> ContextLengthExc
 
 def refusal(message: str, param: str | None, code: str) -> InvalidArgumentError:
     """Rebuilds an error that another process sent. An empty or unknown code is the plain kind."""
-    kind = ContextLengthExceededError if code == ContextLengthExceededError.code else InvalidArgumentError
-    return kind(message, param=param or None)
+    kinds = {kind.code: kind for kind in (ContextLengthExceededError, SchemaViolationError)}
+    return kinds.get(code, InvalidArgumentError)(message, param=param or None)
 
 
 def quote(text: str, limit: int = 60) -> str:
