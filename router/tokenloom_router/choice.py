@@ -53,7 +53,7 @@ class Choice:
                 self._text.append(self._scanner.release())
         if self._calls and self.finish_reason:
             self._read_calls(self._calls)
-            self._calls.finish()
+            self._calls.finish(cut=self.finish_reason is FinishReason.LENGTH)
             if self._calls.called and self.finish_reason is FinishReason.STOP:
                 self.finish_reason = FinishReason.TOOL_CALLS
 

@@ -29,7 +29,7 @@ from tokenloom_router.placement import Origin
 from tokenloom_router.reader_clock import ReaderClock
 from tokenloom_router.record import Record
 from tokenloom_router.text.image_slots import check_images, place_images
-from tokenloom_router.text.tokenizer import PIECE_LENGTH
+from tokenloom_router.text.prompt_size import PIECE_LENGTH
 from tokenloom_router.text.tools.checks import is_forced
 from tokenloom_router.text.tools.grammar import call_grammar
 from tokenloom_router.text.tools.parser import CallRules
@@ -176,7 +176,7 @@ class Pipeline:
             lark = await asyncio.to_thread(call_grammar, request, form)
             constraint = ("tools", lark) if lark else None
             salt = f"{sampling.seed} {hash(tuple(prompt))}"
-            calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt)
+            calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt, is_forced(request))
         if constraint:
             sampling = validate.constrain_sampling(constraint[0], request, sampling, model.card, model.text)
             grammar, stops = await self._grammars.compile(*constraint), stops if free_text else ()
@@ -215,7 +215,7 @@ class Pipeline:
                 return model.text.encode(prompt, messages, limit, special), ()
             run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
             threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
-            if not rule or not any(message.images for message in messages):
+            if not rule or not any(message.all_images for message in messages):
                 return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
             images = await run(self._images, check_images, messages, model.card.max_image_pixels)
             ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)

@@ -84,5 +84,5 @@ class Record:
 
     def _prompt(self) -> str:
         request = self._request
-        talk = "\n".join(f"{message.role}: {message.content}" for message in request.messages)
+        talk = "\n".join(f"{message.role}: {message.as_text('[image]')}" for message in request.messages)
         return (request.prompt or talk or str(list(request.prompt_token_ids[:_LOGGED_CHARACTERS])))[:_LOGGED_CHARACTERS]

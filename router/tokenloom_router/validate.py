@@ -18,6 +18,7 @@ MAX_STOP_STRINGS = 32
 MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
 MAX_MESSAGES = 4096
+MAX_PARTS = 1 << 14  # in all messages together
 MAX_IMAGES = 1024  # whatever the model
 MAX_TEXT_CHARACTERS = 1 << 20  # this and the next grow for a model whose context holds more
 MAX_CONVERTED_TOKENS = 1 << 16  # in Tokenize and Detokenize
@@ -189,13 +190,13 @@ def text_size(prompt: str | None, messages: Sequence[Message]) -> int:
     if prompt is not None:
         return len(prompt)
     return sum(
-        len(message.content) + sum(len(call.id) + len(call.arguments) for call in message.tool_calls)
+        len(message.as_text()) + sum(len(call.id) + len(call.arguments) for call in message.tool_calls)
         for message in messages
     )
 
 
 def image_bytes(messages: Sequence[Message]) -> int:
-    return sum(len(data) for message in messages for data in message.images)
+    return sum(len(data) for message in messages for data in message.all_images)
 
 
 def _check_one_input(**inputs: object) -> None:
@@ -223,12 +224,17 @@ def _check_length(field: str, values: Collection[object], limit: int, unit: str)
 
 def _check_messages(messages: Sequence[Message]) -> None:
     _check_length("messages", messages, MAX_MESSAGES, "entries")
-    _check_length("messages", range(sum(len(message.images) for message in messages)), MAX_IMAGES, "images")
+    _check_length("messages", range(sum(len(message.parts) for message in messages)), MAX_PARTS, "parts")
+    _check_length("messages", range(sum(len(message.all_images) for message in messages)), MAX_IMAGES, "images")
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
         if message.role not in _ROLES:
             raise InvalidArgumentError(
                 f"{field}.role is {quote(message.role)}; it must be one of {', '.join(_ROLES)}", param=f"{field}.role"
+            )
+        if message.parts and (message.content or message.images):
+            raise InvalidArgumentError(
+                f"{field}.parts is set beside content or images; put all of them in parts", param=f"{field}.parts"
             )
         for part in ("name", "tool_call_id"):
             _check_length(f"{field}.{part}", getattr(message, part), MAX_LABEL_CHARACTERS, "characters")
@@ -237,26 +243,18 @@ def _check_messages(messages: Sequence[Message]) -> None:
 
 def _check_images(messages: Sequence[Message], card: ModelCard) -> None:
     """What needs no look into the files."""
-    counts, rule = [len(message.images) for message in messages], card.image_rule
+    counts, rule = [len(message.all_images) for message in messages], card.image_rule
     if not any(counts):
         return
     if rule is None or not card.max_images:
         first = next(index for index, count in enumerate(counts) if count)
-        raise InvalidArgumentError(
-            f"messages[{first}].images is set, and {card.name} takes text only", param=f"messages[{first}].images"
-        )
+        field = f"messages[{first}].{'content' if messages[first].parts else 'images'}"
+        raise InvalidArgumentError(f"{field} holds an image, and {card.name} takes text only", param=field)
     if sum(counts) > card.max_images:
         raise InvalidArgumentError(
             f"messages has {sum(counts)} images; at most {card.max_images} are allowed (--limit-images-per-request)",
             param="messages",
         )
-    for index, message in enumerate(messages):
-        if rule.token in message.content:
-            raise InvalidArgumentError(
-                f"messages[{index}].content holds {rule.token}, which is kept for marking where the images go; "
-                "leave it out, and they go before their message's text",
-                param=f"messages[{index}].content",
-            )
 
 
 def _check_text_size(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:

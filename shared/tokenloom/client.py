@@ -21,8 +21,8 @@ DEFAULT_ADDRESS = "localhost:50051"
 
 class Message(TypedDict):
     role: str
-    content: str
-    images: NotRequired[Sequence[bytes]]  # PNG, JPEG or WebP files
+    content: str | Sequence[str | bytes]  # a text, or texts and images in their order
+    images: NotRequired[Sequence[bytes]]  # PNG, JPEG or WebP files, which go before the content
     tool_calls: NotRequired[Iterable[pb.ToolCall]]
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
@@ -222,8 +222,19 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
         fields["stop"] = [fields["stop"]]
     fields["json_schema"] = _json(fields.get("json_schema"))
+    fields["messages"] = [*map(_message, fields.get("messages") or ())]
     fields["tools"] = _tools(fields.get("tools") or ())
     return pb.GenerateRequest(**fields)
+
+
+def _message(message: Message | pb.Message) -> pb.Message:
+    if isinstance(message, pb.Message):
+        return message
+    fields: dict[str, Any] = {**message}
+    if isinstance(fields.get("content"), list | tuple):
+        parts = (*(fields.pop("images", None) or ()), *fields.pop("content"))
+        fields["parts"] = [{"text" if isinstance(part, str) else "image": part} for part in parts]
+    return pb.Message(**fields)
 
 
 def _json(schema: Mapping[str, Any] | str | None) -> str | None:
@@ -240,7 +251,7 @@ def _tools(tools: Sequence[Any]) -> list[pb.Tool]:
 def _tokenize_request(prompt: str | Sequence[Message], model: str, adapter: str) -> pb.TokenizeRequest:
     if isinstance(prompt, str):
         return pb.TokenizeRequest(model=model, adapter=adapter, prompt=prompt)
-    return pb.TokenizeRequest(model=model, adapter=adapter, messages=[pb.Message(**message) for message in prompt])
+    return pb.TokenizeRequest(model=model, adapter=adapter, messages=map(_message, prompt))
 
 
 @contextlib.contextmanager

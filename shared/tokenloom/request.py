@@ -28,11 +28,25 @@ class Tool:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: str
+    content: str = ""
     images: Sequence[bytes] = ()
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     name: str = ""
+    parts: Sequence[str | bytes] = ()  # texts and image files, in place of `content` and `images`
+
+    @property
+    def ordered(self) -> Sequence[str | bytes]:
+        """Its texts and images as the model sees them, in whichever of the two ways they were given."""
+        return self.parts or (*self.images, self.content)
+
+    @property
+    def all_images(self) -> Sequence[bytes]:
+        return self.images or [part for part in self.parts if isinstance(part, bytes)]
+
+    def as_text(self, image: str = "") -> str:
+        """With each part on a line of its own, and `image` in the place of each image."""
+        return "\n".join(part if isinstance(part, str) else image for part in self.ordered)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

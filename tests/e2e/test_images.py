@@ -52,13 +52,38 @@ def test_images_in_data_urls_give_the_answer_that_grpc_does(seeing):
     assert [each.logprob for each in answer.choices[0].logprobs.content] == [each.logprob for each in expected.logprobs]
 
 
+def test_texts_and_images_keep_their_order_over_grpc_and_http(idefics, seeing):
+    content = ["Is", picture(), "like", picture(seed=1), "?"]
+    messages, options = ask(content=content), {"max_tokens": 4, "temperature": 0, "logit_bias": {IMAGE_ID: -100}}
+    response = seeing.client.generate(messages=messages, logprobs=0, prompt_logprobs=0, **options)
+    assert idefics.worst_error(messages, response.prompt_logprobs, response.choices[0].logprobs) < 1e-3
+    parts = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(part).decode()}"}}
+        for part in content
+    ]
+    with sdk(seeing) as client:
+        answer = client.chat.completions.create(
+            model="", messages=[{"role": "user", "content": parts}], logprobs=True, **options
+        )
+    scores = [each.logprob for each in answer.choices[0].logprobs.content]
+    assert scores == [each.logprob for each in response.choices[0].logprobs]
+
+
+def test_a_message_that_spells_the_image_token_is_served_as_text(seeing):
+    ids = seeing.client.tokenize(ask(picture(), content="<image> is this?"))
+    assert ids.count(IMAGE_ID) == seeing.client.tokenize(ask(picture())).count(IMAGE_ID)
+    assert seeing.client.detokenize(ids).endswith("<image> is this?;assistant:")
+
+
 @pytest.mark.parametrize(
     ("messages", "complaint"),
     [
         (ask(picture(), picture()[:300]), r"messages\[0\].images\[1\] is damaged"),
         (ask(picture(101, 100)), "--max-image-pixels"),
         (ask(picture()) * 3, "has 3 images; at most 2"),
-        (ask(picture(), content="<image> is this?"), r"messages\[0\].content holds <image>"),
+        (ask(content=["Hi", picture()[:300]]), r"messages\[0\].content\[1\] is damaged"),
         (ask(picture(), content="x" * 8100), "maximum context length is 8192"),
     ],
 )
@@ -68,7 +93,7 @@ def test_a_bad_image_request_is_refused(seeing, messages, complaint):
 
 
 def test_the_image_token_without_an_image_is_an_ordinary_token(seeing):
-    for prompt in ({"prompt": "<image>"}, {"prompt_token_ids": [IMAGE_ID] * 9}, {"messages": ask(content="<image>")}):
+    for prompt in ({"prompt": "<image>"}, {"prompt_token_ids": [IMAGE_ID] * 9}):
         assert seeing.client.generate(**prompt, max_tokens=2, **GREEDY).usage.completion_tokens == 2
 
 

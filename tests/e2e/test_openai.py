@@ -188,7 +188,7 @@ def image(url):
         ({"messages": HELLO, "regex": "a", "guided_choice": ["a"]}, None, "2 constraints"),
         (image("https://pictures.invalid/a.png"), "messages[0].content[0].image_url", "fetches nothing"),
         (image("data:image/png;base64,!"), "messages[0].content[0].image_url", "not valid base64"),
-        (image("data:image/png;base64,AAAA"), "messages[0].images", "takes text only"),
+        (image("data:image/png;base64,AAAA"), "messages[0].content", "takes text only"),
     ],
 )
 def test_a_bad_body_is_refused_with_its_field(served, body, param, message):

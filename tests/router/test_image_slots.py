@@ -57,3 +57,24 @@ def test_a_queue_full_of_images_refuses_more_of_them_but_takes_text():
         admission.admit(1, 1).__enter__()
     with admission.admit(1, 60), admission.admit(1, 40):
         assert admission.choices == 2
+
+
+IN_ORDER = Message("user", parts=["Is", b"", "like <image>", b"", "?"])
+PARTS = "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("chat", "gap"),
+    [
+        ({"chat_template": PARTS}, ""),
+        ({"chat_template": "<s>{{ messages[0].content }}"}, "\n"),
+        ({"chat_format": ChatFormat(name="plain", opening=f"{{{BOS}}}", user="{text}")}, "\n"),
+    ],
+)
+def test_images_keep_their_places_and_a_spelled_placeholder_is_text(chat, gap):
+    first, second, last = (
+        byte_level().encode(text, add_special_tokens=False).ids
+        for text in (f"Is{gap}", f"{gap}like <image>{gap}", f"{gap}?")
+    )
+    expected = [BOS, *first, IMAGE_ID, IMAGE_ID, *second, IMAGE_ID, IMAGE_ID, *last]
+    assert text_for(**chat).encode(None, [IN_ORDER], 99, images=IMAGES) == expected

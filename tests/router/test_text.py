@@ -13,6 +13,7 @@ from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
 from tokenloom_router.text.chat_template import ChatTemplate
 from tokenloom_router.text.json_tokenizer import JsonTokenizer
+from tokenloom_router.text.prompt_size import check_size
 from tokenloom_router.text.stop_strings import StopScanner
 
 BYTES = byte_level()
@@ -164,10 +165,10 @@ def test_input_on_which_the_library_fails_or_panics_is_refused():
         tokenizer.token_bytes(0)
 
 
-def test_a_text_far_past_the_limit_is_recognised_without_encoding_it_all(monkeypatch):
+def test_a_text_far_past_the_limit_is_recognised_without_encoding_it_all():
     tokenizer, encoded = JsonTokenizer(BYTES.to_str()), []
-    assert not tokenizer.surely_exceeds("ENDING" * 10_000, 10_000)  # exactly at the limit, with cuts inside tokens
-    encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, special: encoded.append(len(text)) or encode(text, special))
-    assert tokenizer.surely_exceeds("世" * 1_000_000, 10_000)
-    assert sum(encoded) < 10_000
+    # Exactly at the limit, with cuts inside tokens.
+    check_size("prompt", "ENDING" * 10_000, 10_000, lambda text: tokenizer.encode(text, False))
+    with pytest.raises(InvalidArgumentError, match="more than 10000 tokens"):
+        check_size("prompt", "世" * 10**6, 10_000, lambda text: encoded.append(text) or tokenizer.encode(text, False))
+    assert sum(map(len, encoded)) < 10_000

@@ -219,6 +219,35 @@ def test_a_call_that_is_cut_off_or_is_none_does_not_count_as_made(model):
     assert answer(text, tokens_of(text, "Use <tool_call> tags")) == ("Use <tool_call> tags", [], "STOP")
 
 
+@pytest.mark.parametrize(("name", "special"), [*FORMS, ("python", True)])
+def test_wherever_the_token_limit_cuts_forced_calls_none_of_them_becomes_text(model, name, special):
+    card, text = model(name, special)
+    tokens = max((walk(card, text, Request(tools=TOOLS, tool_choice="required"), seed) for seed in range(3)), key=len)
+    for count in range(1, len(tokens)):
+        content, _, ending = answer(text, tokens[:count], FinishReason.LENGTH, after_text=False, forced=True)
+        assert (content, ending) == ("", "LENGTH")
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "content", "calls"),
+    [
+        ("tagged", f"Hm. <tool_call>{WEATHER}\n</tool_c", "Hm.", BOTH[:1]),
+        ("tagged", f"<tool_call>{WEATHER}</tool_call>\n<t", "", BOTH[:1]),
+        ("tagged", 'Hm. <tool_call>\n{"name": "wea', "Hm.", []),
+        ("tagged", "Hm. <tool_ca", "Hm.", []),
+        ("tagged", "Is 1 <", "Is 1 <", []),
+        ("tagged", "Use <tool_call> tags", "Use <tool_call> tags", []),
+        ("bare", '{"name": "weather", "param', "", []),
+        ("bare", '{"name": "Ad', '{"name": "Ad', []),
+        ("named", "Hm.[TOOL_CALLS]weather[AR", "Hm.", []),
+        ("python", "weather\n```python\ntool_call(city='Z", "", []),
+    ],
+)
+def test_the_token_limit_leaves_no_piece_of_a_chosen_call_in_the_text(model, name, written, content, calls):
+    text = model(name, False)[1]
+    assert answer(text, tokens_of(text, written), FinishReason.LENGTH) == (content, calls, "LENGTH")
+
+
 def test_without_parallel_calls_the_first_ends_the_answer(model):
     text = model("tagged")[1]
     assert answer(text, tokens_of(text, ANSWERS[0][1]), single=True) == ("Let me see.", BOTH[:1], "TOOL_CALLS")

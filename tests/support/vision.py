@@ -69,10 +69,12 @@ class Oracle:
 
     def inputs(self, messages):
         def parts(message):
-            images = [Image.fromarray(their_pixels(data)) for data in message.get("images", ())]
+            content = message["content"]
             return [
-                *({"type": "image", "image": each} for each in images),
-                {"type": "text", "text": message["content"]},
+                {"type": "text", "text": part}
+                if isinstance(part, str)
+                else {"type": "image", "image": Image.fromarray(their_pixels(part))}
+                for part in (*message.get("images", ()), *([content] if isinstance(content, str) else content))
             ]
 
         turns = [{"role": message["role"], "content": parts(message)} for message in messages]

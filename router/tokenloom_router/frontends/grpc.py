@@ -96,7 +96,12 @@ def _worker(worker: Session) -> pb.WorkerStatus:
 
 def _message(message: pb.Message) -> Message:
     calls = wire.Lazy(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
-    return Message(message.role, message.content, message.images, calls, message.tool_call_id, message.name)
+    parts = wire.Lazy(message.parts, _part)
+    return Message(message.role, message.content, message.images, calls, message.tool_call_id, message.name, parts)
+
+
+def _part(part: pb.ContentPart) -> str | bytes:
+    return part.image if part.HasField("image") else part.text
 
 
 def _tool(tool: pb.Tool) -> Tool:

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Message
@@ -12,8 +13,9 @@ from tokenloom_router.text.tools.spelling import python_call
 _FIELD = re.compile(r"\{(text|stripped|round|\||\d+)\}")
 
 
-def lay_out(form: ChatFormat, messages: Sequence[Message]) -> list[str | int]:
+def lay_out(form: ChatFormat, messages: Sequence[Message], image_token: str) -> list[str | int]:
     """Each text is to be encoded on its own."""
+    messages = [replace(each, content=each.as_text(image_token), images=(), parts=()) for each in messages]
     laid: list[str | int | None] = []
     items = (item for part in _parts(form, messages) for item in _fill(*part))
     for is_text, group in itertools.groupby(items, lambda item: isinstance(item, str)):
@@ -52,8 +54,8 @@ def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str,
             raise refuse(first + turn, "needs user and assistant to take turns, the user first")
         if message.content or not message.tool_calls:
             yield asking.get(message.role, form.assistant), message.content, form.first_round + turn // 2
-        for call in message.tool_calls:
-            yield (form.before_call if message.content else "") + "{text}\n{|}", call.name, 0
+        for number, call in enumerate(message.tool_calls):
+            yield (form.before_call if message.content or number else "") + "{text}\n{|}", call.name, 0
             yield "{text}", python_call(call), 0
     if messages[-1].role not in asking:
         raise refuse(len(messages) - 1, "needs the last message to be the user's")

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message
+from tokenloom.request import Message, ToolCall
 from tokenloom_router.text.tools.spelling import arguments_of
 
 
@@ -63,19 +63,39 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
-    return [*[{"type": "image"}] * len(message.images), {"type": "text", "text": message.content}]
-
-
-def _turn(message: Message, as_parts: bool) -> dict[str, object]:
+def _turn(message: Message, content: object) -> dict[str, object]:
     """Templates ask whether a key is there, so what is empty is left out."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
         for call in message.tool_calls
     ]
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
-    content = _parts(message) if as_parts else message.content
     return {"role": message.role, "content": content, **{key: value for key, value in extras.items() if value}}
+
+
+def _typed(parts: Sequence[str | bytes]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+
+
+@dataclass(frozen=True)
+class _Takes:
+    """The forms of content that a template shows in full, for one role."""
+
+    string: bool
+    one_part: bool
+    parts: bool
+
+
+_USER = Message("user", "?")
+_CALL = Message("assistant", tool_calls=[ToolCall("probe0001", "probe", "{}")])
+# The messages before and after one of each role, in the shortest conversation that has it.
+_AROUND: dict[str, tuple[Sequence[Message], Sequence[Message]]] = {
+    "user": ((), ()),
+    "system": ((), (_USER,)),
+    "developer": ((), (_USER,)),
+    "assistant": ((_USER,), (_USER,)),
+    "tool": ((_USER, _CALL), ()),
+}
 
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
@@ -93,6 +113,7 @@ class ChatTemplate:
         self._image_token = image_token
         self._source = source
         self._special_tokens = special_tokens
+        self._takes: dict[str, _Takes] = {}
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -100,17 +121,50 @@ class ChatTemplate:
         return _ENVIRONMENT.from_string(self._source)
 
     @cached_property
-    def takes_parts(self) -> bool:
-        """Whether it writes the image token itself. Such a template may drop a content that is a plain string."""
-        with contextlib.suppress(InvalidArgumentError):
-            probe = {"role": "user", "content": _parts(Message("user", "?", [b""]))}
-            return bool(self._image_token) and self._image_token in self._render([probe])
-        return False
+    def writes_images(self) -> bool:
+        """Whether it writes the image token itself, for a part of the type image."""
+        return bool(self._image_token) and self._image_token in self._probe("user", _typed([b"", "?"]))
+
+    @property
+    def vocabulary(self) -> str:
+        """A text with all its markers: its source, and a turn of each role for those that it puts together."""
+        return " ".join((self._source, *(self._probe(role, self._content(Message(role, "?"))) for role in _AROUND)))
 
     def render(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
         if "developer" not in self._source:  # OpenAI's newer name for the role, which a template may silently drop
             messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
-        return self._render([_turn(message, self.takes_parts) for message in messages], list(tools) or None)
+        return self._render([_turn(message, self._content(message)) for message in messages], list(tools) or None)
+
+    def _content(self, message: Message) -> object:
+        """In the form in which it came, unless the template would lose some of that."""
+        takes, text = self._forms(message.role), message.as_text(self._image_token)
+        if message.all_images and self.writes_images and takes.one_part:
+            return _typed(message.ordered)
+        if message.parts and takes.parts and not message.all_images:
+            return _typed(message.parts)
+        return _typed([text]) if takes.one_part and not takes.string else text
+
+    def _forms(self, role: str) -> _Takes:
+        if role not in _AROUND:
+            return self._forms("user")
+        if role not in self._takes:
+            parts = [{"type": "text", "text": text, "probe_key": ""} for text in ("probe_first", "probe_second")]
+            one, two = self._probe(role, parts[:1]), self._probe(role, parts)
+            takes = _Takes(
+                string="probe_first" in self._probe(role, "probe_first"),
+                one_part="probe_first" in one and "probe_key" not in one,  # which shows if it prints the list
+                parts="probe_first" in two and "probe_second" in two and "probe_key" not in two,
+            )
+            self._takes[role] = takes if takes.string or takes.one_part or role == "user" else self._forms("user")
+        return self._takes[role]
+
+    def _probe(self, role: str, content: object) -> str:
+        """A conversation with this content in a message of this role. Empty if the template refuses it."""
+        before, after = ([_turn(each, self._content(each)) for each in side] for side in _AROUND[role])
+        message = Message(role, tool_call_id="probe0001", name="probe") if role == "tool" else Message(role)
+        with contextlib.suppress(InvalidArgumentError):
+            return self._render([*before, _turn(message, content), *after])
+        return ""
 
     def _render(self, turns: Sequence[Mapping[str, object]], tools: list[object] | None = None) -> str:
         try:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.errors import InvalidArgumentError
+from tokenloom.errors import ContextLengthExceededError, InvalidArgumentError
 from tokenloom.images import ImageRule, PlacedImage
 from tokenloom.request import Message
 
@@ -20,23 +20,32 @@ def check_images(messages: Sequence[Message], max_pixels: int) -> list[CheckedIm
     """Blocks, and holds one decoded image at a time."""
     from tokenloom.image_files import measure_image
 
-    return [
-        CheckedImage(data, hashlib.sha256(data).digest(), measure_image(data, max_pixels, f"messages[{m}].images[{i}]"))
+    named = (
+        (data, f"messages[{m}].content[{i}]" if message.parts else f"messages[{m}].images[{i}]")
         for m, message in enumerate(messages)
-        for i, data in enumerate(message.images)
+        for i, data in enumerate(message.ordered)
+        if isinstance(data, bytes)
+    )
+    return [
+        CheckedImage(data, hashlib.sha256(data).digest(), measure_image(data, max_pixels, name)) for data, name in named
     ]
 
 
-def spell_images(rule: ImageRule, text: str, images: Sequence[CheckedImage]) -> str:
-    """Puts each image's whole text in place of the one token that a template wrote for it."""
-    first, *rest = text.split(rule.token)
-    if len(rest) != len(images):
+def check_images_fit(rule: ImageRule, images: Sequence[CheckedImage], limit: int) -> None:
+    if (tokens := sum(rule.count_tiles(*image.size) for image in images) * rule.tile_tokens) > limit:
+        problem = f"the images of messages make {tokens} tokens, which is more than {limit} tokens"
+        raise ContextLengthExceededError(problem, param="messages")
+
+
+def spell_images(rule: ImageRule, places: int, images: Sequence[CheckedImage]) -> list[str]:
+    """Each image's whole text, for the `places` at which a template wrote one token for an image."""
+    if places != len(images):
         raise InvalidArgumentError(
-            f"messages has {len(images)} images, but the model's chat template made room for {len(rest)}; "
+            f"messages has {len(images)} images, but the model's chat template made room for {places}; "
             "it may take them only from the user",
             param="messages",
         )
-    return first + "".join(rule.spell(*image.size) + after for image, after in zip(images, rest, strict=True))
+    return [rule.spell(*image.size) for image in images]
 
 
 def place_images(rule: ImageRule, prompt: Sequence[int], images: Sequence[CheckedImage]) -> list[PlacedImage]:

@@ -3,36 +3,73 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tokenizers
 
 from tokenloom.byte_alphabet import BYTE_OF
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom.text_rules import AddedToken
+from tokenloom_router.text.tokenizer import Piece, PieceEncoder, Tokenizer
+
+_FLAGS = ("special", "single_word", "lstrip", "rstrip")
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, definition: str, literal: bool = False) -> None:
-        """`encode_literal` needs `literal`."""
+    def __init__(self, definition: str) -> None:
         super().__init__()
-        self._inner = _load(definition)
-        self._decoders = _decoder_types(json.loads(definition).get("decoder"))
+        self._inner, parsed = _load(definition), json.loads(definition)
+        self._decoders = _decoder_types(parsed.get("decoder"))
         self._added = self._inner.get_added_tokens_decoder()
         plain = (token for token in range(self._inner.get_vocab_size()) if token not in self._added)
         self._anchor = self._inner.token_to_id("a") or next(plain, 0)
-        # The library has this as a setting and not as an argument, so it takes a second copy.
-        self._literal = _load(definition) if literal else None
-        if self._literal:
-            self._literal.encode_special_tokens = True
+        self.added = [
+            AddedToken(id=token, text=each.content, **{flag: getattr(each, flag) for flag in _FLAGS})
+            for token, each in self._added.items()
+        ]
+        unknown = parsed["model"].get("unk_token")
+        self.unknown_id = self._inner.token_to_id(unknown) if unknown else parsed["model"].get("unk_id")
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return _encode(self._inner, text, add_special_tokens)
+        ids: list[int] = _encode(self._inner, text, add_special_tokens).ids
+        return ids
 
-    def encode_literal(self, text: str) -> list[int]:
-        assert self._literal
-        return _encode(self._literal, text, False)
+    def reserving(self, tokens: Collection[AddedToken]) -> PieceEncoder:
+        """A second tokenizer, which shares the vocabulary's memory, knows the tokens only by secret names."""
+        inner, second, secret = self._inner, tokenizers.Tokenizer(self._inner.model), secrets.token_hex(16)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(second, stage, getattr(inner, stage))
+        aliases = {token.id: f"\ufdd0{secret}{token.id}\ufdd1" for token in tokens}
+        added = self._added | {
+            token.id: tokenizers.AddedToken(
+                aliases[token.id], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for token in tokens
+        }
+        second.add_tokens(list(added.values()))
+        true_ids = {second.token_to_id(each.content): token for token, each in added.items()}
+
+        def restored(token: int) -> list[int]:
+            if token in true_ids:
+                return [true_ids[token]]
+            if token not in aliases or token == self.unknown_id:
+                return [token]
+            # The vocabulary has it as an ordinary entry too, which the text has reached.
+            return [part.id for character in self.token_name(token) for part in inner.model.tokenize(character)]
+
+        def encode(pieces: Sequence[Piece], add_special_tokens: bool) -> list[int]:
+            text = "".join(piece if isinstance(piece, str) else aliases[piece.id] for piece in pieces)
+            encoding = _encode(second, text, add_special_tokens)
+            pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)  # the mask shows BOS and its like
+            with _refusing("this text"):
+                return [each for token, around in pairs for each in ([token] if around else restored(token))]
+
+        return encode
+
+    def token_name(self, token_id: int) -> str:
+        return self._inner.id_to_token(token_id) or ""
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         with _refusing("these token ids"):
@@ -65,11 +102,10 @@ def _load(definition: str) -> tokenizers.Tokenizer:
     return loaded
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
     with _refusing("this text"):
         # Unlike `encode`, the batch form lets go of the GIL.
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    return ids
+        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
 @contextlib.contextmanager

@@ -1,15 +1,19 @@
 """What the router asks of a model's tokenizer, of whichever kind."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
-PIECE_LENGTH = 8192  # characters
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+from tokenloom.text_rules import AddedToken
+
+Piece = str | AddedToken
+PieceEncoder = Callable[[Sequence[Piece], bool], list[int]]  # the second argument is `add_special_tokens`
 
 
 class Tokenizer(ABC):
     """Never reconfigured after it is built, so threads can share it."""
+
+    added: Sequence[AddedToken]
+    unknown_id: int | None  # of the token that stands for a character which the vocabulary lacks
 
     def __init__(self) -> None:
         self._bytes: dict[int, bytes] = {}
@@ -18,8 +22,12 @@ class Tokenizer(ABC):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     @abstractmethod
-    def encode_literal(self, text: str) -> list[int]:
-        """With no markers around it, and with the spelling of a special token taken as ordinary text."""
+    def reserving(self, tokens: Collection[AddedToken]) -> PieceEncoder:
+        """An encoder that gives these tokens only where they are pieces. In a text, their spelling is plain text."""
+
+    @abstractmethod
+    def token_name(self, token_id: int) -> str:
+        """As the vocabulary lists it. Empty for an id that it lacks."""
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str: ...
@@ -32,11 +40,3 @@ class Tokenizer(ABC):
         if token_id not in self._bytes:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]
-
-    def surely_exceeds(self, text: str, tokens: int, literal: bool = False) -> bool:
-        """Counts a long text piece by piece, since encoding takes about 500 bytes of memory for each token."""
-        if len(text) <= PIECE_LENGTH:
-            return False
-        pieces = (text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH))
-        encoded = (self.encode_literal(piece) if literal else self.encode(piece, False) for piece in pieces)
-        return any(total > tokens for total in itertools.accumulate(len(ids) - _TOKENS_PER_CUT for ids in encoded))

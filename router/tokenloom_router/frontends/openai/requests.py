@@ -146,14 +146,14 @@ def _json(value: object) -> str:
 
 
 def _message(turn: bodies.Turn, field: str) -> Message:
-    parts = turn.content if isinstance(turn.content, list) else [bodies.Part("text", turn.content or "")]
-    texts, images = [], []
-    for index, part in enumerate(parts):
+    content, given = ("", turn.content) if isinstance(turn.content, list) else (turn.content or "", [])
+    parts: list[str | bytes] = []
+    for index, part in enumerate(given):
         if (text := {"text": part.text, "refusal": part.refusal}.get(part.type)) is not None:
-            texts.append(text)
+            parts.append(text)
         elif part.type == "image_url" and part.image_url is not None:
             url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-            images.append(_image(url, f"{field}.content[{index}].image_url"))
+            parts.append(_image(url, f"{field}.content[{index}].image_url"))
         else:
             raise InvalidArgumentError(
                 f"{field}.content[{index}] has the type {quote(part.type)}; "
@@ -163,7 +163,7 @@ def _message(turn: bodies.Turn, field: str) -> Message:
     calls = wire.Lazy(
         turn.tool_calls or (), lambda call: ToolCall(call.id or "", call.function.name, _json(call.function.arguments))
     )
-    return Message(turn.role, "\n".join(texts), images, calls, turn.tool_call_id or "", turn.name or "")
+    return Message(turn.role, content, (), calls, turn.tool_call_id or "", turn.name or "", parts)
 
 
 def _image(url: str, field: str) -> bytes:

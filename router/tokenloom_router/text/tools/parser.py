@@ -30,6 +30,7 @@ class CallRules:
     single: bool = False  # the first call ends the answer
     after_text: bool = True  # whether a call may follow text
     salt: str = ""  # for the calls' ids
+    forced: bool = False  # the answer is calls and nothing else
 
 
 class CallParser:
@@ -40,7 +41,9 @@ class CallParser:
         self._units: list[str] = []  # each a character, or a whole marker that came as a special token
         self._at = 0  # the next unit to read
         self._kept = 0  # the first that is neither given out nor dropped
-        self._ended = False
+        self._ended = self._cut = False
+        self._ran_out = False  # whether the reading has met the end of the answer
+        self._in_call = False  # whether what is being read is known to be a call
         self._opened = self._closed = 0  # calls
         self._text: list[str] = []
         self._pieces: list[tuple[ToolCall, list[str]]] = []
@@ -63,8 +66,9 @@ class CallParser:
         self._units.append(self.markers[token])
         next(self._reading, None)
 
-    def finish(self) -> None:
-        self._ended = True
+    def finish(self, cut: bool = False) -> None:
+        """`cut` says that a limit ended the answer. What there is of a call or a marker is then no text."""
+        self._ended, self._cut = True, cut
         next(self._reading, None)
 
     def take(self) -> tuple[str, list[ToolCall]]:
@@ -77,17 +81,29 @@ class CallParser:
         form, looking = self._rules.form, True
         if not form.needs_opening:
             yield from self._calls()
+            if self._is_cut_call():
+                return
             looking = self._rules.after_text or self._closed > 0 or not self._held().strip()
         while not self.satisfied and (unit := (yield from self._peek())):
-            if looking and unit[0] == form.opening[0] and (yield from self._take(form.opening)):
-                yield from self._calls()
-                continue
+            if looking and unit[0] == form.opening[0]:
+                opened = yield from self._take(form.opening)
+                # A few characters, such as "<t", may as well be the start of something else.
+                self._in_call = opened or len(self._units) - self._at > len(form.opening) // 2
+                if opened:
+                    yield from self._calls()
+                if self._is_cut_call():
+                    return
+                if opened:
+                    continue
             self._at += 1
             if not unit.isspace():  # white space waits, since that around a call is dropped
                 self._give_text()
                 looking = self._rules.after_text
         if not self.satisfied and (not self._opened or self._held().strip()):
             self._give_text()
+
+    def _is_cut_call(self) -> bool:
+        return self._cut and self._ran_out and (self._in_call or self._rules.forced or self._opened > 0)
 
     def _calls(self) -> Reading[None]:
         """Reads all that may follow an opening."""
@@ -133,6 +149,7 @@ class CallParser:
             elif key == "name" and not sent:
                 if not self._is_name(name := _string(value)):
                     return False
+                self._in_call |= not exact
             elif key in _ARGUMENT_KEYS:
                 arguments = "{}" if value == "null" else _string(value) or value  # some models quote them
             more = yield from self._next(",")
@@ -160,7 +177,10 @@ class CallParser:
         while (yield from self._take(" ")):  # a line break here would start a plain answer
             pass
         name = yield from self._word()
-        if not self._is_name(name) or not (yield from self._next(PYTHON_OPEN)):
+        if not self._is_name(name):
+            return
+        self._in_call |= (yield from self._peek()) == "\n"
+        if not (yield from self._next(PYTHON_OPEN)):
             return
         start = end = self._at
         while not (yield from self._take(PYTHON_CLOSE)) and (yield from self._peek()):
@@ -225,8 +245,11 @@ class CallParser:
         return "".join(self._units[start : self._at])
 
     def _drop(self, literal: str) -> Reading[None]:
+        """Passes `literal`, or as much of it as comes before the end of the answer."""
         if (yield from self._next(literal)):
             self._kept = self._at
+        elif self._ran_out and literal.startswith("".join(self._units[self._at :])):
+            self._kept = self._at = len(self._units)
 
     def _next(self, literal: str) -> Reading[bool]:
         yield from self._skip_space()
@@ -250,6 +273,7 @@ class CallParser:
         """Empty at the end of the answer."""
         while self._at == len(self._units):
             if self._ended:
+                self._ran_out = True
                 return ""
             yield
         return self._units[self._at]

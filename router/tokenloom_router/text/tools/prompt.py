@@ -43,21 +43,24 @@ _INSTRUCTION = f"""You can call these functions, each given with a JSON Schema o
 
 To call one, answer in this form, and its result will follow:
 {OPEN_TAG}
-{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
+{{"name": <the function's name>, "arguments": <a JSON object that fits its schema>}}
 {CLOSE_TAG}"""
 
 
 class ToolPrompt:
     """Building and using it may block."""
 
-    def __init__(self, template: ChatTemplate | None, form: ChatFormat | None, tokenizer: Tokenizer) -> None:
-        self._introduction = form.tool_list if form else ""
-        self._takes_system = bool(form and form.system)
+    def __init__(self, layout: ChatTemplate | ChatFormat, tokenizer: Tokenizer) -> None:
+        self._introduction = ""
         self._lists_tools = self._writes_calls = False  # what the template does itself
-        if form and form.tool_list:
-            self.form = CallForm(Syntax.PYTHON, "<call>", {"<call>": int(form.before_call.strip("{}"))})
+        if isinstance(layout, ChatTemplate):
+            self.form = CallForm.of(self._probe(layout), tokenizer)
+            return
+        self._introduction, self._takes_system = layout.tool_list, bool(layout.system)
+        if layout.tool_list:
+            self.form = CallForm(Syntax.PYTHON, "<call>", {"<call>": int(layout.before_call.strip("{}"))})
         else:
-            self.form = CallForm.of(self._probe(template) if template else Syntax.TAGGED, tokenizer)
+            self.form = CallForm.of(Syntax.TAGGED, tokenizer)
 
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], list[Json]]:
         """The messages to lay out, and the tools to give the template."""
@@ -76,9 +79,9 @@ class ToolPrompt:
     def _instructed(self, messages: list[Message], text: str) -> list[Message]:
         if not self._takes_system:
             at = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
-            messages[at] = replace(messages[at], content=f"{text}\n\n{messages[at].content}")
+            messages[at] = _joined(messages[at], f"{text}\n\n", messages[at])
         elif messages[0].role in ("system", "developer"):
-            messages[0] = replace(messages[0], content=f"{messages[0].content}\n\n{text}")
+            messages[0] = _joined(messages[0], messages[0], f"\n\n{text}")
         else:
             messages.insert(0, Message("system", text))
         return messages
@@ -128,17 +131,35 @@ def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
     results: list[Message] = []
     for message in (*messages, None):
         if message and message.role == "tool":
-            results.append(replace(message, content=f"<tool_response>\n{message.content}\n</tool_response>"))
+            results.append(_joined(message, "<tool_response>\n", message, "\n</tool_response>"))
             continue
         if results:
             if message and message.role == "user":
                 results, message = [*results, message], None
-            images = [image for each in results for image in each.images]
-            yield Message("user", "\n".join(each.content for each in results), images)
+            yield _joined(Message("user"), *[item for each in results for item in ("\n", each)][1:])
             results = []
         if message:
-            texts = filter(None, (message.content, *map(tagged_call, message.tool_calls)))
-            yield replace(message, content="\n".join(texts), tool_calls=())
+            yield _calls_as_text(message) if message.tool_calls else message
+
+
+def _calls_as_text(message: Message) -> Message:
+    calls = "\n".join(map(tagged_call, message.tool_calls))
+    return _joined(replace(message, tool_calls=()), message, "\n" if any(message.ordered) else "", calls)
+
+
+def _joined(message: Message, *items: Message | str) -> Message:
+    """`message` with another content: that of all the items, each going on where the one before ends."""
+    parts: list[str | bytes] = []
+    for item in items:
+        first, *rest = [item] if isinstance(item, str) else item.ordered
+        if parts and isinstance(parts[-1], str) and isinstance(first, str):
+            parts[-1] += first
+        else:
+            parts.append(first)
+        parts += rest
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return replace(message, content=parts[0], images=(), parts=())
+    return replace(message, content="", images=(), parts=parts)
 
 
 def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:

@@ -1,0 +1,121 @@
+"""Turns messages and tools into token ids. Only the template or format writes control tokens."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import cached_property
+
+from tokenloom.images import ImageRule
+from tokenloom.request import Message, Tool
+from tokenloom.text_rules import AddedToken, ChatFormat
+from tokenloom.tokens import ModelCard
+from tokenloom_router.text.chat_format import lay_out
+from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.control_tokens import ControlTokens
+from tokenloom_router.text.image_slots import CheckedImage, check_images_fit, spell_images
+from tokenloom_router.text.prompt_size import check_size
+from tokenloom_router.text.tokenizer import Piece, Tokenizer
+from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG
+from tokenloom_router.text.tools.prompt import ToolPrompt
+from tokenloom_router.text.user_text import Flagger
+
+Run = list[Piece] | int  # a stretch of the prompt that is encoded on its own, or a token id
+
+_ALWAYS_WRITTEN = f"{OPEN_TAG} {CLOSE_TAG} <tool_response> </tool_response> <think> </think>"
+
+
+class ChatPrompt:
+    """Building and using it may block."""
+
+    def __init__(self, card: ModelCard, tokenizer: Tokenizer, layout: ChatTemplate | ChatFormat) -> None:
+        self._tokenizer, self._layout = tokenizer, layout
+        self._rule = card.image_rule
+        self._bos = card.special_tokens.get("bos_token", "")
+        self._controls = _control_tokens(card, tokenizer, layout)
+
+    @cached_property
+    def tools(self) -> ToolPrompt:
+        return ToolPrompt(self._layout, self._tokenizer)
+
+    def encode(
+        self, messages: Sequence[Message], tools: Sequence[Tool], images: Sequence[CheckedImage], limit: int
+    ) -> list[int]:
+        laid = self._lay_out(messages, tools)
+        text = "".join(item for item in laid if isinstance(item, str))
+        check_size("messages", text, limit, lambda part: self._tokenizer.encode(part, False))
+        runs = self._split(laid)
+        guarded = self._guard(runs, messages, tools)
+        if spelled := _tokens(guarded) != _tokens(runs):  # the request spells a token, and it must stay text
+            runs = guarded
+            text = "".join(piece for run in runs if isinstance(run, list) for piece in run if isinstance(piece, str))
+            check_size("messages", text, limit, lambda part: self._controls.encode([part], False))
+        if self._rule and images:
+            check_images_fit(self._rule, images, limit)
+            runs = self._with_images(runs, self._rule, images)
+        return [token for run in runs for token in ([run] if isinstance(run, int) else self._encode(run, spelled))]
+
+    def _lay_out(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[str | int]:
+        described: Sequence[object] = ()
+        if has_tools(messages, tools):
+            messages, described = self.tools.arrange(messages, tools)
+        if isinstance(self._layout, ChatTemplate):
+            return [self._layout.render(messages, described)]
+        return lay_out(self._layout, messages, self._rule.token if self._rule else "")
+
+    def _split(self, laid: Sequence[str | int], flag: str = "") -> list[Run]:
+        return [item if isinstance(item, int) else self._controls.split(item, flag) for item in laid]
+
+    def _guard(self, runs: list[Run], messages: Sequence[Message], tools: Sequence[Tool]) -> list[Run]:
+        """The same prompt, with only those of its control tokens in which the request has no part."""
+        flagger = Flagger(set(_tokens(runs)), self._controls.of_an_answer)
+        messages, tools = [*map(flagger.message, messages)], [*map(flagger.tool, tools)]
+        return self._split(self._lay_out(messages, tools), flagger.flag) if flagger.has_flagged else runs
+
+    def _with_images(self, runs: list[Run], rule: ImageRule, images: Sequence[CheckedImage]) -> list[Run]:
+        spelled = iter(spell_images(rule, sum(token.text == rule.token for token in _tokens(runs)), images))
+
+        def expanded(piece: Piece) -> list[Piece]:
+            is_image = isinstance(piece, AddedToken) and piece.text == rule.token
+            return self._controls.split(next(spelled)) if is_image else [piece]
+
+        return [run if isinstance(run, int) else [each for piece in run for each in expanded(piece)] for run in runs]
+
+    def _encode(self, run: list[Piece], spelled: bool) -> list[int]:
+        texts = [piece if isinstance(piece, str) else piece.text for piece in run]
+        # A template has the markers. One that writes images is a processor's, which may leave BOS to the tokenizer.
+        opening = texts[0] or "".join(texts[1:2])
+        of_processor = isinstance(self._layout, ChatTemplate) and self._layout.writes_images
+        add_markers = of_processor and (not self._bos or opening != self._bos)
+        if not spelled:
+            ids = self._tokenizer.encode("".join(texts), add_markers)
+            # A normalizer, or the vocabulary itself, can make a control token of text that does not spell it.
+            markers = self._tokenizer.encode("", add_markers)
+            expected = Counter([*markers, *(token.id for token in _tokens([run]))])
+            found = (token for token in ids if token in self._controls.ids and token != self._tokenizer.unknown_id)
+            if Counter(found) <= expected:
+                return ids
+        return self._controls.encode(run, add_markers)
+
+
+def has_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+    return bool(tools) or any(message.tool_calls or message.tool_call_id for message in messages)
+
+
+def _tokens(runs: Sequence[Run]) -> list[AddedToken]:
+    return [piece for run in runs if isinstance(run, list) for piece in run if isinstance(piece, AddedToken)]
+
+
+def _control_tokens(card: ModelCard, tokenizer: Tokenizer, layout: ChatTemplate | ChatFormat) -> ControlTokens:
+    used, written = [*card.eos_token_ids], [_ALWAYS_WRITTEN, *card.special_tokens.values()]
+    if isinstance(layout, ChatTemplate):
+        written.append(layout.vocabulary)
+    else:
+        written.append(parts := " ".join(part for part in astuple(layout) if isinstance(part, str)))
+        used += map(int, re.findall(r"\{(\d+)\}", parts))
+    if card.infilling:
+        used += (card.infilling.prefix, card.infilling.suffix, card.infilling.middle)
+    if not (rule := card.image_rule):
+        return ControlTokens(tokenizer, " ".join(written), used)
+    written.append(rule.spell(1, 1))  # a square has the largest grid
+    return ControlTokens(tokenizer, " ".join(written), used, [AddedToken(id=rule.token_id, text=rule.token)])
