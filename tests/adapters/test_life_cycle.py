@@ -184,10 +184,16 @@ def test_a_hub_name_serves_as_an_adapter_and_as_the_model(base, saved, alone, tm
     assert run(engine_for("some/tuned", **cached), ASK) == [alone["a"]]
 
 
-def test_weights_beside_an_adapter_are_served_alone_with_a_warning(base, saved, alone, tmp_path, caplog):
+def test_weights_beside_an_adapter_are_refused_until_the_operator_says_which_is_meant(base, saved, alone, tmp_path):
     folder = shutil.copytree(base, shutil.copytree(saved / "a", tmp_path / "a"), dirs_exist_ok=True)
+    edit_json(folder / CONFIG, base_model_name_or_path="/nowhere")
+    with pytest.raises(StartupError, match="holds both weights and an adapter; pass --bundled-adapter apply"):
+        engine_for(folder)
+    assert run(engine_for(folder, bundled_adapter="apply"), ASK) == [alone["a"]]
+    assert run(engine_for(folder, bundled_adapter="ignore"), ASK) == [alone[None]]
+    assert ask(engine_for(folder, adapter=(f"x={folder}",)), "x") == alone["a"]
+    (folder / WEIGHTS).unlink()
     assert run(engine_for(folder), ASK) == [alone[None]]
-    assert "holds weights and an adapter" in caplog.text
 
 
 def test_virtual_tokens_count_towards_the_context(serving):

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -9,12 +10,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.support.adapters import With, lora, prefix_tuning, save_adapter
-from tests.support.checkpoints import edit_tensors, load_oracle, save_tiny
+from tests.support.adapters import With, lora, prefix_tuning, prompt_tuning, save_adapter
+from tests.support.calibrating import calibrate
+from tests.support.checkpoints import edit_json, edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
-from tests.support.quantized import FLOATS, pack_awq, repack, save_floats
+from tests.support.quantized import FLOATS, pack_awq, repack, save_compressed, save_floats
 from tests.support.threaded_ranks import two_ranks
-from tokenloom.errors import StartupError
+from tokenloom.errors import InvalidArgumentError, StartupError
 
 PROMPTS = [random_tokens(30)]
 
@@ -48,6 +50,60 @@ def test_a_lora_on_awq_sees_the_scaled_activation(tmp_path):
     edit_tensors(base, lambda own: own | {f"gpt_neox.layers.{index}.mlp.act.scales": scales + 0 for index in range(2)})
     oracle = save_adapter(tmp_path / "a", base, lora("all-linear"), load=lambda _: copy.deepcopy(model))
     assert_matches_oracle(With(engine_for(base, adapter=(f"a={tmp_path / 'a'}",), **FLOATS), "a"), oracle, PROMPTS, 3)
+
+
+def rescaled_by(method, folder):
+    """The original, or a model of its shape; and the rescaled checkpoint."""
+    if method == "the first release":
+        stored = Path(__file__).parents[1] / "stored/quantize-1/w4a16"
+        config = transformers.AutoConfig.from_pretrained(stored)
+        del config.quantization_config
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "original")
+        return folder / "original", stored
+    original, out = save_floats(folder / "original"), folder / "out"
+    if method == "tokenloom quantize":
+        calibrate(original, out)
+    elif method == "AWQ":
+        repack(save_floats(out), pack_awq, quantization_config={"quant_method": "awq", "group_size": 64})
+    else:
+        save_compressed(save_floats(out), {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}})
+        (out / "recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier: {smoothing_strength: 0.8}\n")
+    return original, out
+
+
+@pytest.mark.parametrize("method", ["tokenloom quantize", "the first release", "AWQ", "SmoothQuant"])
+def test_a_rescaled_base_refuses_adapters_that_were_trained_on_its_original(tmp_path, method):
+    (original, rescaled), adapters = rescaled_by(method, tmp_path), tmp_path / "adapters"
+    configs = {"lora": lora(), "prefix": prefix_tuning(3), "prompt": prompt_tuning(3), "own": lora()}
+    for name, config in configs.items():
+        save_adapter(adapters / name, original, config)
+    edit_json(adapters / "own/adapter_config.json", base_model_name_or_path=f"{rescaled}/")
+    catalog = engine_for(rescaled, adapter_dir=str(adapters)).adapters
+    for name in ("lora", "prefix"):
+        with pytest.raises(InvalidArgumentError, match=r"has rescaled this base.* serve the original with --quantize"):
+            catalog.describe(name)
+    assert [catalog.describe(name).kind for name in ("prompt", "own")] == ["prompt", "lora"]
+    with pytest.raises(StartupError, match=r"--merge-adapter cannot be used: .* has rescaled this base"):
+        engine_for(rescaled, merge_adapter=str(adapters / "lora"))
+
+
+def test_options_that_only_concern_training_leave_a_plain_lora(tmp_path):
+    base, adapters = save_tiny(tmp_path / "base", "llama"), tmp_path / "adapters"
+    options = {
+        "velora": {"velora_config": peft.VeloraConfig()},
+        "monte": {"monteclora_config": peft.MontecloraConfig()},
+    }
+    options |= {start: {"init_lora_weights": start} for start in ("mica", "nora")} | {"converted": {}}
+    oracles = {name: save_adapter(adapters / name, base, lora(**own)) for name, own in options.items()}
+    kept = {
+        "corda_config": {"corda_method": "ipm"},
+        "loftq_config": {"loftq_bits": 4},
+        "lora_ga_config": {"scale": "stable"},
+    }
+    edit_json(adapters / "converted/adapter_config.json", **kept)
+    engine = engine_for(base, adapter_dir=str(adapters))
+    for name, oracle in oracles.items():
+        assert_matches_oracle(With(engine, name), oracle, PROMPTS, 2)
 
 
 def test_an_adapter_is_merged_before_quantization_and_the_weight_cache_knows_which(tmp_path):

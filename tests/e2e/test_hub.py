@@ -37,6 +37,8 @@ def hub(tiny, tmp_path):
             headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for name, value in (headers | ({"X-Error-Code": missing} if missing and not status else {})).items():
                 self.send_header(name, str(value))
+            if server.reason:
+                self.send_header("X-Error-Message", server.reason)
             self.end_headers()
             return body
 
@@ -45,6 +47,7 @@ def hub(tiny, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.failing, server.asked, server.subfolder, server.token = {}, [], "", None
+        server.reason = ""
         server.refusals = 0  # of the first requests, as too many
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -61,6 +64,20 @@ def hub(tiny, tmp_path):
 def test_a_model_that_the_hub_lacks_gives_one_clear_line(hub):
     result = run_command("serve", "nobody/nothing", *ANY_PORTS, env=hub.environment)
     assert "'nobody/nothing' is not a folder, and the hub has no such model" in error_line(result)
+
+
+@pytest.mark.parametrize(
+    ("failing", "token", "reason", "complaint"),
+    [
+        ({"": 401}, None, "Invalid credentials in Authorization header", "HTTP 401: {}; check that the token"),
+        ({"": 403}, None, "This token may not read gated repositories", "HTTP 403: {}; check that the token"),
+        ({}, "hf_other", "Your request awaits a review", "some/tiny is gated (HTTP 403: {})"),
+    ],
+    ids=["401", "403", "gated"],
+)
+def test_the_hubs_reason_for_a_refusal_is_shown(hub, failing, token, reason, complaint):
+    hub.failing, hub.token, hub.reason = failing, token, reason
+    assert complaint.format(reason) in error_line(run_command("plan", "some/tiny", env=hub.environment))
 
 
 def test_a_downloaded_model_starts_unchanged_while_the_hub_is_down(hub, served):

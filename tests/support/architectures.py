@@ -198,9 +198,11 @@ FAMILIES = {
     "chatglm3 32k": chatglm(theta=500000, rope_ratio=50, seq_length=32768),
     "chatglm2 with every head": chatglm(kv_heads=6),
     "baichuan 7b": baichuan(architectures=["BaiChuanForCausalLM"]),
-    "baichuan 13b": baichuan(with_alibi, model_max_length=512, max_position_embeddings=None),
+    "baichuan 13b": baichuan(
+        with_alibi, alibi=True, norm_head=False, model_max_length=512, max_position_embeddings=None
+    ),
     "baichuan2 7b": baichuan(unit_head, alibi=False, norm_head=True),
-    "baichuan2 13b": baichuan(lambda oracle: with_alibi(unit_head(oracle)), norm_head=True),
+    "baichuan2 13b": baichuan(lambda oracle: with_alibi(unit_head(oracle)), alibi=True, norm_head=True),
     "internlm": rewritten(
         "llama",
         UNGROUPED | {"attention_bias": True, "rope_parameters": {"rope_theta": 500}},

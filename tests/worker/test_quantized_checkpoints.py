@@ -130,6 +130,8 @@ def test_a_quantized_head_and_an_ignored_module_load(tmp_path):
     oracle, _ = save_compressed(save_floats(tmp_path), {"weights": INT4}, ignore=["re:.*1.mlp.gate_proj"])
     assert "lm_head.weight_packed" in load_file(tmp_path / "model.safetensors")
     assert_serves(tmp_path, oracle)
+    with pytest.raises(StartupError, match="--quantize-head is int8, but lm_head is quantized already"):
+        engine_for(tmp_path, quantize_head="int8")
 
 
 @pytest.mark.parametrize(
@@ -151,13 +153,23 @@ def test_bitsandbytes_weights_are_the_librarys(tmp_path, family, sizes, settings
     assert_runs_from_its_config(tmp_path)
 
 
-def test_skipped_modules_stay_floats_and_nothing_is_quantized_twice(tmp_path, caplog):
+def test_skipped_modules_stay_floats_and_nothing_is_quantized_twice(tmp_path):
     skipped = ["lm_head", "model.layers.1.mlp", "model.layers.0.self_attn.q_proj"]
     floats = save_floats(tmp_path / "floats", num_hidden_layers=11)
     oracle = save_bitsandbytes(floats, tmp_path, **NF4, llm_int8_skip_modules=skipped)
     assert "model.layers.10.mlp.up_proj.weight.absmax" in load_file(tmp_path / "model.safetensors")
-    engine = assert_serves(tmp_path, oracle, tolerance=5e-3, quantize="int4")
-    assert (engine.card.quantization, "--quantize is ignored" in caplog.text) == ("nf4", True)
+    engine = assert_serves(tmp_path, oracle, tolerance=5e-3, quantize="nf4")
+    assert engine.card.quantization == "nf4"
+    for start in (engine_for, outlook):
+        with pytest.raises(StartupError, match=r"--quantize is int4, but .* already \(nf4\); leave --quantize out"):
+            start(tmp_path, quantize="int4")
+
+
+def test_a_quantized_draft_model_keeps_its_format_under_quantize(tmp_path):
+    repack(save_floats(tmp_path / "draft"), gptq_packer(4, 64), quantization_config=GPTQ)
+    options, asked = {"quantize": "int8", "threads": 1}, request(PROMPTS[0], 4, temperature=0)
+    drafted = engine_for(save_floats(tmp_path / "model"), speculate=str(tmp_path / "draft"), **options)
+    assert run(drafted, asked) == run(engine_for(tmp_path / "model", **options), asked)
 
 
 @pytest.mark.parametrize(("family", "language"), [("llava", "language_model"), ("idefics3", "text_model")])
@@ -219,6 +231,78 @@ def test_an_early_gptq_checkpoint_with_its_own_config_and_spare_biases_loads(tmp
     oracle = repack(save_floats(tmp_path), gptq_packer(4, 64, spare_bias=True))
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64, "desc_act": False}))
     assert_serves(tmp_path, oracle)
+
+
+def as_gptqmodel_packs(bits):
+    """It packs the true zero points, then subtracts from whole words. The constants are those of its release 2.2."""
+    thirds = [
+        0b00100100100100100100100100100100,
+        0b10010010010010010010010010010010,
+        0b01001001001001001001001001001001,
+    ]
+    offsets = thirds if bits == 3 else [int("1".zfill(bits) * (32 // bits), 2)]
+
+    def pack(weight):
+        tensors, values = gptq_packer(bits, 64, offset=0)(weight)
+        for first, offset in enumerate(offsets):
+            tensors["qzeros"].numpy().view("uint32")[:, first :: len(offsets)] -= offset
+        return tensors, values
+
+    return pack
+
+
+@pytest.mark.parametrize(
+    ("bits", "writer", "by_word"),
+    [
+        (4, ["gptqmodel:2.2.0"], True),
+        (2, "gptqmodel:0.9.9", True),
+        (8, ["optimum:1.24.0", "gptqmodel:7.7.0"], True),
+        (3, ["gptqmodel:6.0.3"], True),
+        (3, ["gptqmodel:7.0.0"], False),
+        (4, ["optimum:1.24.0", "auto_gptq:0.7.1"], False),
+    ],
+    ids=str,
+)
+def test_asymmetric_zeros_are_exact_whichever_way_their_writer_offset_them(tmp_path, bits, writer, by_word):
+    config = GPTQ | {"bits": bits, "sym": False, "meta": {"quantizer": writer}}
+    pack = as_gptqmodel_packs(bits) if by_word else gptq_packer(bits, 64)
+    oracle = repack(save_floats(tmp_path), pack, quantization_config=config)
+    assert_weights_equal(engine_for(tmp_path, **FLOATS), oracle)
+
+
+def test_zeros_that_were_cached_as_offset_by_field_are_not_served_for_gptqmodel(tmp_path):
+    oracle = repack(save_floats(tmp_path), as_gptqmodel_packs(4), quantization_config=GPTQ | {"sym": False})
+    options = FLOATS | {"weight_cache_dir": str(tmp_path / "cache")}
+    misread = engine_for(tmp_path, **options)
+    assert not torch.allclose(loaded_weight(misread), oracle.get_submodule(DOWN).weight.data, atol=1e-3)
+    edit_quantization(tmp_path, lambda config: config.update(meta={"quantizer": ["gptqmodel:2.2.0"]}))
+    assert_weights_equal(engine := engine_for(tmp_path, **options), oracle)
+    assert engine.card.fingerprint != misread.card.fingerprint
+
+
+@pytest.mark.parametrize("change", [{"rotation": "hadamard"}, {"adapter": {"name": "lora", "rank": 8}}], ids=str)
+def test_what_gptqmodel_would_apply_as_it_runs_is_refused(tmp_path, change):
+    edit_json(save_floats(tmp_path) / "config.json", quantization_config=GPTQ | change)
+    with pytest.raises(StartupError, match=f"{next(iter(change))} in quantization_config .* must be absent"):
+        engine_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "group", "named"),
+    [
+        ("gptq_model-4bit-64g.safetensors", 64, None),
+        ("gptq_model-4bit--1g.bin", -1, None),
+        ("vicuna-4bit.no-act.order.safetensors", 64, "vicuna-4bit.no-act.order"),
+    ],
+)
+def test_weights_load_under_the_name_that_autogptq_gives_them(tmp_path, file, group, named):
+    oracle = repack(save_floats(tmp_path), gptq_packer(4, group))
+    settings = {"bits": 4, "group_size": group, "model_file_base_name": named}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    if file.endswith(".bin"):
+        torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / file)
+    (tmp_path / "model.safetensors").rename(tmp_path / ("other" if file.endswith(".bin") else file))
+    assert_weights_equal(engine_for(tmp_path, **FLOATS), oracle)
 
 
 def test_an_order_that_the_config_does_not_announce_works_alone_and_is_refused_on_two_ranks(tmp_path):

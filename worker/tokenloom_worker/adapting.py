@@ -13,6 +13,7 @@ from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.packing import Packing
 from tokenloom_worker.adapters.reading import import_peft
 from tokenloom_worker.adapters.registry import Registry
+from tokenloom_worker.adapters.rescaled import find_rescaling
 from tokenloom_worker.adapters.text import Texts
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.loading import Loaded
@@ -42,7 +43,7 @@ def open_catalog(
         "adapters have %d slots and %s on the device, and %s on the host",
         *(pool.slots, format_size(bounds.device_bytes), format_size(host_bytes)),
     )
-    base, packing = Base(modules, loaded.format), Packing(modules, shares, loaded.dtype)
+    base, packing = Base(modules, loaded.format, find_rescaling(model.source)), Packing(modules, shares, loaded.dtype)
     return Catalog(registry, card, texts, base, packing, bounds)
 
 

@@ -24,6 +24,7 @@ from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TextFiles
+from tokenloom_worker.weights.formats.registry import declares_quantization
 from tokenloom_worker.weights.source import Source
 
 if TYPE_CHECKING:  # transformers takes seconds to import
@@ -90,7 +91,7 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     if family := find_family(config):
         spec, build = describe(config, family)
     else:
-        build = _find_architecture(source, config, options)
+        config, build = _find_architecture(source, config, options)
         spec = build.spec
     _require_plausible(spec)
     context = options.max_model_len or spec.max_positions
@@ -108,7 +109,9 @@ def _find_draft(options: EngineOptions) -> tuple[EngineOptions, Model] | None:
         return None
     own = EngineOptions(options.speculate, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
     try:
-        draft = find_model(own := replace(own, limit_images_per_request=0), Split())
+        draft = find_model(own := replace(own, limit_images_per_request=0, bundled_adapter="ignore"), Split())
+        if own.quantize and declares_quantization(draft.config.values, draft.source):
+            own = replace(own, quantize=None)
     except StartupError as error:
         raise StartupError(f"--speculate is neither ngram, off nor a usable model: {error}") from None
     if draft.adapted or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
@@ -138,13 +141,14 @@ def _tuned(model: Model, options: EngineOptions) -> Model:
     return replace(model, added_tokens=options.max_added_tokens) if named or model.own_adapter else model
 
 
-def _find_architecture(source: Source, config: Config, options: EngineOptions) -> Architecture:
+def _find_architecture(source: Source, config: Config, options: EngineOptions) -> tuple[Config, Architecture]:
     if not importlib.util.find_spec("transformers"):
         raise config.error("model_type", f"one of {', '.join(FAMILIES)}, unless transformers is installed")
-    from tokenloom_worker.models.fallback.architecture import find_architecture
+    from tokenloom_worker.models.fallback.architecture import find_architecture, in_transformers_terms
 
+    config = in_transformers_terms(config)  # and so the fingerprint has what is computed
     architecture = find_architecture(source, config, options)
     if options.pipeline_parallel_size > 1:
         raise architecture.refusal("such a module cannot be split with --pipeline-parallel-size")
     log.info("%s has no family here, so it runs as its transformers module, which is slower", architecture.name)
-    return architecture
+    return config, architecture

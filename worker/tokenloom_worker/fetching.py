@@ -83,7 +83,9 @@ def foresee(
 def _quantization(options: EngineOptions, model: Model, checkpoint: Checkpoint, traits: Traits) -> Quantization:
     build, config = model.build, Settings(model.config.values, "config.json")
     tied = isinstance(build, TensorNames) and build.head.tied
-    quantization = Quantization(options, config, model.source, checkpoint, traits, tied, model.share.shard)
+    quantization = Quantization(
+        options, config, model.source, checkpoint, traits, tied, model.share.shard, options.tensor_parallel_size
+    )
     if not isinstance(build, TensorNames) and (wanted := quantization.wanted()):
         raise build.refusal(f"such a module cannot take {wanted}")
     return quantization

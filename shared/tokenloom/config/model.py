@@ -45,6 +45,12 @@ class ModelOptions(HubOptions):
     trust_remote_code: bool = option(
         False, "Run a checkpoint's own Python code, if no family or transformers class fits."
     )
+    bundled_adapter: str | None = option(
+        None,
+        "If MODEL holds both weights and an adapter: apply it, or ignore it since it is merged already.",
+        one_of("apply", "ignore"),
+        "ACTION",
+    )
     delta_base: str | None = option(
         None, "MODEL holds only weight differences; add them to this base model.", metavar="NAME|FOLDER"
     )

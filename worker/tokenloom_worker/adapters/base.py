@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.folding import pieces
 from tokenloom_worker.adapters.modules import Modules, Shape
+from tokenloom_worker.adapters.rescaled import RescaledBase
 from tokenloom_worker.weights.checkpoint import Checkpoint, read_floats, tied_name
 from tokenloom_worker.weights.formats.coded import CodedFormat
 from tokenloom_worker.weights.formats.restore import input_factor, restore_rows
@@ -30,8 +31,8 @@ def stored_rows(checkpoint: Checkpoint, name: str, shape: Shape, rows: range) ->
 class Base:
     """Any thread may call it. All results are float32."""
 
-    def __init__(self, modules: Modules, format: CodedFormat) -> None:
-        self.modules = modules
+    def __init__(self, modules: Modules, format: CodedFormat, rescaled: RescaledBase | None = None) -> None:
+        self.modules, self.rescaled = modules, rescaled
         self._format, self._checkpoint = format, format.checkpoint
         self._state = self._identity()
         self._stored = {module: stored_name(module, modules, self._checkpoint) for module in modules.by_token}

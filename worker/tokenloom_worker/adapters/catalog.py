@@ -188,6 +188,8 @@ class Catalog:
     def _check(self, tuning: Tuning, added: int) -> None:
         bounds, context = self._bounds, self._card.max_model_len
         rank = max((len(edit.right) for edit in tuning.edits.values() if edit.right is not None), default=0)
+        if self._base.rescaled:
+            self._base.rescaled.check(tuning)
         if rank > bounds.max_rank:
             raise StartupError(f"its rank is {rank}, but --max-lora-rank is {bounds.max_rank}")
         if added > bounds.added_tokens:

@@ -7,13 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.adapters import AdapterOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.base import stored_name, stored_rows
 from tokenloom_worker.adapters.files import TEXT, AdapterFolder, fetch_adapter
 from tokenloom_worker.adapters.folding import Folding, pieces
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.reading import import_peft, read_adapter
+from tokenloom_worker.adapters.rescaled import find_rescaling
 from tokenloom_worker.adapters.text import TextReader, count_tokens
 from tokenloom_worker.adapters.tuning import Edit, Tuning
 from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes
@@ -30,7 +31,7 @@ class Merge:
     has_text: bool  # files of its own, such as a tokenizer
 
 
-def read_merge(options: EngineOptions, modules: Modules, text: TextReader) -> Merge:
+def read_merge(options: AdapterOptions, modules: Modules, text: TextReader) -> Merge:
     assert options.merge_adapter
     import_peft()
     try:
@@ -38,6 +39,8 @@ def read_merge(options: EngineOptions, modules: Modules, text: TextReader) -> Me
         tuning, digest = read_adapter(folder, state := folder.state(), modules)
         if tuning.kind != "lora":
             raise StartupError(f"it is a learned {tuning.kind}, which changes no weight; give it as MODEL or --adapter")
+        if rescaled := find_rescaling(text.source):
+            rescaled.check(tuning)
         size, has_text = tuning.vocab_size or modules.spec.vocab_size, not state.keys().isdisjoint(TEXT)
         if has_text:
             base = text.read()

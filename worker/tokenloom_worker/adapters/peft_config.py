@@ -16,18 +16,24 @@ _KINDS = {
     "PREFIX_TUNING": peft.PrefixTuningConfig,
 }
 _SERVED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "modules_to_save"}
-_SERVED |= {"peft_type", "task_type", "init_lora_weights", "num_virtual_tokens"}
+_SERVED |= {"peft_type", "task_type", "init_lora_weights", "num_virtual_tokens", "base_model_name_or_path"}
 # The tensors' names and shapes show all that these did.
 _IMPLIED = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"}
 _IMPLIED |= {"lora_bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie", "prefix_projection"}
 _IMPLIED |= {"token_dim", "num_layers", "num_attention_heads", "num_transformer_submodules"}
 # These say where it came from, or how it was trained.
-_HISTORY = {"auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "merge_weights"}
+_HISTORY = {"auto_mapping", "peft_version", "revision", "inference_mode", "merge_weights"}
 _HISTORY |= {"lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_weights"}
 _HISTORY |= {"prompt_tuning_init", "prompt_tuning_init_text", "tokenizer_name_or_path", "tokenizer_kwargs"}
 _HISTORY |= {"encoder_reparameterization_type", "encoder_hidden_size", "encoder_num_layers", "encoder_dropout"}
+# These set up the starting values, and init_lora_weights says whether that changed the base.
+_HISTORY |= {"corda_config", "astra_config", "loftq_config", "lora_ga_config"}
+# These only change the backward pass, or add noise while it trains.
+_HISTORY |= {"velora_config", "monteclora_config"}
+# Other trainers add these: learning rates, and the type of the weights.
+_HISTORY |= {"loraplus_lr_ratio", "lorap_lr_ratio", "lorap_emb_lr", "lora_dtype"}
 _TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
-_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
+_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the others change the base's weights too
 
 
 def read_config(given: Config) -> Any:

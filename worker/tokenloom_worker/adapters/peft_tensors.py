@@ -19,13 +19,14 @@ _NAME = re.compile(
     r"(lora_A\.weight|lora_B\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?"
     r"|(?:base_layer\.|modules_to_save\.|original_module\.)?(?:weight|bias))"
 )
+_ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _LISTED = 5
 _MATCH_SECONDS = 1
 
 
 def read_tuning(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
     """`config` is peft's."""
-    rest, spec = dict(tensors), modules.spec
+    rest, spec = {name: each for name, each in tensors.items() if not _ONLY_FOR_TRAINING.search(name)}, modules.spec
     if config.peft_type == "LORA":
         return _read_edits(config, rest, modules)
     if (learned := rest.pop("prompt_embeddings", None)) is None:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,6 +56,7 @@ def read_adapter(folder: AdapterFolder, state: State, modules: Modules) -> tuple
         content = folder.read(file)
         digest = folder.digest([CONFIG, *text], {file: content})
         tuning = read_tuning(config, _sound(parse_tensors(file, content)), modules)
+        tuning = replace(tuning, trained_on=str(config.base_model_name_or_path or ""))
     elif "pre_seq_len" in (settings := Config(read_json(folder.source, "config.json") or {})):
         prefix = _read_prefix(folder, file, settings, modules)
         tuning = Tuning(prefix=prefix, prefix_has_positions=False)

@@ -30,6 +30,7 @@ class Tuning:
     prompt: Tensor | None = None  # [virtual tokens, embedding size]
     prefix: Tensor | None = None  # [virtual tokens, layers, keys and values, KV heads, head size]
     prefix_has_positions: bool = True
+    trained_on: str = ""  # the base that its config names
 
     @property
     def kind(self) -> str:

@@ -45,7 +45,7 @@ LoadingOptions = make_dataclass(
     [
         (each.name, each.type, field(default=each.default, repr=each.repr, metadata=each.metadata))
         for each in fields(EngineOptions)
-        if each.name in (*_AS_FOR_A_WORKER, "dtype", "tokenizer", "chat_template")
+        if each.name in (*_AS_FOR_A_WORKER, "bundled_adapter", "dtype", "tokenizer", "chat_template")
     ],
     frozen=True,
 )

@@ -12,7 +12,7 @@ from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.codes import LARGEST
-from tokenloom_worker.weights.quantization import CACHE_TYPES
+from tokenloom_worker.weights.kv_scales import CACHE_TYPES
 
 _GROUPS = (128, 64, 32)
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.models.parts import Blueprint
-from tokenloom_worker.weights.quantization import StaticSteps
+from tokenloom_worker.weights.kv_scales import StaticKVScales
 
 
-def read_cache_steps(blueprint: Blueprint, stored: StaticSteps) -> dict[int, Tensor]:
+def read_cache_steps(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
     """By layer, as `LayerCache.static_steps`."""
     attention, share, order = blueprint.spec.attention, blueprint.share, blueprint.rotary_order()
     heads = len(share.heads) if stored.per_rank else attention.heads

@@ -1,5 +1,6 @@
 """Typed access to config.json, so that a bad value is reported by its key."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +62,7 @@ class Config:
             raise self.error(key, "a token id")
         return value
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool | None = None) -> bool:
         value = self.values.get(key, default)
         if not isinstance(value, bool):
             raise self.error(key, "true or false")
@@ -85,3 +86,11 @@ class Config:
     def error(self, key: str, expected: str) -> StartupError:
         found = repr(self.values[key]) if key in self.values else "missing"
         return StartupError(f"{key} in {self._file} is {found}; it must be {expected}")
+
+    def unread(self, values: Mapping[str, Any]) -> StartupError:
+        """For keys that would change the answers, and that nothing here follows."""
+        listed = ", ".join(f"{key} to {reprlib.repr(value)}" for key, value in values.items())
+        return StartupError(
+            f"{self._file} sets {listed}, which tokenloom does not implement for this model, so its answers would be "
+            "wrong; if the model was trained without that, remove it from the file"
+        )

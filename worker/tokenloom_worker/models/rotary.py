@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,19 @@ from tokenloom_worker.models.config import MOST, Config
 from tokenloom_worker.models.spec import RotarySpec, Stretch
 
 _TRAINED = "original_max_position_embeddings"
+# The keys that rotary settings may have. Any other would be ignored, and so is refused.
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "max_position_embeddings", _TRAINED}
+_COMMON_KEYS |= {"mrope_section", "mrope_interleaved"}  # they only concern the positions of images
+_OWN_KEYS = {
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "attention_factor", "attn_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow"}
+    | {"truncate", "finetuned"},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+    "proportional": {"factor"},
+}
+_NEUTRAL = {"factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
 _Scaling = Callable[[Tensor, Config], RotarySpec]  # from the plain frequencies and the settings
 
 
@@ -21,7 +35,7 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
     nested = config.section("rope_scaling") or config.section("rope_parameters")
     defaults = {
         "rope_theta": config.section("rope_parameters").get("rope_theta", theta),
-        "rope_type": nested.get("type", "default"),
+        "rope_type": "default",
         _TRAINED: config.values.get("max_position_embeddings"),
     }
     if any(isinstance(value, dict) for value in nested.values()):
@@ -29,10 +43,12 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
             f"config.json has rotary settings for each of {', '.join(nested)}; this family takes one set"
         )
     outer = {_TRAINED: config.values[_TRAINED]} if _TRAINED in config else {}  # the one key that wins from there
-    settings = Config(defaults | config.values | Config(nested).values | outer)
+    settings = Config(defaults | config.values | Config(nested).aliased(rope_type="type").values | outer)
     scaling = _SCALINGS.get(str(settings.values.get("rope_type")))
     if scaling is None:
         raise settings.error("rope_type", f"one of {', '.join(_SCALINGS)}")
+    if unread := unread_rotary_keys({"rope_type": settings.values["rope_type"]} | Config(nested).values):
+        raise config.unread({key: nested[key] for key in unread})
     size = (
         head_size if scaling is _proportional else int(head_size * settings.number("partial_rotary_factor", fraction))
     )
@@ -51,6 +67,26 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
     raise StartupError(
         f"rope_theta {settings.values['rope_theta']} and the scaling {nested} in config.json give no rotation"
     )
+
+
+def unread_rotary_keys(settings: Mapping[str, Any]) -> list[str]:
+    """Those that ask for more than their type of scaling does."""
+    known = _COMMON_KEYS | _OWN_KEYS.get(str(settings.get("rope_type")), set())
+    return [key for key, value in settings.items() if key not in known and value not in (None, _NEUTRAL.get(key))]
+
+
+def yarn_amplitude(settings: Config, factor: float) -> float:
+    """`attention_factor` is the amplitude itself, and `attn_factor` multiplies the usual one."""
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    if "attention_factor" in settings:
+        return settings.number("attention_factor")
+    own, overall = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    if not (own and overall) and (overall or own not in (0, 1)):  # implementations disagree about one alone
+        raise settings.error("mscale" if overall else "mscale_all_dim", "above 0, as the other of the two is")
+    return (gain(own) / gain(overall) if overall else gain(1)) * settings.number("attn_factor", 1)
 
 
 def _listed(frequencies: Tensor) -> tuple[float, ...]:
@@ -83,16 +119,12 @@ def _yarn(plain: Tensor, settings: Config) -> RotarySpec:
     def pair_that_turns(times: float) -> float:
         return size * math.log(trained / (2 * math.pi * times)) / (2 * math.log(theta))
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     low, high = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     stretched = ((torch.arange(len(plain)) - low) / max(high - low, 1e-3)).clamp(0, 1)
-    own, overall = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    amplitude = settings.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
+    amplitude = yarn_amplitude(settings, factor)
     return RotarySpec(_listed(_blend(plain, plain / factor, stretched)), amplitude, reach=int(trained * factor))
 
 

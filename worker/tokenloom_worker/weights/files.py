@@ -1,6 +1,7 @@
 """Finds a model's weight files, and opens safetensors and PyTorch ones alike."""
 
 import contextlib
+import itertools
 import re
 import tempfile
 import zipfile
@@ -35,19 +36,45 @@ class WeightFile(Protocol):
 
 
 def find_weight_files(source: Source, variant: str | None) -> list[WeightFile]:
-    """Safetensors win over PyTorch files, and a single file over shards."""
-    tag, unknown = f".{variant}" if variant else "", None
-    names = [
-        (name, kind) for stem, kind in _NAMES for name in (f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json")
-    ]
-    for name, kind in names:
+    if found := find_first_file(source, variant):
+        name, path = found
+        kind = "safetensors" if ".safetensors" in name else "bin"
+        return [_weight_file(each, kind) for each in (_shards(source, name) if name.endswith(".json") else [path])]
+    raise StartupError(f"{source.name} has no weights: none of {', '.join(_file_names(source, variant))}")
+
+
+def find_first_file(source: Source, variant: str | None) -> tuple[str, Path] | None:
+    """The name and path of the weights, or of their index. Safetensors win, and a single file over shards."""
+    unknown = None
+    for name in _file_names(source, variant):
         try:
             path = source.find(name, essential=True)
         except NotCachedError as error:  # a later form may be
             path, unknown = None, error
         if path:
-            return [_weight_file(each, kind) for each in (_shards(source, name) if name.endswith(".json") else [path])]
-    raise unknown or StartupError(f"{source.name} has no weights: none of {', '.join(name for name, _ in names)}")
+            return name, path
+    if unknown:
+        raise unknown
+    return None
+
+
+def _file_names(source: Source, variant: str | None) -> Iterator[str]:
+    tag = f".{variant}" if variant else ""
+    for stem, kind in itertools.chain(_NAMES, _autogptq_names(source)):
+        yield from (f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json")
+
+
+def _autogptq_names(source: Source) -> Iterator[tuple[str, str]]:
+    """It names the file after its settings, unless it was given a name."""
+    settings = read_json(source, "quantize_config.json")
+    settings = settings or (read_json(source, "config.json") or {}).get("quantization_config")
+    if isinstance(settings, dict) and "bits" in settings:
+        stems = (
+            settings.get("model_file_base_name"),
+            f"gptq_model-{settings['bits']}bit-{settings.get('group_size', -1)}g",
+        )
+        plain = (stem for stem in dict.fromkeys(map(str, filter(None, stems))) if re.fullmatch(r"\w[\w.-]*", stem))
+        yield from itertools.product(plain, ("safetensors", "bin"))
 
 
 def _shards(source: Source, index: str) -> list[Path]:

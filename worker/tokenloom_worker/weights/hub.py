@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import HubOptions
 from tokenloom.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 _BUSY = (429, 500, 502, 503, 504)  # HTTP statuses
+_LONGEST_REASON = 400
 
 
 class NotCachedError(StartupError):
@@ -28,12 +29,12 @@ class HubSettings:
     offline: bool = False
 
     @staticmethod
-    def of(options: EngineOptions) -> "HubSettings":
+    def of(options: HubOptions) -> "HubSettings":
         folder = options.download_dir and os.path.expanduser(options.download_dir)
         return HubSettings(options.revision, folder, options.hub_token, options.offline)
 
     @staticmethod
-    def for_others(options: EngineOptions) -> "HubSettings":
+    def for_others(options: HubOptions) -> "HubSettings":
         """For any repository but MODEL's, which alone has --revision."""
         return replace(HubSettings.of(options), revision=None)
 
@@ -47,6 +48,7 @@ class Hub:
         self._settings = settings
         self._offline = settings.offline or hub.is_offline_mode()
         self._commit: str | None = None  # all files come from this one; None if the hub is out of reach
+        self._outage = ""  # why it is
         cached = any(isinstance(self._cached(mark), str) for mark in marks)
         if self._offline:
             if not cached:
@@ -57,16 +59,18 @@ class Hub:
         except Exception as error:  # the hub client passes on the errors of its HTTP library
             if not cached:
                 raise self._failure(marks[0], error) from None
-            log.warning("using the cached copy of %s, since the hub did not answer for it: %s", name, _reason(error))
+            self._outage = _reason(error)
+            log.warning("using the cached copy of %s, since the hub did not answer for it: %s", name, self._outage)
 
     def find(self, file: str, essential: bool = False) -> Path | None:
         if self._commit is None:
             cached = self._cached(file)
             # Offline, the cache is all there is, and other tools fill it without recording what is absent.
             if cached is None and not self._offline:
-                if essential:
-                    raise NotCachedError(f"the download of {self.name} is incomplete, and the hub is out of reach")
-                log.warning("%s is not in the cache; going on as if %s had none", file, self.name)
+                raise NotCachedError(
+                    f"the download of {self.name} is incomplete, and the hub is out of reach ({self._outage}); "
+                    f"if the model has no {file}, start with --offline"
+                )
             return Path(cached) if isinstance(cached, str) else None
         # A commit never changes, so neither a file nor a recorded absence needs asking for again.
         if (cached := self._cached(file, self._commit)) is not None:
@@ -124,17 +128,23 @@ class Hub:
 
         causes = (error, error.__cause__)
         if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
-            return StartupError(f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or --hub-token")
+            return StartupError(
+                f"{self.name} is gated ({_reason(error)}): accept its terms, then set HF_TOKEN or --hub-token"
+            )
         if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
             return StartupError(f"--revision is {self._settings.revision!r}, which {self.name} does not have")
         if isinstance(error, errors.RemoteEntryNotFoundError):
             return StartupError(f"{self.name} has no {file}")
-        if self._commit is None and _status(error) in (401, 403, 404):
+        unknown = _status(error) == 404 or any(isinstance(cause, errors.RepositoryNotFoundError) for cause in causes)
+        if self._commit is None and unknown:
             return StartupError(
-                f"model {self.name!r} is not a folder, and the hub has no such model (HTTP {_status(error)}); "
+                f"model {self.name!r} is not a folder, and the hub has no such model ({_reason(error)}); "
                 "check the name, or set HF_TOKEN if it is private; `tokenloom models` lists the presets"
             )
-        return StartupError(f"cannot download {file} of {self.name}: {_reason(error)}")
+        hint = "; check that the token in HF_TOKEN or --hub-token is valid, and may read it"
+        return StartupError(
+            f"cannot download {file} of {self.name}: {_reason(error)}{hint * (_status(error) in (401, 403))}"
+        )
 
 
 def _status(error: BaseException) -> int | None:
@@ -143,4 +153,9 @@ def _status(error: BaseException) -> int | None:
 
 
 def _reason(error: BaseException) -> str:
+    """In one line, and in the hub's own words if it gave any."""
+    if status := _status(error):
+        said = getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None) or ""
+        words = " ".join("".join(each if each.isprintable() else " " for each in said).split())
+        return f"HTTP {status}: {words[:_LONGEST_REASON]}" if words else f"HTTP {status}"
     return str(error.__cause__ or error).strip().partition("\n")[0]

@@ -20,7 +20,7 @@ class Source(Protocol):
     def find(self, file: str, essential: bool = False) -> Path | None:
         """The file on this machine, or None if the model has no such file.
 
-        Where that cannot be found out, an `essential` file is an error and any other a warning.
+        It raises where that cannot be found out. With --subfolder, an `essential` file is not looked for above it.
         """
 
 

@@ -1,7 +1,6 @@
 """A checkpoint in files, read one tensor at a time."""
 
 import math
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.weights.checkpoint import Outline, Region, Shapes
 from tokenloom_worker.weights.files import WeightFile
+from tokenloom_worker.weights.leftovers import is_harmless
 
 _LISTED_PROBLEMS = 20
 
@@ -63,14 +63,9 @@ class StoredCheckpoint:
                 problems.append(f"{entry.name} is {list(entry.outline.shape)}, not {list(shape)}")
             elif entry.outline.dtype != dtype if dtype else not entry.outline.is_float:
                 problems.append(f"{entry.name} is {entry.outline.dtype}, not {dtype or 'a 16- or 32-bit float'}")
-        # Saved masks, rotary tables and extra heads are skipped. Skipping a bias or a layer would change the model.
-        modules = {name.rpartition(".")[0] for name in shapes}
-        extra = (name for name in self._entries if name not in shapes)
-        problems += [
-            f"{self._entries[name].name} has no place"
-            for name in extra
-            if name.removesuffix(".bias") in modules or is_layer_weight(name)
-        ]
+        quantized = {name.rpartition(".")[0] for name, wanted in shapes.items() if isinstance(wanted, Outline)}
+        unused = (name for name in self._entries if name not in shapes and not is_harmless(name, quantized))
+        problems += [f"{self._entries[name].name} has no place" for name in unused]
         refuse_weights(self._name, problems)
 
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
@@ -80,10 +75,6 @@ class StoredCheckpoint:
         for region, tensor in zip(regions, tensors, strict=True):
             self.checksums[f"{name}{region}"] = checksum(tensor)
         return tensors
-
-
-def is_layer_weight(name: str) -> bool:
-    return bool(re.search(r"\.\d+\..*\.weight$", name))
 
 
 def checksum(tensor: Tensor) -> int:

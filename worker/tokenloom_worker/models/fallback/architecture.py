@@ -1,23 +1,29 @@
 """Finds an architecture's transformers class, and refuses from its config what paged attention cannot serve."""
 
+import inspect
 import json
 import logging
+import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 import transformers
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import ModelOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.rotary import unread_rotary_keys, yarn_amplitude
 from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec
+from tokenloom_worker.models.unread_keys import exact_positions, refuse_unread_keys
 from tokenloom_worker.weights.source import Source
 
 log = logging.getLogger(__name__)
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+# By code that all modules share.
+_READ_FOR_ALL = ("rope_scaling", "rope_parameters", "partial_rotary_factor", "layer_types")
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ def _refusal(name: str, reason: str) -> StartupError:
     return StartupError(f"model_type {name!r} has no family here, and cannot run as a transformers module: {reason}")
 
 
-def find_architecture(source: Source, given: Config, options: EngineOptions) -> Architecture:
+def find_architecture(source: Source, given: Config, options: ModelOptions) -> Architecture:
     name = given.values["model_type"]
     try:
         config, module_class = _classes(source, given, options.trust_remote_code)
@@ -52,7 +58,40 @@ def find_architecture(source: Source, given: Config, options: EngineOptions) -> 
         raise _refusal(name, "it has latent attention")
     if not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in _files(module_class)):
         raise _refusal(name, f"{module_class.__name__} has no standard attention that ours could stand in for")
-    return Architecture(name, config, module_class, _read_spec(name, text, module_class))
+    own = given.within("text_config") if "text_config" in given else given
+    _require_read(own, text, module_class)
+    spec = _read_spec(name, text, module_class)
+    spec = replace(spec, max_positions=exact_positions(own, spec.max_positions))
+    return Architecture(name, config, module_class, spec)
+
+
+def in_transformers_terms(config: Config) -> Config:
+    """transformers ignores YaRN's attn_factor, so it is given the amplitude that results."""
+
+    def restated(values: dict[str, Any]) -> dict[str, Any]:
+        values = {key: restated(each) if isinstance(each, dict) else each for key, each in values.items()}
+        settings = Config(values).aliased(rope_type="type")
+        if settings.values.get("rope_type") != "yarn" or settings.number("attn_factor", 1) == 1:
+            return values
+        return values | {"attention_factor": yarn_amplitude(settings, settings.number("factor"))}
+
+    return Config(restated(dict.fromkeys(config.nulls) | config.values))
+
+
+def _require_read(given: Config, text: Any, module_class: type) -> None:
+    """A key counts as read if the code of the module or of its config spells it."""
+    files = {*_files(module_class), sys.modules[type(text).__module__]}
+    words = {*_READ_FOR_ALL, *(word for file in files for word in re.findall(r"\w+", inspect.getsource(file)))}
+    refuse_unread_keys(given, words.__contains__)
+    for settings in _rotary_settings(text):
+        if unread := {key: settings[key] for key in unread_rotary_keys(settings) if key not in words}:
+            raise given.unread(unread)
+
+
+def _rotary_settings(text: Any) -> list[dict[str, Any]]:
+    """One set, or one for each type of layer."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
 
 
 def _classes(source: Source, given: Config, trusted: bool) -> tuple[Any, Any]:
@@ -97,9 +136,9 @@ def _read_spec(name: str, text: Any, module_class: type) -> ModelSpec:
     keys = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
     config = Config({key: getattr(text, key, None) for key in (*keys, "max_position_embeddings")})
     hidden, heads, layers = (config.count(key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    positions, rope = config.count("max_position_embeddings", 2048), getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        positions = rope["original_max_position_embeddings"]
+    positions = config.count("max_position_embeddings", 2048)
+    for rope in (each for each in _rotary_settings(text) if each.get("rope_type") == "longrope"):
+        positions = min(positions, rope["original_max_position_embeddings"])
         log.warning(
             "past %d positions %s would rotate a batch by its longest request, so that is the limit", positions, name
         )

@@ -19,7 +19,8 @@ from tokenloom_worker.models.fallback.sharding import shard
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.ops.interface import Device, ForwardBatch, Sequences
 from tokenloom_worker.parallel.peers import Peers
-from tokenloom_worker.weights.stored import checksum, is_layer_weight, refuse_weights
+from tokenloom_worker.weights.leftovers import is_harmless
+from tokenloom_worker.weights.stored import checksum, refuse_weights
 
 _TRIAL_TOKENS = 12
 
@@ -76,7 +77,7 @@ def read_module(architecture: Architecture, paths: Sequence[Path], variant: str 
     problems += [
         f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in sorted(report["mismatched_keys"])
     ]
-    problems += [f"{name} has no place" for name in sorted(report["unexpected_keys"]) if is_layer_weight(name)]
+    problems += [f"{name} has no place" for name in sorted(report["unexpected_keys"]) if not is_harmless(name)]
     refuse_weights(str(paths[0].parent), problems)
     return module.eval().requires_grad_(False)
 

@@ -25,6 +25,7 @@ from tokenloom_worker.models.families import (
     vision_language,
 )
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.models.unread_keys import exact_positions, refuse_unread_keys
 
 Family = Callable[[Config], tuple[ModelSpec, TensorNames]]
 
@@ -85,4 +86,18 @@ def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, T
             f"config.json has {spec.attention.heads} attention heads, "
             f"which its {spec.attention.kv_heads} KV heads do not divide"
         )
-    return replace(spec, max_positions=max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)), names
+    text = config.within("text_config") if "text_config" in config else config
+    refuse_unread_keys(text, lambda key: _reads(family, config, key))
+    positions = max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)
+    return replace(spec, max_positions=exact_positions(text, positions)), names
+
+
+def _reads(family: Family, config: Config, key: str) -> bool:
+    """Whether the family notices nonsense in the key's place. So no family has to list its keys."""
+    nonsense: dict[str, object] = {key: "nonsense"}
+    if "text_config" in config:
+        nonsense = {"text_config": config.section("text_config") | nonsense}
+    try:
+        return family(Config(dict.fromkeys(config.nulls) | config.values | nonsense)) != family(config)
+    except Exception:
+        return True

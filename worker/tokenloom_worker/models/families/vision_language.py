@@ -22,6 +22,7 @@ _PREFIXES = {
     "model.language_model.": "model.",  # the same, as transformers holds it in memory
     "model.text_model.": "model.",  # Idefics3
     "lm_head.": "lm_head.",
+    "score.": "score.",  # a classifier's head, which must not go unnoticed
 }
 
 

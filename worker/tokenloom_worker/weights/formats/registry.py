@@ -1,0 +1,60 @@
+"""The quantized formats, and how a checkpoint says which of them it is in."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenloom_worker.weights.formats.awq import Awq
+from tokenloom_worker.weights.formats.bitsandbytes import Bitsandbytes
+from tokenloom_worker.weights.formats.chatglm import ChatGlm
+from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
+from tokenloom_worker.weights.formats.gptq import gptq, moss
+from tokenloom_worker.weights.formats.storage import Scheme, Settings
+from tokenloom_worker.weights.source import Source, read_json
+
+METHODS: dict[str, Callable[[Settings], Scheme]] = {
+    "awq": Awq,
+    "bitsandbytes": Bitsandbytes,
+    "compressed-tensors": CompressedTensors,
+    "gptq": gptq,
+}
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # from before config.json had the section
+_PADDLE_TYPES = ("", "a8w8", "a8w8c8")
+
+
+def find_scheme(config: Settings, source: Source | None) -> Scheme | None:
+    """None for floats, and for PaddleNLP's. With a `source`, a format's own config file counts too."""
+    section = quantization_section(config)
+    if section.values and not _is_paddles(section):
+        early = "bitsandbytes" if section.values.keys() & {"load_in_8bit", "load_in_4bit"} else None
+        return METHODS[section.choice("quant_method", list(METHODS), early)](section)
+    if config.get("quantization_bit"):
+        return ChatGlm(config)
+    if config.get("wbits", 32) not in (0, 16, 32):
+        return moss(config)
+    for file, method in _OWN_FILES.items():
+        if source and (values := read_json(source, file)):
+            return METHODS[method](Settings(values, file))
+    return None
+
+
+def paddle_type(config: Settings) -> str:
+    """Empty unless PaddleNLP has quantized it."""
+    if not _is_paddles(section := quantization_section(config)):
+        return ""
+    return section.choice("quant_type" if section.get("quant_type") else "weight_quantize_algo", _PADDLE_TYPES, "")
+
+
+def declares_quantization(config: Mapping[str, Any], source: Source) -> bool:
+    settings = Settings(config, "config.json")
+    return bool(find_scheme(settings, source) or paddle_type(settings))
+
+
+def quantization_section(config: Settings) -> Settings:
+    older = config.get("compression_config") and not config.get("quantization_config")
+    return config.section("compression_config" if older else "quantization_config")
+
+
+def _is_paddles(section: Settings) -> bool:
+    """It has this section whether or not it is quantized."""
+    keys = section.values.keys()
+    return "quant_method" not in keys and bool(keys & {"quant_type", "weight_quantize_algo"})
