@@ -92,7 +92,8 @@ def _message(message: object, place: str) -> Message:
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     texts = (part.get("text", "") if isinstance(part, dict) else part for part in parts)
-    return Message(message["role"], "".join(_text(text, f"a content at {place}") for text in texts))
+    name = _text(message.get("name") or "", f"a message's name at {place}")
+    return Message(message["role"], "".join(_text(text, f"a content at {place}") for text in texts), name=name)
 
 
 def _text(value: object, what: str) -> str:

@@ -10,6 +10,7 @@ from tests.support.engines import random_tokens
 from tests.support.http import call, events, read_reply, sdk, send_raw
 from tests.support.servers import ENDLESS, eventually
 from tests.support.tokenizers import BOS, EOS, byte_level
+from tokenloom.errors import ContextLengthExceededError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
 
@@ -127,6 +128,57 @@ def test_nulls_neutral_values_and_unknown_fields_change_nothing(served):
     assert first["usage"]["completion_tokens"] == 16
 
 
+def completion(served, **body):
+    return call(served, "/v1/completions", {"prompt": "Hi", "ignore_eos": True, **body}).json
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"n_predict": 3}, {"max_tokens": 3}),
+        ({"max_new_tokens": 20, "max_tokens": 20}, {"max_tokens": 20}),
+        ({"repeat_penalty": 50}, {"repetition_penalty": 50}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"top_p": 0}, {"temperature": 0}),
+    ],
+)
+def test_a_setting_counts_under_another_servers_name(served, theirs, ours):
+    first, second, plain = (completion(served, seed=1, **each)["choices"] for each in (theirs, ours, {}))
+    assert first == second != plain
+
+
+def test_minus_one_is_a_random_seed_and_no_limit_on_length(served):
+    assert len({completion(served, seed=-1, max_tokens=1)["seed"] for _ in range(3)} - {-1}) == 3
+    assert completion(served, n_predict=-1, regex="a{30}")["choices"][0]["text"] == "a" * 30
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"prompt": [5] * 65_536}, "prompt"),
+        ({"prompt": "x" * 100_000}, "prompt"),
+        ({"messages": [{"role": "user", "content": "x" * 2_000_000}]}, "messages"),
+        ({"messages": HELLO, "max_completion_tokens": 65_530}, "max_completion_tokens"),
+    ],
+)
+def test_a_full_context_has_the_code_and_the_words_that_clients_look_for(served, body, param):
+    reply = call(served, "/v1/chat/completions" if "messages" in body else "/v1/completions", body)
+    error = reply.json["error"]
+    assert (reply.status, error["code"], error["param"]) == (400, "context_length_exceeded", param)
+    assert "This model's maximum context length is 65536 tokens" in error["message"]
+
+
+def test_a_grpc_client_gets_an_errors_kind_and_field_too(served):
+    with pytest.raises(ContextLengthExceededError) as raised:
+        served.client.generate("Hi", max_tokens=65_536)
+    assert raised.value.param == "max_tokens"
+
+
+def test_an_unknown_model_is_a_fields_fault_and_an_unknown_path_is_not(served):
+    assert call(served, "/v1/nothing", {}).json["error"]["param"] is None
+    assert completion(served, model="other")["error"]["param"] == "model"
+
+
 def test_other_servers_spellings_of_a_constraint_or_a_length_are_honoured(served):
     def text(**body):
         return call(served, "/v1/completions", {"prompt": "Hi", "max_completion_tokens": 40, **body}).json["choices"][
@@ -161,10 +213,26 @@ def image(url):
         ({"prompt": "a", "max_tokens": "many"}, "max_tokens", "Expected `int | null`"),
         ({"prompt": "a", "priority": 2**31}, "priority", "2147483647"),
         ({"prompt": "a", "suffix": "b"}, "suffix", "cannot honour"),
+        ({"prompt": "a", "max_completion_tokens": 0}, "max_completion_tokens", "must be at least 1"),
+        ({"prompt": "a", "repeat_penalty": 0}, "repeat_penalty", "must be at least 0.01"),
+        ({"prompt": "a", "repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "cannot honour"),
+        ({"prompt": "a", "n_predict": "many"}, "n_predict", "Expected `int | null`"),
+        ({"prompt": "a", "max_tokens": 3, "n_predict": 4}, "n_predict", "n_predict and max_tokens differ"),
+        ({"prompt": "a", "temprature": 0}, "temprature", "did you mean temperature?"),
+        ({"prompt": "a", "topP": 0.5}, "topP", "did you mean top_p?"),
+        ({"prompt": "a", "messages": HELLO}, "prompt", "cannot honour"),
+        ({"messages": HELLO, "system": "Be brief."}, "system", "cannot honour"),
+        ({"messages": HELLO, "options": {"num_predict": 3}}, "options", "cannot honour"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "letters, digits"),
+        (
+            {"prompt": "a", "response_format": {"type": "json_object", "schema": {"type": 1}}},
+            "response_format",
+            "#/type",
+        ),
         ({"prompt": "a", "best_of": 3}, "best_of", "does not rank"),
         ({"prompt": ["a", [5]]}, "prompt", "mixed"),
         ({"prompt": []}, "prompt", "empty"),
-        ({"prompt": [[5], [300]]}, "prompt_token_ids", "from 0 to 299"),
+        ({"prompt": [[5], [300]]}, "prompt", "from 0 to 299"),
         ({"prompt": ["a"] * 17, "n": 128}, "prompt", "at most 2048 choices"),
         ({"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, None, "more than 2097152"),
         ({"prompt": "a", "stop": [""] * 530_000}, None, "1048576 opening brackets and quotes"),

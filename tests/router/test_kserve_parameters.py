@@ -20,6 +20,7 @@ SCHEMA = {"type": "integer"}
         ),
         ({"ignore_eos": "True", "n": 2.0}, {"ignore_eos": True, "n": 2}),
         ({"top_k": -1, "seed": -1, "stop": None, "best_of": 1, "skip_special_tokens": "true"}, {"top_k": 0}),
+        ({"repeat_penalty": "1.5", "stop_sequences": ["a"]}, {"repetition_penalty": 1.5, "stop": ["a"]}),
         ({"stop": "12"}, {"stop": ["12"]}),
         ({"stop": '["a", "b"]', "stop_token_ids": ["4"]}, {"stop": ["a", "b"], "stop_token_ids": [4]}),
         ({"logit_bias": {"5": -100}, "lora_name": "poet"}, {"logit_bias": {5: -100.0}, "adapter": "poet"}),
@@ -32,6 +33,11 @@ SCHEMA = {"type": "integer"}
 def test_each_spelling_gives_its_fields(given, fields):
     default = {} if "max_tokens" in given else {"default_max_tokens": 16}  # which the context may lower
     assert read_parameters(given) == read_parameters(json.dumps(given)) == default | fields
+
+
+def test_the_map_of_parameters_counts_beside_sampling_parameters():
+    beside = {"temperature": 0.5, "max_tokens": 9, "trace": "a"}
+    assert read_parameters('{"max_tokens": 3}', beside) == {"temperature": 0.5, "max_tokens": 3}
 
 
 def test_a_max_tokens_of_null_lifts_the_default():

@@ -46,6 +46,29 @@ def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("record", "settings"),
+    [
+        ({"n": 2, "min_p": 0.1, "logit_bias": {"5": -3}}, {"n": 2, "min_p": 0.1, "logit_bias": {5: -3}}),
+        ({"max_new_tokens": 7, "repeat_penalty": 1.2}, {"max_tokens": 7, "repetition_penalty": 1.2}),
+        ({"max_completion_tokens": 7, "do_sample": False}, {"max_tokens": 7, "temperature": 0}),
+        ({"seed": -1, "n_predict": "-1"}, {"seed": None, "max_tokens": None}),
+        ({"seed": 1234567890123456789}, {"seed": 1234567890123456789}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": '{"type": "object"}'}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}, {"json_schema": "{}"}),
+        ({"response_format": {"type": "text"}, "reasoning": "A column.", "completion_tokens": 3, "num_beams": 1}, {}),
+    ],
+)
+def test_a_setting_counts_under_any_of_its_usual_names(tmp_path, record, settings):
+    assert read(tmp_path / "a.jsonl", json.dumps({"prompt": "a", **record}))[0].settings == settings
+
+
+@pytest.mark.parametrize("asked", [{"prompt": "Hi"}, {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}])
+def test_system_opens_a_conversation(tmp_path, asked):
+    [entry] = read(tmp_path / "a.jsonl", json.dumps({"system": "Be brief.", **asked}))
+    assert (entry.content, entry.settings) == ((Message("system", "Be brief."), Message("user", "Hi")), {})
+
+
+@pytest.mark.parametrize(
     ("name", "content", "error"),
     [
         ("a.txt", "\r\n \r\n", "holds no prompt"),
@@ -53,6 +76,13 @@ def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_p
         ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 of .* keys are 'question'"),
         ("a.jsonl", '{"prompt": "a", "max_tokens": "many"}', "max_tokens at line 1 of .* wrong type"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "tools or images"),
+        ("a.jsonl", '{"prompt": "a", "tools": [{}]}', "tools or images"),
+        ("a.jsonl", '{"prompt": "a", "logprobs": true}', "line 1 of .*, logprobs is set"),
+        ("a.jsonl", '{"prompt": "a", "maxTokens": 5}', "did you mean max_tokens"),
+        ("a.jsonl", '{"prompt": "a", "seed": 1.2345678901234568e18}', "seed at line 1"),
+        ("a.jsonl", '{"prompt": "a", "text": "b"}', "both text and prompt"),
+        ("a.jsonl", '{"prompt": "a", "response_format": "json"}', "response_format at line 1"),
+        ("a.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "another system message"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],

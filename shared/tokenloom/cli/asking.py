@@ -22,6 +22,10 @@ _count = integer(0, 2**31 - 1)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
+def _seed(text: str) -> int | None:
+    return None if text == "-1" else integer(-(2**63), 2**63 - 1)(text)
+
+
 @dataclass(frozen=True)
 class Settings:
     model: str | None = option(None, "The model to ask. Needed only if the router has several.", metavar="NAME")
@@ -34,7 +38,7 @@ class Settings:
     )
     top_p: float | None = option(None, "Draw from the likeliest tokens, up to this total probability.", number, "P")
     top_k: int | None = option(None, "Draw from this many of the likeliest tokens.", _count, "K")
-    seed: int | None = option(None, "The same seed gives the same answer.", integer(-(2**63), 2**63 - 1), "N")
+    seed: int | None = option(None, "The same seed gives the same answer. Unset, or -1: a random one.", _seed, "N")
     stop: tuple[str, ...] = option((), "End the answer before this text. May be repeated.", metavar="TEXT")
 
 

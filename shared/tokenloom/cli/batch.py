@@ -85,10 +85,13 @@ async def _answer(client: AsyncClient, options: dict[str, Any]) -> Row:
             if not isinstance(error, ResourceExhaustedError) or not error.retry_after:
                 return {"error": str(error)}
             await asyncio.sleep(error.retry_after)
-    [choice] = response.choices
+    choices = [
+        {"answer": each.text, "finish_reason": FinishReason(each.finish_reason).name.lower()}
+        for each in response.choices
+    ]
     return {
-        "answer": choice.text,
-        "finish_reason": FinishReason(choice.finish_reason).name.lower(),
+        **choices[0],
+        **({"choices": choices} if len(choices) > 1 else {}),
         "prompt_tokens": response.usage.prompt_tokens,
         "completion_tokens": response.usage.completion_tokens,
         "seed": response.seed,

@@ -99,7 +99,7 @@ def _read(message: pb.ModelInferRequest, can_stream: bool) -> _Asked:
 
     parameters = _parameters(message)
     timeout = read_timeout(parameters.pop("timeout", 0))
-    fields = read_parameters(inputs.get("sampling_parameters") or parameters)
+    fields = read_parameters(inputs.get("sampling_parameters") or parameters, parameters)
     if "priority" in parameters:
         fields["priority"] = read_parameters({"priority": parameters["priority"]}).get("priority", 0)
     extras = [name for name in tensors.EXTRA_OUTPUTS if inputs.get(f"return_{name}")]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from tokenloom.dialects import ALIASES, UNSUPPORTED
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom_router.grammars import regex_for_any_of
 from tokenloom_router.validate import MAX_LISTED_TOKENS
@@ -115,6 +116,7 @@ _PARAMETERS: _Readers = {
     "lora_name": ("adapter", _text),
     "priority": ("priority", _integer),
 }
+_PARAMETERS = {**_PARAMETERS, **{alias: _PARAMETERS[name] for alias, name in ALIASES.items()}}
 _CONSTRAINT_GROUPS = ("structured_outputs", "guided_decoding")
 # Taken only at the value at which they do nothing.
 _NEUTRAL: Mapping[str, tuple[Callable[[Any], Any], Any]] = {
@@ -126,9 +128,14 @@ _NEUTRAL: Mapping[str, tuple[Callable[[Any], Any], Any]] = {
 }
 
 
-def read_parameters(given: str | Mapping[str, Any]) -> dict[str, Any]:
-    """A `max_tokens` of null means up to the context's end. Any other null is as if it were left out."""
-    parameters = _read("sampling_parameters", _object, given)
+def read_parameters(given: str | Mapping[str, Any], beside: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A `max_tokens` of null means up to the context's end. Any other null is as if it were left out.
+
+    `beside` is the request's own map of parameters. Those of ours in it count too, unless `given` has them.
+    """
+    ours = {*_PARAMETERS, *_NEUTRAL, *_CONSTRAINT_GROUPS, *UNSUPPORTED}
+    parameters = {name: value for name, value in (beside or {}).items() if name in ours}
+    parameters |= _read("sampling_parameters", _object, given)
     fields: dict[str, Any] = {} if "max_tokens" in parameters else {"default_max_tokens": _DEFAULT_MAX_TOKENS}
     sources: dict[str, str] = {}
 

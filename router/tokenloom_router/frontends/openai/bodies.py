@@ -7,24 +7,21 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenloom import dialects
 from tokenloom.errors import InvalidArgumentError
 
 _MAX_MARKS = 1 << 20  # brackets and quotes. A short list or string is 20 times as large in memory as in a body.
-# Fields of OpenAI's and of other servers' that would change the answer, each with the values that change nothing.
+# Fields that would change the answer, each with the values that change nothing. A route that has one takes it.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(("audio", "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens", "web_search_options"), ()),
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "logits_processors"), ([],)),
-    **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
-    **dict.fromkeys(("chat_template", "structural_tag", "suffix"), ("",)),
-    **dict.fromkeys(("continue_final_message", "include_stop_str_in_output", "use_beam_search"), (False,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
-    **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
-    **dict.fromkeys(("dry_multiplier", "mirostat", "no_repeat_ngram_size", "top_a", "xtc_probability"), (0,)),
-    **dict.fromkeys(("ebnf", "guided_decoding", "lora_name", "lora_path"), ("", {})),
-    "tools": ([],),
-    "function_call": ("none",),
+    **dialects.UNSUPPORTED,
+    **dict.fromkeys(("audio", "prompt_logprobs", "reasoning", "thinking", "think", "enable_thinking"), ()),
+    **dict.fromkeys(("documents", "functions", "tools", "messages", "images", "image_data", "prompt_token_ids"), ([],)),
+    **dict.fromkeys(("prompt", "suffix", "system", "system_prompt", "instructions", "template", "format"), ("",)),
+    **dict.fromkeys(("options", "parameters"), ({},)),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
+    "raw": (False,),
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
     "verbosity": ("medium",),
 }
 _PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
@@ -63,6 +60,8 @@ class Turn(Struct):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+    prefix: Literal[False] | None = None  # this and the next ask to continue the message
+    partial: Literal[False] | None = None
     images: Annotated[list[Any], Meta(max_length=0)] | None = None  # they are parts of the content here
 
 
@@ -71,11 +70,14 @@ class Function(Struct):
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    input_schema: None = None  # Anthropic's name for the parameters
 
 
 class Offer(Struct):
     function: Function
     type: Literal["function"] = "function"
+    parameters: None = None  # these two belong in `function`
+    strict: Literal[False] | None = None
 
 
 class NamedSchema(Struct):
@@ -179,19 +181,19 @@ class Detokenize(Addressed, kw_only=True):
 Body = TypeVar("Body", bound=Struct)
 
 
-def parse(data: bytes, kind: type[Body]) -> Body:
+def parse(data: bytes, kind: type[Body]) -> tuple[Body, Mapping[str, str]]:
+    """The body, and the name under which the client sent each of its fields."""
     if len(data) > _MAX_MARKS and sum(map(data.count, b'[{"')) - data.count(b'\\"') > _MAX_MARKS:
         raise InvalidArgumentError(f"the body has more than {_MAX_MARKS} opening brackets and quotes; split it")
     try:
-        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidArgumentError(f"the body is not a JSON object: {error}") from None
     given = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(given.keys() & _UNSUPPORTED.keys()):
-        if name not in kind.__struct_fields__ and given[name] not in _UNSUPPORTED[name]:
-            raise InvalidArgumentError(f"{name} is set, and this server cannot honour it; leave it out", param=name)
+    given, spellings = dialects.translate(given, frozenset(kind.__struct_fields__), _UNSUPPORTED)
     try:
-        return msgspec.convert(given, kind, strict=False)
+        return msgspec.convert(given, kind, strict=False), spellings
     except msgspec.ValidationError as error:
         problem, field = place.groups() if (place := _PLACE.fullmatch(str(error))) else (str(error), None)
+        field = spellings.get(field or "", field)
         raise InvalidArgumentError(f"{field or 'the body'} is not valid: {problem[:200]}", param=field) from None

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl
 
 from tokenloom.errors import NotFoundError, quote
 from tokenloom_router.frontends.http.app import Route
 from tokenloom_router.frontends.http.exchange import Exchange
-from tokenloom_router.frontends.openai import bodies, requests
+from tokenloom_router.frontends.openai import bodies, params, requests
 from tokenloom_router.frontends.openai.reply import Reply
 from tokenloom_router.pipeline import Pipeline
 
@@ -29,15 +30,19 @@ class OpenAiRoutes:
 
     async def _completions(self, exchange: Exchange) -> None:
         with self._pipeline.reading(exchange.caller):
-            body = bodies.parse(await exchange.body(), bodies.Completion)
+            body, spellings = bodies.parse(await exchange.body(), bodies.Completion)
             translated = requests.completions(body)
-        await Reply(self._pipeline, exchange, body, translated).send()
+            if "max_tokens" in spellings:  # even a -1 replaces OpenAI's default
+                translated = [replace(each, default_max_tokens=None) for each in translated]
+        with params.as_sent(spellings):
+            await Reply(self._pipeline, exchange, body, translated).send()
 
     async def _chat(self, exchange: Exchange) -> None:
         with self._pipeline.reading(exchange.caller):
-            body = bodies.parse(await exchange.body(), bodies.Chat)
+            body, spellings = bodies.parse(await exchange.body(), bodies.Chat)
             translated = requests.chat(body)
-        await Reply(self._pipeline, exchange, body, [translated]).send()
+        with params.as_sent(spellings):
+            await Reply(self._pipeline, exchange, body, [translated]).send()
 
     async def _models(self, exchange: Exchange) -> None:
         entries: dict[str, dict[str, Any]] = {}
@@ -84,4 +89,4 @@ class OpenAiRoutes:
 
     async def _body(self, exchange: Exchange, kind: type[bodies.Body]) -> bodies.Body:
         with self._pipeline.reading(exchange.caller):
-            return bodies.parse(await exchange.body(), kind)
+            return bodies.parse(await exchange.body(), kind)[0]
