@@ -24,6 +24,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.last_token_time: float | None = None
         self._sampling = request.sampling
+        self._constrained = bool(request.grammar)
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt)
         self._scanner = StopScanner(stops)
         self._calls = calls and CallParser(calls, index)
@@ -74,6 +75,8 @@ class Choice:
             self.finish_reason = FinishReason.STOP
 
     def _scan(self, piece: str) -> None:
-        self._text.append(self._scanner.push(piece, armed=len(self.token_ids) > self._sampling.min_tokens))
+        protected = self._constrained and self._calls and self._calls.in_arguments  # a cut would break their schema
+        armed = len(self.token_ids) > self._sampling.min_tokens and not protected
+        self._text.append(self._scanner.push(piece, armed))
         if self._scanner.matched:
             self.finish_reason = FinishReason.STOP

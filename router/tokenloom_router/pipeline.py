@@ -169,17 +169,16 @@ class Pipeline:
         sampling = validate.resolve_sampling(request, prompt, model.card)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
         grammar, calls, constraint = "", None, validate.constraint_of(request)
-        # Beside a strict tool the answer may still be any text, which the chat format's stop strings must end.
+        # Beside a strict tool the answer may still be any text, which stop strings must end.
         free_text = not (constraint or is_forced(request))
         if tools:
             form, names = model.text.tools.form, {tool.name for tool in tools}
-            lark = await asyncio.to_thread(call_grammar, request, form)
-            constraint = ("tools", lark) if lark else None
+            constraint = await asyncio.to_thread(call_grammar, request, form)
             salt = f"{sampling.seed} {hash(tuple(prompt))}"
             calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt, is_forced(request))
         if constraint:
-            sampling = validate.constrain_sampling(constraint[0], request, sampling, model.card, model.text)
-            grammar, stops = await self._grammars.compile(*constraint), stops if free_text else ()
+            sampling = validate.constrain_sampling(constraint.field, request, sampling, model.card, model.text)
+            grammar, _ = await self._grammars.compile(constraint)
         tokens = TokenRequest(
             prompt,
             sampling,
@@ -193,7 +192,12 @@ class Pipeline:
             tenant_weight=record.tenant.weight,
         )
         return Prepared(
-            model, tokens, stops, self._metrics.of(record.model), calls, constraint[0] if constraint else ""
+            model,
+            tokens,
+            stops if free_text else (),
+            self._metrics.of(record.model),
+            calls,
+            constraint.field if constraint else "",
         )
 
     def _salt(self, tenant: Tenant, given: str) -> str:

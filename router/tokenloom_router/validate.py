@@ -9,6 +9,7 @@ from typing import Any
 from tokenloom.errors import InvalidArgumentError, context_exceeded, quote
 from tokenloom.request import Message, Request, Tool
 from tokenloom.tokens import ModelCard, Sampling
+from tokenloom_router.text.grammars.constraint import Constraint
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_router.text.tools import checks
 
@@ -93,9 +94,9 @@ def check_request(request: Request) -> None:
         _check_messages(request.messages)
 
 
-def constraint_of(request: Request) -> tuple[str, str] | None:
-    """The field that constrains a checked request's answer, and its text."""
-    return next(((field, text) for field in _CONSTRAINTS if (text := getattr(request, field))), None)
+def constraint_of(request: Request) -> Constraint | None:
+    """What constrains a checked request's answer, apart from its tools."""
+    return next((Constraint.of(field, text) for field in _CONSTRAINTS if (text := getattr(request, field))), None)
 
 
 def constrain_sampling(field: str, request: Request, sampling: Sampling, card: ModelCard, text: ModelText) -> Sampling:
@@ -103,7 +104,7 @@ def constrain_sampling(field: str, request: Request, sampling: Sampling, card: M
     tokenizer = text.need_tokenizer(field)
     if not card.eos_token_ids:
         raise InvalidArgumentError(f"{field} needs an end-of-sequence token, and {card.name} has none", param=field)
-    if request.stop:
+    if request.stop and field in ("regex", "grammar"):  # beside JSON, they end only the text outside it
         raise InvalidArgumentError(
             f"stop could cut short the text that {field} asks for; leave one of them out", param="stop"
         )

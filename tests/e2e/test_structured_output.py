@@ -12,9 +12,10 @@ from tests.support.fleets import fleet, running
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import Server, joined
 from tests.support.tokenizers import EOS
-from tokenloom.errors import InvalidArgumentError
-from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from tokenloom.errors import InvalidArgumentError, SchemaViolationError
+from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from tokenloom_router.grammars import Grammars
+from tokenloom_router.text.grammars.constraint import Constraint
 
 LINKED = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "boolean"}]}, "minItems": 1, "maxItems": 1}
 VARIED = SCHEMAS | {"recursive": LINKED}
@@ -56,13 +57,11 @@ def test_an_answer_that_is_cut_short_says_so(served):
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"json_schema": "{'type': 'string'}"}, "not JSON"),
         ({"json_schema": "false"}, "must be a JSON object"),
-        ({"json_schema": '{"properties": {"a": "b"}}'}, "must be an object or boolean"),
-        ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
-        ({"json_schema": '{"x-guidance": {"lenient": true}, "not": {}}'}, '"not"'),
-        ({"json_schema": '{"type": "string", "format": "shoe"}'}, "shoe"),
+        ({"json_schema": '{"properties": {"a": "b"}}'}, "at '#/properties/a'"),
+        ({"json_schema": '{"x-guidance": {"lenient": true}, "not": {}}'}, "no value fits it"),
         ({"json_schema": '{"$ref": "elsewhere.json"}'}, "elsewhere.json"),
         ({"json_schema": '{"$ref": "#"}'}, "cannot be enforced"),
-        ({"json_schema": '{"items":' * 200 + "{}" + "}" * 200}, "recursion limit"),
+        ({"json_schema": '{"items":' * 200 + "{}" + "}" * 200}, "recursion limit|nested too deeply"),
         ({"json_schema": "[" * 100_000}, "nested too deeply"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root = 'a'"}, "GBNF"),
@@ -80,6 +79,29 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(served, fields, reas
     assert served.client.generate("Hi", regex="ok", max_tokens=5).choices[0].text == "ok"
 
 
+def test_an_answer_that_breaks_a_rule_beyond_the_grammar_never_ends_with_stop(served):
+    twice = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    with pytest.raises(SchemaViolationError, match="the answer does not fit its schema: at '#'"):
+        served.client.generate("Hi", json_schema=twice)
+    reasons = []
+    with pytest.raises(SchemaViolationError):
+        reasons.extend(each.choices[0].finish_reason for each in served.client.stream("Hi", json_schema=twice))
+    assert not any(reasons)
+    assert (
+        served.client.generate("Hi", json_schema=twice, max_tokens=3).choices[0].finish_reason == FINISH_REASON_LENGTH
+    )
+
+
+def test_a_stop_string_does_not_cut_json_or_a_forced_call(served):
+    value = {"id": 1234567890123456789, "text": "a END b"}
+    [choice] = served.client.generate("Hi", json_schema={"const": value}, stop=["END"]).choices
+    assert (json.loads(choice.text), choice.finish_reason) == (value, FINISH_REASON_STOP)
+
+    asked = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f", "parameters": {"const": value}}]}
+    [choice] = served.client.generate(**asked, tool_choice="f", stop=["END", "\n"]).choices
+    assert (json.loads(choice.tool_calls[0].arguments), choice.finish_reason) == (value, FINISH_REASON_TOOL_CALLS)
+
+
 def test_a_huge_bound_is_served(served):
     schema = json.dumps({"type": "array", "items": {"const": 1}, "minItems": 50, "maxItems": 100_000})
     assert re.fullmatch(
@@ -92,8 +114,8 @@ def test_a_grammar_past_the_time_limit_is_stopped_and_the_next_one_compiles():
 
     async def compile_both(grammars):
         with pytest.raises(InvalidArgumentError, match=r"compiling it takes more than 0\.05 s"):
-            await grammars.compile("grammar", f'start: R0\n{doubling}R60: "a"')
-        assert "quick" in await grammars.compile("regex", "quick")
+            await grammars.compile(Constraint("grammar", f'start: R0\n{doubling}R60: "a"'))
+        assert "quick" in (await grammars.compile(Constraint("regex", "quick")))[0]
 
     asyncio.run(compile_both(Grammars(seconds=0.05)))
 

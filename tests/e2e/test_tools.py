@@ -94,7 +94,10 @@ def test_a_call_that_runs_out_of_tokens_says_so(served):
         ({"tools": [{"name": "f", "parameters": "[1"}]}, "parameters of the tool 'f' must be a JSON object"),
         ({"tools": [{"name": "f", "parameters": '{"a":' * 99 + "1" + "}" * 99}]}, "at most 64 deep"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "of the type object"),
-        ({"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "f"}, "tools cannot be enforced"),
+        (
+            {"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "f"},
+            "the parameters of the tool 'f' cannot be enforced",
+        ),
         ({"regex": "a"}, "regex is set beside tools"),
         ({"messages": [*ASK, {"role": "assistant", "tool_calls": [{}]}]}, r"messages\[1\].tool_calls\[0\].name"),
     ],

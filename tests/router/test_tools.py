@@ -9,7 +9,7 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from tests.support.tokenizers import EOS
@@ -19,6 +19,7 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Message, Request, Tool, ToolCall
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
+from tokenloom_router.text.grammars.compiler import compile_constraint
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_router.text.tools.grammar import call_grammar
 from tokenloom_router.text.tools.parser import CallParser, CallRules
@@ -66,9 +67,9 @@ def prompt_of(text, messages, tools=TOOLS):
     return text.tokenizer.decode(text.encode(None, messages, 10_000, tools=tools), False)
 
 
-def answer(text, tokens, ending=FinishReason.STOP, stops=(), **rules):
+def answer(text, tokens, ending=FinishReason.STOP, stops=(), grammar="", **rules):
     """As a client joins it, taking what is new after every token."""
-    request = TokenRequest([5], Sampling(max_tokens=9999, stop_token_ids=frozenset([EOS])))
+    request = TokenRequest([5], Sampling(max_tokens=9999, stop_token_ids=frozenset([EOS])), grammar=grammar)
     choice = Choice(0, request, text.tokenizer, stops, CallRules(text.tools.form, {"weather", "now"}, **rules))
     content, calls = "", []
     for count, token in enumerate(tokens, 1):
@@ -277,9 +278,13 @@ def test_any_text_is_read_the_same_however_it_is_split(model, name, fragments, s
     assert calls or content == written
 
 
+def grammar_of(request, text):
+    return compile_constraint(call_grammar(request, text.tools.form)).grammar
+
+
 def walk(card, text, request, seed):
     """Tokens drawn at random from those that the grammar allows."""
-    matcher = LLMatcher(open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)))
+    matcher = LLMatcher(open_vocabulary(card), grammar_of(request, text))
     draw, tokens = random.Random(seed), []
     while not matcher.is_stopped():
         bits = int.from_bytes(matcher.compute_bitmask(), "little")
@@ -302,9 +307,7 @@ def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(model, name, sp
 
 
 def is_allowed(card, text, request, written):
-    matcher = LLMatcher(
-        open_vocabulary(card), grammar_from("grammar", call_grammar(request, text.tools.form)), log_level=0
-    )
+    matcher = LLMatcher(open_vocabulary(card), grammar_of(request, text), log_level=0)
     return matcher.consume_tokens(tokens_of(text, written)) and matcher.is_accepting()
 
 
@@ -331,6 +334,12 @@ def test_beside_a_strict_tool_or_a_schema_the_model_chooses_and_is_then_held(mod
         assert [allowed(shaped, each) for each in (GOOD, BAD, call, "Hm.")] == [True, False, True, False]
         anything = Request(tools=TOOLS, json_schema='{"type": "object"}')
         assert all(allowed(anything, each) for each in ('{"name": "Ada", "age": 3}', '{"name": "now", "a": 1}', call))
+
+
+def test_beside_a_strict_tool_a_stop_string_ends_the_text_but_not_a_call(model):
+    _, text = model("tagged")
+    tokens = tokens_of(text, WRITTEN["tagged"] % BAD + " To Paris!")
+    assert answer(text, tokens, stops=["Paris"], grammar="any") == ("Hm. To", [("weather", BAD)], "TOOL_CALLS")
 
 
 def test_with_no_marker_before_a_call_an_answer_under_a_schema_cannot_pass_for_one(model):

@@ -7,26 +7,44 @@ from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Request, Tool
-from tokenloom_router.text.json_layout import LAYOUT
+from tokenloom_router.text.grammars.constraint import Constraint, NamedSchema
 from tokenloom_router.text.tools import forms
 from tokenloom_router.text.tools.checks import MODES, is_forced, parameters_of, read_object
 from tokenloom_router.text.tools.forms import CallForm, Syntax
 
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
+_OPEN_ENDED = {
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"),
+    *(
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "if",
+        "dependencies",
+        "dependentRequired",
+        "dependentSchemas",
+        "const",
+        "enum",
+    ),
+}
 _ANYTHING = r"(.|\n)*"
 _ID = "/[A-Za-z0-9]{9}/"
 
 
-def call_grammar(request: Request, form: CallForm) -> str | None:
+def call_grammar(request: Request, form: CallForm) -> Constraint | None:
     """None if the model is free. That takes a choice of `auto`, no strict tool, and no schema for its text."""
     for field in ("regex", "grammar"):
         if getattr(request, field) is not None:
             raise InvalidArgumentError(f"{field} is set beside tools; only json_schema can go with them", param=field)
     forced, named = is_forced(request), is_forced(request) and request.tool_choice not in MODES
-    tools = [tool for tool in request.tools if not named or tool.name == request.tool_choice]
-    if not (forced or request.json_schema is not None or any(tool.strict for tool in tools)):
+    tools = {index: tool for index, tool in enumerate(request.tools) if not named or tool.name == request.tool_choice}
+    if not (forced or request.json_schema is not None or any(tool.strict for tool in tools.values())):
         return None
-    rules = _call_rules(tools, form, exact=forced, several=request.parallel_tool_calls and not named)
+    schemas = [
+        NamedSchema(f"arguments{index}", _schema(tool, forced or tool.strict), f"tools[{index}].parameters", tool.name)
+        for index, tool in tools.items()
+    ]
+    rules = _call_rules(schemas, form, several=request.parallel_tool_calls and not named)
     opening = _marker(form.opening, form)
     calls = f"{opening} calls" if form.needs_opening else '" "? calls'
     spelled = re.sub(r"[\[\]|]", r"\\\g<0>", form.opening)
@@ -34,7 +52,8 @@ def call_grammar(request: Request, form: CallForm) -> str | None:
     if forced:
         start = [f"start: {calls}"]
     elif request.json_schema is not None:
-        start = [f"start: answer | {calls}", f"answer: {_json_rule(_answer_schema(request.json_schema, form))}"]
+        start = [f"start: answer | {calls}"]
+        schemas.append(NamedSchema("answer", json.dumps(_answer_schema(request.json_schema, form))))
     elif form.syntax is Syntax.PYTHON:
         start = [f"start: {calls} | TEXT ({opening} {calls})?", rf"TEXT: / ?\n{_ANYTHING}/ {no_opening}"]
     elif form.syntax is Syntax.BARE:
@@ -44,7 +63,7 @@ def call_grammar(request: Request, form: CallForm) -> str | None:
         start = [f"start: TEXT ({calls})?", f"TEXT: /{_ANYTHING}/ {no_opening}"]
     else:
         start = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", f"TEXT: /{_ANYTHING}/"]
-    return "\n".join((*start, *rules)) + "\n"
+    return Constraint("tools", "\n".join((*start, *rules)), tuple(schemas))
 
 
 def _answer_schema(text: str, form: CallForm) -> dict[str, Any]:
@@ -59,7 +78,7 @@ def _answer_schema(text: str, form: CallForm) -> dict[str, Any]:
     return schema | {"properties": known | {"parameters": False}}
 
 
-def _call_rules(tools: Sequence[Tool], form: CallForm, exact: bool, several: bool) -> list[str]:
+def _call_rules(schemas: Sequence[NamedSchema], form: CallForm, several: bool) -> list[str]:
     """`calls` is all that follows the first opening."""
     opening, syntax = _marker(form.opening, form), form.syntax
     if syntax is Syntax.TAGGED:
@@ -72,11 +91,10 @@ def _call_rules(tools: Sequence[Tool], form: CallForm, exact: bool, several: boo
         first, more, last = "call", f"{opening} call", ""
     else:  # these models are trained on one call at a time
         first, more, last = f"call {_literal('}' if syntax is Syntax.BARE else forms.PYTHON_CLOSE)}", "", ""
-    heads = (f"{_head(tool.name, form)} arguments_{index}" for index, tool in enumerate(tools))
+    heads = (f"{_head(each.tool, form)} {each.rule}" for each in schemas)
     return [
         f"calls: {first} {f'({more})*' if more and several else ''} {last}",
         f"call: {' | '.join(heads)}",
-        *(f"arguments_{index}: {_json_rule(_schema(tool, exact or tool.strict))}" for index, tool in enumerate(tools)),
     ]
 
 
@@ -92,19 +110,15 @@ def _head(name: str, form: CallForm) -> str:
     return " ".join(map(_literal, ("{", '"name"', ": ", f'"{name}"', ", ", f'"{key}"', ": ")))
 
 
-def _schema(tool: Tool, exact: bool) -> dict[str, Any]:
+def _schema(tool: Tool, exact: bool) -> str:
     if not exact:
-        return {"type": "object"}
+        return '{"type": "object"}'
     schema = {**parameters_of(tool), "type": "object"}
-    known, required = schema.get("properties"), schema.get("required", [])
+    known, required = schema.get("properties") or {}, schema.get("required") or []
     # A function takes no argument that it does not list, even if its schema forgets to say so.
     if isinstance(known, dict) and isinstance(required, list) and not schema.keys() & _OPEN_ENDED:
         schema["additionalProperties"] = not all(isinstance(name, str) and name in known for name in required)
-    return schema
-
-
-def _json_rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
+    return json.dumps(schema)
 
 
 def _marker(marker: str, form: CallForm) -> str:

@@ -55,6 +55,10 @@ class CallParser:
         return self._closed == self._opened > 0
 
     @property
+    def in_arguments(self) -> bool:
+        return self._opened > self._closed
+
+    @property
     def satisfied(self) -> bool:
         return self._rules.single and self._closed > 0
 

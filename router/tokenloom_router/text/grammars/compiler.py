@@ -1,0 +1,90 @@
+"""Compiles a constraint with llguidance. That may take any time or crash, so only `grammar_trial.py` calls it."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+from msgspec.structs import replace
+
+from tokenloom.errors import quote
+from tokenloom_router.text.grammars.approximation import approximate
+from tokenloom_router.text.grammars.constraint import Compiled, Constraint, NamedSchema
+from tokenloom_router.text.grammars.lark import Rules, for_llguidance
+from tokenloom_router.text.grammars.schema import Path, Schema, SchemaError, children, name_in, nodes, normalize, parse
+from tokenloom_router.text.grammars.validation import check_schema
+from tokenloom_router.text.json_layout import LAYOUT
+
+_EXACT = {"lenient": False, "coerce_one_of": False}
+_EXCERPT = re.compile(r"^(?: {3,}| *\d+ \| ).*", re.MULTILINE)  # llguidance quotes the grammar, indented or numbered
+
+
+def compile_constraint(constraint: Constraint) -> Compiled:
+    lines, checks = [constraint.source], []
+    for index, named in enumerate(constraint.schemas):
+        try:
+            rules, check = _translate(named, own_layout=constraint.field == "json_schema")
+        except SchemaError as error:
+            return Compiled(fault=str(error), culprit=index)
+        lines += rules
+        checks += [check] if check else []
+    try:
+        if constraint.field == "regex":
+            grammar = LLMatcher.grammar_from_regex(constraint.source)
+        elif constraint.schemas:
+            grammar = LLMatcher.grammar_from_lark("\n".join(lines))
+        else:
+            grammar = grammar_from("grammar", constraint.source)
+    except ValueError as error:
+        return Compiled(fault=_reason(str(error)))
+    return Compiled(fault=fault) if (fault := _fault(grammar)) else Compiled(grammar, tuple(checks))
+
+
+def _translate(named: NamedSchema, own_layout: bool) -> tuple[list[str], NamedSchema | None]:
+    """The rules, and the schema to check the answer against if they are not enough."""
+    given = parse(named.text)
+    options = given.get("x-guidance") if own_layout else None
+    layout = LAYOUT | (options if isinstance(options, dict) else {}) | _EXACT
+    exact = normalize(given)
+    check_schema(exact)
+    for coarse in (False, True):
+        near = approximate(exact, coarse)
+        rules = Rules(named.rule, near, layout)
+        if not (fault := _fault(LLMatcher.grammar_from_lark("\n".join([f"start: {named.rule}", *rules.lines])))):
+            # A grammar cannot tell that an item or a key comes twice.
+            counts = any(node.keys() & {"uniqueItems", "minProperties"} for node in nodes(near))
+            enforced = near == exact and not counts and not rules.has_own_rules
+            return rules.lines, None if enforced else replace(named, text=json.dumps(exact))
+    raise _located(near) or SchemaError(fault)
+
+
+def _located(schema: dict[str, Any]) -> SchemaError | None:
+    """The fault of the innermost part that fails by itself."""
+    definitions = schema["$defs"]
+    node: Schema = {key: value for key, value in schema.items() if key != "$defs"}
+    path: Path = ()
+    seen: set[str] = set()
+
+    def fault_of(part: Schema) -> str:
+        return _fault(LLMatcher.grammar_from_json_schema(json.dumps(for_llguidance(part, definitions))))
+
+    fault = fault_of(node)
+    while fault:
+        parts = [(child, (*path, *steps)) for child, steps in children(node) if isinstance(child, dict)]
+        if "$ref" in node and (name := name_in(node["$ref"])) not in seen and isinstance(definitions[name], dict):
+            seen.add(name)
+            parts.append((definitions[name], ("$defs", name)))
+        inner = next(((part, place, why) for part, place in parts if (why := fault_of(part))), None)
+        if inner is None:
+            return SchemaError(fault, path)
+        node, path, fault = inner
+    return None
+
+
+def _fault(grammar: str) -> str:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return _reason(messages[0]) if failed else ""
+
+
+def _reason(message: str) -> str:
+    return quote(" ".join(_EXCERPT.sub("", message).split()), 300)
