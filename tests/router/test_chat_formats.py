@@ -18,7 +18,8 @@ from tests.support.vocabularies import (
     trained,
     write,
 )
-from tokenloom.config.presets import PRESETS
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.presets import PRESETS, apply_preset
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.request import Message
 from tokenloom_router.text.model_text import ModelText
@@ -261,6 +262,13 @@ def test_the_flag_beats_the_checkpoints_template_which_beats_a_preset(tmp_path):
     assert chat(card_of(tmp_path, chat_template=str(tmp_path / "mine.jinja")), U) == ids(PLAIN, 1, "mine Hi")
 
 
+@pytest.mark.parametrize(("name", "option"), [("alpaca", "merge_adapter"), ("ziya", "delta_base")])
+def test_a_preset_that_is_only_part_of_its_model_is_refused_until_the_rest_is_given(name, option):
+    with pytest.raises(StartupError, match=f"{name} is published only as .* add --{option.replace('_', '-')} with"):
+        apply_preset(EngineOptions(model=name))
+    assert apply_preset(EngineOptions(model=name, **{option: "rest"})).model == PRESETS[name].checkpoint
+
+
 def test_every_preset_names_a_format():
     assert {preset.chat_format for preset in PRESETS.values()} <= FORMATS.keys()
 
@@ -272,12 +280,13 @@ def test_every_preset_names_a_format():
         ("{{ messages }}" * 50, "neither a file nor"),
         (".", "cannot be read.*directory"),
         ("tokenizer.model", "cannot be read.*decode"),
+        ("template.json", "which is JSON"),
         ("empty", "never uses `messages`"),
         ("qwen", r"qwen needs the tokens <\|endoftext\|>, <\|im_end\|>, <\|im_start\|>, which this model lacks"),
     ],
 )
 def test_a_chat_template_option_that_cannot_work_stops_the_worker(tmp_path, monkeypatch, given, reason):
-    monkeypatch.chdir(write(tmp_path, LLAMA | {"empty": b""}))
+    monkeypatch.chdir(write(tmp_path, LLAMA | {"empty": b""}, template={"chat_template": "{{ messages }}"}))
     with pytest.raises(StartupError, match=reason):
         card_of(tmp_path, chat_template=given)
 

@@ -8,6 +8,7 @@ import tiktoken
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import processors
 
 from tests.support.tokenizers import byte_level
 from tests.support.vocabularies import (
@@ -225,10 +226,69 @@ def test_the_tokenizers_end_of_sequence_token_stops_when_the_config_names_anothe
     assert card_of(write(tmp_path, LLAMA, config={"eos_token_id": 7})).eos_token_ids == (2, 7)
 
 
-@pytest.mark.parametrize(("tokenizer_class", "warned"), [("NovelTokenizer", True), ("BaichuanTokenizer", False)])
-def test_unknown_tokenizer_code_gets_a_warning(tmp_path, caplog, tokenizer_class, warned):
-    card_of(write(tmp_path, LLAMA, **named(tokenizer_class, auto_map={"AutoTokenizer": ["code.Class", None]})))
-    assert ("code of its own" in caplog.text) == warned
+@pytest.mark.parametrize("generation", [{"eos_token_id": 9}, {"eos_token_id": [8, 9]}, None])
+def test_the_generation_configs_end_of_sequence_ids_replace_the_configs_as_in_transformers(tmp_path, generation):
+    transformers.LlamaConfig(eos_token_id=7).save_pretrained(tmp_path)
+    write(tmp_path, {}, **{"generation_config": generation} if generation else {})
+    oracle = (
+        transformers.GenerationConfig.from_pretrained(tmp_path)
+        if generation
+        else transformers.GenerationConfig.from_model_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    ).eos_token_id
+    assert list(card_of(tmp_path).eos_token_ids) == (oracle if isinstance(oracle, list) else [oracle])
+
+
+def test_a_generation_config_with_trailing_commas_and_top_k_off_still_counts(tmp_path):
+    written = b'{"note": "a,}\\",]", "eos_token_id": [7, 8,\r\n],\r\n "top_k": -1, "temperature": 0.6,\r\n}'
+    card = card_of(write(tmp_path, {"generation_config.json": written}))
+    assert (card.eos_token_ids, card.sampling_defaults) == ((7, 8), {"temperature": 0.6, "top_k": 0})
+    with pytest.raises(StartupError, match=r"generation_config.json .* is not valid JSON"):
+        card_of(write(tmp_path, {"generation_config.json": b'{"top_k": 5'}))
+
+
+@pytest.mark.parametrize("newer", [{}, {"added_tokens_decoder": {}}], ids=["older config", "newer config"])
+def test_the_special_tokens_map_wins_over_an_older_config_as_in_transformers(tmp_path, newer):
+    files = named("PreTrainedTokenizerFast", eos_token="<s>", **newer) | {"special_tokens_map": {"eos_token": "</s>"}}
+    card = card_of(write(tmp_path, {"tokenizer.json": byte_level().to_str().encode()}, **files))
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (card.eos_token_ids, card.special_tokens["eos_token"]) == ((oracle.eos_token_id,), oracle.eos_token)
+    assert oracle.eos_token == ("<s>" if newer else "</s>")
+
+
+@pytest.mark.parametrize(("single", "after"), [(None, []), ("$A </s>", [1]), ("<s> $A", [])])
+def test_add_bos_token_gives_a_prompt_one_bos_whatever_tokenizer_json_adds(tmp_path, single, after):
+    inner = byte_level()
+    markers = [("<s>", 0), ("</s>", 1)]
+    inner.post_processor = processors.TemplateProcessing(single, special_tokens=markers) if single else None
+    files = {"tokenizer.json": inner.to_str().encode()}
+    text = text_of(write(tmp_path, files, tokenizer_config={"add_bos_token": True, "bos_token": "<s>"}))
+    plain = inner.encode("Hi", add_special_tokens=False).ids
+    assert (encode(text, "Hi"), encode(text, "Hi", False)) == ([0, *plain, *after], plain)
+
+
+CODE = {"auto_map": {"AutoTokenizer": ["code.Class", None]}}
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "reason"),
+    [
+        (LLAMA, CODE, "code of its own, which is never run.* --tokenizer"),
+        ({}, CODE, "is code of its own, which is not read.* --tokenizer"),
+        ({"tekken.json": b"{}"}, {}, "is tekken.json, which is not read.* --tokenizer"),
+        (LLAMA, {"chat_template": [{"name": "rag", "template": "{{ 1 }}"}]}, "none is named default.* --chat-template"),
+        (LLAMA, {"chat_template": "chatml"}, "'chatml'; it must be Jinja.* --chat-template"),
+    ],
+)
+def test_a_tokenizer_or_template_that_cannot_be_matched_is_refused_with_what_to_pass(tmp_path, files, settings, reason):
+    with pytest.raises(StartupError, match=reason):
+        card_of(write(tmp_path, files, **named("NovelTokenizer", **settings)))
+
+
+@pytest.mark.parametrize("tokenizer_class", ["BaichuanTokenizer", "NovelTokenizer"])
+def test_tokenizer_code_that_is_known_or_that_the_operator_vouches_for_is_served(tmp_path, tokenizer_class):
+    write(tmp_path, LLAMA, **named(tokenizer_class, **CODE))
+    text = text_of(tmp_path, tokenizer=str(tmp_path) if tokenizer_class == "NovelTokenizer" else None)
+    assert encode(text, "Hello", False) == PLAIN.encode("Hello")
 
 
 PAIR = {"vocab.json": b'{"a": 0, "b": 1, "ab": 2}', "merges.txt": b"#version: 0.2\r\na b\r\n"}

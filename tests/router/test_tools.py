@@ -160,6 +160,24 @@ def test_chatglm3_pairs_calls_without_ids_with_their_results_in_order(model):
     assert sorted(["noon", "dry", "now", "weather"], key=prompt.index) == ["weather", "dry", "now", "noon"]
 
 
+BY_NAME = TEMPLATES["tagged"].replace(
+    "{{ f | tojson }}", '{"name": "{{ f.name }}"{% for k, v in f.arguments | items %}, {{ k }}={{ v }}{% endfor %}}'
+)
+TAKING_TURNS = (
+    "{% for m in messages if m.role != 'tool' and 'tool_calls' not in m %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% endfor %}" + TEMPLATES["listed"]
+)
+
+
+@pytest.mark.parametrize("after", [Message("tool", "Bad JSON", tool_call_id="first0001"), Message("user", "Go on")])
+@pytest.mark.parametrize("name", ["tagged", "unknown", "python", BY_NAME, TAKING_TURNS], ids=lambda name: name[:7])
+def test_a_call_that_was_cut_off_can_be_sent_back_with_or_without_a_result(model, name, after):
+    cut = Message("assistant", "", tool_calls=[ToolCall("first0001", "weather", '{"city": "Bergis')])
+    asked, _, rest = prompt_of(model(name)[1], [TALK[0], cut, after]).partition("Bergis")
+    assert ("weather" in asked.partition("Rain?")[2], after.content in rest) == (True, True)
+
+
 def test_a_schema_that_indenting_makes_huge_is_refused_before_it_is_encoded(model):
     schema = '{"enum": ' + "[" * 60 + "1," * 10_000 + "1" + "]" * 60 + "}"
     with pytest.raises(InvalidArgumentError, match="characters when laid out; at most 2097152"):

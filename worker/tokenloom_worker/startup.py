@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import version
 
 import torch
 
@@ -70,6 +71,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         identity.append(encoder.identity)
         # Unlike our kernels, torch's may sum in another order on more threads, or in another version.
         kernels += f", torch {torch.__version__}" + (f" on {torch.get_num_threads()} threads" if device.on_host else "")
+        kernels += f", Pillow {version('pillow')}"  # whose versions may decode or resize an image differently
         per_step = options.max_batch_tiles or (1 if device.on_host else 8)
         tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
     card = ModelCard(

@@ -43,7 +43,9 @@ class ModelText:
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidArgumentError(
-                f"{field} needs a tokenizer, and {self._card.name} {self._lack}; use token ids", param=field
+                f"{field} needs a tokenizer, and {self._card.name} {self._lack}; "
+                "use token ids, or start the server with --tokenizer",
+                param=field,
             )
         return self.tokenizer
 

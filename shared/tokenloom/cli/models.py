@@ -10,7 +10,7 @@ def _list() -> None:
 
     table = Table("preset", "checkpoint", "chat format", "note", box=None, pad_edge=False)
     for name, preset in PRESETS.items():
-        notes = (preset.note, "" if preset.dtype == "auto" else preset.dtype)
+        notes = (preset.note, preset.needs and f"needs {preset.needs}", "" if preset.dtype == "auto" else preset.dtype)
         table.add_row(name, preset.checkpoint, preset.chat_format, ", ".join(filter(None, notes)))
     Console(highlight=False, markup=False, width=120).print(table)  # a narrow terminal must not cut a name
 

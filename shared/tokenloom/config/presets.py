@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -12,15 +13,18 @@ class Preset:
     chat_format: str  # for when the checkpoint has no template of its own
     dtype: str = "auto"
     note: str = ""
+    needs: str = ""  # a flag without which the checkpoint is not the model of this name
+    needs_value: str = ""  # what to give it
 
 
-UNTUNED = "untuned base"  # the tuned weights are published only as an adapter or a delta
 _TIGERBOT = Preset("TigerResearch/tigerbot-7b-sft", "tigerbot")
 _STARCHAT = Preset("HuggingFaceH4/starchat-beta", "starchat")
 _CHATGLM2 = Preset("THUDM/chatglm2-6b", "chatglm2")
 
 PRESETS = {
-    "alpaca": Preset("zpn/llama-7b", "alpaca", note=UNTUNED),
+    "alpaca": Preset(
+        "zpn/llama-7b", "alpaca", needs="--merge-adapter", needs_value="an Alpaca LoRA, such as tloen/alpaca-lora-7b"
+    ),
     "anima": Preset("lyogavin/Anima33B-merged", "anima"),
     "aquila": Preset("BAAI/AquilaChat-7B", "aquila"),
     "baichuan": Preset("baichuan-inc/Baichuan-13B-Chat", "baichuan"),
@@ -47,7 +51,7 @@ PRESETS = {
     "tigerbot": _TIGERBOT,
     "xverse": Preset("xverse/XVERSE-13B-Chat", "xverse"),
     "yulan": Preset("yulan-team/YuLan-Chat-2-13b-fp16", "yulan"),
-    "ziya": Preset("zpn/llama-7b", "ziya", note=UNTUNED),
+    "ziya": Preset("IDEA-CCNL/Ziya-LLaMA-13B-v1", "ziya", needs="--delta-base", needs_value="the weights of LLaMA 13B"),
 }
 
 
@@ -60,6 +64,11 @@ def apply_preset(options: EngineOptions) -> EngineOptions:
     """Clients still use the preset's name. Its chat format is no option, since a checkpoint's template beats it."""
     if (preset := find_preset(options.model)) is None:
         return options
+    if preset.needs and not getattr(options, preset.needs.removeprefix("--").replace("-", "_")):
+        raise StartupError(
+            f"{options.model} is published only as a change to another model, and {preset.checkpoint} alone is not it; "
+            f"add {preset.needs} with {preset.needs_value}"
+        )
     return replace(
         options,
         model=preset.checkpoint,

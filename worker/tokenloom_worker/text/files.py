@@ -2,19 +2,21 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenloom.config.engine import EngineOptions
-from tokenloom.config.presets import UNTUNED, Preset
+from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError, quote
 from tokenloom.identity import spelled
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.chat import Binding, implied_format
 from tokenloom_worker.text.formats import FORMATS, LLAMA_FORMATS
+from tokenloom_worker.text.generation_config import eos_token_ids, read_generation_config, sampling_defaults
 from tokenloom_worker.text.json_files import read_tiktoken, read_tokenizer_json, read_vocab_and_merges
 from tokenloom_worker.text.sentencepiece_files import read_ice_text, read_tokenizer_model
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary
@@ -23,7 +25,6 @@ from tokenloom_worker.weights.source import Source, open_source, read_json, read
 
 log = logging.getLogger(__name__)
 
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # The first file that exists decides.
 READERS = {
     "tokenizer.json": read_tokenizer_json,
@@ -33,6 +34,8 @@ READERS = {
     "vocab.json": read_vocab_and_merges,
 }
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+_UNREAD = ("spiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model", "vocab.txt")
 _KNOWN_CODE = ("baichuan", "chatglm", "internlm", "internlm2", "moss", "qwen")
 _INFILLING_TOKENS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>")
 
@@ -66,18 +69,14 @@ def read_text_files(
     source: Source, config: Config, vocab_size: int, options: EngineOptions, preset: Preset | None = None
 ) -> TextFiles:
     """Chat follows the first of: --chat-template, the checkpoint's template, the preset, what the files imply."""
-    generation = Config(read_json(source, "generation_config.json") or {}, "generation_config.json")
-    defaults = {key: generation.number(key) for key in _SAMPLING_DEFAULTS if key in generation}
-    if not generation.flag("do_sample", True):
-        defaults["temperature"] = 0.0
-    ends = {token for file in (config, generation) for token in _eos(file) if 0 <= token < vocab_size}
-
-    if preset and preset.note == UNTUNED and not (options.merge_adapter or options.adapter or options.adapter_dir):
-        log.warning("%s is not tuned for chat; give tuned weights as MODEL, with --chat-template", preset.checkpoint)
+    generation = read_generation_config(source)
+    defaults = sampling_defaults(generation)
+    named_ends = eos_token_ids(generation, config, config.within("text_config"))
+    ends = {token for token in named_ends if 0 <= token < vocab_size}
     chosen, template = _chat_option(options.chat_template)
     name = chosen or (preset.chat_format if preset else "")
     files = _tokenizer_files(source, config, options, name)
-    vocabulary = _read_vocabulary(files)
+    vocabulary = _read_vocabulary(files, asked_for=bool(options.tokenizer))
     if vocabulary is None:
         lack = f"{files.source.name} has no tokenizer (none of {', '.join(READERS)})"
         if options.tokenizer or options.chat_template:
@@ -88,7 +87,7 @@ def read_text_files(
     if not chosen and not template:
         template = _own_template(files.source, config) or (_own_template(source, config) if options.tokenizer else "")
     chat_format = None
-    if found := name or implied_format(files, vocabulary, generation, ends):
+    if found := name or implied_format(files, vocabulary, generation, {*ends, *eos_token_ids(config)}):
         binding = Binding(found, vocabulary, generation, vocab_size)
         ends.update(binding.stop_token_ids())  # the model ends its turns with these under any template
         chat_format = None if template else _built_in(binding, found, asked_for=bool(name))
@@ -134,6 +133,8 @@ def _chat_option(given: str | None) -> tuple[str, str]:
         template = Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--chat-template is {given!r}, which cannot be read: {error}") from None
+    if re.match(r'\s*\{\s*"', template):
+        raise StartupError(f"--chat-template is {given!r}, which is JSON; save the template in it as a file of its own")
     if "messages" not in template:
         raise StartupError(f"--chat-template is {given!r}, which is no Jinja chat template: it never uses `messages`")
     return "", template
@@ -151,17 +152,29 @@ def _tokenizer_files(source: Source, config: Config, options: EngineOptions, cha
     if options.tokenizer:
         source = tokenizer_source(source, options)
         config = Config(read_json(source, "config.json") or config.values)
-    given = Config(read_json(source, "tokenizer_config.json") or {}).values
-    settings = Config((read_json(source, "special_tokens_map.json") or {}) | given, "tokenizer_config.json")
-    return TokenizerFiles(source, settings, config, chat_format, llama_names=chat_format in LLAMA_FORMATS)
+    return TokenizerFiles(source, _settings(source), config, chat_format, llama_names=chat_format in LLAMA_FORMATS)
 
 
-def _read_vocabulary(files: TokenizerFiles) -> Vocabulary | None:
+def _settings(source: Source) -> Config:
+    """As in transformers, special_tokens_map.json wins over a config from before `added_tokens_decoder`."""
+    given, mapped = (Config(read_json(source, file) or {}).values for file in _SETTINGS)
+    return Config(mapped | given if "added_tokens_decoder" in given else given | mapped, _SETTINGS[0])
+
+
+def _read_vocabulary(files: TokenizerFiles, asked_for: bool) -> Vocabulary | None:
+    """None for a model that has no tokenizer. One whose ids cannot be known is refused."""
+    name, advice = files.source.name, "give --tokenizer a folder or a hub name that has it as tokenizer.json"
+    own_code = "auto_map" in files.settings and files.kind not in _KNOWN_CODE
     for file, read in READERS.items():
         if vocabulary := read(files):
-            if file != "tokenizer.json" and "auto_map" in files.settings and files.kind not in _KNOWN_CODE:
-                log.warning("%s has tokenizer code of its own, which is not run; ids may differ", files.source.name)
+            if own_code and file != "tokenizer.json" and not asked_for:
+                raise StartupError(
+                    f"{name} has tokenizer code of its own, which is never run, so ids could differ; {advice}, "
+                    f"or pass --tokenizer {name} if that code only reads {file} in the usual way"
+                )
             return vocabulary
+    if unread := "code of its own" if own_code else next(filter(files.source.find, _UNREAD), None):
+        raise StartupError(f"the tokenizer of {name} is {unread}, which is not read; {advice}")
     return None
 
 
@@ -197,12 +210,11 @@ def _named_templates(source: Source, config: Config) -> dict[str, str]:
     named = {str(entry.get("name")): entry.get("template") for entry in given} if listed else {"default": given}
     if not all(isinstance(template, str) for template in named.values()):
         raise settings.error("chat_template", "a string or a list of named templates")
+    if named and "default" not in named:
+        raise StartupError(
+            f"{file} has the chat templates {quote(', '.join(named), 200)}, and none is named default; "
+            "save one as a file, and give that as --chat-template"
+        )
+    if named.get("default") and not re.search(r"\{[{%]", named["default"]):
+        raise settings.error("chat_template", "Jinja; give a format's name or a file as --chat-template")
     return named
-
-
-def _eos(config: Config) -> list[int]:
-    value = config.values.get("eos_token_id", [])
-    tokens = value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in tokens):
-        raise config.error("eos_token_id", "a token id or a list of them")
-    return tokens

@@ -31,7 +31,7 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
         ids |= {entry["content"]: entry["id"] for entry in added}
         if not all(map(is_id, ids.values())):
             raise ValueError("its vocabulary must map tokens to ids")
-        before = _opening_ids(definition.get("post_processor"))
+        before, after = (_marker_ids(definition.get("post_processor"), opening) for opening in (True, False))
     except (ValueError, RecursionError) as error:
         raise files.damaged("tokenizer.json", error) from None
     except (LookupError, TypeError, AttributeError) as error:
@@ -43,6 +43,8 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
     if files.llama_names and before and (bos := ids.get(names.get("bos_token", ""), before[0])) != before[0]:
         before = (bos,)
         changes["post_processor"] = _post_processor(before, ())
+    elif not before and names.get("bos_token") and (before := files.marker("bos_token", False, ids, names)):
+        changes["post_processor"] = _post_processor(before, after)
     text = json.dumps(definition | changes) if changes else text
     special = [entry["content"] for entry in added if entry.get("special")]
     return Vocabulary(ids=ids, special=special, names=names, before=before, definition=text)
@@ -160,14 +162,16 @@ def _post_processor(before: Sequence[int], after: Sequence[int]) -> dict[str, An
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": markers}
 
 
-def _opening_ids(processor: Mapping[str, Any] | None) -> tuple[int, ...]:
+def _marker_ids(processor: Mapping[str, Any] | None, opening: bool) -> tuple[int, ...]:
+    """Those that it puts before a text, or else those after."""
     if not processor:
         return ()
     if "cls" in processor:
-        return (processor["cls"][1],)
-    ids = [token for inner in processor.get("processors", ()) for token in _opening_ids(inner)]
+        return (processor["cls" if opening else "sep"][1],)
+    ids = [token for inner in processor.get("processors", ()) for token in _marker_ids(inner, opening)]
+    before_text = True
     for piece in processor.get("single", ()):
-        if "SpecialToken" not in piece:
-            break
-        ids += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+        before_text &= "SpecialToken" in piece
+        if "SpecialToken" in piece and before_text == opening:
+            ids += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
     return tuple(ids)

@@ -26,7 +26,7 @@ class Vocabulary:
 @dataclass(frozen=True)
 class TokenizerFiles:
     source: Source
-    settings: Config  # tokenizer_config.json over special_tokens_map.json
+    settings: Config  # tokenizer_config.json and special_tokens_map.json
     config: Config
     chat_format: str = ""  # the built-in one that was asked for
     llama_names: bool = False  # early Llama conversions name the wrong special tokens, or none

@@ -84,16 +84,18 @@ def read_text(source: Source, file: str) -> str | None:
 
 def read_json(source: Source, file: str) -> dict[str, Any] | None:
     text = read_text(source, file)
-    if text is None:
-        return None
+    return None if text is None else parse_json(text, f"{file} of {source.name}")
+
+
+def parse_json(text: str, name: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
         if "\\ud" in text.lower():  # half of a surrogate pair is no text, and could not be sent to a router
             json.dumps(content, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise StartupError(f"{file} of {source.name} is not valid JSON: {error}") from None
+        raise StartupError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise StartupError(f"{file} of {source.name} must hold a JSON object")
+        raise StartupError(f"{name} must hold a JSON object")
     return content
 
 

@@ -6,6 +6,7 @@ all three are written into the messages' text, so that none is ever dropped.
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections import deque
@@ -20,7 +21,7 @@ from tokenloom_router.text.chat_template import ChatTemplate
 from tokenloom_router.text.tokenizer import Tokenizer
 from tokenloom_router.text.tools.checks import parameters_of
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, CallForm, Syntax
-from tokenloom_router.text.tools.spelling import tagged_call
+from tokenloom_router.text.tools.spelling import arguments_of, tagged_call
 
 Json = dict[str, Any]
 
@@ -30,6 +31,8 @@ _PROBE = (
     Message("assistant", "", tool_calls=[ToolCall("probe0001", _CALLED, '{"key": 1}')]),
     Message("tool", _RESULT, tool_call_id="probe0001", name="probe"),
 )
+_CUT = "probe_cut"
+_CUT_CALL = Message("assistant", "", tool_calls=[ToolCall("probe0001", _CALLED, f'{{"key": "{_CUT}')])
 _SIGNS = {
     Syntax.TAGGED: rf'<tool_call>\s*\{{\s*"name":\s*"{_CALLED}"',
     Syntax.LISTED: rf'\[TOOL_CALLS\]\s*\[\s*\{{\s*"name":\s*"{_CALLED}"',
@@ -66,6 +69,8 @@ class ToolPrompt:
         """The messages to lay out, and the tools to give the template."""
         described = [_describe(tool) for tool in tools]
         if self._writes_calls:
+            messages = messages if self._takes_unanswered else [*_unanswered_as_text(messages)]
+            messages = messages if self._takes_text_arguments else [*map(_with_object_arguments, messages)]
             return list(_labelled(messages, short_ids=self.form.syntax in (Syntax.LISTED, Syntax.NAMED))), described
         arranged = list(_one_by_one(messages) if self._introduction else _as_text(messages))
         if self._lists_tools or not tools:
@@ -99,6 +104,8 @@ class ToolPrompt:
             return Syntax.TAGGED
         syntax = next((syntax for syntax, sign in _SIGNS.items() if re.search(sign, history)), None)
         self._writes_calls = syntax is not None and _RESULT in history
+        self._takes_unanswered = _CALLED in rendered([*_PROBE[:2], _PROBE[0]], tool)
+        self._takes_text_arguments = _CUT in rendered([_PROBE[0], _CUT_CALL, _PROBE[2]], tool)
         # Some ask for tagged calls, and leave it to the client to write earlier ones into the text.
         self._lists_tools = self._writes_calls or (OPEN_TAG in listing and _CALLED not in history)
         return syntax if syntax and self._writes_calls else Syntax.TAGGED
@@ -124,6 +131,23 @@ def _labelled(messages: Sequence[Message], short_ids: bool) -> Iterator[Message]
             yield replace(message, tool_call_id=fitted(message.tool_call_id), name=name)
         else:
             yield replace(message, tool_calls=[replace(call, id=fitted(call.id)) for call in message.tool_calls])
+
+
+def _unanswered_as_text(messages: Sequence[Message]) -> Iterator[Message]:
+    """A client goes on without a result after a call that was cut off, which some templates refuse."""
+    for message, following in itertools.zip_longest(messages, messages[1:]):
+        yield _calls_as_text(message) if message.tool_calls and following and following.role == "user" else message
+
+
+def _with_object_arguments(message: Message) -> Message:
+    """For a template that goes through arguments by name. Those of a call that was cut off are no object."""
+    calls = [
+        replace(call, arguments=json.dumps({"arguments": call.arguments}))
+        if isinstance(arguments_of(call), str)
+        else call
+        for call in message.tool_calls
+    ]
+    return replace(message, tool_calls=calls)
 
 
 def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
@@ -173,8 +197,9 @@ def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
             if not due[key]:
                 del due[key]
             said = None
-        elif due:
-            break
+        elif due:  # calls that were cut off have no results
+            yield replace(said or Message("assistant", ""), tool_calls=[call for each in due.values() for call in each])
+            due = {}
         if message.tool_calls:
             said = message
             for call in message.tool_calls:
