@@ -8,9 +8,12 @@ import torch
 
 from benchmarks.engines.interface import Traffic
 from benchmarks.workloads import Workload
+from tokenloom_worker.models.layer import plan_layers
+from tokenloom_worker.models.share import share_of
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.timing import Ceilings
+from tokenloom_worker.parallel.split import Split
 
 # The bits of a weight in the layers, and in the head where that is quantized too.
 BITS = {"int8": (8, 8), "int4": (4.5, 8), "w8a8": (8, 8), "fp8": (8,), "nf4": (4.25,), "fp4": (4.25,), "bnb-int8": (8,)}
@@ -71,9 +74,8 @@ class Costs:
 
     @property
     def _body(self) -> int:
-        spec, attention = self.spec, self.spec.attention
-        outputs = 2 * (attention.heads + attention.kv_heads) * attention.head_size
-        return spec.layers * spec.hidden_size * (outputs + (2 + spec.mlp.gated) * spec.mlp.width)
+        layers = plan_layers(self.spec, share_of(self.spec, Split()))
+        return sum(block.weights_per_token() for layer in layers for block in layer.blocks)
 
     @property
     def _head(self) -> int:

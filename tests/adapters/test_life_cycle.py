@@ -248,7 +248,7 @@ BREAKS = {
     "init_lora_weights in adapter_config.json is 'pissa'": setting(init_lora_weights="pissa"),
     "sets layer_replication, which": setting(layer_replication=[[0, 2]]),
     "sets trainable_token_indices, which": setting(trainable_token_indices=[3]),
-    "sets target_parameters, use_qalora, which": setting(target_parameters=["x"], use_qalora=True),
+    "sets arrow_config, use_qalora, which": setting(arrow_config={"top_k": 3}, use_qalora=True),
     "sets alora_invocation_tokens, which": setting(alora_invocation_tokens=[3]),
     "sets an_option_of_tomorrow, which": setting(an_option_of_tomorrow=2, another_that_is_off=None),
     "tokenizer.json of broken": lambda folder: (folder / "tokenizer.json").write_text("{"),

@@ -10,7 +10,6 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.calibration.folding import StoredLayer
 from tokenloom_worker.discovery import find_model
 from tokenloom_worker.fetching import open_checkpoint
-from tokenloom_worker.models.parts import Blueprint
 from tokenloom_worker.parallel.split import Split
 
 ALL = {"qkv", "attention_out", "mlp_in", "mlp_out"}
@@ -32,6 +31,8 @@ BLOCKS = {
     "chatglm2": ALL,  # gate and up in one module
     "internlm2": ALL,
     "qwen": ALL,
+    "gemma2": ALL,  # gains that are stored less 1
+    "mixtral": {"qkv", "attention_out", *(f"expert_{side}.{n}" for side in ("in", "out") for n in range(4))},
 }
 
 
@@ -40,8 +41,8 @@ def fold_at_random(folder):
     options, draws = EngineOptions(model=str(folder)), torch.Generator().manual_seed(0)
     model, changed, scaled = find_model(options, Split()), {}, set()
     spec, checkpoint = model.spec, open_checkpoint(options, model)
-    for index in range(spec.layers):
-        layer = StoredLayer(Blueprint(spec, model.build, model.share, True), index, checkpoint, torch.device("cpu"))
+    for plan in model.layers:
+        layer = StoredLayer(plan, model.build.layer, checkpoint, torch.device("cpu"))
         for fold in layer.folds():
             taken = layer.apply(fold, torch.randn(int(fold.channels.max()) + 1, generator=draws).exp())
             scaled |= {*fold.readers} if taken.std() > 0.5 else set()
@@ -49,7 +50,7 @@ def fold_at_random(folder):
         pairs = len(spec.rotary.frequencies) if spec.rotary else 0
         keys[:, pairs : 2 * pairs] = keys[:, :pairs]
         assert (layer.divide_keys(keys).std() > 0.3) == (model.build.layer.head_norms is None)
-        changed |= layer.vectors()
+        changed |= layer.unquantized()
         for name, source in layer.sources.items():
             weights = layer.weights[name].split(list(source.modules.values()))
             changed |= {f"{module}.weight": each for module, each in zip(source.modules, weights, strict=True)}

@@ -9,7 +9,7 @@ from tests.support.engines import random_tokens
 from tests.support.servers import Server
 from tokenloom.errors import InvalidArgumentError
 
-QUICK = {("chatglm1", 1), ("falcon 40b", 2), ("mixtral", 2)}
+QUICK = {("chatglm1", 1), ("falcon 40b", 2), ("phimoe", 2)}
 CASES = [
     pytest.param(name, shards, marks=() if (name, shards) in QUICK else pytest.mark.slow)
     for name in ARCHITECTURES

@@ -47,11 +47,11 @@ def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family)
     assert run(engine, SAMPLED)[0].tokens == run(engine_for(tmp_path), SAMPLED)[0].tokens
 
 
-@pytest.mark.parametrize("name", ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "gemma2"])
+@pytest.mark.parametrize("name", ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "vaultgemma"])
 def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked, name):
     oracle = ARCHITECTURES[name](tmp_path)
     engine = on_gpu(tmp_path, max_batch_tokens=300, max_batch_size=2, kv_cache_memory=1 << 20)
-    assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), name != "gemma2")
+    assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), name != "vaultgemma")
     assert_matches_oracle(engine, oracle, prompts_for(name, [random_tokens(22)]), new_tokens=3)
 
 

@@ -21,6 +21,18 @@ UNGROUPED = GROUPED | {"num_key_value_heads": 6}
 SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
 GPT = {"n_embd": 128, "n_head": 8, "n_layer": 2, "n_positions": 512}
 OPT = SIZES | {"ffn_dim": 136, "max_position_embeddings": 512, "word_embed_proj_dim": 96}
+GEMMA = GROUPED | {"head_dim": 24, "sliding_window": 20, "query_pre_attn_scalar": 9}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+GEMMA_3 = GEMMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": LINEAR | {"rope_theta": 5e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300},
+    },
+}
+QWEN_EXPERTS = GROUPED | {"head_dim": 24, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2}
 FALCON = SIZES | {"max_position_embeddings": 512}
 
 
@@ -216,14 +228,24 @@ FAMILIES = {
     "the first qwen": qwen(
         **dict.fromkeys([*SIZES, "intermediate_size"]), n_embd=96, n_head=6, n_layer=2, ffn_hidden_size=272
     ),
+    "gemma2": native("gemma2", **GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=4.0),
+    "gemma3": native("gemma3_text", **GEMMA_3),
+    "gemma3 as first published": native(
+        "gemma3_text",
+        {"rope_theta": 5e5, "rope_local_base_freq": 300, "rope_scaling": LINEAR, "sliding_window_pattern": 3},
+        ["rope_parameters", "layer_types"],
+        **GEMMA_3,
+    ),
+    "mixtral": native("mixtral", **GROUPED, num_local_experts=4, sliding_window=30),
+    "qwen3_moe": native("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
+    "qwen3_moe with a plain layer": native("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[0]),
+    "granitemoe": native("granitemoe", **GROUPED, **MULTIPLIERS, num_local_experts=5, tie_word_embeddings=True),
 }
 MODULES = {
     "gemma": native("gemma", **GROUPED, head_dim=24),
-    "gemma2": native(
-        "gemma2", **GROUPED, head_dim=16, sliding_window=20, attn_logit_softcapping=2.0, query_pre_attn_scalar=9
-    ),
+    "vaultgemma": native("vaultgemma", **GEMMA, attn_logit_softcapping=2.0),
     "phi": native("phi", **GROUPED),
-    "mixtral": native("mixtral", **GROUPED, num_local_experts=4, sliding_window=30),
+    "phimoe": native("phimoe", **GROUPED, num_local_experts=4),
 }
 ARCHITECTURES = FAMILIES | MODULES
 # transformers rounds this one's ALiBi to bfloat16.

@@ -50,7 +50,7 @@ def edit_tensors(folder, change):
 
 def load_oracle(model, dtype=torch.float32):
     # Its sdpa path leaves Gemma 2's cap out, and adds Falcon's ALiBi in another way.
-    plain = transformers.AutoConfig.from_pretrained(model).model_type in ("gemma2", "falcon")
+    plain = transformers.AutoConfig.from_pretrained(model).model_type in ("gemma2", "vaultgemma", "falcon")
     options = {"attn_implementation": "eager"} if plain else {}
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options).eval()
     for module in oracle.modules():

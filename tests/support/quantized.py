@@ -36,7 +36,7 @@ def layer_linears(model):
 
 def loaded_weight(engine, role="mlp_out", layer=0):
     """[outputs, inputs], as a matmul sees it."""
-    weight = getattr(engine.runner.stage.decoder.layers[layer], role)
+    weight = engine.runner.stage.decoder.layers[layer].weights.matrices[role]
     depth = int(weight.remap.order.max()) + 1 if weight.remap else weight.matrix.depth
     bias = weight.apply(torch.zeros(1, depth)).clone()
     return (weight.apply(torch.eye(depth)) - bias).T

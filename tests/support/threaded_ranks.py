@@ -48,7 +48,7 @@ class ThreadPeers(Peers):
     def sum(self, x):
         return self._collect(x).sum(0)
 
-    def take_first(self, x):
+    def broadcast(self, x):
         x.copy_(self._collect(x)[0])
 
     def _collect(self, x):

@@ -102,7 +102,7 @@ def test_a_tied_head_may_be_stored_too(tmp_path, factor):
     edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * factor})
     check(tmp_path)
     decoder = engine_for(tmp_path).runner.stage.decoder
-    assert (decoder.head is decoder.embedding) == (factor == 1)
+    assert (decoder.weights.matrices["head"] is decoder.weights.matrices["embedding"]) == (factor == 1)
 
 
 def test_a_tied_pair_may_be_stored_under_the_heads_name(tmp_path):

@@ -90,7 +90,7 @@ def test_static_activations_are_rounded_as_compressed_tensors_does(tmp_path, sym
     group = {"weights": INT8, "input_activations": STATIC | {"symmetric": symmetric}}
     _, model = save_compressed(save_floats(tmp_path), group)
     x = torch.rand(5, 192, generator=torch.Generator().manual_seed(0)) * 14 - 2.9  # some are past the range
-    got = engine_for(tmp_path).runner.stage.decoder.layers[0].mlp_out.apply(x)
+    got = engine_for(tmp_path).runner.stage.decoder.layers[0].weights.matrices["mlp_out"].apply(x)
     module = model.get_submodule(DOWN)
     assert (module(x) - x @ module.weight.T).abs().max() > 1
     torch.testing.assert_close(got, module(x).detach(), rtol=0, atol=1e-3)
@@ -99,7 +99,7 @@ def test_static_activations_are_rounded_as_compressed_tensors_does(tmp_path, sym
 def test_fp8_activations_are_rounded_where_the_device_multiplies_them(tmp_path):
     _, model = save_compressed(save_floats(tmp_path), {"weights": FP8, "input_activations": FP8})
     x, module = torch.randn(5, 192, generator=torch.Generator().manual_seed(0)) * 4, model.get_submodule(DOWN)
-    got = fetch(tmp_path, fast_roundings=[torch.float8_e4m3fn]).network.layers[0].mlp_out.apply(x)
+    got = fetch(tmp_path, fast_roundings=[torch.float8_e4m3fn]).network.layers[0].weights.matrices["mlp_out"].apply(x)
     assert (module(x) - x @ module.weight.T).abs().max() > 0.3
     torch.testing.assert_close(got, module(x).detach(), rtol=0, atol=1e-3)
 

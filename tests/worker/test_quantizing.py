@@ -73,7 +73,7 @@ def test_int4_errs_less_than_q4_0_in_as_many_bytes(floats):
     ours, theirs = ((each - groups).square().sum(1) for each in (loaded_weight(engine).reshape(-1, 32), q4_0))
     assert ours.sum() < 0.93 * theirs.sum()
     assert (ours <= 1.01 * theirs).all()
-    assert engine.runner.stage.decoder.layers[0].mlp_out.nbytes == len(groups) * 18
+    assert engine.runner.stage.decoder.layers[0].weights.matrices["mlp_out"].nbytes == len(groups) * 18
 
 
 @pytest.mark.parametrize(
@@ -158,15 +158,19 @@ def test_an_8b_model_is_within_5_percent_of_its_formats_size(mode, bits):
 )
 def test_the_head_and_the_embeddings_are_quantized_as_asked(floats, options, head, embedding):
     decoder = engine_for(floats, **options).runner.stage.decoder
-    assert [each.nbytes // (304 * 128 // 2) * 4 for each in (decoder.head, decoder.embedding)] == pytest.approx(
-        [head, embedding], rel=0.13
-    )
+    assert [
+        each.nbytes // (304 * 128 // 2) * 4
+        for each in (decoder.weights.matrices["head"], decoder.weights.matrices["embedding"])
+    ] == pytest.approx([head, embedding], rel=0.13)
 
 
 def test_a_tied_table_stays_one_copy(tmp_path):
     save_floats(tmp_path, tie_word_embeddings=True)
     decoder = engine_for(tmp_path, quantize="int4").runner.stage.decoder
-    assert (decoder.head is decoder.embedding, decoder.head.matrix.coding.bits) == (True, 8)
+    assert (
+        decoder.weights.matrices["head"] is decoder.weights.matrices["embedding"],
+        decoder.weights.matrices["head"].matrix.coding.bits,
+    ) == (True, 8)
     with pytest.raises(StartupError, match="one table for both"):
         engine_for(tmp_path, quantize_head="int8", quantize_embeddings="none")
 
@@ -270,7 +274,7 @@ def test_rounding_for_amx_is_refused_without_it_before_any_kernel_is_blamed(floa
 def test_a_bfloat16_model_is_multiplied_in_integers_unless_rounding_is_off(floats, monkeypatch):
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "avx2")
     engines = [engine_for(floats, dtype="bfloat16", activation_rounding=rounding) for rounding in ("auto", "off")]
-    held = [engine.runner.stage.decoder.layers[0].qkv.matrix.data.dtype for engine in engines]
+    held = [engine.runner.stage.decoder.layers[0].weights.matrices["qkv"].matrix.data.dtype for engine in engines]
     assert held == [torch.int16, torch.bfloat16]
     assert engines[0].card.fingerprint != engines[1].card.fingerprint
 

@@ -113,7 +113,7 @@ def test_paddles_files_give_its_arithmetic(scaled):
     attention = oracle.model.layers[1].self_attn
     weight = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]).detach()
     torch.testing.assert_close(
-        fetched.network.layers[1].qkv.apply(x), paddle_product(x, weight, 5.0), rtol=0, atol=1e-3
+        fetched.network.layers[1].weights.matrices["qkv"].apply(x), paddle_product(x, weight, 5.0), rtol=0, atol=1e-3
     )
     torch.testing.assert_close(fetched.cache_steps[1][:, :, 0] * 127, torch.tensor([[10.0, 11], [12, 13]]))
     card = engine_for(folder, **A8W8C8).card
@@ -159,8 +159,8 @@ def test_paddles_own_checkpoint_loads_with_its_levels_shift_and_smoothing(scaled
     edit_json(folder / "config.json", quantization_config={"quant_type": "a8w8c8", "shift": True})
     network = fetch(folder, quantize_head="none").network
     expected = paddle_product((x + shift) * smooth, oracle.model.layers[1].mlp.down_proj.weight.data, 40.0) + bias
-    torch.testing.assert_close(network.layers[1].mlp_out.apply(x), expected, rtol=0, atol=1e-3)
-    assert torch.equal(network.layers[1].attention_norm.bias, bias)
+    torch.testing.assert_close(network.layers[1].weights.matrices["mlp_out"].apply(x), expected, rtol=0, atol=1e-3)
+    assert torch.equal(network.layers[1].weights.norms["attention_norm"].bias, bias)
     assert torch.equal(network.logits(x[:, :128]), before.logits(x[:, :128]))
 
 
@@ -171,7 +171,9 @@ def test_a_module_with_neither_scale_stays_floats(scaled):
     write_scales(folder, files)
     layers = fetch(folder, **A8W8C8).network.layers
     same = [
-        torch.equal(layers[n].mlp_out.apply(torch.eye(192)).T, oracle.model.layers[n].mlp.down_proj.weight)
+        torch.equal(
+            layers[n].weights.matrices["mlp_out"].apply(torch.eye(192)).T, oracle.model.layers[n].mlp.down_proj.weight
+        )
         for n in range(2)
     ]
     assert same == [False, True]

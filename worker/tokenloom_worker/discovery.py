@@ -20,6 +20,7 @@ from tokenloom_worker.adapters.text import TextReader
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
+from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
 from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
@@ -60,7 +61,12 @@ class Model:
 
     @property
     def rotation_bytes(self) -> int:
-        return self.context * self.spec.rotary.size * 4 if self.spec.rotary else 0
+        return sum(self.context * rotary.size * 4 for rotary in self.spec.rotaries)
+
+    @property
+    def layers(self) -> list[LayerPlan]:
+        """Those of its share."""
+        return plan_layers(self.spec, self.share)
 
     @property
     def arithmetic(self) -> str:
@@ -70,6 +76,7 @@ class Model:
         )
 
     def on(self, split: Split) -> Model:
+        require_divisible(self.spec, split)
         return replace(self, share=share_of(self.spec, split, self.added_tokens or 0))
 
     def text(self, options: EngineOptions, preset: Preset | None = None) -> TextReader:

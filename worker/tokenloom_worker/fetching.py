@@ -19,7 +19,7 @@ from tokenloom_worker.models.cache_steps import read_cache_steps
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.models.subset import subset
+from tokenloom_worker.models.views import as_named
 from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import CacheKind, Device, Traits
 from tokenloom_worker.parallel.peers import Peers
@@ -186,8 +186,8 @@ def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
     names = model.build if isinstance(model.build, TensorNames) else None
 
     def stored(source: Source, variant: str | None) -> Checkpoint:
-        files = subset(as_torch(find_weight_files(source, variant)), names.within if names else None)
-        return StoredCheckpoint(source.name, files, names.prefix if names else "")
+        files = as_torch(find_weight_files(source, variant))
+        return StoredCheckpoint(source.name, as_named(files, names) if names else files, names.prefix if names else "")
 
     if options.load_format == "dummy":
         log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")

@@ -16,8 +16,8 @@ from tokenloom_worker.encoders import load_encoder
 from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
 from tokenloom_worker.memory.needs import Rank
 from tokenloom_worker.memory.profiler import find_limits, run_largest_step
+from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.loader import Progress
-from tokenloom_worker.models.sites import find_places
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
@@ -104,7 +104,7 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
 def _pool_shape(options: EngineOptions, model: Model, dtype: torch.dtype, weight_bytes: int) -> PoolShape | None:
     if model.added_tokens is None or not isinstance(model.build, TensorNames):
         return None
-    places, known = find_places(model.spec, model.build, model.share), model.spec.vocab_size
+    places, known = Blueprint(model.spec, model.build, model.share).sites(), model.spec.vocab_size
     lines, tokens = budget.device_bytes(options, weight_bytes) // LINE_BYTES, range(known, known + model.added_tokens)
     return PoolShape(places, lines, options.max_loaded_adapters, dtype, options.max_lora_rank, tokens)
 
@@ -126,12 +126,14 @@ def open_for(
 
 
 def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, options: EngineOptions) -> Probe:
-    spec, share = model.spec, model.share
-    heads = (len(share.heads), len(share.kv_heads), spec.attention.head_size, spec.rotary.size if spec.rotary else 0)
-    sizes = Sizes(spec.hidden_size, len(share.mlp), spec.vocab_size + (model.added_tokens or 0))
+    sizes = Sizes(model.spec.hidden_size, vocabulary=model.spec.vocab_size + (model.added_tokens or 0))
     narrow = outlook.cache if outlook.cache.dtype != dtype else None
     rank = options.max_lora_rank * model.adapted
-    return Probe(dtype, *heads, model.context, sizes, options.block_size, narrow, outlook.codings, rank)
+    probe = Probe(dtype, 0, 0, 0, 0, model.context, sizes, options.block_size, narrow, outlook.codings, rank)
+    for layer in model.layers:
+        for block in layer.blocks:
+            probe = block.extend_probe(probe)
+    return probe
 
 
 def digest_of(*parts: object) -> str:

@@ -66,10 +66,13 @@ class Base:
                 self._factors[module] = input_factor(self._format, source)
         return self._factors[module]
 
-    def gain(self, module: str) -> Tensor:
-        """Of a norm."""
-        has_gain = self.modules.spec.norm.gain or self.modules.shapes[module].rows != self.modules.spec.hidden_size
-        return self._vector(f"{module}.weight") if has_gain else torch.ones(self.modules.shapes[module].rows)
+    def gain(self, module: str, stored: Tensor | None = None) -> Tensor:
+        """Of a norm, with the base's weight or with another that is `stored` as that is."""
+        norm = self.modules.shapes[module].norm
+        assert norm
+        if stored is None:
+            stored = self._vector(f"{module}.weight") if norm.gain else torch.ones(norm.size)
+        return stored.float() + norm.offset
 
     def bias(self, module: str) -> Tensor:
         shape, name = self.modules.shapes[module], f"{module}.bias"

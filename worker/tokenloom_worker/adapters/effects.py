@@ -52,7 +52,8 @@ def _with_factor(module: str, edit: Edit, base: Base) -> Edit:
 
 def _of_norm(module: str, edit: Edit, base: Base) -> Effect:
     old, bias, has_bias = base.gain(module), base.bias(module), base.modules.shapes[module].bias
-    scale = None if edit.weight is None else torch.where(edit.weight == old, 1, edit.weight.float() / old)
+    new = None if edit.weight is None else base.gain(module, edit.weight)
+    scale = None if new is None else torch.where(new == old, 1, new / old)
     if scale is not None and not scale.abs().max() < (_STEEPEST if has_bias else torch.inf):
         raise StartupError(
             f"it gives {module} a gain where the base's is zero or nearly; --merge-adapter can serve that"

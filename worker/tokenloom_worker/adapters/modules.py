@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tokenloom_worker.models.parts import Blueprint, NormSource
+from tokenloom_worker.models.blueprint import Blueprint
+from tokenloom_worker.models.parameters import NormSource
 from tokenloom_worker.models.share import share_of
-from tokenloom_worker.models.sites import TABLES
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.linear import LinearSource
@@ -21,6 +21,7 @@ class Shape:
     depth: int
     bias: bool
     source: LinearSource | None = None  # of this module alone, and whole
+    norm: NormSource | None = None
 
     @property
     def transposed(self) -> bool:
@@ -36,13 +37,13 @@ class Modules:
     @staticmethod
     def of(spec: ModelSpec, names: TensorNames) -> "Modules":
         shapes: dict[str, Shape] = {}
-        for name, part in Blueprint(spec, names, share_of(spec, Split()), stores_head=True).parts().items():
+        for part in Blueprint(spec, names, share_of(spec, Split())).parameters().values():
             if isinstance(part, NormSource):
-                shapes |= dict.fromkeys(part.modules, Shape("norm", part.size, 1, part.bias))
+                shapes |= dict.fromkeys(part.modules, Shape("norm", part.size, 1, part.bias, norm=part))
                 continue
             for module, rows in part.modules.items():
                 whole = replace(part, modules={module: rows}, outputs=[range(rows)], gated=False, order=None)
-                shapes[module] = Shape("table" if name in TABLES else "matrix", rows, part.depth, part.bias, whole)
+                shapes[module] = Shape("table" if part.is_table else "matrix", rows, part.depth, part.bias, whole)
         return Modules(spec, names, shapes)
 
     @property

@@ -11,9 +11,10 @@ from torch import Tensor
 from tokenloom_worker.adapters.effects import Effect
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.tuning import Tuning
-from tokenloom_worker.models.parts import NormSource
+from tokenloom_worker.models.blueprint import Blueprint
+from tokenloom_worker.models.layers.attention import Attention
+from tokenloom_worker.models.parameters import AdapterSite, NormSource
 from tokenloom_worker.models.share import Share
-from tokenloom_worker.models.sites import Place, find_places
 from tokenloom_worker.ops.adapters import FIELDS, LINE, Change, Packer
 from tokenloom_worker.scheduling.adapter_queue import Packed
 from tokenloom_worker.scheduling.plan import AdapterTraits
@@ -38,14 +39,16 @@ class Packing:
 class _Rank:
     modules: Modules
     share: Share
-    places: Mapping[str, Place]
+    blueprint: Blueprint
+    places: Mapping[str, AdapterSite]
     members: Mapping[str, Sequence[tuple[str, Rows]]]  # of each place with a matrix or a table
 
     @staticmethod
     def of(modules: Modules, share: Share) -> "_Rank":
-        places = find_places(modules.spec, modules.names, share)
+        blueprint = Blueprint(modules.spec, modules.names, share)
+        places = blueprint.sites()
         sources = {name: place.source for name, place in places.items() if isinstance(place.source, LinearSource)}
-        return _Rank(modules, share, places, {name: _members(source) for name, source in sources.items()})
+        return _Rank(modules, share, blueprint, places, {name: _members(source) for name, source in sources.items()})
 
     def pack(self, tuning: Tuning, effects: Mapping[str, Effect], dtype: torch.dtype) -> tuple[Any, Any]:
         packer, entries = Packer(dtype), np.zeros((len(self.places), FIELDS), np.int32)
@@ -74,7 +77,7 @@ class _Rank:
                 parts.append(Change(_take(effect.left, rows), effect.right[:, columns]))
             else:
                 parts.append(None)
-        if name == "head":
+        if source.role == "head":
             effect, known = members[0][0], self.modules.spec.vocab_size
             added = self.share.vocabulary[len(members[0][1]) :]
             rows = range(added.start - known, added.stop - known)
@@ -102,13 +105,9 @@ class _Rank:
         return [] if rows is None else [Change(rows.T)], None, None
 
     def _prefix(self, prefix: Tensor, layer: int) -> Tensor:  # [virtual tokens, keys and values]
-        heads, rotary, qkv = self.share.kv_heads, self.modules.spec.rotary, self.places[f"{layer}.qkv"].source
-        own = prefix[:, layer, :, heads.start : heads.stop].to(torch.float32, copy=True)
-        if rotary:  # at position 0 the rotary op only scales
-            own[:, 0, :, : rotary.size] /= rotary.amplitude
-        assert isinstance(qkv, LinearSource)
-        own, queries = own.flatten(1), qkv.width - own[0].numel()
-        return own if qkv.order is None else own[:, qkv.order[queries:] - queries]
+        attention = self.blueprint.layers[layer - self.share.layers.start].mixer
+        assert isinstance(attention, Attention)
+        return attention.arrange_prefix(prefix[:, layer])
 
 
 def _members(source: LinearSource) -> list[tuple[str, Rows]]:
@@ -123,7 +122,7 @@ def _members(source: LinearSource) -> list[tuple[str, Rows]]:
     return members or [(next(iter(source.modules)), range(0))]  # a share of added tokens alone
 
 
-def _norm(place: Place, source: NormSource, effects: Mapping[str, Effect]) -> _Entry:
+def _norm(place: AdapterSite, source: NormSource, effects: Mapping[str, Effect]) -> _Entry:
     """Past its modules, a norm of heads copies the values."""
     members = [(effects.get(module, Effect()), range(source.size)) for module in source.modules]
     members.append((Effect(), range(place.widths[0] - source.size * len(members))))

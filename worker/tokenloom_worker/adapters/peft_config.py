@@ -20,7 +20,7 @@ _SERVED |= {"peft_type", "task_type", "init_lora_weights", "num_virtual_tokens",
 # The tensors' names and shapes show all that these did.
 _IMPLIED = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"}
 _IMPLIED |= {"lora_bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie", "prefix_projection"}
-_IMPLIED |= {"token_dim", "num_layers", "num_attention_heads", "num_transformer_submodules"}
+_IMPLIED |= {"token_dim", "num_layers", "num_attention_heads", "num_transformer_submodules", "target_parameters"}
 # These say where it came from, or how it was trained.
 _HISTORY = {"auto_mapping", "peft_version", "revision", "inference_mode", "merge_weights"}
 _HISTORY |= {"lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "init_weights"}

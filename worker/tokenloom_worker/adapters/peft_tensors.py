@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.files import CONFIG
 from tokenloom_worker.adapters.modules import Modules, Shape
+from tokenloom_worker.adapters.stacks import unstack
 from tokenloom_worker.adapters.tuning import Edit, Tuning
 from tokenloom_worker.models.config import Config
 
@@ -52,7 +53,7 @@ def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
 
 def _read_edits(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
     grouped: defaultdict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    strays = []
+    strays, (tensors, targets) = [], unstack(tensors, modules)
     for name, tensor in tensors.items():
         if (match := _NAME.fullmatch(name)) and (module := modules.find(match[1])):
             grouped[module, match[1]][match[2]] = tensor
@@ -69,7 +70,7 @@ def _read_edits(config: Any, tensors: Mapping[str, Tensor], modules: Modules) ->
         if module in modules.by_token:
             vocab_size = vocab_size or _count_tokens(own)
             shape = replace(shape, rows=vocab_size or shape.rows)
-        edits[module] = _read_edit(config, path, own, shape)
+        edits[module] = _read_edit(config, path, targets.get(path, path), own, shape)
     if modules.names.head.tied:
         _follow_ties(config, edits, dict(grouped.keys()), modules)
     return Tuning(edits, vocab_size)
@@ -80,7 +81,9 @@ def _count_tokens(own: Mapping[str, Tensor]) -> int | None:
     return next((own[kind].shape[axis] for kind, axis in axes.items() if kind in own and own[kind].ndim == 2), None)
 
 
-def _read_edit(config: Any, path: str, own: dict[str, Tensor], shape: Shape) -> Edit:
+def _read_edit(config: Any, path: str, target: str, own: dict[str, Tensor], shape: Shape) -> Edit:
+    """`target` is the name that the config's patterns are matched with."""
+
     def take(*kinds: str, size: tuple[int, ...], needed: bool = False) -> Tensor | None:
         """The first kind that is there. The others are copies of it, or of what it replaces."""
         found = [(kind, own.pop(kind)) for kind in kinds if kind in own]
@@ -97,7 +100,7 @@ def _read_edit(config: Any, path: str, own: dict[str, Tensor], shape: Shape) -> 
     bias = take(*(f"{each}bias" for each in wrapped), size=(rows,)) if shape.bias else None
     edit = Edit(weight.T if weight is not None and shape.transposed else weight, bias)
     if own and config.peft_type == "LORA" and shape.kind != "norm" and any("lora_" in kind for kind in own):
-        rank, scale = _scaling(config, path)
+        rank, scale = _scaling(config, target)
         if table:
             down = take("lora_embedding_A", size=(rank, rows), needed=True)
             up = take("lora_embedding_B", size=(depth, rank), needed=True)

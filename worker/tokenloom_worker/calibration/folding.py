@@ -4,14 +4,17 @@ A fold divides a matrix's inputs where they are made, and multiplies the weights
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.parts import Blueprint, NormSource
+from tokenloom_worker.models.layer import LayerPlan
+from tokenloom_worker.models.layers.attention import Attention
+from tokenloom_worker.models.parameters import LayerPaths, NormSource
+from tokenloom_worker.models.spec import LayerNames
 from tokenloom_worker.weights.checkpoint import Checkpoint
-from tokenloom_worker.weights.linear import LinearSource
+from tokenloom_worker.weights.linear import LAYER_ROLES, LinearSource
 
 
 @dataclass(frozen=True)
@@ -24,38 +27,42 @@ class Fold:
 class StoredLayer:
     """A layer's tensors in float32, as its checkpoint lays them out. A matrix's modules are stacked."""
 
-    def __init__(self, blueprint: Blueprint, index: int, checkpoint: Checkpoint, place: torch.device) -> None:
-        self._spec, self._checkpoint, self._place, self._dtype = blueprint.spec, checkpoint, place, checkpoint.dtype
-        parts = replace(blueprint, share=replace(blueprint.share, layers=range(index, index + 1))).parts()
-        self._parts = {name.partition(".")[2]: part for name, part in parts.items() if "." in name}
-        self.sources = {name: part for name, part in self._parts.items() if isinstance(part, LinearSource)}
-        self.weights = {name: self._read(list(each.modules), "weight") for name, each in self.sources.items()}
+    def __init__(self, plan: LayerPlan, names: LayerNames, checkpoint: Checkpoint, place: torch.device) -> None:
+        assert isinstance(plan.mixer, Attention)
+        self.attention, self.attention_module = plan.mixer, plan.mixer.module(LayerPaths(names, plan.index))
+        self._plan, self._names = plan, names
+        self._checkpoint, self._place, self._dtype = checkpoint, place, checkpoint.dtype
+        self._parts = plan.parameters(names)
+        self._matrices = {name: part for name, part in self._parts.items() if isinstance(part, LinearSource)}
+        self.sources = {name: part for name, part in self._matrices.items() if part.role in LAYER_ROLES}  # to quantize
+        self.weights = {name: self._read(list(each.modules), "weight") for name, each in self._matrices.items()}
         self._biases = {
-            name: self._read(list(each.modules), "bias") for name, each in self.sources.items() if each.bias
+            name: self._read(list(each.modules), "bias") for name, each in self._matrices.items() if each.bias
         }
         self._norms: dict[str, Tensor] = {}  # those that a fold has changed
 
-    def vectors(self) -> dict[str, Tensor]:
-        """Biases and norms by their names in the checkpoint. Folds leave them exact in its dtype."""
-        vectors = dict(self._norms)
-        for name, bias in self._biases.items():
-            modules = self.sources[name].modules
-            vectors |= zip((f"{module}.bias" for module in modules), bias.split(list(modules.values())), strict=True)
-        return {name: vector.to(self._dtype) for name, vector in vectors.items()}
+    def unquantized(self) -> dict[str, Tensor]:
+        """Biases, norms and routers by their names in the checkpoint. Folds leave them exact in its dtype."""
+        tensors = dict(self._norms)
+        kept = {name: self.weights[name] for name in self._matrices if name not in self.sources}
+        for kind, stacked in (("bias", self._biases), ("weight", kept)):
+            for name, tensor in stacked.items():
+                modules = self._matrices[name].modules
+                tensors |= zip(
+                    (f"{each}.{kind}" for each in modules), tensor.split(list(modules.values())), strict=True
+                )
+        return {name: tensor.to(self._dtype) for name, tensor in tensors.items()}
 
     def folds(self) -> Iterator[Fold]:
-        """Those that are exact for this kind of block."""
-        spec, attention, width = self._spec, self._spec.attention, self._spec.mlp.width
-        shared = ["mlp_in"] if spec.parallel_residual and "mlp_norm" not in self._parts else []
-        for name, readers in (("attention_norm", ["qkv", *shared]), ("mlp_norm", ["mlp_in"])):
-            norm = self._parts.get(name)
-            if isinstance(norm, NormSource) and norm.gain and not spec.normed_residual:  # which reads the norm too
-                yield Fold(readers, self._count(norm.size), self._norm_divider(norm))
-        values = self._count(attention.kv_heads * attention.head_size)
-        by_query_head = values.view(attention.kv_heads, 1, -1).expand(-1, attention.heads // attention.kv_heads, -1)
-        yield Fold(["attention_out"], by_query_head.flatten(), self._row_divider("qkv", slice(-len(values), None)))
-        if spec.mlp.gated or spec.mlp.activation == "relu":  # no other activation lets a factor through
-            yield Fold(["mlp_out"], self._count(width), self._row_divider("mlp_in", slice(-width, None)))
+        """Those that are exact for this kind of layer."""
+        for name, readers in self._plan.norm_readers(self._names).items():
+            if isinstance(norm := self._parts[name], NormSource) and norm.gain:
+                kept = [reader for reader in readers if reader not in self.sources]
+                quantized = [reader for reader in readers if reader in self.sources]
+                yield Fold(quantized, torch.arange(norm.size, device=self._place), self._norm_divider(norm, kept))
+        for block in self._plan.blocks:
+            for pair in block.smoothing_pairs():
+                yield Fold([pair.reader], pair.channels.to(self._place), self._row_divider(pair.writer, pair.outputs))
 
     def apply(self, fold: Fold, factors: Tensor) -> Tensor:
         """Returns what each input is now divided by."""
@@ -66,13 +73,13 @@ class StoredLayer:
 
     def divide_keys(self, factors: Tensor) -> Tensor:
         """And multiplies queries. Factors are [KV heads, head size], equal within a rotating pair; so is the result."""
-        attention = self._spec.attention
-        if "head_norm" in self._parts:
+        attention, queries = self.attention, self.attention.query_width
+        if attention.head_norm in self._parts:
             return torch.ones_like(factors)
-        queries = attention.heads * attention.head_size
-        taken = self._row_divider("qkv", slice(queries, queries + factors.numel()))(factors.flatten()).view_as(factors)
-        by_query_head = taken.repeat_interleave(attention.heads // attention.kv_heads, 0)
-        self._row_divider("qkv", slice(queries))(1 / by_query_head.flatten())
+        keys = self._row_divider(attention.input, slice(queries, queries + attention.key_width))
+        taken = keys(factors.flatten()).view_as(factors)
+        by_query_head = taken.repeat_interleave(len(attention.heads) // len(attention.kv_heads), 0)
+        self._row_divider(attention.input, slice(queries))(1 / by_query_head.flatten())
         return taken
 
     def _row_divider(self, name: str, outputs: slice) -> Callable[[Tensor], Tensor]:
@@ -90,14 +97,21 @@ class StoredLayer:
 
         return divide
 
-    def _norm_divider(self, norm: NormSource) -> Callable[[Tensor], Tensor]:
+    def _norm_divider(self, norm: NormSource, kept: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        """`kept` are the matrices that read it and stay in floats."""
+
         def divide(factors: Tensor) -> Tensor:
-            [module], gain = norm.modules, self._read(norm.modules, "weight")
+            [module], before = norm.modules, self._read(norm.modules, "weight")
+            factors, gain = _powers_of_two(factors) if norm.bias or kept else factors, before + norm.offset
             if norm.bias:
-                factors = _powers_of_two(factors)
                 self._norms[f"{module}.bias"] = self._read(norm.modules, "bias") / factors
-            self._norms[f"{module}.weight"] = stored = (gain / factors).to(self._dtype).float()
-            return torch.where(stored == 0, factors, gain / stored)
+            stored = (gain / factors - norm.offset).to(self._dtype).float()
+            stored = torch.where(stored + norm.offset == 0, before, stored)  # a gain that would round to nothing
+            self._norms[f"{module}.weight"] = stored
+            taken = torch.where(gain == 0, factors, gain / (stored + norm.offset))
+            for name in kept:
+                self.weights[name] *= taken
+            return taken
 
         return divide
 
@@ -105,10 +119,7 @@ class StoredLayer:
         stored = (self._checkpoint.read(f"{module}.{kind}")[0] for module in modules)
         return torch.cat([each.to(self._place, torch.float32) for each in stored])
 
-    def _count(self, stop: int) -> Tensor:
-        return torch.arange(stop, device=self._place)
-
 
 def _powers_of_two(factors: Tensor) -> Tensor:
-    """A 16-bit bias can be divided by no others without being rounded again."""
+    """A 16-bit bias or router can be divided by no others without being rounded again."""
     return factors.log2().round().exp2()

@@ -18,7 +18,7 @@ def quantize_layer(layer: StoredLayer, seen: Observed, scheme: Scheme, dtype: to
         if not (layer.weights[name].isfinite().all() and seen.inputs[name].moments.isfinite().all()):
             raise StartupError(f"the weights or the inputs of {' or '.join(source.modules)} are not finite")
     _smooth(layer, seen, scheme)
-    tensors = layer.vectors()
+    tensors = layer.unquantized()
     for name, source in layer.sources.items():
         inputs, widths = seen.inputs.pop(name), list(source.modules.values())
         levels, steps = round_matrix(layer.weights.pop(name), inputs, scheme, dtype)
@@ -27,9 +27,8 @@ def quantize_layer(layer: StoredLayer, seen: Observed, scheme: Scheme, dtype: to
             if scheme.activations == "static":
                 tensors[f"{module}.input_scale"] = storable(inputs.peaks.max()[None] / scheme.largest, dtype)
     if scheme.cache:
-        attention = next(iter(layer.sources["qkv"].modules)).rpartition(".")[0]
         keys, values = storable(seen.cache_peaks.amax(2)[..., None, None] / LARGEST[scheme.cache], dtype)
-        tensors |= {f"{attention}.k_scale": keys, f"{attention}.v_scale": values}
+        tensors |= {f"{layer.attention_module}.k_scale": keys, f"{layer.attention_module}.v_scale": values}
     return tensors
 
 
@@ -46,7 +45,7 @@ def _smooth(layer: StoredLayer, seen: Observed, scheme: Scheme) -> None:
     for fold, factors in chosen:
         taken = layer.apply(fold, factors)
         seen.inputs.update({name: seen.inputs[name].divided(taken) for name in fold.readers})
-        if "attention_out" in fold.readers:
+        if layer.attention.output in fold.readers:
             values /= taken.view(len(values), -1, values.shape[1])[:, 0]
     if scheme.cache == torch.int8:  # a head has one step, and a few channels of its keys are far larger than the rest
         keys /= layer.divide_keys(bounded(keys))

@@ -1,5 +1,6 @@
 """Gathers what calibration needs to know of one layer's activations."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,6 @@ from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.ops.interface import Activation, LayerCache
 from tokenloom_worker.weights.linear import LinearWeight
 
-MATRICES = ("qkv", "attention_out", "mlp_in", "mlp_out")
 _SAMPLE_ROWS = 512
 _SPIKY_ROWS = 8
 _SPIKIEST = 16.0  # times the median token's result
@@ -41,6 +41,8 @@ class Observed:
 
 class _Watched:
     """A `LinearWeight` that takes notes."""
+
+    packed = None  # so that every expert is given every token, also one that the text seldom routes to
 
     def __init__(self, weight: LinearWeight, tokens: int) -> None:
         self._weight, self._tokens = weight, tokens
@@ -73,13 +75,14 @@ class _Watched:
         return Inputs(self._tokens, peaks, self._moments.div_(self._tokens), torch.cat(self._sample), spiky)
 
 
-def observe(walk: Walk, fetched: Fetched, tokens: int) -> Observed:
+def observe(walk: Walk, fetched: Fetched, matrices: Iterable[str], tokens: int) -> Observed:
     """Advances the walk, of so many tokens, through the one layer that `fetched` holds."""
     decoder = fetched.network
     assert isinstance(decoder, Decoder)
     [(index, layer)] = decoder.layers.items()
-    watched = {name: _Watched(getattr(layer, name), tokens) for name in MATRICES}
-    turning, peaks = decoder.spec.rotary.size if decoder.spec.rotary else 0, []
+    watched = {name: _Watched(layer.weights.matrices[name], tokens) for name in matrices}
+    rotary = decoder.spec.layer(index).rotary
+    turning, peaks = rotary.size if rotary else 0, []
 
     def watch(cache: LayerCache, slots: Tensor) -> None:
         size = cache.keys.shape[2]
@@ -88,6 +91,7 @@ def observe(walk: Walk, fetched: Fetched, tokens: int) -> Observed:
         keys[..., :turning] = torch.hypot(*keys[..., :turning].tensor_split(2, dim=2)).repeat(1, 1, 2)
         peaks.append(torch.stack([keys.amax(0), values.amax(0)]))
 
-    watching = replace(decoder, layers={index: replace(layer, **watched)})  # type: ignore[arg-type]
+    weights = replace(layer.weights, matrices={**layer.weights.matrices, **watched})
+    watching = replace(decoder, layers={index: layer.with_weights(weights)})
     walk.advance(replace(fetched, network=watching), watch)
     return Observed({name: each.inputs() for name, each in watched.items()}, torch.stack(peaks).amax(0))

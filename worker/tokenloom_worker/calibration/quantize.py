@@ -18,14 +18,13 @@ from tokenloom_worker.calibration.observing import observe
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.calibration.output import MODEL_FILES, TOKENIZER_FILES, Draft, drafting
 from tokenloom_worker.calibration.quality import Quality, compare
-from tokenloom_worker.calibration.schemes import Scheme, choose_scheme
+from tokenloom_worker.calibration.schemes import Scheme, choose_scheme, layer_matrices
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
 from tokenloom_worker.discovery import Model, find_model
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import find_family
 from tokenloom_worker.models.network import Network
-from tokenloom_worker.models.parts import Blueprint
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TOOL_TEMPLATE, tokenizer_source
@@ -110,9 +109,16 @@ def _write(
     assert isinstance(names, TensorNames)
     files = find_weight_files(model.source, original.weights.options.variant)
     unwritten = {name.removeprefix(names.prefix): name for file in files for name in file.outlines()}
-    blueprint = Blueprint(spec, names, model.share, stores_head=True)
-    if (name := f"{names.layer.path.format(0)}.{names.layer.mlp_out.modules[0]}.weight") not in unwritten:
-        raise StartupError(f"{model.source.name} has no {name}; give an unquantized checkpoint in transformers' layout")
+    for module in (module for source in layer_matrices(model) for module in source.modules):
+        if (name := f"{module}.weight") not in unwritten and name in checkpoint and names.layer.aliases:
+            raise StartupError(
+                f"{model.source.name} keeps all the experts of a layer in one tensor, which compressed-tensors cannot "
+                "hold; serve it with --quantize instead"
+            )
+        if name not in unwritten:
+            raise StartupError(
+                f"{model.source.name} has no {name}; give an unquantized checkpoint in transformers' layout"
+            )
 
     def add(tensors: dict[str, Tensor]) -> None:
         first = next(name for name in unwritten if name.startswith(f"{names.layer.path.format(index)}."))
@@ -121,11 +127,12 @@ def _write(
             draft.add(prefix + name, tensor)
             unwritten.pop(name.removesuffix("_packed"), None)
 
-    for index in range(spec.layers):
+    for index, plan in enumerate(model.layers):
         progress("calibrating", index, spec.layers)
         held_out.advance(fetched := original.load(range(index, index + 1)))
-        seen = observe(walk, fetched, sum(map(len, windows)))
-        add(quantize_layer(StoredLayer(blueprint, index, checkpoint, place), seen, scheme, checkpoint.dtype))
+        layer = StoredLayer(plan, names.layer, checkpoint, place)
+        seen = observe(walk, fetched, layer.sources, sum(map(len, windows)))
+        add(quantize_layer(layer, seen, scheme, checkpoint.dtype))
     progress("calibrating", spec.layers, spec.layers)
     for file in files:
         for stored in file.outlines():
@@ -135,5 +142,5 @@ def _write(
     config = read_json(model.source, "config.json") or {}
     if scheme.cache:  # compressed-tensors finds the shape of the scales by this key, which OPT lacks
         config["num_key_value_heads"] = spec.attention.kv_heads
-    draft.finish(config | {"quantization_config": scheme.config(names)})
+    draft.finish(config | {"quantization_config": scheme.config(model)})
     return fetched.network

@@ -1,6 +1,7 @@
 """What each scheme rounds to, which models it can be written for, and its spelling in compressed-tensors."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from tokenloom_worker.discovery import Model
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.codes import LARGEST
 from tokenloom_worker.weights.kv_scales import CACHE_TYPES
+from tokenloom_worker.weights.linear import LAYER_ROLES, LinearSource
 
 _GROUPS = (128, 64, 32)
 
@@ -46,12 +48,15 @@ class Scheme:
         words = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
         return {"weight_packed": words, "weight_scale": steps, "weight_shape": torch.tensor(levels.shape)}
 
-    def config(self, names: TensorNames) -> dict[str, Any]:
+    def config(self, model: Model) -> dict[str, Any]:
+        names = model.build
+        assert isinstance(names, TensorNames)
         weights = _arguments(self.bits, self.floating, "group" if self.group else "channel", self.group)
         strategy = {"token": "token", "static": "tensor", None: None}[self.activations]
         group = {"targets": ["Linear"], "format": self.format, "weights": weights}
         # transformers may give the head its usual name in place of the stored one.
         kept = dict.fromkeys([names.head.module, "lm_head", *(names.projections or ())])
+        kept |= dict.fromkeys(module for each in layer_matrices(model, ["router"]) for module in each.modules)
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
@@ -75,11 +80,11 @@ _SCHEMES = {
 
 def choose_scheme(options: QuantizeOptions, model: Model) -> Scheme:
     """Refuses what transformers could not load."""
-    names, spec, kind = model.build, model.spec, model.config.values["model_type"]
+    names, kind = model.build, model.config.values["model_type"]
     assert isinstance(names, TensorNames)
     if names.within:
         raise StartupError(f"{kind} takes images, which a text cannot calibrate; serve it with --quantize instead")
-    if names.layer.qkv.transposed:
+    if any(source.transposed for source in layer_matrices(model)):
         raise StartupError(
             f"{kind} keeps its weights in Conv1D modules, which compressed-tensors cannot hold; "
             "serve it with --quantize instead"
@@ -94,7 +99,7 @@ def choose_scheme(options: QuantizeOptions, model: Model) -> Scheme:
         if options.group_size:
             raise StartupError(f"--group-size is for --scheme w4a16; {options.scheme} has a scale for each output")
         return scheme
-    depths = sorted({spec.hidden_size, spec.mlp.width, spec.attention.heads * spec.attention.head_size})
+    depths = sorted({source.depth for source in layer_matrices(model)})
     for group in [options.group_size] if options.group_size else _GROUPS:
         if not any(depth % group for depth in depths):
             return replace(scheme, group=group)
@@ -102,6 +107,13 @@ def choose_scheme(options: QuantizeOptions, model: Model) -> Scheme:
         f"the matrices of this model have {' and '.join(map(str, depths))} inputs, which groups of {group} do not "
         "divide; give a --group-size that does, or take an 8-bit --scheme"
     )
+
+
+def layer_matrices(model: Model, roles: Collection[str] = LAYER_ROLES) -> list[LinearSource]:
+    """By default, those that get quantized."""
+    assert isinstance(model.build, TensorNames)
+    parameters = (each for layer in model.layers for each in layer.parameters(model.build.layer).values())
+    return [each for each in parameters if isinstance(each, LinearSource) and each.role in roles]
 
 
 def _arguments(bits: int, floating: bool, strategy: str, group: int | None = None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.inputs.contracts import ImageProcessor, Tower
-from tokenloom_worker.models.subset import subset
+from tokenloom_worker.models.views import subset
 from tokenloom_worker.ops.interface import Device
 from tokenloom_worker.weights.files import WeightFile
 from tokenloom_worker.weights.stored import StoredCheckpoint

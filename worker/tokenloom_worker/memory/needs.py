@@ -74,7 +74,12 @@ class Rank:
     @property
     def block_bytes(self) -> int:
         share, head = self.model.share, self.outlook.cache.head_bytes(self.model.spec.attention.head_size)
-        return len(share.layers) * len(share.kv_heads) * self.options.block_size * head
+        return (
+            len(share.layers)
+            * len(share.part_or_copy(self.model.spec.attention.kv_heads))
+            * self.options.block_size
+            * head
+        )
 
     def batch_limits(self, context: int) -> tuple[int, int]:
         """The most tokens in a step, and the most sequences."""
@@ -131,12 +136,12 @@ class Rank:
 
     def _activations(self, tokens: int, size: int) -> int:
         """A layer's results live until the next layer's replace them."""
-        spec, share, on_host = self.model.spec, self.model.share, self.traits.on_host
-        queries, keys = (len(heads) * spec.attention.head_size for heads in (share.heads, share.kv_heads))
+        spec, on_host = self.model.spec, self.traits.on_host
+        queries = len(self.model.share.part(spec.attention.heads)) * spec.attention.head_size
         # The CPU kernels apply the activation as they go, unless an adapter must come first.
         fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
-        mlp = len(share.mlp) * (1 if fused else 2 + spec.mlp.gated)
-        width = 6 * spec.hidden_size + 2 * queries + 2 * (queries + 2 * keys) + mlp
+        widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)
+        width = 6 * spec.hidden_size + widest
         tables = 2 * 4 * size * -(-self.model.context // self.options.block_size)
         splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
         return tokens * self._row(width) + tables + splits
@@ -151,15 +156,14 @@ class Rank:
         return copies * rows * self._row(vocabulary) + edited + edits + 3 * 4 * tokens * (1 + 2 * ALTERNATIVES)
 
     def _host_blocks(self, host_memory: int) -> int:
-        spec, share, asked = self.model.spec, self.model.share, self.options.swap_space
+        asked = self.options.swap_space
         if asked is not None:
             if asked > host_memory:
                 raise StartupError(
                     f"--swap-space is {format_size(asked)}, but each rank has {format_size(host_memory)} of host memory"
                 )
             return asked // self.block_bytes
-        attention = 2 * (len(share.heads) + len(share.kv_heads)) * spec.attention.head_size
-        weights = len(share.layers) * spec.hidden_size * (attention + len(share.mlp) * (2 + spec.mlp.gated))
+        weights = sum(block.weights_per_token() for layer in self.model.layers for block in layer.blocks)
         cheaper = 2 * weights * self.options.block_size > self.block_bytes * self.traits.operations_per_copied_byte
         # A host's own cache is the better use of its memory.
         return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0

@@ -3,22 +3,31 @@
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.parts import Blueprint
+from tokenloom_worker.models.blueprint import Blueprint
+from tokenloom_worker.models.layers.attention import Attention
+from tokenloom_worker.models.parameters import LayerPaths
 from tokenloom_worker.weights.kv_scales import StaticKVScales
 
 
 def read_cache_steps(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
     """By layer, as `LayerCache.static_steps`."""
-    attention, share, order = blueprint.spec.attention, blueprint.share, blueprint.rotary_order()
-    heads = len(share.heads) if stored.per_rank else attention.heads
-    kv_heads, size = len(share.kv_heads) if stored.per_rank else attention.kv_heads, attention.head_size
+    return {
+        layer.index: _read(layer.mixer, LayerPaths(blueprint.names.layer, layer.index), stored)
+        for layer in blueprint.layers
+        if isinstance(layer.mixer, Attention)
+    }
 
-    def read(index: int, part: str) -> Tensor:
-        steps = stored.read(blueprint.attention_module(index), part, [1, kv_heads, heads, kv_heads * size])
-        if len(steps) != kv_heads * size:  # a list by query head repeats each KV head's
+
+def _read(attention: Attention, paths: LayerPaths, stored: StaticKVScales) -> Tensor:
+    spec, own, order = attention.spec, attention.kv_heads, attention.rotary_order()
+    heads, kv_heads = (len(attention.heads), len(own)) if stored.per_rank else (spec.heads, spec.kv_heads)
+
+    def read(part: str) -> Tensor:
+        steps = stored.read(attention.module(paths), part, [1, kv_heads, heads, kv_heads * spec.head_size])
+        if len(steps) != kv_heads * spec.head_size:  # a list by query head repeats each KV head's
             steps = steps[:: heads // kv_heads if len(steps) == heads else 1].expand(kv_heads)
-        steps = steps.reshape(kv_heads, -1).expand(kv_heads, size)
-        steps = steps if stored.per_rank else steps[share.kv_heads.start : share.kv_heads.stop]
-        return steps[:, order[:size]] if part == "k" and order is not None else steps
+        steps = steps.reshape(kv_heads, -1).expand(kv_heads, spec.head_size)
+        steps = steps if stored.per_rank else steps[own.start : own.stop]
+        return steps[:, order[: spec.head_size]] if part == "k" and order is not None else steps
 
-    return {index: torch.stack([read(index, "k"), read(index, "v")]) for index in share.layers}
+    return torch.stack([read("k"), read("v")])

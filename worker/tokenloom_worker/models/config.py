@@ -36,6 +36,9 @@ class Config:
         """Each key falls back on the value of its older spelling."""
         return Config({key: self.values.get(old) for key, old in older.items()} | self.values, self._file)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **dict.fromkeys(self.nulls), **self.values}, self._file)
+
     def count(self, key: str, default: int | None = None) -> int:
         value = self.values.get(key, default)
         if type(value) is not int or value < 1:
@@ -55,6 +58,12 @@ class Config:
         if not isinstance(values, list) or len(values) != length:
             raise self.error(key, f"a list of {length} numbers")
         return [Config({key: value}, self._file).number(key) for value in values]
+
+    def indices(self, key: str) -> list[int]:
+        values = self.values.get(key, [])
+        if not isinstance(values, list) or not all(type(value) is int for value in values):
+            raise self.error(key, "a list of whole numbers")
+        return values
 
     def token(self, key: str, default: int) -> int:
         value = self.values.get(key, default)

@@ -4,24 +4,26 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenloom.identity import spell
-from tokenloom_worker.models.biases import Biases
-from tokenloom_worker.models.decoder import Decoder, Layer
-from tokenloom_worker.models.parts import Blueprint, NormSource
+from tokenloom_worker.models.blueprint import Blueprint, by_layer
+from tokenloom_worker.models.decoder import Decoder
+from tokenloom_worker.models.layer import Layer
+from tokenloom_worker.models.parameters import NormSource
 from tokenloom_worker.models.rotation import Rotation
+from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.share import Share, share_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.models.weights import Weights
 from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import Device, Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, stores_matrix, tied_name
-from tokenloom_worker.weights.linear import LinearSource, WeightFormat
+from tokenloom_worker.weights.linear import LinearSource, LinearWeight, WeightFormat
 
 Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
 
@@ -44,14 +46,14 @@ class Loader:
             names = replace(names, embedding=tied_name(checkpoint, names.embedding, tables))
         has_bias = (lambda module: f"{module}.bias" in checkpoint) if spare_biases else None
         self.blueprint = Blueprint(spec, names, share, stores_head, has_bias, adapted)
-        self._parts = self.blueprint.parts()
+        self._parts = self.blueprint.parameters()
         if self._parts.get("head") == self._parts.get("embedding", False):
             del self._parts["head"]
 
     def shapes(self) -> Shapes:
         """Every tensor of the whole model."""
         shapes: dict[str, tuple[int, ...] | Outline] = {}
-        for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parts().values():
+        for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parameters().values():
             if isinstance(part, NormSource):
                 shapes |= {f"{module}.{kind}": (part.size,) for module in part.modules for kind in _kinds(part)}
             else:
@@ -94,21 +96,29 @@ class Loader:
         for key, tensor in tensors.items():
             name, _, kind = key.partition("/")
             grouped[name][kind] = tensor.to(place)
-        members: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by layer; the decoder's own under ""
+        matrices: dict[str, LinearWeight] = {}
+        norms: dict[str, Norm] = {}
         for name, part in self._parts.items():
-            (layer, _, field), own = name.rpartition("."), grouped[name]
             if isinstance(part, NormSource):
-                gain = own["weight"] if part.gain else torch.ones(part.size, device=place)
-                head_size = part.size if part.by_head else None
-                members[layer][field] = Norm(gain, own.get("bias"), spec.norm.eps, spec.norm.center, head_size)
-            elif own:
-                members[layer][field] = self._format.build(part, own, device.ops)
-        if share.layers.stop == spec.layers and "head" not in members[""]:
-            members[""]["head"] = members[""]["embedding"]
-        layers = {index: Layer(**members[str(index)]) for index in share.layers}
-        rotation = Rotation(spec, spec.rotary, context, place) if spec.rotary else None
-        biases = Biases(spec.attention, share.heads, context, place)
-        return Decoder(spec, share, device.ops, peers, rotation, biases, layers, **members[""])
+                gain = grouped[name]["weight"] if part.gain else torch.ones(part.size, device=place)
+                head_size = part.size if part.row_width else None
+                norms[name] = Norm(gain, grouped[name].get("bias"), spec.norm.eps, spec.norm.center, head_size)
+            elif grouped[name]:
+                matrices[name] = self._format.build(part, grouped[name], device.ops)
+        if share.layers.stop == spec.layers and "head" not in matrices:
+            matrices["head"] = matrices["embedding"]
+
+        runtime, own_matrices, own_norms = (
+            Runtime(device.ops, place, peers, context),
+            by_layer(matrices),
+            by_layer(norms),
+        )
+        layers = {
+            plan.index: Layer(plan, Weights(own_matrices[plan.index], own_norms[plan.index]), runtime)
+            for plan in self.blueprint.layers
+        }
+        rotations = [Rotation(spec, rotary, context, place) for rotary in spec.rotaries]
+        return Decoder(spec, share, runtime, rotations, layers, Weights(own_matrices[None], own_norms[None]))
 
     def _copies_embedding(self, head: LinearSource) -> bool:
         """A head that is declared tied but stored too often does. If it differs, it was trained apart."""
@@ -130,7 +140,8 @@ class Loader:
 
     def _convert_norm(self, part: NormSource, kind: str) -> Tensor:
         stored = {module: self._checkpoint.read(f"{module}.{kind}")[0].float() for module in set(part.modules)}
-        return torch.cat([stored[module] for module in part.modules]) * (part.factor or 1)
+        joined = torch.cat([stored[module] for module in part.modules])
+        return (joined + part.offset if part.offset and kind == "weight" else joined) * (part.factor or 1)
 
 
 def _kinds(part: NormSource) -> list[str]:
@@ -143,7 +154,7 @@ def _described(part: LinearSource | NormSource) -> dict[str, object]:
     optional: dict[str, object]
     if isinstance(part, NormSource):
         required = {"modules": part.modules, "size": part.size, "gain": part.gain, "bias": part.bias}
-        optional = {"by_head": part.by_head, "factor": part.factor}
+        optional = {"by_head": part.row_width is not None, "factor": part.factor, "offset": part.offset}
     else:
         required = {"modules": list(part.modules.items()), "depth": part.depth}
         required |= {"outputs": part.outputs, "inputs": part.inputs}

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from tokenloom.errors import InvalidArgumentError
@@ -12,12 +13,17 @@ from tokenloom_worker.ops.interface import Activation
 ANCHOR_BITS = 16  # an open prompt's anchor is its length, shifted by this, plus the position of its mask
 
 
+class BlockSpec:
+    """Half a layer, of one of the kinds in `layers/`."""
+
+
 @spelled(
     "AttentionSpec(heads={heads}, kv_heads={kv_heads}, head_size={head_size}, scales={scales}, windows={windows}, "
-    "alibi={alibi}, log_scaled_past={log_scaled_past})"
+    "alibi={alibi}, log_scaled_past={log_scaled_past})",
+    optional={"cap": "cap"},
 )
 @dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(BlockSpec):
     heads: int
     kv_heads: int
     head_size: int
@@ -25,23 +31,25 @@ class AttentionSpec:
     windows: Sequence[int | None] | None = None  # for each layer; a window counts the token itself
     alibi: float | None = None  # a factor on the standard slopes
     log_scaled_past: int | None = None  # later queries grow with the logarithm of their position
+    cap: float | None = None  # a score x becomes cap * tanh(x / cap)
 
 
 @spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
 @dataclass(frozen=True)
-class MlpSpec:
+class MlpSpec(BlockSpec):
     width: int
     activation: Activation
     gated: bool = False
 
 
-@spelled("NormSpec(eps={eps}, center={center}, bias={bias}, gain={gain})")
+@spelled("NormSpec(eps={eps}, center={center}, bias={bias}, gain={gain})", optional={"offset": "offset"})
 @dataclass(frozen=True)
 class NormSpec:
     eps: float
     center: bool = False  # LayerNorm, not RMSNorm
     bias: bool = False
     gain: bool = True
+    offset: float = 0.0  # the gain is this plus what is stored
 
 
 @spelled("Stretch(trained={trained}, rule={rule}, factor={factor}, frequencies={frequencies})")
@@ -88,25 +96,65 @@ class OpenPrompt:
     masks: Sequence[int]  # the first of these that the prompt has counts
 
 
+@spelled("LayerSpec(mixer={mixer}, feed_forward={feed_forward}, rotary={rotary})")
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: BlockSpec
+    feed_forward: BlockSpec
+    rotary: RotarySpec | None = None
+
+
 @spelled(
     "ModelSpec(vocab_size={vocab_size}, hidden_size={hidden_size}, layers={layers}, max_positions={max_positions}, "
     "attention={attention}, mlp={mlp}, norm={norm}, rotary={rotary}, parallel_residual={parallel_residual}, "
-    "normed_residual={normed_residual}, embedding_size={embedding_size}, open_prompt={open_prompt})"
+    "normed_residual={normed_residual}, embedding_size={embedding_size}, open_prompt={open_prompt})",
+    optional={
+        "other_layers": "other_layers",
+        "token_scale": "token_scale",
+        "input_scale": "input_scale",
+        "residual_scale": "residual_scale",
+        "logit_scale": "logit_scale",
+        "logit_cap": "logit_cap",
+    },
 )
 @dataclass(frozen=True)
 class ModelSpec:
+    """`attention`, `mlp` and `rotary` hold for every layer that `other_layers` does not list."""
+
     vocab_size: int
     hidden_size: int
     layers: int
     max_positions: int
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: BlockSpec  # an `MlpSpec`, or another feed-forward
     norm: NormSpec
     rotary: RotarySpec | None = None
     parallel_residual: bool = False  # attention and MLP both read the layer's input
     normed_residual: float | None = None  # if set, the residual is this times the normed input, not the input
     embedding_size: int | None = None  # if not the hidden size
     open_prompt: OpenPrompt | None = None
+    other_layers: Mapping[int, LayerSpec] | None = None
+    token_scale: float = 1.0  # multiplies the embeddings of tokens
+    input_scale: float = 1.0  # multiplies those, and images and learned prompts too
+    residual_scale: float = 1.0  # multiplies each block's result
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
+
+    @property
+    def usual_layer(self) -> LayerSpec:
+        return LayerSpec(self.attention, self.mlp, self.rotary)
+
+    def layer(self, index: int) -> LayerSpec:
+        return (self.other_layers or {}).get(index) or self.usual_layer
+
+    @cached_property
+    def rotaries(self) -> list[RotarySpec]:
+        """Each distinct one, since layers that rotate alike share a table."""
+        distinct: list[RotarySpec] = []
+        for layer in (self.usual_layer, *(self.other_layers or {}).values()):
+            if layer.rotary and layer.rotary not in distinct:
+                distinct.append(layer.rotary)
+        return distinct
 
     def read_prompt(self, prompt: Sequence[int]) -> tuple[int, int]:
         """The scheduler's `PromptRule`."""
@@ -143,6 +191,11 @@ class LayerNames:
     qkv_layout: Literal["stacked", "grouped", "quartered"] = "stacked"
     head_norms: tuple[str, str] | None = None  # of queries and keys; with {} if each head has its own
     post_norm: bool = False  # each norm follows its residual sum
+    output_norms: tuple[str, str] | None = None  # of each block's result, before its residual sum
+    matrices: Mapping[str, Projection] = field(default_factory=dict)  # of other layer kinds, by the names they declare
+    # Tensors that files or adapters may have in place of some modules' weights, which then divide its rows evenly.
+    # If those modules have {} for an expert's number, it is a stack of all the experts.
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,10 @@ class Peers:
         dist.all_reduce(x, group=self.group)
         return x
 
-    def side_by_side(self, x: Tensor) -> Tensor:  # [rows, width] -> [rows, count * width]
+    def all_gather(self, x: Tensor) -> Tensor:  # [rows, width] -> [rows, count * width]
         return self._collect(x).transpose(0, 1).reshape(len(x), self.count * x.shape[1])
 
-    def take_first(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Overwrites x with that of the first of them."""
         dist.broadcast(x, group=self.group, group_src=0)
 

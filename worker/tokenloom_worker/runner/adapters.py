@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_worker.models.sites import Place
+from tokenloom_worker.models.parameters import AdapterSite
 from tokenloom_worker.ops.adapters import FIELDS, LINE, NO_ADAPTER, Site
 from tokenloom_worker.ops.interface import AdapterRows, Device
 from tokenloom_worker.runner.batch import Extent
@@ -18,7 +18,7 @@ from tokenloom_worker.runner.batch import Extent
 
 @dataclass(frozen=True)
 class PoolShape:
-    places: Mapping[str, Place]
+    places: Mapping[str, AdapterSite]
     lines: int
     slots: int
     dtype: torch.dtype

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +41,7 @@ class Stage:
         self.adapters = AdapterPool(adapters, limits.max_batch_tokens, device) if adapters else None
         if self.adapters:
             assert isinstance(decoder, Decoder)
-            decoder = replace(decoder, sites=self.adapters.sites)
+            decoder = decoder.with_sites(self.adapters.sites)
         spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
         self.inputs, self.encoder = inputs, encoder
@@ -50,7 +49,7 @@ class Stage:
         self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
-        shape = (blocks, len(share.kv_heads), limits.block_size, spec.attention.head_size)
+        shape = (blocks, len(share.part_or_copy(spec.attention.kv_heads)), limits.block_size, spec.attention.head_size)
         self.caches = {index: ops.allocate_cache(shape, cache_dtype, cache_steps.get(index)) for index in share.layers}
         self._swap = Swap(self.caches.values(), limits.host_blocks, device) if limits.host_blocks else None
 
@@ -112,7 +111,7 @@ class Stage:
             # If a draw failed, its request ends before this step is committed, so any token will do.
             ids.copy_(torch.where(ids < 0, self._drawn.index_select(0, (~ids).clamp_(min=0)), ids).clamp_(min=0))
             if peers:
-                peers.take_first(ids)
+                peers.broadcast(ids)
         if batch.embeddings is not None:
             if pipe and self.split.stage:
                 pipe.receive(batch.embeddings, self.split.rank - self.split.shards)()
@@ -160,7 +159,7 @@ class Stage:
             if self.encoder:
                 self.encoder.overwrite(x, step.features)
             if self.links.peers:
-                self.links.peers.take_first(x)
+                self.links.peers.broadcast(x)
 
         assert isinstance(self.decoder, Decoder)
         return self.decoder.embed(batch, overwrite if len(step.features) else None)

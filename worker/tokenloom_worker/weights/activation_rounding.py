@@ -8,7 +8,8 @@ from tokenloom_worker.ops.codes import SPAN, Rounding
 from tokenloom_worker.ops.interface import Traits
 from tokenloom_worker.weights.formats.bitsandbytes import Bitsandbytes
 from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
-from tokenloom_worker.weights.formats.storage import LAYER_ROLES, Module, Scheme, Storage, outlier_rounding
+from tokenloom_worker.weights.formats.storage import Module, Scheme, Storage, outlier_rounding
+from tokenloom_worker.weights.linear import LAYER_ROLES
 
 
 def choose_rounding(
@@ -39,7 +40,7 @@ def choose_rounding(
     if own.dtype != torch.int8 or own.steps != "row" or isinstance(scheme, CompressedTensors):
         return own
     # A few channels of a norm's output dwarf the rest. Unless calibration has smoothed them, they need finer scales.
-    if wanted == "auto" and module.source.role in ("qkv", "mlp_in"):
+    if wanted == "auto" and module.source.role == "block_input":
         return Rounding(steps="span")
     llm_int8 = own.outliers is not None or isinstance(scheme, Bitsandbytes)
     return outlier_rounding(threshold) if llm_int8 and threshold is not None else own

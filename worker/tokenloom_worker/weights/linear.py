@@ -3,13 +3,18 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.interface import Activation, Ops
+from tokenloom_worker.ops.interface import Activation, ExpertWeight, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
+
+# What a matrix is for, which decides how it is quantized. A block's inputs read a norm, and its outputs add to the
+# residual stream. A router stays in floats, since a small error there picks another expert.
+Role = Literal["block_input", "block_output", "router", "embedding", "positions", "projection", "head"]
+LAYER_ROLES = ("block_input", "block_output")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,16 @@ class LinearSource:
     transposed: bool = False  # stored as [inputs, outputs]
     order: Tensor | None = None  # [wanted outputs] a last shuffle of them
     unit_rows: bool = False  # each output's weights are scaled to length 1
-    role: str = field(default="", compare=False)  # its field of the decoder or of a layer
+    role: Role = field(default="projection", compare=False)
+
+    @staticmethod
+    def whole(module: str, width: int, depth: int, role: Role) -> "LinearSource":
+        return LinearSource({module: width}, depth, [range(width)], range(depth), role=role)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its rows are looked up."""
+        return self.role in ("embedding", "positions")
 
     @property
     def width(self) -> int:
@@ -58,6 +72,10 @@ class LinearSource:
 class LinearWeight(Protocol):
     @property
     def nbytes(self) -> int: ...
+
+    @property
+    def packed(self) -> ExpertWeight | None:
+        """For a grouped matmul; None if it takes more than one product."""
 
     def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
         """As `Ops.linear`."""

@@ -19,7 +19,6 @@ from tokenloom_worker.weights.formats.paddle import Paddle, ScaleFolder, paddle
 from tokenloom_worker.weights.formats.placeholder import Placeholder
 from tokenloom_worker.weights.formats.registry import find_scheme, paddle_type
 from tokenloom_worker.weights.formats.storage import (
-    LAYER_ROLES,
     Module,
     Scheme,
     Settings,
@@ -27,6 +26,7 @@ from tokenloom_worker.weights.formats.storage import (
     outlier_rounding,
 )
 from tokenloom_worker.weights.kv_scales import CACHE_TYPES, StaticKVScales, find_kv_scales
+from tokenloom_worker.weights.linear import LAYER_ROLES
 from tokenloom_worker.weights.source import Source, open_source
 
 _TABLE_OPTIONS = {"head": "quantize_head", "embedding": "quantize_embeddings"}

@@ -16,6 +16,7 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.models.fallback.architecture import Architecture
 from tokenloom_worker.models.fallback.module import ATTENTION, ModuleNetwork, UnsupportedError
 from tokenloom_worker.models.fallback.sharding import shard
+from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.ops.interface import Device, ForwardBatch, Sequences
 from tokenloom_worker.parallel.peers import Peers
@@ -51,7 +52,12 @@ def count_weights(architecture: Architecture, share: Share, shards: int) -> int:
         )
         if shards > 1:  # an outline never runs, so its peers need no group
             peers = Peers(cast("Any", None), shards, ordered=False)
-            shard(outline.get_decoder(), architecture.spec.attention, share, share.shard, peers)
+            shard(
+                outline.get_decoder(),
+                Attention(architecture.spec.attention, architecture.spec, 0, share),
+                share.shard,
+                peers,
+            )
     return sum(parameter.numel() for parameter in outline.parameters())
 
 
@@ -101,10 +107,10 @@ def serve_module(
     network = ModuleNetwork(architecture.spec, share, device, module)
     with _in_one_line(architecture):
         if peers:
-            shard(module.get_decoder(), network.spec.attention, share, rank, peers)
+            shard(module.get_decoder(), network.attention, rank, peers)
             for block in module.modules():
                 if hasattr(block, "num_key_value_groups"):
-                    block.num_key_value_groups = len(share.heads) // len(share.kv_heads)
+                    block.num_key_value_groups = len(network.attention.heads) // len(network.attention.kv_heads)
         module.to(device.place)
         _check(network)
     return network
@@ -120,7 +126,7 @@ def _check(network: ModuleNetwork) -> None:
     def indices(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(device.place)
 
-    shape = (2, len(network.share.kv_heads), 16, network.spec.attention.head_size)
+    shape = (2, len(network.attention.kv_heads), 16, network.spec.attention.head_size)
     caches = {index: device.ops.allocate_cache(shape, module.dtype) for index in layers}
     for span in (range(half), range(half, half + half - 1), range(2 * half - 1, 2 * half)):
         count, positions = len(span), indices(*span, *span)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.share import Share
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.codes import ALIGNED
@@ -41,7 +42,7 @@ def _attend(
     paged: _Pass = module.paged
     if paged.layer not in paged.caches:
         raise UnsupportedError("it attends more than once in a layer")
-    device, spec, share = paged.network.device, paged.network.spec, paged.network.share
+    device, spec, attention = paged.network.device, paged.network.spec, paged.network.attention
     cache, size = paged.caches[paged.layer], spec.attention.head_size
     extra = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS]
     if extra or attention_mask is not None:
@@ -49,7 +50,7 @@ def _attend(
     if False in (options.get("is_causal"), getattr(module, "is_causal", True)):
         raise UnsupportedError("its attention is not causal")
     shapes = [(each.shape[1], each.shape[3]) for each in (queries, keys, values)]
-    if shapes != [(len(heads), size) for heads in (share.heads, share.kv_heads, share.kv_heads)]:
+    if shapes != [(len(heads), size) for heads in (attention.heads, attention.kv_heads, attention.kv_heads)]:
         raise UnsupportedError(f"the heads of layer {paged.layer}, {shapes}, are not those that its config gives")
 
     kept = spec.attention.windows[paged.layer] if spec.attention.windows else None  # the cache frees older keys
@@ -77,6 +78,11 @@ class ModuleNetwork:
     device: Device
     module: Any
     _output_type: Any = field(default=None, init=False)
+
+    @cached_property
+    def attention(self) -> Attention:
+        """This rank's heads, which are the same in every layer."""
+        return Attention(self.spec.attention, self.spec, 0, self.share)
 
     @cached_property
     def _attending(self) -> list[Any]:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tokenloom_worker.models.fallback.module import UnsupportedError
-from tokenloom_worker.models.share import Share
-from tokenloom_worker.models.spec import AttentionSpec
+from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.parallel.peers import Peers
 
 
-def shard(decoder: Any, attention: AttentionSpec, share: Share, rank: int, peers: Peers) -> None:
+def shard(decoder: Any, attention: Attention, rank: int, peers: Peers) -> None:
     """Attention must divide. Any other block that does not stays whole on every rank, as the vocabulary does."""
     plan = decoder.config.base_model_tp_plan or {}
     for path, block in decoder.named_modules():
@@ -23,7 +22,7 @@ def shard(decoder: Any, attention: AttentionSpec, share: Share, rank: int, peers
             raise UnsupportedError("transformers has no plain tensor-parallel plan for its attention")
         for name, linear in linears.items() if paired else ():
             size = linear.out_features if styles[name] == "colwise" else linear.in_features
-            own = _heads(size, attention, share) if attends else _part(size, rank, peers)
+            own = _heads(size, attention) if attends else _part(size, rank, peers)
             _divide(linear, own, peers if styles[name] == "rowwise" else None)
         if _is_experts(block):
             width = block.down_proj.shape[2]
@@ -42,11 +41,12 @@ def _is_experts(block: nn.Module) -> bool:
     return shapes["gate_up_proj"] == (experts, 2 * width, hidden) and getattr(block, "is_concatenated", True)
 
 
-def _heads(size: int, attention: AttentionSpec, share: Share) -> slice:
-    heads = {attention.kv_heads: share.kv_heads, attention.heads: share.heads}.get(size // attention.head_size)
+def _heads(size: int, attention: Attention) -> slice:
+    spec = attention.spec
+    heads = {spec.kv_heads: attention.kv_heads, spec.heads: attention.heads}.get(size // spec.head_size)
     if heads is None:
         raise UnsupportedError("its attention has fused projections, which cannot be divided")
-    return slice(heads.start * attention.head_size, heads.stop * attention.head_size)
+    return slice(heads.start * spec.head_size, heads.stop * spec.head_size)
 
 
 def _part(size: int, rank: int, peers: Peers) -> slice:

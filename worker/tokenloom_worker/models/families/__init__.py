@@ -11,16 +11,20 @@ from tokenloom_worker.models.families import (
     bloom,
     chatglm,
     falcon,
+    gemma,
     gpt2,
     gpt_bigcode,
     gpt_neox,
+    granite,
     internlm,
     llama,
     mistral,
+    mixtral,
     moss,
     opt,
     qwen,
     qwen2,
+    qwen3_moe,
     stablelm,
     vision_language,
 )
@@ -37,20 +41,25 @@ FAMILIES: dict[str, Family] = {
     "chatglm": chatglm.describe,
     "codegen": moss.describe,
     "falcon": falcon.describe,
+    "gemma2": gemma.describe_2,
+    "gemma3_text": gemma.describe_3,
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gpt_neox": gpt_neox.describe,
+    "granitemoe": granite.describe_moe,
     "idefics3": vision_language.describe,
     "internlm": internlm.describe,
     "internlm2": internlm.describe,
     "llama": llama.describe,
     "llava": vision_language.describe,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
     "moss": moss.describe,
     "opt": opt.describe,
     "qwen": qwen.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen2.describe,
+    "qwen3_moe": qwen3_moe.describe,
     "RefinedWeb": falcon.describe,
     "RefinedWebModel": falcon.describe,
     "smolvlm": vision_language.describe,
@@ -86,6 +95,8 @@ def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, T
             f"config.json has {spec.attention.heads} attention heads, "
             f"which its {spec.attention.kv_heads} KV heads do not divide"
         )
+    if any(rotary.stretch and rotary != spec.rotary for rotary in spec.rotaries):
+        raise config.error("rope_parameters", "free of dynamic and longrope scaling in the layers with a window")
     text = config.within("text_config") if "text_config" in config else config
     refuse_unread_keys(text, lambda key: _reads(family, config, key))
     positions = max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)

@@ -30,13 +30,19 @@ def read_spec(config: Config, theta: float = 10000.0, rotating: float = 1.0) -> 
         layers=config.count("num_hidden_layers"),
         max_positions=config.count("max_position_embeddings", 2048),
         attention=AttentionSpec(heads, config.count("num_key_value_heads", heads), head_size),
-        mlp=MlpSpec(config.count("intermediate_size"), config.activation("hidden_act", "silu"), gated=True),
+        mlp=read_mlp(config),
         norm=NormSpec(config.number("rms_norm_eps", 1e-6)),
         rotary=read_rotary(config, head_size, theta, rotating),
     )
 
 
-def tensor_names(config: Config, qkv_bias: bool = False, out_bias: bool = False, mlp_bias: bool = False) -> TensorNames:
+def read_mlp(config: Config) -> MlpSpec:
+    return MlpSpec(config.count("intermediate_size"), config.activation("hidden_act", "silu"), gated=True)
+
+
+def tensor_names(
+    config: Config, qkv_bias: bool = False, out_bias: bool = False, mlp_bias: bool = False, tied: bool = False
+) -> TensorNames:
     layer = LayerNames(
         path="layers.{}",
         attention_norm="input_layernorm",
@@ -47,5 +53,5 @@ def tensor_names(config: Config, qkv_bias: bool = False, out_bias: bool = False,
         mlp_out=Projection(["mlp.down_proj"], mlp_bias),
     )
     return TensorNames(
-        "model.", "embed_tokens", layer, "norm", Head("lm_head", config.flag("tie_word_embeddings", False))
+        "model.", "embed_tokens", layer, "norm", Head("lm_head", config.flag("tie_word_embeddings", tied))
     )

@@ -1,5 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
@@ -8,15 +9,15 @@ from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    return with_windows(llama.read_spec(config), config, first_layer=0), llama.tensor_names(config)
+    return with_windows(llama.read_spec(config), config), llama.tensor_names(config)
 
 
-def with_windows(spec: ModelSpec, config: Config, first_layer: int) -> ModelSpec:
-    """The layers from `first_layer` on slide, unless `layer_types` names others. A null window is none."""
+def with_windows(spec: ModelSpec, config: Config, slides: Callable[[int], bool] = lambda index: True) -> ModelSpec:
+    """`slides` says which layers have the window, unless `layer_types` does. A null window is none."""
     if "sliding_window" in config.nulls:
         return spec
     window, types = config.count("sliding_window", 4096), {"full_attention": False, "sliding_attention": True}
-    sliding = [index >= first_layer for index in range(spec.layers)]
+    sliding = [slides(index) for index in range(spec.layers)]
     if (listed := config.values.get("layer_types")) is not None:
         if not isinstance(listed, list) or len(listed) != spec.layers or any(str(kind) not in types for kind in listed):
             raise config.error("layer_types", f"{' or '.join(types)} for each layer")

@@ -66,7 +66,7 @@ def _by_output(words: Tensor) -> Tensor:
 
 def _input_factor(module: Module) -> Tensor | None:
     """Where no matrix before it can take up its scales, the activation's output is divided by them."""
-    for activation in _ACTIVATIONS if module.source.role == "mlp_out" else ():
+    for activation in _ACTIVATIONS if module.source.role == "block_output" else ():
         if stored := module.checkpoint.outline(name := f"{module.name.rpartition('.')[0]}.{activation}.scales"):
             if stored.shape != (module.depth,):
                 raise module.refusal("qweight", f"has {module.depth} inputs, but {name} is {list(stored.shape)}")

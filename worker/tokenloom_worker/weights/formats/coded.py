@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap
-from tokenloom_worker.ops.interface import Activation, Ops
+from tokenloom_worker.ops.interface import Activation, ExpertWeight, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 from tokenloom_worker.weights.formats.columns import Columns, arrange, extent_of
 from tokenloom_worker.weights.formats.dense import DenseFormat, read_bias, scratch
@@ -28,6 +28,10 @@ class CodedWeight:
     def nbytes(self) -> int:
         return self.matrix.nbytes
 
+    @property
+    def packed(self) -> ExpertWeight:
+        return ExpertWeight(self.matrix, self.remap)
+
     def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
         x = self.ops.remap(x, self.remap) if self.remap else x
         return self.ops.coded_linear(x, self.matrix, activation, residual)
@@ -43,6 +47,7 @@ class SplitWeight:
     ops: Ops
     members: Sequence[LinearWeight]
     source: LinearSource
+    packed: None = None
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +58,7 @@ class SplitWeight:
             gate, up = self.members
             y = self.ops.call(torch.mul, self.source.width // 2, gate.apply(x, activation), up.apply(x))
         else:
-            y = self.ops.call(_side_by_side, self.source.width, *(each.apply(x, activation) for each in self.members))
+            y = self.ops.call(_concatenate, self.source.width, *(each.apply(x, activation) for each in self.members))
         return y if residual is None else self.ops.add(y, residual)
 
     def lookup(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -175,5 +180,5 @@ def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _side_by_side(*parts: Tensor) -> Tensor:
+def _concatenate(*parts: Tensor) -> Tensor:
     return torch.cat(parts, dim=1)

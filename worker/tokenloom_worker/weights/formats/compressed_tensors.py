@@ -157,8 +157,9 @@ class CompressedTensors:
 
     def _group_of(self, module: Module) -> Settings | None:
         """A name wins over a pattern, and that over a class."""
-        table = module.source.role in ("embedding", "learned_positions")
-        kind = "Embedding" if table else "Conv1D" if module.source.transposed else "Linear"
+        if module.source.role == "router" and not module.holds("weight_scale"):  # few have it as a Linear
+            return None
+        kind = "Embedding" if module.source.is_table else "Conv1D" if module.source.transposed else "Linear"
         spellings = module.spellings
 
         def matches(target: str) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.codes import Packing
-from tokenloom_worker.ops.interface import Activation, Matrix, Ops
+from tokenloom_worker.ops.interface import Activation, ExpertWeight, Matrix, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 from tokenloom_worker.weights.linear import LinearSource
 
@@ -26,6 +26,10 @@ class DenseWeight:
     @property
     def nbytes(self) -> int:
         return self.matrix.data.nbytes
+
+    @property
+    def packed(self) -> ExpertWeight:
+        return ExpertWeight(self.matrix)
 
     def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, self.matrix, activation, residual)

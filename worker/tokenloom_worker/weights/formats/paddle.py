@@ -20,7 +20,8 @@ from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
 from tokenloom_worker.weights.checkpoint import Outline, Shapes
 from tokenloom_worker.weights.files import WeightFile
-from tokenloom_worker.weights.formats.storage import LAYER_ROLES, Inputs, Module, Opened, Storage, unsigned
+from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Storage, unsigned
+from tokenloom_worker.weights.linear import LAYER_ROLES
 from tokenloom_worker.weights.source import Source, read_json
 
 _PREFIX = re.compile(r"^(llama|qwen2)\.")

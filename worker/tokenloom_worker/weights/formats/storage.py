@@ -13,11 +13,10 @@ from torch.nn import functional
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Codes, Coding, Rounding
 from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, read_floats
-from tokenloom_worker.weights.linear import LinearSource
+from tokenloom_worker.weights.linear import LAYER_ROLES, LinearSource
 
 T = TypeVar("T")
 
-LAYER_ROLES = ("qkv", "attention_out", "mlp_in", "mlp_out")
 CACHED_FLOATS = 1 << 16  # for each thread, so that many passes over them stay in its cache
 _WEIGHTS_AT_ONCE = 1 << 21
 
@@ -60,7 +59,7 @@ class Module:
         if self.checkpoint.paths:
             return self.outline(kind) is not None
         named = any(f".{name}." in f".{own}." for name in skipped for own in self.spellings)
-        return self.source.role in (*LAYER_ROLES, "project_in", "project_out", *["head"] * head) and not named
+        return self.source.role in (*LAYER_ROLES, "projection", *["head"] * head) and not named
 
     def either(self, kind: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         """The stored shape if it is one of these, else the first."""

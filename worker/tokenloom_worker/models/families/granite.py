@@ -1,0 +1,31 @@
+"""Granite with experts: Llama with four multipliers. Its files stack all the experts of a layer in one tensor."""
+
+from dataclasses import replace
+
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import llama
+from tokenloom_worker.models.layers.experts import read_experts, with_experts
+from tokenloom_worker.models.spec import ModelSpec, TensorNames
+
+
+def describe_moe(config: Config) -> tuple[ModelSpec, TensorNames]:
+    spec = replace(_read_spec(config), mlp=read_experts(config, llama.read_mlp(config), count=8, top_k=2))
+    bias, block = config.flag("attention_bias", False), "block_sparse_moe"
+    router, first, second = f"{block}.router.layer", f"{block}.input_linear.{{}}", f"{block}.output_linear.{{}}"
+    aliases = {f"{block}.input_linear.weight": [first], f"{block}.output_linear.weight": [second]}
+    names = llama.tensor_names(config, bias, bias)
+    layer = replace(names.layer, aliases=aliases | {f"{block}.router.weight": [router]})
+    return spec, replace(names, layer=with_experts(layer, router, [first], second, stacked=f"{block}.experts"))
+
+
+def _read_spec(config: Config) -> ModelSpec:
+    spec = llama.read_spec(config)
+    if not (divisor := config.number("logits_scaling", 1)):
+        raise config.error("logits_scaling", "above 0")
+    return replace(
+        spec,
+        attention=replace(spec.attention, scales=(config.number("attention_multiplier", 1),) * spec.layers),
+        input_scale=config.number("embedding_multiplier", 1),
+        residual_scale=config.number("residual_multiplier", 1),
+        logit_scale=1 / divisor,
+    )

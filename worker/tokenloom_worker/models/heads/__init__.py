@@ -1,0 +1,1 @@
+"""What becomes of the last layer's result."""

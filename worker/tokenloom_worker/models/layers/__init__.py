@@ -1,0 +1,12 @@
+"""The registry of layer kinds, by the class of their spec."""
+
+from typing import Any
+
+from tokenloom_worker.models.layers.attention import Attention
+from tokenloom_worker.models.layers.experts import ExpertsSpec, MixtureOfExperts
+from tokenloom_worker.models.layers.kind import FeedForward, Mixer
+from tokenloom_worker.models.layers.mlp import Mlp
+from tokenloom_worker.models.spec import AttentionSpec, MlpSpec
+
+MIXERS: dict[type, type[Mixer[Any]]] = {AttentionSpec: Attention}
+FEED_FORWARDS: dict[type, type[FeedForward[Any]]] = {MlpSpec: Mlp, ExpertsSpec: MixtureOfExperts}

@@ -1,0 +1,176 @@
+"""Attention over a paged KV cache. Ranks divide it by heads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tokenloom_worker.kv_cache.spec import CacheSpec
+from tokenloom_worker.models.layers.kind import Mixer, MixerForward
+from tokenloom_worker.models.parameters import (
+    AdapterSite,
+    LayerPaths,
+    NormSource,
+    Parameters,
+    SmoothingPair,
+    moved,
+    scaled,
+)
+from tokenloom_worker.models.runtime import ForwardPass, Runtime
+from tokenloom_worker.models.spec import AttentionSpec, LayerNames, RotarySpec
+from tokenloom_worker.models.weights import Rows, Weights
+from tokenloom_worker.ops.interface import AttentionRule, Probe
+
+
+class Attention(Mixer[AttentionSpec]):
+    input, output, head_norm = "qkv", "attention_out", "head_norm"
+
+    @property
+    def heads(self) -> range:
+        return self.share.part(self.spec.heads)
+
+    @property
+    def kv_heads(self) -> range:
+        return self.share.part_or_copy(self.spec.kv_heads)
+
+    @property
+    def query_width(self) -> int:
+        return len(self.heads) * self.spec.head_size
+
+    @property
+    def key_width(self) -> int:
+        return len(self.kv_heads) * self.spec.head_size
+
+    @property
+    def rotary(self) -> RotarySpec | None:
+        return self.model.layer(self.index).rotary
+
+    @property
+    def cache(self) -> CacheSpec:
+        spec = self.spec
+        return CacheSpec(spec.kv_heads, spec.head_size, spec.windows[self.index] if spec.windows else None)
+
+    def parameters(self, paths: LayerPaths) -> Parameters:
+        names, size, hidden = paths.names, self.spec.head_size, self.model.hidden_size
+        queries, keys, whole = self.spec.heads * size, self.spec.kv_heads * size, range(hidden)
+        own = [scaled(heads, size) for heads in self._stored_heads(names)]
+        qkv = paths.matrix(names.qkv, "block_input", [queries, keys, keys], hidden, own, whole)
+        out = paths.matrix(names.attention_out, "block_output", [hidden], queries, [whole], scaled(self.heads, size))
+        parameters: Parameters = {self.input: replace(qkv, order=self.rotary_order()), self.output: out}
+        if names.head_norms:
+            owners = zip(names.head_norms, (self.heads, self.kv_heads), strict=True)
+            modules = [paths.module(module.format(head)) for module, heads in owners for head in heads]
+            parameters[self.head_norm] = NormSource(
+                modules, size, gain=True, bias=False, offset=self.model.norm.offset, row_width=qkv.width
+            )
+        return parameters
+
+    def extra_sites(self) -> dict[str, AdapterSite]:
+        return {"prefix": AdapterSite((self.query_width, 2 * self.key_width), 0)}
+
+    def divides_among(self, ranks: int) -> bool:
+        heads, kv_heads = self.spec.heads, self.spec.kv_heads
+        if kv_heads == 1:  # any heads go together, so the parts need not be equal
+            return ranks <= heads
+        return heads % ranks == 0 and 0 in (kv_heads % ranks, ranks % kv_heads)
+
+    def describe_sizes(self) -> str:
+        return f"{self.spec.heads} heads, {self.spec.kv_heads} KV heads"
+
+    def activation_width(self, fused: bool) -> int:
+        return 2 * self.query_width + 2 * (self.query_width + 2 * self.key_width)
+
+    def weights_per_token(self) -> int:
+        return self.model.hidden_size * 2 * (self.query_width + self.key_width)
+
+    def extend_probe(self, probe: Probe) -> Probe:
+        probe = replace(probe, heads=len(self.heads), kv_heads=len(self.kv_heads), head_size=self.spec.head_size)
+        return replace(probe, rotary_size=self.rotary.size if self.rotary else 0)
+
+    def smoothing_pairs(self) -> Sequence[SmoothingPair]:
+        values = torch.arange(self.key_width).view(len(self.kv_heads), 1, -1)
+        by_query_head = values.expand(-1, len(self.heads) // len(self.kv_heads), -1)
+        return [SmoothingPair(self.input, slice(-self.key_width, None), self.output, by_query_head.flatten())]
+
+    def build(self, weights: Weights, runtime: Runtime) -> MixerForward:
+        ops, rule, gains = runtime.ops, self._rule(runtime.place), self._query_gains(runtime)
+        rotation = self.model.rotaries.index(self.rotary) if self.rotary else None
+
+        def scale_queries(queries: Tensor, positions: Tensor) -> Tensor:
+            assert gains is not None
+            return (queries * gains.index_select(0, positions)).to(queries.dtype)
+
+        def forward(rows: Rows, x: Tensor, step: ForwardPass) -> Tensor:
+            batch, cache = step.batch, step.caches[self.index]
+            qkv = rows.norm(self.head_norm, rows.linear(self.input, x))
+            qkv = rows.adapt("prefix", qkv, batch.adapters.virtual if batch.adapters else None)
+            positions, table = (None, None) if rotation is None else step.rotations[rotation]
+            slot_mapping, sequences = step.groups[cache.group]
+            queries = ops.rotary(qkv, positions, slot_mapping, table, cache)
+            if gains is not None:
+                queries = ops.call(scale_queries, queries.shape[1], queries, batch.positions)
+            return ops.attention(queries, cache, sequences, rule)
+
+        return forward
+
+    def module(self, paths: LayerPaths) -> str:
+        """The checkpoint's, which holds its matrices."""
+        return paths.module(paths.names.qkv.modules[0]).rpartition(".")[0]
+
+    def rotary_order(self) -> Tensor | None:
+        """Scores do not change when queries and keys are shuffled alike, so the ops need only one style of rotation."""
+        rotary = self.rotary
+        if not rotary or rotary.stored == "halves":
+            return None
+        rows = torch.arange(self.query_width + 2 * self.key_width)
+        turning = rows.view(-1, self.spec.head_size)[: -len(self.kv_heads), : rotary.size]
+        groups = (-1, 2, 1) if rotary.stored == "interleaved" else (2, 2, -1)
+        turning.copy_(torch.unflatten(turning.clone(), 1, groups).transpose(1, 2).flatten(1))
+        return rows
+
+    def arrange_prefix(self, prefix: Tensor) -> Tensor:
+        """From a learned prefix, [tokens, keys and values, KV heads, head size], to rows for the site of that name."""
+        own = prefix[:, :, self.kv_heads.start : self.kv_heads.stop].to(torch.float32, copy=True)
+        if rotary := self.rotary:  # at position 0 the rotary op only scales
+            own[:, 0, :, : rotary.size] /= rotary.amplitude
+        order = self.rotary_order()
+        return own.flatten(1) if order is None else own.flatten(1)[:, order[self.query_width :] - self.query_width]
+
+    def _stored_heads(self, names: LayerNames) -> list[range]:
+        """Where this rank's query heads are among the stored heads, then its keys, then its values."""
+        spec = self.spec
+        if names.qkv_layout == "stacked":
+            return [self.heads, *(moved(self.kv_heads, offset) for offset in (spec.heads, spec.heads + spec.kv_heads))]
+        if names.qkv_layout == "quartered":
+            quarter = spec.heads // 4
+            stored = [head + (2 * (head // quarter) + part) * quarter for part in (0, 2, 1) for head in self.heads]
+        else:
+            group = spec.heads // spec.kv_heads
+            stored = [head + 2 * (head // group) for head in self.heads]
+            stored += [kv_head * (group + 2) + group + part for part in (0, 1) for kv_head in self.kv_heads]
+        return [range(head, head + 1) for head in stored]
+
+    def _rule(self, place: torch.device) -> AttentionRule:
+        spec, slopes = self.spec, None
+        if spec.alibi:
+            slopes = (torch.tensor(_alibi_slopes(spec.heads))[self.heads.start : self.heads.stop] * spec.alibi).to(
+                place
+            )
+        scale = spec.scales[self.index] if spec.scales else spec.head_size**-0.5
+        return AttentionRule(scale, self.cache.window, slopes, spec.cap)
+
+    def _query_gains(self, runtime: Runtime) -> Tensor | None:  # [positions, 1]
+        past = self.spec.log_scaled_past
+        if not past or runtime.context <= past:
+            return None
+        gains = torch.arange(1, runtime.context + 1).double().log() / math.log(max(past, 2))
+        return gains.clamp(min=1).float()[:, None].to(runtime.place)
+
+
+def _alibi_slopes(heads: int) -> list[float]:
+    """A geometric series for the largest power of two, and every other term of a finer one for the rest."""
+    most = 1 << heads.bit_length() - 1
+    finer = [2 ** (-4 * (2 * k + 1) / most) for k in range(heads - most)]
+    return [2 ** (-8 * k / most) for k in range(1, most + 1)] + finer

@@ -1,0 +1,143 @@
+"""A mixture of experts: a router picks a few of many small MLPs for each token. Ranks divide the experts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom.identity import spelled
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.layers.kind import FeedForward, FeedForwardForward
+from tokenloom_worker.models.layers.mlp import mlp_matrices, mlp_smoothing
+from tokenloom_worker.models.parameters import LayerPaths, Parameters, SmoothingPair
+from tokenloom_worker.models.runtime import Runtime
+from tokenloom_worker.models.spec import BlockSpec, LayerNames, MlpSpec, Projection
+from tokenloom_worker.models.weights import Rows, Weights
+from tokenloom_worker.ops.adapters import stack_sites
+from tokenloom_worker.ops.interface import ExpertAdapters, Experts, Ops, Probe, Routes, RoutingRule
+
+log = logging.getLogger(__name__)
+
+_MOST_EXPERTS = 2048
+
+
+@spelled("ExpertsSpec(count={count}, top_k={top_k}, mlp={mlp}, renormalize={renormalize})")
+@dataclass(frozen=True)
+class ExpertsSpec(BlockSpec):
+    count: int
+    top_k: int
+    mlp: MlpSpec  # each expert
+    renormalize: bool = True  # whether the weights of the chosen experts sum to 1, or those of all
+
+
+def read_experts(config: Config, mlp: MlpSpec, count: int, top_k: int, renormalize: bool = True) -> ExpertsSpec:
+    """`count` and `top_k` are the family's defaults."""
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    if (count := config.count(key, count)) > _MOST_EXPERTS:
+        raise config.error(key, f"at most {_MOST_EXPERTS}")
+    if (top_k := config.count("num_experts_per_tok", top_k)) > count:
+        raise config.error("num_experts_per_tok", f"at most the number of experts, {count}")
+    return ExpertsSpec(count, top_k, mlp, renormalize)
+
+
+def with_experts(names: LayerNames, router: str, first: Sequence[str], second: str, stacked: str) -> LayerNames:
+    """An expert's modules have {} for its number. `stacked` is the module in which transformers holds them all."""
+    matrices = {"router": Projection([router]), "expert_in": Projection(first), "expert_out": Projection([second])}
+    aliases = {f"{stacked}.gate_up_proj": first, f"{stacked}.down_proj": [second]}
+    return replace(names, matrices={**names.matrices, **matrices}, aliases={**names.aliases, **aliases})
+
+
+class MixtureOfExperts(FeedForward[ExpertsSpec]):
+    @property
+    def held(self) -> range:
+        return self.share.part(self.spec.count)
+
+    def parameters(self, paths: LayerPaths) -> Parameters:
+        spec, hidden, stored = self.spec, self.model.hidden_size, paths.names.matrices
+        router = paths.matrix(stored["router"], "router", [spec.count], hidden, [range(spec.count)], range(hidden))
+        parameters: Parameters = {"router": router}
+        for expert in self.held:
+            own = (_of_expert(stored[name], expert) for name in ("expert_in", "expert_out"))
+            matrices = mlp_matrices(spec.mlp, hidden, range(spec.mlp.width), paths, *own)
+            parameters |= zip(_names(expert), matrices, strict=True)
+        return parameters
+
+    def divides_among(self, ranks: int) -> bool:
+        return ranks <= self.spec.count
+
+    def describe_sizes(self) -> str:
+        return f"{self.spec.count} experts"
+
+    def activation_width(self, fused: bool) -> int:
+        return self.spec.count + self.spec.top_k * (2 * self.model.hidden_size + 3 * self.spec.mlp.width)
+
+    def weights_per_token(self) -> int:
+        spec = self.spec
+        held_channels = spec.mlp.width * spec.top_k * len(self.held) // spec.count  # on average
+        return self.model.hidden_size * (spec.count + held_channels * (2 + spec.mlp.gated))
+
+    def extend_probe(self, probe: Probe) -> Probe:
+        sizes = replace(probe.sizes, mlp=self.spec.mlp.width)
+        return replace(probe, sizes=sizes, experts=self.spec.count, top_k=self.spec.top_k)
+
+    def smoothing_pairs(self) -> Sequence[SmoothingPair]:
+        return [pair for expert in self.held for pair in mlp_smoothing(self.spec.mlp, *_names(expert))]
+
+    def build(self, weights: Weights, runtime: Runtime) -> FeedForwardForward:
+        ops, rule = runtime.ops, RoutingRule(self.spec.top_k, self.spec.renormalize)
+        by_matrix = list(zip(*map(_names, self.held), strict=True))
+        experts = self._group(weights, by_matrix, ops)
+        sites = [stack_sites([weights.sites[name] for name in names]) for names in by_matrix if weights.sites]
+
+        def forward(rows: Rows, x: Tensor, residual: Tensor | None) -> Tensor:
+            routes = ops.route(rows.linear("router", x), rule)
+            if experts:
+                adapters = None if rows.slots is None else ExpertAdapters(rows.slots, *sites)
+                mixed = ops.mix_experts(x, routes, experts, adapters)
+            else:
+                mixed = self._mix_densely(rows, x, routes)
+            return mixed if residual is None else ops.add(mixed, residual)
+
+        return forward
+
+    def _group(self, weights: Weights, by_matrix: Sequence[Sequence[str]], ops: Ops) -> Experts | None:
+        """None if the grouped matmul cannot take them: a checkpoint mixes formats, or calibration is watching."""
+        groups = []
+        for names in by_matrix:
+            packed = [each for name in names if (each := weights.matrices[name].packed)]
+            if len(packed) < len(names):
+                return None
+            try:
+                groups.append(ops.group_experts(packed))
+            except ValueError as error:
+                log.warning("layer %d runs all its experts for every token, which is slow: %s", self.index, error)
+                return None
+        first, second = groups
+        return Experts(first, second, self.spec.mlp.activation, self.spec.mlp.gated, self.held.start)
+
+    def _mix_densely(self, rows: Rows, x: Tensor, routes: Routes) -> Tensor:
+        """Every expert runs on every row, and counts where it was chosen."""
+        total = None
+        for expert in self.held:
+            first, second = _names(expert)
+            y = rows.linear(second, rows.linear(first, x, self.spec.mlp.activation, self.spec.mlp.gated))
+            y = rows.ops.call(partial(_weigh, expert), y.shape[1], y, *routes)
+            total = y if total is None else rows.ops.add(total, y)
+        assert total is not None
+        return total
+
+
+def _names(expert: int) -> tuple[str, str]:
+    return f"expert_in.{expert}", f"expert_out.{expert}"
+
+
+def _of_expert(stored: Projection, expert: int) -> Projection:
+    return replace(stored, modules=[module.format(expert) for module in stored.modules])
+
+
+def _weigh(expert: int, y: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    weight = torch.where(chosen == expert, weights, 0).sum(1, keepdim=True)
+    return torch.where(weight == 0, 0, y * weight).to(y.dtype)

@@ -1,0 +1,75 @@
+"""How a part of a model declares its weights: where the checkpoint keeps each, and which region a rank takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenloom_worker.models.spec import LayerNames, NormSpec, Projection
+from tokenloom_worker.weights.linear import LinearSource, Role
+
+
+@dataclass(frozen=True)
+class NormSource:
+    modules: Sequence[str]  # their weights, end to end
+    size: int  # of each
+    gain: bool
+    bias: bool
+    offset: float = 0.0  # added to the stored gain
+    factor: float | None = None  # multiplies the result
+    row_width: int | None = None  # if set, each module normalizes one head of a row this wide, and the rest is copied
+
+    @staticmethod
+    def of(module: str, size: int, spec: NormSpec) -> "NormSource":
+        return NormSource([module], size, spec.gain, spec.bias, spec.offset)
+
+
+Parameter = LinearSource | NormSource
+# The names key the weight cache, so they are a stored format.
+Parameters = dict[str, Parameter]
+
+
+@dataclass(frozen=True)
+class AdapterSite:
+    """A result that an adapter may change. Every parameter has one, and a few have no parameter."""
+
+    widths: tuple[int, ...]  # these two as in `Site`
+    first: int | None = None
+    source: Parameter | None = None
+
+
+@dataclass(frozen=True)
+class SmoothingPair:
+    """Outputs of one matrix that reach another's inputs linearly, so calibration may move a factor between them."""
+
+    writer: str
+    outputs: slice  # of the writer, in the order in which it is loaded
+    reader: str
+    channels: Tensor  # [the reader's inputs] which of those outputs each comes from
+
+
+@dataclass(frozen=True)
+class LayerPaths:
+    """The modules of one layer in its checkpoint."""
+
+    names: LayerNames
+    index: int
+
+    def module(self, name: str) -> str:
+        return f"{self.names.path.format(self.index)}.{name}"
+
+    def matrix(
+        self, stored: Projection, role: Role, widths: Sequence[int], depth: int, outputs: list[range], inputs: range
+    ) -> LinearSource:
+        """`widths` are those of its parts, which may be one module or one each. The last two are the rank's region."""
+        widths = [sum(widths)] if len(stored.modules) == 1 else widths
+        modules = dict(zip(map(self.module, stored.modules), widths, strict=True))
+        return LinearSource(modules, depth, outputs, inputs, stored.bias, transposed=stored.transposed, role=role)
+
+
+def scaled(items: range, size: int) -> range:
+    return range(items.start * size, items.stop * size)
+
+
+def moved(items: range, offset: int) -> range:
+    return range(items.start + offset, items.stop + offset)

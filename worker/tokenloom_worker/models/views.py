@@ -1,0 +1,91 @@
+"""Weight files under the names that a family uses: one model of several, and one expert of a stack."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.weights.checkpoint import Outline
+from tokenloom_worker.weights.files import WeightFile
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One module's weight within a tensor that has another name."""
+
+    module: str
+    expert: int | None  # its index along the first dimension, if that tensor is a stack
+    rows: range
+
+
+def as_named(files: Sequence[WeightFile], names: TensorNames) -> Sequence[WeightFile]:
+    files = subset(files, names.within)
+    return [_View(file, dict(_unaliased(file, names))) for file in files] if names.layer.aliases else files
+
+
+def subset(files: Sequence[WeightFile], prefixes: Mapping[str, str] | None) -> Sequence[WeightFile]:
+    """The tensors that start with one of `prefixes`, the first of which gives way to its value. None keeps all."""
+    return files if prefixes is None else [_View(file, dict(_renamed(file, prefixes))) for file in files]
+
+
+def find_pieces(name: str, shape: Sequence[int], names: TensorNames) -> list[Piece]:
+    """What a tensor of one of the family's aliases holds. Empty for any other, or for a shape that cannot be cut."""
+    found = re.fullmatch(rf"(.*{re.escape(names.layer.path).replace(re.escape('{}'), '[0-9]+')}\.)(.+)", name)
+    if not found or not (modules := names.layer.aliases.get(found[2])):
+        return []
+    stacked = "{}" in modules[0]
+    if len(shape) != 2 + stacked or shape[-2] % len(modules):
+        return []
+    rows = shape[-2] // len(modules)
+    return [
+        Piece(found[1] + module.format(expert), expert, range(part * rows, (part + 1) * rows))
+        for expert in (range(shape[0]) if stacked else [None])
+        for part, module in enumerate(modules)
+    ]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    stored: str
+    outline: Outline
+    piece: Piece | None = None
+
+
+def _renamed(file: WeightFile, prefixes: Mapping[str, str]) -> Iterator[tuple[str, _Entry]]:
+    for name, outline in file.outlines().items():
+        if (prefix := next(filter(name.startswith, prefixes), None)) is not None:
+            yield prefixes[prefix] + name.removeprefix(prefix), _Entry(name, outline)
+
+
+def _unaliased(file: WeightFile, names: TensorNames) -> Iterator[tuple[str, _Entry]]:
+    for name, outline in file.outlines().items():
+        if not (pieces := find_pieces(name, outline.shape, names)):
+            yield name, _Entry(name, outline)
+        for piece in pieces:
+            own = replace(outline, shape=(len(piece.rows), outline.shape[-1]))
+            yield f"{piece.module}.weight", _Entry(name, own, piece)
+
+
+class _View:
+    def __init__(self, file: WeightFile, entries: Mapping[str, _Entry]) -> None:
+        self.path = file.path
+        self._file, self._entries = file, entries
+
+    def outlines(self) -> dict[str, Outline]:
+        return {name: entry.outline for name, entry in self._entries.items()}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        entry = self._entries[name]
+        with self._file.open(entry.stored) as stored:
+            yield _cut(stored, entry.piece) if entry.piece else stored
+
+
+def _cut(stored: Any, piece: Piece) -> Tensor:
+    rows = slice(piece.rows.start, piece.rows.stop)
+    matrix: Tensor = stored[rows] if piece.expert is None else stored[piece.expert, rows]
+    return matrix
