@@ -74,3 +74,16 @@ def test_every_coding_and_cache_compiles_within_the_shared_memory_and_before_ser
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[chip] or kernel["tf32"]] == []
     assert [kernel for kernel in kernels if kernel["phase"] in ("unchecked", "serving")] == []
     assert any(kernel["e4m3.e4m3"] for kernel in kernels) == (chip >= 89)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("chip", [80, 90], ids="sm_{}".format)
+def test_experts_compile_before_serving_for_tensor_cores_and_within_the_shared_memory(chip):
+    kernels = kernels_of(start_compiler(chip, "experts"))
+    assert [
+        kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[chip] or kernel["phase"] == "serving"
+    ] == []
+    products = [kernel for kernel in kernels if kernel["name"] == "_grouped_matmul"]
+    assert products
+    assert all(kernel["mma"] and kernel["cp.async"] for kernel in products)

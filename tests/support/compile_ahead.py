@@ -2,7 +2,7 @@
 
 Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
 It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
-PART is plain, quantized, adapters, or adapted, which only lists what engines with adapters would compile.
+PART is plain, quantized, adapters, experts, or adapted, which only lists what engines with adapters would compile.
 """
 
 import json
@@ -27,7 +27,7 @@ from tokenloom_worker.ops.check import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import CacheKind, Probe
+from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, Probe, RoutingRule, Sizes
 from tokenloom_worker.ops.lone_site import Effect
 from tokenloom_worker.startup import start_engine
 
@@ -119,7 +119,7 @@ def main():
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
     parts = {"plain": compile_plain, "quantized": compile_quantized, "adapters": compile_adapters}
-    parts["adapted"] = list_adapted
+    parts |= {"adapted": list_adapted, "experts": compile_experts}
     parts[sys.argv[2] if sys.argv[2:] else "plain"](compiler, chip)
 
 
@@ -134,6 +134,26 @@ def compile_adapters(compiler, chip):
     compiler.phase = "adapters"
     given = Inputs(Probe(torch.bfloat16, 1, 1, 16, 0, 1, max_lora_rank=128), META, torch.bfloat16)
     TRIALS["adapt"](CudaOps(META, CudaQueue(META), given.probe, chip), given)
+
+
+def compile_experts(compiler, chip):
+    """All that start-up compiles for some codings, and then a layer of Qwen3-30B-A3B in batches of every size."""
+    codings = tuple(CODINGS[name] for name in ("gptq", "static w8a8", "fp8"))
+    probe = Probe(torch.bfloat16, 1, 1, 16, 0, 1, Sizes(depth=816), codings=codings, experts=128, top_k=8)
+    ops, given = CudaOps(META, CudaQueue(META), probe, chip), Inputs(probe, META, probe.dtype)
+    compiler.phase = "starting experts"
+    for name in ("route", "mix_experts"):
+        TRIALS[name](ops, given)
+    compiler.phase = "serving"
+    for coding in (None, *codings):
+        groups = []
+        for width, depth, gated in ((1536, 2048, True), (2048, 768, False)):
+            weight = given.codes(coding, width, depth) if coding else given.weight(width, depth)
+            matrix = (ops.pack_codes if coding else ops.pack)(weight, gated=gated)
+            groups.append(ops.group_experts([ExpertWeight(matrix)] * 128))
+        for rows in (1, 2, 16, 17, 200, 512, 2048):
+            routes = ops.route(given.rows(rows, 128), RoutingRule(8, True))
+            ops.mix_experts(given.rows(rows, 2048), routes, Experts(*groups, "silu", True))
 
 
 def compile_quantized(compiler, chip):
@@ -164,6 +184,10 @@ def compile_plain(compiler, chip):
         ops.coded_linear(given.rows(rows, 816), ops.pack_codes(given.codes(CODINGS[name], 16, 816)))
     site = given.site((16,), Effect())
     ops.adapt(given.rows(1, 16), given.rows(1, 16), given.indices(0), site)
+    compiler.phase = "experts"
+    group = ops.group_experts([ExpertWeight(ops.pack(given.weight(16, 16)), given.remap(16))])
+    routes = ops.route(given.rows(1, 16), RoutingRule(2, True))
+    ops.mix_experts(given.rows(1, 16), routes, Experts(group, group, "relu", False))
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         compiler.phase = str(dtype)
         # The two 16-bit types have the same tiles, and float32 has few.

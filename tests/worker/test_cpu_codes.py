@@ -7,34 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.cpu_ops import TWINS, close, ints, open_ops
+from tests.support.cpu_ops import CODINGS, SPANS, TWINS, close, ints, open_ops
 from tokenloom_worker.ops.check import TRIALS, Inputs, failing_ops
-from tokenloom_worker.ops.codes import Codes, Coding, Rounding
+from tokenloom_worker.ops.codes import FINE, RUNS, Codes, Coding, Rounding
 from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Probe, Sequences
 
-SPANS, FINE, FP8 = Rounding(steps="span"), Rounding(torch.int16, "span"), torch.float8_e4m3fn
-RUNS = Rounding(torch.int16, "run")
-CODINGS = {
-    "nf4": Coding(4, "nf4", 64, torch.float16),
-    "fp4 in small groups": Coding(4, "fp4", 4),
-    "fp8": Coding(8, "e4m3"),
-    "fp8 in groups": Coding(8, "e4m3", 128, torch.bfloat16),
-    "4 bits with zeros": Coding(4, group=24, scale_dtype=torch.bfloat16, zeros=True),
-    "4 bits": Coding(4),
-    "8 bits with zeros": Coding(8, group=128, zeros=True),
-    "4 bits on spans": Coding(4, group=32, scale_dtype=torch.float16, rounding=SPANS),
-    "4 bits with zeros on spans": Coding(4, group=160, zeros=True, rounding=SPANS),
-    "8 bits on spans": Coding(8, rounding=SPANS),
-    "8 bits with zeros on spans": Coding(8, zeros=True, rounding=SPANS),
-    "nf4 on fine spans": Coding(4, "nf4", 64, torch.float16, rounding=FINE),
-    "4 bits with zeros on fine spans": Coding(4, group=160, scale_dtype=torch.bfloat16, zeros=True, rounding=FINE),
-    "8 bits on fine spans": Coding(8, rounding=FINE),
-    "8 bits on runs": Coding(8, rounding=RUNS),
-    "8 bits on rows": Coding(8, rounding=Rounding()),
-    "8 bits on a static step": Coding(8, rounding=Rounding(steps="static")),
-    "8 bits with outliers": Coding(8, rounding=Rounding(outliers=6.0)),
-}
+FP8 = torch.float8_e4m3fn
 CACHES = [CacheKind(dtype, static) for dtype in (torch.int8, FP8) for static in (False, True)]
 PROBE = Probe(torch.float32, 6, 2, 80, 20, 512)
 every_coding = pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)

@@ -35,7 +35,7 @@ def examine(options: DoctorOptions) -> None:
     print(_ROW.format("op", "size", "check", "time (us)", "GB/s", "GFLOP/s", "reference (us)"))
     problems, reproducible = _report(device, Cases(device, shape, probe)), device.reproducible
     for kind in NARROW_CACHES:  # a device is opened, and checked, for one kind of cache
-        probe = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0)
+        probe = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0, experts=0)
         device = open_device(claim, probe)
         problems += _report(device, Cases(device, shape, probe).attention())
         reproducible &= device.reproducible

@@ -15,10 +15,15 @@ from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
     Device,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
     Matrix,
     Norm,
     Ops,
     Probe,
+    Routes,
+    RoutingRule,
     SamplingBatch,
     Sequences,
     Sizes,
@@ -27,6 +32,7 @@ from tokenloom_worker.ops.interface import (
 from tokenloom_worker.ops.lone_site import Effect
 
 LORA_RANK = 16
+_EXPERTS, _TOP_K = 32, 8  # each is half as wide as the model, as in Granite
 _MOST_COPIES = 16
 _DISTINCT_ROWS = 256  # of a coded weight; drawing them all would take longer than timing them
 
@@ -66,6 +72,8 @@ class Shape:
             self.context,
             sizes,
             max_lora_rank=LORA_RANK,
+            experts=_EXPERTS,
+            top_k=_TOP_K,
         )
 
 
@@ -94,6 +102,7 @@ class Cases:
         yield from (self._linear("gated MLP", rows, 2 * shape.mlp, hidden, "silu") for rows in (1, batch, prefill))
         for name, coding in common_codings(self.device).items():
             yield from (self._coded_linear(name, coding, rows) for rows in (1, batch, prefill))
+        yield from (self._experts(rows) for rows in (1, batch, prefill))
         for rows, adapters in ((1, 1), (batch, 0), (batch, min(batch, 64)), (prefill, 3)):
             yield self._adapt(rows, adapters, (hidden, keys, keys))
         yield from self.attention()
@@ -147,6 +156,24 @@ class Cases:
         nbytes = self.device.packing.nbytes(width, depth, True, coding)
         return Case("coded_linear", f"{name} gated MLP, {rows} rows", nbytes, 2 * rows * width * depth, prepare)
 
+    def _experts(self, rows: int) -> Case:
+        hidden, pairs = self.shape.heads * self.shape.head_size, rows * _TOP_K
+
+        def group(ops: Ops, width: int, depth: int, gated: bool) -> ExpertGroup:
+            first = self._matrix(ops, width, depth, gated)
+            return ops.group_experts([ExpertWeight(replace(first, data=first.data.clone())) for _ in range(_EXPERTS)])
+
+        def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
+            experts = Experts(group(ops, hidden, hidden, True), group(ops, hidden, hidden // 2, False), "silu", True)
+            x, weights = self._rows(rows, hidden), self._rows(rows, _TOP_K).float()
+            # Tokens take the experts in turn, and each call goes on where the last one stopped.
+            turns = (self._count(first, first + pairs).view(rows, -1) % _EXPERTS for first in range(0, _EXPERTS, pairs))
+            return [partial(ops.mix_experts, x, Routes(chosen, weights), experts) for chosen in turns]
+
+        weights = 3 * hidden * hidden // 2
+        nbytes = min(pairs, _EXPERTS) * weights * self.probe.dtype.itemsize
+        return Case("mix_experts", f"{_TOP_K} of {_EXPERTS}, {rows} rows", nbytes, 2 * pairs * weights, prepare)
+
     def _adapt(self, rows: int, adapters: int, widths: tuple[int, ...]) -> Case:
         depth, given = widths[0], self._given
 
@@ -187,7 +214,7 @@ class Cases:
     def _row_ops(self, rows: int, hidden: int, keys: int) -> Iterator[Case]:
         shape, itemsize = self.shape, self.device.activation_dtype.itemsize
         x, update, qkv = (self._rows(rows, width) for width in (hidden, hidden, hidden + 2 * keys))
-        index = self._count(rows)
+        index, logits = self._count(rows), self._rows(rows, _EXPERTS)
         norm, table = Norm(self._rows(hidden).float(), None, 1e-5, False), self._rows(rows, shape.head_size).float()
         blocks = -(-rows // self.probe.block_size)
         codes = self._codes(common_codings(self.device)["int8"], rows, hidden)
@@ -201,6 +228,8 @@ class Cases:
                 lambda ops: partial(ops.activate, self._rows(rows, 2 * shape.mlp), "silu", True),
             ),
             "add": (3 * hidden, lambda ops: partial(ops.add, x, update)),
+            "scale": (2 * hidden, lambda ops: partial(ops.scale, x, 0.5, 30.0)),
+            "route": (_EXPERTS, lambda ops: lambda: ops.route(logits, RoutingRule(_TOP_K, True)).weights),
             "norm": (4 * hidden, lambda ops: lambda: ops.add_norm(x, update, norm)[1]),
             "rotary": (
                 2 * qkv.shape[1],

@@ -13,23 +13,31 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER, Change, Site
-from tokenloom_worker.ops.codes import ALIGNED, LARGEST, Codes, Coding, Remap, round_up
+from tokenloom_worker.ops.codes import ALIGNED, LARGEST, CodedMatrix, Codes, Coding, Remap, round_up
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
+    ExpertAdapters,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
     LayerCache,
+    Matrix,
     Norm,
     Ops,
     Probe,
+    Routes,
+    RoutingRule,
     SamplingBatch,
     Sequences,
 )
-from tokenloom_worker.ops.lone_site import Effect, lone_site
+from tokenloom_worker.ops.lone_site import Effect, expert_site, lone_site
 from tokenloom_worker.ops.reference.codes import narrow, round_inputs
 
 log = logging.getLogger(__name__)
 
 LONGEST = 380  # keys in a trial: enough that a GPU splits them, and uses each of its buffers twice
+_HELD, _INNER = 3, 96  # of a trial's experts: how many a rank holds, and their width
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,14 @@ class Inputs:
         step = torch.tensor([5 / LARGEST[coding.rounding.dtype]]) if coding.rounding and static else None
         return Codes(coding, codes, scales, zeros, step)
 
+    def remap(self, depth: int) -> Remap:
+        order = torch.randperm(depth, generator=self.generator, dtype=torch.int32)
+        return Remap(order.to(self.place), self.floats(depth) / 4, 1 + self.floats(depth) / 4)
+
+    def routes(self, rows: int, experts: int, top_k: int) -> Routes:
+        weights, chosen = self.normal(rows, experts).softmax(1).topk(top_k)
+        return Routes(chosen.int().to(self.place), weights.to(self.place))
+
     def lora(self, width: int, depth: int, rank: int) -> Change:
         rank = min(rank, self.probe.max_lora_rank)
         return Change(self.weight(width, rank), self.weight(rank, depth))
@@ -164,6 +180,10 @@ def ignores_batch(ops: Ops, given: Inputs) -> bool:
     products = [partial(ops.linear, matrix=matrix)]
     products += [partial(ops.coded_linear, matrix=ops.pack_codes(given.codes(each, 80, 816))) for each in probe.codings]
     pairs = [(decode, prefill[[3, 40]]), *((product(x[77:78]), product(x)[77:78]) for product in products)]
+    if probe.experts:
+        experts, routes = _dense_experts(ops, given, 816), given.routes(131, _HELD + 2, 3)
+        alone = ops.mix_experts(x[77:78], Routes(*(each[77:78].clone() for each in routes)), experts)
+        pairs.append((alone, ops.mix_experts(x, routes, experts)[77:78]))
     if probe.max_lora_rank:
         site = given.site((80,), *(Effect([given.lora(80, 1632, rank)]) for rank in (40, 8)))
         x, y, slots = given.rows(29, 1632), given.rows(29, 80), given.indices(1, NO_ADAPTER, *[0] * 27)
@@ -178,6 +198,10 @@ def _embed(ops: Ops, given: Inputs) -> list[Tensor]:
 
 def _add(ops: Ops, given: Inputs) -> list[Tensor]:
     return [ops.add(given.rows(19, 70), given.rows(19, 70))]
+
+
+def _scale(ops: Ops, given: Inputs) -> list[Tensor]:
+    return [ops.scale(given.as_logits(given.normal(3, 1070)), 9.0, cap) for cap in (None, 30.0)]
 
 
 def _norm(ops: Ops, given: Inputs) -> list[Tensor]:
@@ -258,6 +282,59 @@ def _activate(ops: Ops, given: Inputs) -> list[Tensor]:
     ]
 
 
+def _route(ops: Ops, given: Inputs) -> list[Tensor]:
+    if not given.probe.experts:
+        return []
+    logits = given.as_logits((given.normal(9, given.probe.experts) * 2).round())  # with ties
+    rules = (RoutingRule(given.probe.top_k, True), RoutingRule(given.probe.top_k, False, 2.5))
+    return [part for rule in rules for part in ops.route(logits, rule)]
+
+
+def _group(ops: Ops, make: Callable[[], Matrix | CodedMatrix], remap: Remap | None = None) -> ExpertGroup:
+    return ops.group_experts([ExpertWeight(make(), remap) for _ in range(_HELD)])
+
+
+def _dense_experts(ops: Ops, given: Inputs, depth: int, adapted: bool = False) -> Experts:
+    mlp_in = _group(ops, lambda: ops.pack(given.weight(2 * _INNER, depth), gated=not adapted))
+    mlp_out = _group(ops, lambda: ops.pack(given.weight(80, _INNER), given.normal(80)))
+    return Experts(mlp_in, mlp_out, "silu", True, first=1)
+
+
+def _mix_experts(ops: Ops, given: Inputs) -> list[Tensor]:
+    """The router also chooses experts before and after those that are held. A GPU has a tile for each row count.
+
+    A coded matrix never follows an inexact one, since two right kernels could then round its inputs differently.
+    """
+    if not given.probe.experts:
+        return []
+    depth, counts = given.probe.sizes.depth, (2, 23, 67)
+    dense = _dense_experts(ops, given, depth)
+
+    def mix(x: Tensor, experts: Experts, adapters: ExpertAdapters | None = None) -> Tensor:
+        return ops.mix_experts(x, given.routes(len(x), _HELD + 2, 3), experts, adapters)
+
+    results = [mix(given.rows(rows, depth), dense) for rows in counts]
+    identity = _group(ops, lambda: ops.pack(torch.eye(_INNER, dtype=given.activation_dtype)))
+    for coding in given.probe.codings:
+        first, second = ([given.codes(coding, 2 * _INNER, each) for _ in range(_HELD)] for each in (200, _INNER))
+        mlp_in = ops.group_experts([ExpertWeight(ops.pack_codes(codes, gated=True)) for codes in first])
+        mlp_out = ops.group_experts([ExpertWeight(ops.pack_codes(codes)) for codes in second])
+        results += [mix(given.rows_for(first[0], rows), replace(dense, mlp_in=mlp_in)) for rows in counts]
+        results.append(mix(given.rows_for(second[0], 23), Experts(identity, mlp_out, "none", False, first=1)))
+    remapped = _group(ops, lambda: ops.pack(given.weight(80, _INNER)), given.remap(_INNER))
+    results.append(mix(given.rows(5, depth), replace(dense, mlp_out=remapped)))
+    if given.probe.max_lora_rank:
+
+        def site(widths: tuple[int, ...], inputs: int) -> Site:
+            loras = [[Effect([given.lora(each, inputs, 8) for each in widths]), Effect()] for _ in range(_HELD)]
+            return expert_site(loras, widths, given.probe.dtype, given.place)
+
+        slots = given.indices(0, 0, NO_ADAPTER, 1, 0, 0)
+        adapters = ExpertAdapters(slots, site((_INNER, _INNER), depth), site((80,), _INNER))
+        results.append(mix(given.rows(len(slots), depth), _dense_experts(ops, given, depth, adapted=True), adapters))
+    return results
+
+
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     # Its products with 16-bit values are exact, so that fusing them with the sum changes no key.
@@ -306,7 +383,7 @@ def _score(ops: Ops, given: Inputs) -> list[Tensor]:
 TRIALS: dict[str, Callable[[Ops, Inputs], list[Tensor]]] = {
     trial.__name__.lstrip("_"): trial
     for trial in (
-        *(_embed, _add, _norm, _linear, _coded_embed, _coded_linear, _remap),
-        *(_adapt, _activate, _rotary, _attention, _gather, _sample, _score),
+        *(_embed, _add, _scale, _norm, _linear, _coded_embed, _coded_linear, _remap, _adapt, _activate),
+        *(_route, _mix_experts, _rotary, _attention, _gather, _sample, _score),
     )
 }

@@ -1,6 +1,7 @@
 """A site with a pool of its own, for checking and timing `Ops.adapt` without a model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -35,3 +36,11 @@ def lone_site(
     ranks = [len(part.down) for effect in effects for part in effect.parts if part and part.down is not None]
     table = torch.tensor(entries, dtype=torch.int32).to(place)
     return Site(torch.cat(words).to(place), table, dtype, widths, max(ranks, default=1), first)
+
+
+def expert_site(
+    effects: Sequence[Sequence[Effect]], widths: tuple[int, ...], dtype: torch.dtype, place: torch.device
+) -> Site:
+    """As `stack_sites` would give it, from the effects of each expert."""
+    site = lone_site([effect for by_slot in effects for effect in by_slot], widths, dtype, place)
+    return replace(site, entries=torch.unflatten(site.entries, 0, (len(effects), -1)))

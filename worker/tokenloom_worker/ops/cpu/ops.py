@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,14 +17,21 @@ from tokenloom_worker.ops.cpu.tape import Eager, Recording, Tape
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
+    ExpertAdapters,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
     Inputs,
     LayerCache,
     Matrix,
     Norm,
+    Routes,
+    RoutingRule,
     SamplingBatch,
     Scores,
     Sequences,
 )
+from tokenloom_worker.ops.reference.experts import mix_experts
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 PANEL_OPS = {"embed", "linear", "coded_embed", "coded_linear"}  # they fall back together, so a model has one layout
@@ -65,6 +73,9 @@ class CpuOps:
             return self._twins.pack_codes(codes, bias, gated)
         return pack_coded_panels(codes, bias, gated, self.machine.panel_width, self._arena)
 
+    def group_experts(self, weights: Sequence[ExpertWeight]) -> ExpertGroup:
+        return self._twins.group_experts(weights)
+
     def allocate_cache(
         self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
     ) -> LayerCache:
@@ -87,7 +98,7 @@ class CpuOps:
         return self._call("add", x, x.shape[1], (x, update), (x, update))
 
     def scale(self, x: Tensor, factor: float, cap: float | None = None) -> Tensor:
-        return self.call(lambda rows: self._twins.scale(rows, factor, cap), x.shape[1], x)
+        return self._call("scale", x, x.shape[1], (x, float(factor), float(cap or 0)), (x, factor, cap))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         native = (x, norm.weight, norm.bias, norm.eps, norm.center, norm.head_size or x.shape[1])
@@ -126,14 +137,35 @@ class CpuOps:
         if "adapt" in self._fallbacks:
             self._tape.add_torch(self._twins.adapt, (y, x, slots, site), y)
             return y
-        kind = torch.empty(1, dtype=site.dtype)
-        native = _native.AdapterSite(site.pool, site.entries, kind, list(site.widths), site.first or 0)
-        self._tape.add_native("adapt", y, (y, *((x, None) if site.first is None else (None, x)), slots, native))
+        inputs = (x, None) if site.first is None else (None, x)
+        self._tape.add_native("adapt", y, (y, *inputs, slots, _site(site)))
         return y
 
     def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
         native = (y, _native.Activation[activation], gated)
         return self._call("activate", y, y.shape[1] // (2 if gated else 1), native, (y, activation, gated))
+
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routes:
+        routes = Routes(self._tape.output(logits, rule.top_k, torch.int32), self._tape.output(logits, rule.top_k))
+        if "route" in self._fallbacks:
+            self._tape.add_torch(lambda rows: self._twins.route(rows, rule).experts, (logits,), routes.experts)
+            self._tape.add_torch(lambda rows: self._twins.route(rows, rule).weights, (logits,), routes.weights)
+        else:
+            self._tape.add_native("route", logits, (logits, rule.renormalize, float(rule.scale), *routes))
+        return routes
+
+    def mix_experts(
+        self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
+    ) -> Tensor:
+        out = self._tape.output(x, experts.mlp_out.weights[0].matrix.width)
+        if self._fallbacks & {"mix_experts", "linear"}:  # it then runs on the dense ops, which know the layout
+            self._tape.add_torch(partial(mix_experts, self), (x, routes, experts, adapters), out)
+            return out
+        groups = (experts.first, self._group(experts.mlp_in), self._group(experts.mlp_out))
+        adapted = (adapters.slots, _site(adapters.mlp_in), _site(adapters.mlp_out)) if adapters else (None,) * 3
+        native = (x, *routes, *groups, _native.Activation[experts.activation], experts.gated, *adapted, out)
+        self._tape.add_native("mix_experts", x, native)
+        return out
 
     def rotary(
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
@@ -215,6 +247,19 @@ class CpuOps:
             *(coding.group or 0, _native.Rounding(steps, *numbers)),
         )
 
+    def _group(self, group: ExpertGroup) -> _native.ExpertGroup:
+        matrices = []
+        for matrix, remap in group.weights:
+            arrays = remap and _native.RemapArrays(remap.order, remap.shift, remap.factor)
+            if isinstance(matrix, CodedMatrix):
+                matrices.append(_native.ExpertMatrix(None, self._coded(matrix), matrix.tensors.get("bias"), arrays))
+            elif matrix.scales is None:
+                matrices.append(_native.ExpertMatrix(matrix.data, None, matrix.bias, arrays))
+            else:
+                matrices.append(_native.ExpertMatrix(None, _words(matrix), matrix.bias, arrays))
+        first = group.weights[0].matrix
+        return _native.ExpertGroup(matrices, first.width, first.depth, first.gated, self._rounds)
+
     def _call(
         self,
         op: str,
@@ -236,6 +281,11 @@ def _words(matrix: Matrix) -> _native.CodedWeight:
     assert matrix.scales is not None
     coding = (16, _native.Levels["integer"], 0, _native.Rounding(_native.Steps["run"], 0.0, 0.0))
     return _native.CodedWeight(matrix.data.view(torch.uint8), matrix.scales, None, np.zeros(16, np.float32), *coding)
+
+
+def _site(site: Site) -> _native.AdapterSite:
+    kind = torch.empty(1, dtype=site.dtype)
+    return _native.AdapterSite(site.pool, site.entries, kind, list(site.widths), site.first or 0)
 
 
 def _arrays(cache: LayerCache) -> _native.CacheArrays:

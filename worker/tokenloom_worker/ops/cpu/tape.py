@@ -14,7 +14,7 @@ from tokenloom_worker.ops.cpu.arena import Arena
 
 
 class Tape(Protocol):
-    def output(self, like: Tensor, width: int) -> Tensor:
+    def output(self, like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Room for a result with as many rows as `like`."""
 
     def add_native(self, op: str, counted: Tensor, arguments: Sequence[object]) -> None:
@@ -28,8 +28,8 @@ class Eager:
     def __init__(self, machine: _native.Machine) -> None:
         self._machine = machine
 
-    def output(self, like: Tensor, width: int) -> Tensor:
-        return torch.empty(len(like), width, dtype=torch.float32)
+    def output(self, like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(len(like), width, dtype=dtype)
 
     def add_native(self, op: str, counted: Tensor, arguments: Sequence[object]) -> None:
         program = _native.Program(self._machine)
@@ -62,7 +62,7 @@ class Recording:
         self._segment: _native.Program | None = None
         self._steps: list[Callable[[], object]] = []
         self._buffers: dict[int, _Buffer] = {}  # by the id of a living stand-in
-        self._spare: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._spare: defaultdict[tuple[int, int, torch.dtype], list[Tensor]] = defaultdict(list)
 
     def capture(self, function: Callable[[Any], Tensor], largest: object) -> Callable[[Any], Tensor]:
         stand_ins = _map(Tensor, lambda like: self._lend(torch.zeros_like(like), _native.RowCount(len(like))), largest)
@@ -98,10 +98,10 @@ class Recording:
 
         return replay
 
-    def output(self, like: Tensor, width: int) -> Tensor:
-        spare = self._spare[len(like), width]
+    def output(self, like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        spare = self._spare[len(like), width, dtype]
         # The padding keeps the rows of a register tile from falling into the same cache sets.
-        memory = spare.pop() if spare else self._arena.zeros((len(like), width + 16), torch.float32)[:, :width]
+        memory = spare.pop() if spare else self._arena.zeros((len(like), width + 16), dtype)[:, :width]
         stand_in = self._lend(memory, self._buffer(like).rows)
         weakref.finalize(stand_in, spare.append, memory)
         return stand_in

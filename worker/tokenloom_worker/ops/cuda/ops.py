@@ -1,6 +1,7 @@
 """The ops on the Triton kernels and cuBLAS. None of them waits for the GPU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,20 +12,27 @@ from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Codes, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
-from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, matmul, rotary, sampling, scoring
+from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, matmul, rotary, routing, sampling, scoring
 from tokenloom_worker.ops.cuda.kernels import norm as norms
 from tokenloom_worker.ops.cuda.kernels.attention import Attention
 from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
 from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
+from tokenloom_worker.ops.cuda.kernels.experts import mix_experts, with_table
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
+    ExpertAdapters,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
     LayerCache,
     Matrix,
     Norm,
     Probe,
     Queue,
+    Routes,
+    RoutingRule,
     SamplingBatch,
     Scores,
     Sequences,
@@ -54,6 +62,8 @@ class CudaOps(ReferenceOps):
         twins = ReferenceOps(self._place, self._dtype)
         for method in (method for op in ops for method in _METHODS.get(op, (op,))):
             setattr(self, method, getattr(twins, method))
+        if {"mix_experts", *CODED_OPS} & {*ops}:  # it then runs on the dense ops, which know the weights' layout
+            self.mix_experts = partial(ReferenceOps.mix_experts, self)  # type: ignore[method-assign]
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         halves, depth = 1 + gated, weight.shape[1]
@@ -71,6 +81,20 @@ class CudaOps(ReferenceOps):
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
         tensors = pack_chunks(codes, None if bias is None else bias.to(self._dtype), gated)
         return self._place_codes(codes, tensors, gated)
+
+    def group_experts(self, weights: Sequence[ExpertWeight]) -> ExpertGroup:
+        return with_table(super().group_experts(weights))
+
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> Tensor:
+        return activations.scale(x, factor, cap)
+
+    def route(self, logits: Tensor, rule: RoutingRule) -> Routes:
+        return routing.route(logits, rule)
+
+    def mix_experts(
+        self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
+    ) -> Tensor:
+        return mix_experts(x, routes, experts, adapters, self._chip, self._invariant)
 
     def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
         return look_up(ids, table, residual, self._dtype)

@@ -25,7 +25,8 @@ def group_experts(weights: Sequence[ExpertWeight]) -> ExpertGroup:
     forms = [_describe(weight) for weight in weights]
     for index, form in enumerate(forms):
         if form != forms[0]:
-            raise ValueError(f"a layer's experts must be alike, but the first is {forms[0]}, and number {index} {form}")
+            found = f"the first is {forms[0]}, and number {index} is {form}"
+            raise ValueError(f"a layer's experts must be alike, but {found}")
     if remap := next((weight.remap for weight in weights if weight.remap), None):
         order = torch.arange(len(remap.order), dtype=torch.int32, device=remap.order.device)
         same = Remap(order, torch.zeros_like(remap.shift), torch.ones_like(remap.factor))

@@ -83,6 +83,18 @@ struct EmbedArgs {
   Rows residual, out;
 };
 
+struct ScaleArgs {
+  Rows x, out;
+  long width;
+  float factor, cap;  // a cap of 0 is none
+};
+
+struct RemapArgs {
+  const int32_t* order;
+  const float *shift, *factor;
+  long width;
+};
+
 struct NormArgs {
   Rows x, out;
   const float *weight, *bias;  // bias may be null
@@ -159,6 +171,29 @@ struct ActivateArgs {
   bool gated;
 };
 
+// The `Routes` of ops/interface.py.
+struct RouteRows {
+  int32_t* experts;
+  long experts_stride;
+  Rows weights;
+  long top_k;
+};
+
+struct RouteArgs {
+  Rows logits;
+  RouteRows routes;
+  long experts;
+  bool renormalize;
+  float scale;
+};
+
+struct CombineArgs {
+  Rows results, out;
+  RouteRows routes;
+  const int32_t* places;  // [rows, top_k] rows of `results`, or -1 for none
+  long width;
+};
+
 struct SampleArgs {
   float* logits;  // edited in place, then restored
   long vocabulary;
@@ -197,6 +232,9 @@ struct Kernels {
   void (*score)(const ScoreArgs&);
   void (*adapt)(const AdaptArgs&, const AdaptTile&, float* scratch);
   void (*activate)(const ActivateArgs&, long row);
+  void (*scale)(const ScaleArgs&, long row);
+  void (*route)(const RouteArgs&, long row);
+  void (*combine)(const CombineArgs&, long row);
 };
 
 // Those that multiply on a matrix unit. Weights of 16 bits are bfloat16 here, and have no groups.

@@ -47,7 +47,10 @@ NB_MODULE(_native, module) {
   define_record<Rounding, Steps, float, float>(module, "Rounding");
   define_record<CodedWeight, Dense<uint8_t, 2>, Array, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");
   define_record<CacheArrays, Array, Array, std::optional<Dense<float, 4>>, std::optional<Dense<float, 3>>>(module, "CacheArrays");
-  define_record<AdapterSite, Indices, Dense<int32_t, 2>, Array, std::vector<long>, long>(module, "AdapterSite");
+  define_record<AdapterSite, Indices, Array, Array, std::vector<long>, long>(module, "AdapterSite");
+  define_record<RemapArrays, Indices, Dense<float>, Dense<float>>(module, "RemapArrays");
+  define_record<ExpertMatrix, std::optional<Array>, std::optional<CodedWeight>, std::optional<Dense<float>>, std::optional<RemapArrays>>(module, "ExpertMatrix");
+  define_record<ExpertGroup, std::vector<ExpertMatrix>, long, long, bool, bool>(module, "ExpertGroup");
 
   nb::class_<RowCount>(module, "RowCount").def(nb::init<long>()).def_rw("value", &RowCount::value);
 
@@ -72,6 +75,7 @@ NB_MODULE(_native, module) {
   program.def(nb::init<std::shared_ptr<Machine>>()).def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
   define_op(program, "embed", &Program::embed);
   define_op(program, "add", &Program::add);
+  define_op(program, "scale", &Program::scale);
   define_op(program, "norm", &Program::norm);
   define_op(program, "linear", &Program::linear);
   define_op(program, "make_words", &Program::make_words);
@@ -83,6 +87,8 @@ NB_MODULE(_native, module) {
   define_op(program, "gather", &Program::gather);
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);
+  define_op(program, "route", &Program::route);
+  define_op(program, "mix_experts", &Program::mix_experts);
   define_op(program, "sample", &Program::sample);
   define_op(program, "score", &Program::score);
 }

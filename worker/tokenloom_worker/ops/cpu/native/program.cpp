@@ -3,9 +3,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
-#include <string>
 
+#include "arguments.h"
 #include "attention_plan.h"
 
 namespace tokenloom {
@@ -18,21 +17,6 @@ constexpr long kDeepestSplit = (1 << 17) - 1;  // so that a sum of products of b
 constexpr long kSettings = 6;  // temperature, top_k, top_p, min_p, repetition_penalty, uniform
 
 bool for_unit(const Rounding& rounding) { return rounding.steps == Steps::split || rounding.steps == Steps::bf16; }
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-long in_range(long value, long low, long high, const char* name) {
-  if (value < low || value > high)
-    throw std::out_of_range(std::string(name) + " is " + std::to_string(value) + ", outside " + std::to_string(low) +
-                            " to " + std::to_string(high));
-  return value;
-}
-
-void all_below(const int32_t* indices, long count, long limit, const char* name) {
-  for (long i = 0; i < count; i++) in_range(indices[i], 0, limit - 1, name);
-}
 
 DType dtype_of(const Array& array) {
   const auto dtype = array.dtype();
@@ -51,32 +35,6 @@ bool has_shape(const A& array, std::initializer_list<long> shape) {
     if (array.shape(axis) > 1 && array.stride(axis) != stride) return false;
   }
   return true;
-}
-
-// Whether the entry changes anything. `depth` is that of x: 0 if there is none, and -1 for ids.
-bool check_entry(const AdapterEntry& entry, const AdaptArgs& a, long depth, long pool_lines) {
-  const long item = a.dtype == DType::f32 ? 4 : 2, line = 4 * kAdapterLine;
-  bool changes = false;
-  auto lies_in_pool = [&](long offset, long outputs, long inputs, long size) {
-    changes = true;
-    const long bytes = (outputs + kAdapterPanel - 1) / kAdapterPanel * kAdapterPanel * size * in_range(inputs, 1, 1 << 24, "an adapter's inputs");
-    in_range(entry.base + offset, 0, pool_lines - (bytes + line - 1) / line, "an adapter's offset");
-  };
-  auto reads_x = [&] { require(depth < 0 || entry.inputs == depth, "an adapter's inputs differ from the site's"); };
-  for (const long offset : {entry.scale, entry.shift})
-    if (offset) lies_in_pool(offset, a.widths[0] + a.widths[1] + a.widths[2], 1, 4);
-  if (entry.down) {
-    reads_x();
-    lies_in_pool(entry.down, in_range(entry.inner, 1, kScratchFloats / kAdapterRows, "an adapter's ranks"), entry.inputs, item);
-  }
-  for (long p = 0; p < kAdapterParts; p++) {
-    const auto [up, start, rank] = entry.parts[p];
-    if (!up) continue;
-    if (start < 0) reads_x();
-    else in_range(rank, 1, entry.down ? (long)entry.inner - start : 0, "an adapter's rank");
-    lies_in_pool(up, a.widths[p], start < 0 ? entry.inputs : rank, item);
-  }
-  return changes;
 }
 
 long columns_of_a_tile(const AdapterEntry& entry) {
@@ -131,13 +89,44 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
   return a;
 }
 
-LinearArgs Program::linear_args(const Matrix& x, PackedMatrix weight, const std::optional<Dense<float>>& bias,
-                                Activation activation, bool gated, const std::optional<Matrix>& residual, const Matrix& out) {
-  const long capacity = x.shape(0), width = out.shape(1), per_panel = kernels_->panel_width / (gated ? 2 : 1);
+// A weight of floats. Its bits are 16 if the matrix unit takes it, and otherwise 0.
+CodedArgs Program::uncoded(const Array& panels, long depth, bool on_unit) {
+  CodedArgs a = {};
+  a.weight = packed(panels, depth);
+  if (on_unit && machine_->unit && a.weight.dtype == DType::bf16 && depth % UnitKernels::kStepInputs == 0) a.coding.bits = 16, a.rounding.steps = Steps::bf16;
+  return a;
+}
+
+LinearArgs Program::weight_args(PackedMatrix weight, const std::optional<Dense<float>>& bias, Activation activation, bool gated, long width) {
+  const long per_panel = kernels_->panel_width / (gated ? 2 : 1);
   require(weight.panels == (width + per_panel - 1) / per_panel, "the weight and the output differ in width");
   require(!bias || (long)bias->size() == weight.panels * kernels_->panel_width, "the bias is not padded to whole panels");
-  return {rows_of(x, weight.depth, capacity, "x"), residual ? rows_of(*residual, width, capacity, "residual") : Rows{},
-          rows_of(out, width, capacity, "out"), weight, bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0};
+  return {{}, {}, {}, weight, bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0};
+}
+
+Program::MatmulKernels Program::matmul_kernels(const CodedArgs& a) const {
+  if (for_unit(a.rounding)) return {machine_->unit->plan_linear, machine_->unit->round_row, machine_->unit->rounded_linear};
+  if (a.rounding.steps != Steps::none) return {kernels_->plan_linear, kernels_->round_row, kernels_->rounded_linear};
+  if (a.coding.bits) return {kernels_->plan_linear, nullptr, kernels_->coded_linear};
+  return {kernels_->plan_linear, nullptr, kernels_->linear};
+}
+
+RemapArgs Program::remap_args(const Indices& order, const Dense<float>& shift, const Dense<float>& factor) {
+  require(shift.size() == order.size() && factor.size() == order.size(), "each column needs a shift and a factor");
+  return {hold(order), hold(shift), hold(factor), (long)order.size()};
+}
+
+// Without its rows.
+AdaptArgs Program::adapt_args(const AdapterSite& site, long width) {
+  const Array& entries = site.entries;
+  const long last = entries.ndim() - 1;
+  require(last > 0 && entries.dtype() == nb::dtype<int32_t>() && entries.shape(last) == kEntryWords && entries.stride(last) == 1 &&
+              (entries.shape(last - 1) < 2 || entries.stride(last - 1) == kEntryWords) && site.widths.size() <= kAdapterParts,
+          "the site is not laid out as adapters are");
+  AdaptArgs a = {{}, {}, nullptr, site.first, hold(site.pool), dtype_of(site.type), {}};
+  for (size_t p = 0; p < site.widths.size(); p++) a.widths[p] = in_range(site.widths[p], 0, width, "a part's width");
+  require(a.widths[0] + a.widths[1] + a.widths[2] == width, "the parts must cover y");
+  return a;
 }
 
 Cache Program::cache_of(const CacheArrays& arrays) {
@@ -165,8 +154,7 @@ struct Program::RowChain {
 };
 
 // Ops that follow each other, and of which a row reads only that row, share one stage and so one barrier.
-template <class Check, class Row>
-void Program::add_by_row(const char* name, Count rows, long capacity, Check check, Row row) {
+void Program::add_by_row(const char* name, Count rows, long capacity, std::function<void(long count)> check, std::function<void(long row)> row) {
   if (chain_ && chain_->stage + 1 == stages_.size() && chain_->rows == rows) {
     stages_.back().name += std::string(", ") + name;
   } else {
@@ -187,27 +175,28 @@ void Program::add_by_row(const char* name, Count rows, long capacity, Check chec
   chain_->ops.push_back(row);
 }
 
-template <class Args>
-void Program::add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, decltype(Kernels::plan_linear) plan,
-                         void (*kernel)(const Args&, long, float*), long other_bytes) {
-  const long depth = a->weight.depth, outputs = a->width * (a->gated ? 2 : 1), bytes = a->weight.panels * a->weight.panel_bytes;
+void Program::add_matmul(Count rows, const Matrix& x, CodedArgs weight, const std::optional<Dense<float>>& bias, Activation activation,
+                         bool gated, const std::optional<Matrix>& residual, const Matrix& out, long other_bytes) {
+  const long capacity = x.shape(0), depth = x.shape(1), width = out.shape(1), outputs = width * (gated ? 2 : 1);
+  auto a = std::make_shared<CodedArgs>(weight);
+  static_cast<LinearArgs&>(*a) = weight_args(weight.weight, bias, activation, gated, width);
+  a->x = rows_of(x, depth, capacity, "x"), a->out = rows_of(out, width, capacity, "out");
+  if (residual) a->residual = rows_of(*residual, width, capacity, "residual");
+  a->workspace = &machine_->workspace.start;
+
+  const MatmulKernels kernels = matmul_kernels(*a);
+  if (kernels.round_row) {
+    auto prepare = [a, machine = machine_.get()](long count) { machine->workspace.reserve(workspace_bytes(*a, count)); };
+    add_by_row("round", rows, capacity, prepare, [a, kernel = kernels.round_row](long row) { kernel(*a, row); });
+  }
+  const long bytes = a->weight.panels * a->weight.panel_bytes;
   stages_.push_back({"matmul " + std::to_string(depth) + " to " + std::to_string(outputs),
-                     [=, threads = machine_->pool.threads()] {
+                     [=, plan = kernels.plan, threads = machine_->pool.threads()] {
                        return plan(*a, in_range(rows->value, 0, capacity, "the row count"), threads);
                      },
-                     [=](long tile, float* scratch) { kernel(*a, tile, scratch); },
+                     [a, kernel = kernels.multiply](long tile, float* scratch) { kernel(*a, tile, scratch); },
                      [=] { return Cost{(double)bytes + other_bytes, 2.0 * a->rows * depth * outputs}; },
                      {(const char*)a->weight.data, (size_t)bytes}});
-}
-
-template <class Table>
-void Program::add_rounded_matmul(Count rows, long capacity, std::shared_ptr<CodedArgs> a, const Table& table, long other_bytes) {
-  const long depth = a->weight.depth;
-  const long row_bytes = (depth / kInputSpan + 2) * sizeof(RoundedSpan<int16_t>) + (a->rounding.outliers ? 4 * (depth + 1) : 0);
-  a->workspace = &machine_->workspace_start;
-  auto prepare = [=, machine = machine_.get()](long count) { machine->reserve((count + std::max(kMaxTileRows, UnitKernels::kHalfRows)) * row_bytes); };
-  add_by_row("round", rows, capacity, prepare, [a, kernel = table.round_row](long row) { kernel(*a, row); });
-  add_matmul(rows, capacity, a, table.plan_linear, table.rounded_linear, other_bytes);
 }
 
 void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {
@@ -229,6 +218,12 @@ void Program::add(Count rows, Matrix x, Matrix update, Matrix out) {
   });
 }
 
+void Program::scale(Count rows, Matrix x, double factor, double cap, Matrix out) {
+  const long capacity = x.shape(0), width = x.shape(1);
+  const ScaleArgs a = {rows_of(x, width, capacity, "x"), rows_of(out, width, capacity, "out"), width, (float)factor, (float)cap};
+  add_by_row("scale", rows, capacity, [](long) {}, [a, kernel = kernels_->scale](long row) { kernel(a, row); });
+}
+
 void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
                    long size, Matrix out) {
   const long capacity = x.shape(0), width = x.shape(1), normed = weight.size();
@@ -241,12 +236,7 @@ void Program::norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dens
 
 void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation,
                      bool gated, std::optional<Matrix> residual, bool on_unit, Matrix out) {
-  const LinearArgs a = linear_args(x, packed(panels, x.shape(1)), bias, activation, gated, residual, out);
-  if (!on_unit || !machine_->unit || a.weight.dtype != DType::bf16 || a.weight.depth % UnitKernels::kStepInputs)
-    return add_matmul(rows, x.shape(0), std::make_shared<LinearArgs>(a), kernels_->plan_linear, kernels_->linear, 0);
-  auto rounded = std::make_shared<CodedArgs>(CodedArgs{a, {}, {}, nullptr});
-  rounded->coding.bits = 16;
-  add_rounded_matmul(rows, x.shape(0), rounded, *machine_->unit, 0);
+  add_matmul(rows, x, uncoded(panels, x.shape(1), on_unit), bias, activation, gated, residual, out, 0);
 }
 
 void Program::make_words(Dense<int16_t, 2> panels, Dense<float, 3> scales) {
@@ -272,24 +262,15 @@ void Program::coded_embed(Count rows, Indices ids, CodedWeight table, long entri
 
 void Program::coded_linear(Count rows, Matrix x, CodedWeight weight, std::optional<Dense<float>> bias, Activation activation,
                            bool gated, std::optional<Matrix> residual, Matrix out) {
-  const long capacity = x.shape(0), depth = x.shape(1);
-  auto a = std::make_shared<CodedArgs>(coded(weight, depth));
-  static_cast<LinearArgs&>(*a) = linear_args(x, a->weight, bias, activation, gated, residual, out);
-  const long beside = weight.scales.nbytes() + (weight.zeros ? weight.zeros->nbytes() : 0);
-  if (a->rounding.steps == Steps::none) add_matmul(rows, capacity, a, kernels_->plan_linear, kernels_->coded_linear, beside);
-  else if (for_unit(a->rounding)) add_rounded_matmul(rows, capacity, a, *machine_->unit, beside);
-  else add_rounded_matmul(rows, capacity, a, *kernels_, beside);
+  add_matmul(rows, x, coded(weight, x.shape(1)), bias, activation, gated, residual, out, bytes_beside(weight));
 }
 
 void Program::remap(Count rows, Matrix x, Indices order, Dense<float> shift, Dense<float> factor, Matrix out) {
-  const long capacity = x.shape(0), available = x.shape(1), width = order.size();
-  require((long)shift.size() == width && (long)factor.size() == width, "each column needs a shift and a factor");
-  const Rows from = rows_of(x, available, capacity, "x"), to = rows_of(out, width, capacity, "out");
-  const int32_t* column = hold(order);
-  add_by_row("remap", rows, capacity, [=](long) { all_below(column, width, available, "a column"); },
-             [=, shift = hold(shift), factor = hold(factor)](long row) {
-               for (long i = 0; i < width; i++) to.data[row * to.stride + i] = (from.data[row * from.stride + column[i]] + shift[i]) * factor[i];
-             });
+  const long capacity = x.shape(0), available = x.shape(1);
+  const RemapArgs a = remap_args(order, shift, factor);
+  const Rows from = rows_of(x, available, capacity, "x"), to = rows_of(out, a.width, capacity, "out");
+  add_by_row("remap", rows, capacity, [=](long) { all_below(a.order, a.width, available, "a column"); },
+             [=](long row) { remap_row(a, row_of(from, row), row_of(to, row)); });
 }
 
 void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
@@ -322,7 +303,7 @@ void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Ind
   require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
   const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
                            (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
-                           slopes ? hold(*slopes) : nullptr, &machine_->workspace_start};
+                           slopes ? hold(*slopes) : nullptr, &machine_->workspace.start};
   auto cut = std::make_shared<AttentionPlan>();
   on_unit = on_unit && machine_->unit && cache.dtype == DType::bf16 && cache.head_size % UnitKernels::kStepInputs == 0;
   const long tile_rows = on_unit ? UnitKernels::kAttentionRows : kMaxAttentionRows;
@@ -345,7 +326,7 @@ void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Ind
                               head, std::min(heads, group - head), open, 0, 0, 0});
       row += length;
     }
-    machine->reserve(cut->divide(a, machine->pool.threads()) * sizeof(float));
+    machine->workspace.reserve(cut->divide(a, machine->pool.threads()) * sizeof(float));
     return (long)cut->tiles.size();
   };
   auto cost = [=, item = (long)arrays.keys.itemsize(), query_counts = query_counts.data(), key_counts = key_counts.data()] {
@@ -377,11 +358,9 @@ void Program::gather(Count rows, Matrix x, Indices indices, Matrix out) {
 void Program::adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site) {
   const long capacity = y.shape(0), width = y.shape(1), depth = ids ? -1 : x ? x->shape(1) : 0;
   require((long)slots.size() >= capacity && (!ids || (!x && (long)ids->size() >= capacity)), "each row needs a slot, and one kind of input");
-  require(site.entries.shape(1) * 4 == sizeof(AdapterEntry) && site.widths.size() <= kAdapterParts, "the site is not laid out as adapters are");
-  AdaptArgs a = {rows_of(y, width, capacity, "y"), x ? rows_of(*x, depth, capacity, "x") : Rows{}, ids ? hold(*ids) : nullptr,
-                 site.first, hold(site.pool), dtype_of(site.type), {}};
-  for (size_t p = 0; p < site.widths.size(); p++) a.widths[p] = in_range(site.widths[p], 0, width, "a part's width");
-  require(a.widths[0] + a.widths[1] + a.widths[2] == width, "the parts must cover y");
+  require(site.entries.ndim() == 2, "the site is not laid out as adapters are");
+  AdaptArgs a = adapt_args(site, width);
+  a.y = rows_of(y, width, capacity, "y"), a.x = x ? rows_of(*x, depth, capacity, "x") : Rows{}, a.ids = ids ? hold(*ids) : nullptr;
   auto tiles = std::make_shared<std::vector<AdaptTile>>();
 
   auto plan = [=, slot = hold(slots), entries = (const AdapterEntry*)hold(site.entries), slot_count = (long)site.entries.shape(0),

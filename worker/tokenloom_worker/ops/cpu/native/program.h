@@ -19,6 +19,7 @@ using Matrix = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 template <class T, size_t N = 1>
 using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
 using Indices = Dense<int32_t>;
+using IndexRows = nb::ndarray<int32_t, nb::ndim<2>, nb::device::cpu>;
 
 // A quantized weight, as ops/cpu/packing.py lays it out.
 struct CodedWeight {
@@ -41,30 +42,54 @@ struct CacheArrays {
 // A `Site` of ops/adapters.py. `type` is any array of its matrices' type.
 struct AdapterSite {
   Indices pool;
-  Dense<int32_t, 2> entries;
+  Array entries;  // [slots, fields], or for experts [experts, slots, fields]
   Array type;
   std::vector<long> widths;
   long first;
+};
+
+struct RemapArrays {
+  Indices order;
+  Dense<float> shift, factor;
+};
+
+// It has either panels of floats, or codes.
+struct ExpertMatrix {
+  std::optional<Array> panels;
+  std::optional<CodedWeight> codes;
+  std::optional<Dense<float>> bias;
+  std::optional<RemapArrays> remap;
+};
+
+struct ExpertGroup {
+  std::vector<ExpertMatrix> matrices;
+  long width, depth;
+  bool gated, on_unit;
 };
 
 // How many of a buffer's rows are in use. It is read each time the program runs.
 struct RowCount { long value; };
 using Count = std::shared_ptr<RowCount>;
 
+// Memory for what one stage hands to the next. Runs take turns. It may move until a run starts.
+struct Workspace {
+  struct alignas(64) Line { char bytes[64]; };
+  std::vector<Line> lines;
+  char* start = nullptr;
+
+  void reserve(long bytes) {
+    if ((long)lines.size() * 64 < bytes) lines = std::vector<Line>(bytes / 64 + 1);
+    start = (char*)lines.data();
+  }
+};
+
 struct Machine {
   Machine(const Path& path, long threads) : kernels(*path.kernels), unit(path.unit), pool(threads) {}
   const Kernels& kernels;
   const UnitKernels* unit;  // may be null
   ThreadPool pool;
-  // Rounded activations, or parts of an attention, from one stage to the next. Runs take turns.
-  struct alignas(64) Line { char bytes[64]; };
-  std::vector<Line> workspace;
-  char* workspace_start = nullptr;
-
-  void reserve(long bytes) {
-    if ((long)workspace.size() * 64 < bytes) workspace = std::vector<Line>(bytes / 64 + 1);
-    workspace_start = (char*)workspace.data();
-  }
+  Workspace workspace;     // rounded activations, or parts of an attention
+  Workspace expert_space;  // apart, since the stage that sums the experts' results may also round for the next matmul
 };
 
 // Shapes are checked when an op is added, and indices at the start of each run.
@@ -74,6 +99,7 @@ class Program {
 
   void embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out);
   void add(Count rows, Matrix x, Matrix update, Matrix out);
+  void scale(Count rows, Matrix x, double factor, double cap, Matrix out);
   void norm(Count rows, Matrix x, Dense<float> weight, std::optional<Dense<float>> bias, double eps, bool center,
             long size, Matrix out);
   void linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation, bool gated,
@@ -91,6 +117,10 @@ class Program {
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
   void adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site);
   void activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out);
+  void route(Count rows, Matrix logits, bool renormalize, double scale, IndexRows experts, Matrix weights);
+  void mix_experts(Count rows, Matrix x, IndexRows experts, Matrix weights, long first, ExpertGroup mlp_in, ExpertGroup mlp_out,
+                   Activation activation, bool gated, std::optional<Indices> slots, std::optional<AdapterSite> in_site,
+                   std::optional<AdapterSite> out_site, Matrix out);
   void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
               Dense<bool> edit_repeated, Indices out);
   void score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids, Dense<float, 2> top_logprobs);
@@ -106,16 +136,26 @@ class Program {
   Rows rows_of(const Matrix& matrix, long width, long capacity, const char* name);
   PackedMatrix packed(const Array& panels, long depth);
   CodedArgs coded(const CodedWeight& weight, long depth);
-  LinearArgs linear_args(const Matrix& x, PackedMatrix weight, const std::optional<Dense<float>>& bias, Activation activation,
-                         bool gated, const std::optional<Matrix>& residual, const Matrix& out);
+  CodedArgs uncoded(const Array& panels, long depth, bool on_unit);
+  LinearArgs weight_args(PackedMatrix weight, const std::optional<Dense<float>>& bias, Activation activation, bool gated, long width);
+  RemapArgs remap_args(const Indices& order, const Dense<float>& shift, const Dense<float>& factor);
+  AdaptArgs adapt_args(const AdapterSite& site, long width);
+  RouteRows route_rows(const IndexRows& experts, const Matrix& weights, long capacity);
   Cache cache_of(const CacheArrays& arrays);
-  template <class Args>
-  void add_matmul(Count rows, long capacity, std::shared_ptr<Args> a, decltype(Kernels::plan_linear) plan,
-                  void (*kernel)(const Args&, long, float*), long other_bytes);
-  template <class Table>
-  void add_rounded_matmul(Count rows, long capacity, std::shared_ptr<CodedArgs> a, const Table& table, long other_bytes);
-  template <class Check, class Row>
-  void add_by_row(const char* name, Count rows, long capacity, Check check, Row row);
+
+  struct MatmulKernels {
+    decltype(Kernels::plan_linear) plan;
+    decltype(Kernels::round_row) round_row;  // null if activations stay floats
+    std::function<void(const CodedArgs&, long tile, float* scratch)> multiply;
+  };
+  MatmulKernels matmul_kernels(const CodedArgs& a) const;
+  void add_matmul(Count rows, const Matrix& x, CodedArgs weight, const std::optional<Dense<float>>& bias, Activation activation,
+                  bool gated, const std::optional<Matrix>& residual, const Matrix& out, long other_bytes);
+  void add_by_row(const char* name, Count rows, long capacity, std::function<void(long count)> check, std::function<void(long row)> row);
+
+  struct Projection;
+  struct Mixture;
+  void project(Projection& projection, const ExpertGroup& group, long inputs, Activation activation, const std::optional<AdapterSite>& site);
 
   std::shared_ptr<Machine> machine_;
   const Kernels* kernels_;

@@ -1,4 +1,4 @@
-"""What follows a matmul: the activation, the gate and the residual, in one pass and in float32."""
+"""What follows a matmul, in one pass and in float32: the activation, the gate and the residual, or a scale."""
 
 from typing import get_args
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.codes import ALIGNED, round_up
 from tokenloom_worker.ops.interface import Activation
 
 ACTIVATIONS = get_args(Activation)
@@ -61,3 +62,31 @@ def activate(y: Tensor, width: int, activation: Activation, gated: bool, residua
         *(width, _COLUMNS, ACTIVATIONS.index(activation), y.shape[1] // 2 if gated else None),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["width"])
+def _scale(
+    x: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    factor: tl.tensor,
+    cap: tl.tensor,  # 0 for none
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    y = tl.load(x + row * stride + columns, columns < width, 0.0).to(tl.float32) * factor
+    if cap != 0:
+        y = cap * (2 * tl.sigmoid(2 / cap * y) - 1)
+    tl.store(out + row * out_stride + columns, y, columns < out_stride)
+
+
+def scale(x: Tensor, factor: float, cap: float | None) -> Tensor:
+    """The result has aligned rows, as the sampler expects of logits."""
+    rows, width = x.shape
+    out = x.new_empty((rows, round_up(width, ALIGNED)))
+    _scale[rows, triton.cdiv(width, _COLUMNS)](
+        x, out, x.stride(0), out.stride(0), width, float(factor), float(cap or 0), _COLUMNS
+    )
+    return out[:, :width]

@@ -53,13 +53,14 @@ def remap(x: Tensor, how: Remap) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["step_stride"])
 def _round_rows(
     x: tl.tensor,
     static_step: tl.tensor,  # or None
     out: tl.tensor,
     steps: tl.tensor,  # None, to multiply by them
     marks: tl.tensor,  # [tiles of rows, depth] or None
+    step_stride: tl.tensor,  # 0 if all rows have one static step
     stride: tl.tensor,
     depth: tl.tensor,
     width: tl.tensor,
@@ -72,7 +73,7 @@ def _round_rows(
     RUN: tl.constexpr = _SPAN if BY_SPAN else CHUNK
     columns = tl.arange(0, _COLUMNS // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :]
     if static_step is not None:
-        step = tl.load(static_step)
+        step = tl.load(static_step + row * step_stride)
     elif not BY_SPAN:
         peak = tl.zeros(columns.shape, tl.float32)
         for first in range(0, depth, _COLUMNS):
@@ -117,6 +118,7 @@ def _list_marks(marks: tl.tensor, listed: tl.tensor, depth: tl.tensor) -> None:
 
 
 def round_rows(x: Tensor, rounding: Rounding, static_step: Tensor | None, to_bytes: bool, tile_rows: int) -> Rounded:
+    """`static_step` has one value, or one for each row."""
     (rows, depth), place, has_outliers = x.shape, x.device, rounding.outliers is not None
     by_span, tiles = rounding.steps == "span", triton.cdiv(rows, tile_rows)
     width = codes.round_up(depth, CHUNK.value) if to_bytes else depth
@@ -125,7 +127,8 @@ def round_rows(x: Tensor, rounding: Rounding, static_step: Tensor | None, to_byt
     steps = torch.empty(rows, dtype=torch.float32, device=place) if counted else None
     marks = torch.empty((tiles, depth), dtype=torch.int8, device=place).zero_() if to_bytes and has_outliers else None
     _round_rows[(rows,)](
-        *(x, static_step, out, steps, marks, x.stride(0), depth, width, rounding.outliers),
+        *(x, static_step, out, steps, marks, int(static_step is not None and len(static_step) > 1)),
+        *(x.stride(0), depth, width, rounding.outliers),
         *(0 if marks is None else tile_rows, by_span, rounding.dtype.is_floating_point),
         num_warps=8,
     )

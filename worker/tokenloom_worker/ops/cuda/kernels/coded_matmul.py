@@ -67,7 +67,7 @@ def _store(y: tl.tensor, row: tl.tensor, first: tl.tensor, rows: tl.tensor, widt
 
 
 @triton.jit
-def _finish(
+def finish(
     y: tl.tensor,  # [rows, outputs] float32
     row: tl.tensor,
     tile: tl.tensor,  # of outputs
@@ -85,6 +85,57 @@ def _finish(
         _store(activated(gate, activation) * up, row, tile * gate.shape[1], rows, outputs // 32 * 16, ending)
     else:
         _store(activated(y, activation), row, tile * y.shape[1], rows, outputs, ending)
+
+
+@triton.jit
+def coded_product(
+    extent: tl.tuple,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,  # or None
+    BITS: tl.constexpr,
+    E4M3: tl.constexpr,
+    READER: tl.constexpr,
+    ZERO: tl.constexpr,  # what a level that is read has too much, besides its `zeros`
+    GROUP: tl.constexpr,  # or None
+    SHARED: tl.constexpr,  # so many inputs, from any multiple of it on, are in one group
+    WIDE_SCALES: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, rows] in float32, over the chunks from `begin` to `end`. Only the scales of groups are in it."""
+    x, own, output, outputs, depth, groups, begin, end = extent  # x is [1, rows] pointers, and `own` their mask
+    real = (output < outputs)[:, None]
+    dtype: tl.constexpr = x.dtype.element_ty
+    LENGTH: tl.constexpr = CHUNK if dtype == tl.int8 else CHUNK * BITS // 16
+    weights = codes.to(tl.pointer_type(tl.int8)) if dtype == tl.int8 else codes
+
+    # Triton prefetches no load as small as a chunk's scales, so the loop asks for them a chunk ahead.
+    if GROUP is not None:
+        next_scale = _beside(scales, begin, output, outputs, groups, GROUP, SHARED)
+    if zeros is not None:
+        next_zero = _beside(zeros, begin, output, outputs, groups, GROUP, SHARED)
+    summed: tl.constexpr = tl.int32 if dtype == tl.int8 and not E4M3 else tl.float32
+    total = tl.zeros((output.shape[0], x.shape[1]), summed)
+    for chunk in range(begin, end):
+        column = (tl.arange(0, CHUNK) + chunk * CHUNK)[:, None]
+        present = own if dtype == tl.int8 else own & (column < depth)
+        inputs = tl.load(x + column, present, 0)
+        stored = weights + chunk * (outputs * LENGTH).to(tl.int64)
+        weight = tl.load(stored + (output * LENGTH)[:, None] + tl.arange(0, LENGTH)[None, :], real, 0)
+        if dtype != tl.int8:
+            weight = nibble_levels(weight, dtype, READER) if BITS == 4 else byte_levels(weight, dtype, READER, E4M3)
+            if zeros is not None:
+                zero, next_zero = next_zero, _beside(zeros, chunk + 1, output, outputs, groups, GROUP, SHARED)
+                weight -= _spread((zero.to(tl.float32) + ZERO).to(dtype))
+            elif ZERO != 0:
+                weight -= ZERO
+            if GROUP is not None:
+                scale, next_scale = next_scale, _beside(scales, chunk + 1, output, outputs, groups, GROUP, SHARED)
+                weight = (weight * _spread(scale.to(tl.float32 if WIDE_SCALES else dtype))).to(dtype)
+        elif E4M3:
+            weight, inputs = weight.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True)
+        # Hopper sums e4m3 in 14 bits, so each chunk's sum is added apart.
+        total = tl.dot(weight, inputs, total, "ieee", max_num_imprecise_acc=CHUNK if E4M3 else 0, out_dtype=summed)
+    return total.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["groups", *_SWITCHES])
@@ -116,9 +167,9 @@ def _coded_matmul(
     BITS: tl.constexpr,
     E4M3: tl.constexpr,
     READER: tl.constexpr,
-    ZERO: tl.constexpr,  # what a level that is read has too much, besides its `zeros`
-    GROUP: tl.constexpr,  # or None
-    SHARED: tl.constexpr,  # so many inputs, from any multiple of it on, are in one group
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
+    SHARED: tl.constexpr,
     WIDE_SCALES: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -127,40 +178,9 @@ def _coded_matmul(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     real, split, chunks = (output < outputs)[:, None], tl.program_id(2), tl.cdiv(depth, CHUNK)
-    dtype: tl.constexpr = x.dtype.element_ty
-    LENGTH: tl.constexpr = CHUNK if dtype == tl.int8 else CHUNK * BITS // 16
-    weights = codes.to(tl.pointer_type(tl.int8)) if dtype == tl.int8 else codes
-
     begin, end = split * chunks // splits, (split + 1) * chunks // splits
-    # Triton prefetches no load as small as a chunk's scales, so the loop asks for them a chunk ahead.
-    if GROUP is not None:
-        next_scale = _beside(scales, begin, output, outputs, groups, GROUP, SHARED)
-    if zeros is not None:
-        next_zero = _beside(zeros, begin, output, outputs, groups, GROUP, SHARED)
-    summed: tl.constexpr = tl.int32 if dtype == tl.int8 and not E4M3 else tl.float32
-    total = tl.zeros((OUTPUTS, ROWS), summed)
-    for chunk in range(begin, end):
-        column = (tl.arange(0, CHUNK) + chunk * CHUNK)[:, None]
-        present = (row < rows)[None, :] if dtype == tl.int8 else (row < rows)[None, :] & (column < depth)
-        inputs = tl.load(x + (row * stride)[None, :] + column, present, 0)
-        stored = weights + chunk * (outputs * LENGTH).to(tl.int64)
-        weight = tl.load(stored + (output * LENGTH)[:, None] + tl.arange(0, LENGTH)[None, :], real, 0)
-        if dtype != tl.int8:
-            weight = nibble_levels(weight, dtype, READER) if BITS == 4 else byte_levels(weight, dtype, READER, E4M3)
-            if zeros is not None:
-                zero, next_zero = next_zero, _beside(zeros, chunk + 1, output, outputs, groups, GROUP, SHARED)
-                weight -= _spread((zero.to(tl.float32) + ZERO).to(dtype))
-            elif ZERO != 0:
-                weight -= ZERO
-            if GROUP is not None:
-                scale, next_scale = next_scale, _beside(scales, chunk + 1, output, outputs, groups, GROUP, SHARED)
-                weight = (weight * _spread(scale.to(tl.float32 if WIDE_SCALES else dtype))).to(dtype)
-        elif E4M3:
-            weight, inputs = weight.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True)
-        # Hopper sums e4m3 in 14 bits, so each chunk's sum is added apart.
-        total = tl.dot(weight, inputs, total, "ieee", max_num_imprecise_acc=CHUNK if E4M3 else 0, out_dtype=summed)
-
-    y = total.to(tl.float32)
+    extent = (x + (row * stride)[None, :], (row < rows)[None, :], output, outputs, depth, groups, begin, end)
+    y = coded_product(extent, codes, scales, zeros, BITS, E4M3, READER, ZERO, GROUP, SHARED, WIDE_SCALES)
     if steps is not None:
         y *= tl.load(steps + row, row < rows, 0.0)[None, :]
     if outliers is not None:
@@ -181,7 +201,7 @@ def _coded_matmul(
         tl.store(part, y, real & (row < rows)[None, :])
     else:
         ending = (residual, out, residual_stride, activation, gated, biased, added)
-        _finish(tl.trans(y), row[:, None], tl.program_id(1), rows, outputs, bias, ending)
+        finish(tl.trans(y), row[:, None], tl.program_id(1), rows, outputs, bias, ending)
 
 
 @triton.jit(do_not_specialize=_SWITCHES)
@@ -207,11 +227,11 @@ def _sum_parts(
             split = first + offset
             y += tl.load(parts + (split * rows + row) * outputs + output, (output < outputs) & (split < splits), 0.0)
     ending = (residual, out, residual_stride, activation, gated, biased, added)
-    _finish(y, row, tl.program_id(1), rows, outputs, bias, ending)
+    finish(y, row, tl.program_id(1), rows, outputs, bias, ending)
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     rows: int
     outputs: int
     warps: int
@@ -219,7 +239,7 @@ class _Tile:
     resident: int  # programs that a multiprocessor should have
 
 
-def _takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> bool:
+def takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> bool:
     """Whether the product goes to the 8-bit tensor cores. If not, the 16-bit ones get what rounding leaves."""
     if rounding is None or rounding.steps == "span":
         return False
@@ -229,16 +249,16 @@ def _takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip:
     return rounding.outliers is None or (rows > _MOST_DECODED and not invariant)
 
 
-def _choose_tile(rows: int, dtype: torch.dtype, coding: Coding, as_bytes: bool, chip: Chip, invariant: bool) -> _Tile:
+def choose_tile(rows: int, dtype: torch.dtype, group: int | None, as_bytes: bool, chip: Chip, invariant: bool) -> Tile:
     """They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
-    if dtype == torch.float32 or (coding.group or 0) % SPAN:
-        return _Tile(16, 64, 4, 2, 4)
+    if dtype == torch.float32 or (group or 0) % SPAN:
+        return Tile(16, 64, 4, 2, 4)
     if invariant or 32 < rows <= _MOST_DECODED:
-        return _Tile(64, 64, 4, 3, 2)
+        return Tile(64, 64, 4, 3, 2)
     if rows <= 32:
-        return _Tile(max(triton.next_power_of_2(rows), 16), 64, 4, 4, 4)
+        return Tile(max(triton.next_power_of_2(rows), 16), 64, 4, 4, 4)
     # Before Hopper, both operands of a chunk are in registers.
-    return _Tile(128 if chip.is_large or as_bytes else 64, 128, 8, 3, 1)
+    return Tile(128 if chip.is_large or as_bytes else 64, 128, 8, 3, 1)
 
 
 def _zero(coding: Coding, dtype: torch.dtype) -> float:
@@ -247,7 +267,16 @@ def _zero(coding: Coding, dtype: torch.dtype) -> float:
     return (nibble_offset(dtype) if coding.bits == 4 else -128.0) + (0 if coding.zeros else 1 << coding.bits - 1)
 
 
-def _aligned(x: Tensor) -> Tensor:
+def decoding(coding: Coding, dtype: torch.dtype) -> tuple[object, ...]:
+    """The constants of `coded_product`."""
+    # With one scale for a whole chunk, Triton would send the decoded weight through shared memory.
+    shared = math.gcd(coding.group or 0, CHUNK.value // 2)
+    wide_scales = coding.bits == 8 and dtype == torch.float16 != coding.scale_dtype  # or they could underflow
+    levels = (coding.levels == "e4m3", reader(coding.bits, coding.levels, dtype), _zero(coding, dtype))
+    return (coding.bits, *levels, coding.group, shared, wide_scales)
+
+
+def aligned(x: Tensor) -> Tensor:
     width = x.shape[1]
     if width % ALIGNED or x.stride(0) % ALIGNED or x.storage_offset() % ALIGNED:
         return functional.pad(x, (0, round_up(width, ALIGNED) - width))
@@ -258,32 +287,28 @@ def coded_matmul(
     x: Tensor, matrix: CodedMatrix, activation: Activation, residual: Tensor | None, chip: Chip, invariant: bool
 ) -> Tensor:
     """If `invariant`, every batch runs one tile, and no sum is split."""
-    coding, tensors, x = matrix.coding, matrix.tensors, _aligned(x)
+    coding, tensors, x = matrix.coding, matrix.tensors, aligned(x)
     (rows, depth), (chunks, outputs, _) = x.shape, tensors["codes"].shape
-    as_bytes = _takes_bytes(coding.rounding, rows, x.dtype, chip, invariant)
-    tile = _choose_tile(rows, x.dtype, coding, as_bytes, chip, invariant)
+    as_bytes = takes_bytes(coding.rounding, rows, x.dtype, chip, invariant)
+    tile = choose_tile(rows, x.dtype, coding.group, as_bytes, chip, invariant)
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))
     room = tile.resident * chip.multiprocessors // max(math.prod(grid), 1)
     splits = 1 if invariant else max(min(room, chunks // _FEWEST_CHUNKS), 1)
 
     out = torch.empty((rows, outputs // (1 + matrix.gated)), dtype=x.dtype, device=x.device)
     parts = torch.empty((splits, rows, outputs) if splits > 1 else (1,), dtype=torch.float32, device=x.device)
-    added = out if residual is None else _aligned(residual)  # a pointer that is None would make another binary
+    added = out if residual is None else aligned(residual)  # a pointer that is None would make another binary
     ending = (parts, tensors.get("bias", out), added, out)
     switches = (ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in tensors), int(residual is not None))
     rounded = Rounded(x)
     if coding.rounding:
         rounded = round_rows(x, coding.rounding, tensors.get("input_step"), as_bytes, tile.rows)
-    # With one scale for a whole chunk, Triton would send the decoded weight through shared memory.
-    shared = math.gcd(coding.group or 0, CHUNK.value // 2)
-    wide_scales = coding.bits == 8 and x.dtype == torch.float16 != coding.scale_dtype  # or they could underflow
     listed = rounded.outliers is not None
     _coded_matmul[(*grid, splits)](
         *(*rounded, x if listed else None, tensors["codes"], tensors["scales"], tensors.get("zeros"), *ending),
         *(rounded.values.stride(0), x.stride(0), added.stride(0), depth, outputs, len(tensors["scales"])),
         *(rows, splits, *switches, coding.rounding.outliers if coding.rounding and listed else None),
-        *(coding.bits, coding.levels == "e4m3", reader(coding.bits, coding.levels, x.dtype), _zero(coding, x.dtype)),
-        *(coding.group, shared, wide_scales, tile.rows, tile.outputs),
+        *(*decoding(coding, x.dtype), tile.rows, tile.outputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,11 +1,13 @@
 // The kernels of one instruction set. The build compiles this file once for each, naming it TL_PATH.
 #include "adapters.h"
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "rotary.h"
 #include "rounded.h"
 #include "sampling.h"
+#include "scale.h"
 #include "words.h"
 
 namespace tokenloom::TL_PATH {
@@ -17,6 +19,6 @@ static_assert(kBlockDepth % kWidenedDepth == 0 && (kTilePanels * kBlockRows + kW
 static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear, coded_embed,
-                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row};
+                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine};
 
 }  // namespace tokenloom::TL_PATH
