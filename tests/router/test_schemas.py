@@ -125,7 +125,7 @@ PYDANTIC = {
     "large literals": (tuple[Literal[BIG, -BIG - 2], bool], [-BIG - 2, True]),
     "large in a map": (dict[str, list[Literal[BIG]]], {"a": [BIG, BIG], "b": []}),
     "large and recursive": (Node, {"id": BIG, "next": {"id": BIG, "label": None}}),
-    "Decimal": (Annotated[decimal.Decimal, Field(ge=0, le=99)], "1.50"),
+    "a decimal's pattern": (matching(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), "1.50"),
     "datetime": (datetime.datetime, "2000-02-29T23:59:59.5+01:00"),
     "word boundaries": (Annotated[matching(r"\b(cat|dog)\b"), Field(max_length=6)], "a cat!"),
     "anchored boundaries": (matching(r"^\b[a-z]{2}\b \b[0-9]\b\Z"), "ab 1"),
@@ -139,7 +139,7 @@ PYDANTIC = {
 def test_pydantic_takes_every_answer_to_its_own_schema(name):
     kind, example = PYDANTIC[name]
     model = pydantic.create_model("Answer", v=(kind, ...))
-    shape = Shape(schema := model.model_json_schema() | {"additionalProperties": False})
+    shape = Shape(schema := model.model_json_schema())
     assert shape.allows({"v": example})
     assert shape.passes(json.dumps({"v": example}))
     for text in shape.answers(60 if name == "backreference" else 12):
@@ -226,6 +226,14 @@ def test_what_a_grammar_cannot_enforce_is_checked_afterwards(schema, good, bad):
 def test_keywords_that_constrain_nothing_are_not_refused(idle):
     shape = Shape({"type": "string", **idle})
     assert (shape.allows("a"), shape.allows(1), shape.passes('"a"')) == (True, False, True)
+
+
+def test_an_object_gets_unlisted_properties_only_if_its_schema_asks_for_them():
+    listed, more = {"type": "object", "properties": {"a": {}}}, {"a": 1, "b": 2}
+    assert not Shape({"items": listed}).allows([more])
+    for asking in ({"additionalProperties": True}, {"required": ["b"]}, {"allOf": [{"properties": {"b": {}}}]}):
+        assert Shape(listed | asking).allows(more)
+    assert Shape({"type": "object"}).allows(more)
 
 
 def test_references_by_anchor_and_by_id_are_followed():

@@ -18,6 +18,7 @@ _ONLY_CHECKED = {
     *("contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
 }
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+_OF_OBJECTS = {"properties", "required", "minProperties"}
 
 
 def approximate(schema: dict[str, Any], coarse: bool = False) -> dict[str, Any]:
@@ -46,6 +47,23 @@ def approximate(schema: dict[str, Any], coarse: bool = False) -> dict[str, Any]:
             node["allOf"] = [*node.get("allOf", ()), {"anyOf": node.pop("anyOf")}]
         node["anyOf"] = node.pop("oneOf")
     return result
+
+
+def close_objects(schema: dict[str, Any]) -> None:
+    """An object gets only the properties that it lists, unless it allows others in so many words.
+
+    The standard allows any others, and Pydantic's schemas do not forbid them, so a model would make them up until it
+    runs out of tokens. A schema that describes one object in several places is left as it is.
+    """
+    for node in nodes(schema):
+        parts = [each for each in node.get("allOf", ()) if isinstance(each, dict) and each.keys() != {"pattern"}]
+        if len(parts) + len(node.keys() & _COMBINERS - {"allOf"}) + bool(node.keys() & _OF_OBJECTS) > 1:
+            return
+    for node in nodes(schema):
+        listed = node.get("properties", {})
+        open_ended = node.keys() & {"patternProperties", "minProperties"} or set(node.get("required", ())) - set(listed)
+        if any(each is not False for each in listed.values()) and not open_ended:
+            node.setdefault("additionalProperties", False)
 
 
 def _spell_out_keys(node: dict[str, Any], definitions: dict[str, Schema]) -> None:

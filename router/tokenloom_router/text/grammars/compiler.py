@@ -8,7 +8,7 @@ from llguidance import LLMatcher, grammar_from
 from msgspec.structs import replace
 
 from tokenloom.errors import quote
-from tokenloom_router.text.grammars.approximation import approximate
+from tokenloom_router.text.grammars.approximation import approximate, close_objects
 from tokenloom_router.text.grammars.constraint import Compiled, Constraint, NamedSchema
 from tokenloom_router.text.grammars.lark import Rules, for_llguidance
 from tokenloom_router.text.grammars.schema import Path, Schema, SchemaError, children, name_in, nodes, normalize, parse
@@ -16,6 +16,8 @@ from tokenloom_router.text.grammars.validation import check_schema
 from tokenloom_router.text.json_layout import LAYOUT
 
 _EXACT = {"lenient": False, "coerce_one_of": False}
+_COUNTING = {"uniqueItems", "minProperties"}  # a grammar cannot tell that an item or a key comes twice
+_CONDITIONAL = {"if", "not", "dependentRequired", "dependentSchemas"}  # they may ask for a property that is not listed
 _EXCERPT = re.compile(r"^(?: {3,}| *\d+ \| ).*", re.MULTILINE)  # llguidance quotes the grammar, indented or numbered
 
 
@@ -49,12 +51,12 @@ def _translate(named: NamedSchema, own_layout: bool) -> tuple[list[str], NamedSc
     check_schema(exact)
     for coarse in (False, True):
         near = approximate(exact, coarse)
+        enforced = near == exact and not any(node.keys() & _COUNTING for node in nodes(near))
+        if not any(node.keys() & _CONDITIONAL for node in nodes(exact)):
+            close_objects(near)
         rules = Rules(named.rule, near, layout)
         if not (fault := _fault(LLMatcher.grammar_from_lark("\n".join([f"start: {named.rule}", *rules.lines])))):
-            # A grammar cannot tell that an item or a key comes twice.
-            counts = any(node.keys() & {"uniqueItems", "minProperties"} for node in nodes(near))
-            enforced = near == exact and not counts and not rules.has_own_rules
-            return rules.lines, None if enforced else replace(named, text=json.dumps(exact))
+            return rules.lines, None if enforced and not rules.has_own_rules else replace(named, text=json.dumps(exact))
     raise _located(near) or SchemaError(fault)
 
 

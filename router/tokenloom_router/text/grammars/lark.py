@@ -85,7 +85,7 @@ class Rules:
         return self._references[name]
 
     def _object(self, node: dict[str, Any]) -> str:
-        """Properties come in the schema's order. Others are allowed only where it lists none."""
+        """Properties come in the schema's order. Others are written only where it lists none."""
         required, other = node.get("required", []), node.get("additionalProperties", True)
         listed = node.get("properties", {})
         listed = listed | {name: other for name in required if name not in listed}
