@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenloom.errors import StartupError, quote
 from tokenloom.request import Message
+from tokenloom.text_files import decode_text
 
 Content = str | tuple[Message, ...]
 
@@ -27,7 +28,7 @@ def read_text(file: str, flag: str, encoding: str | None = None, encoding_flag: 
     """`-` is standard input. Errors name the two flags."""
     try:
         content = sys.stdin.buffer.read() if file == "-" else Path(file).expanduser().read_bytes()
-        text = content.decode(encoding or json.detect_encoding(content))
+        text = decode_text(content, encoding)
     except OSError as error:
         raise StartupError(f"{flag} is {file!r}, which cannot be read: {error.strerror}") from None
     except UnicodeError as error:
@@ -37,7 +38,7 @@ def read_text(file: str, flag: str, encoding: str | None = None, encoding_flag: 
         ) from None
     if "\0" in text:
         raise StartupError(f"{flag} is {file!r}, which is not text; give plain text or JSON Lines")
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    return text
 
 
 def holds_json(text: str, file: str) -> bool:

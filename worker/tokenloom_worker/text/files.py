@@ -12,6 +12,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError, quote
 from tokenloom.identity import spelled
+from tokenloom.text_files import decode_text
 from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.chat import Binding, implied_format
@@ -130,7 +131,7 @@ def _chat_option(given: str | None) -> tuple[str, str]:
             + ", ".join(FORMATS)
         )
     try:
-        template = Path(path).read_text(encoding="utf-8-sig")
+        template = decode_text(Path(path).read_bytes())
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--chat-template is {given!r}, which cannot be read: {error}") from None
     if re.match(r'\s*\{\s*"', template):

@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the Hugging Face hub, asked for by name."""
 
-import io
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tokenloom.errors import StartupError
+from tokenloom.text_files import decode_text
 from tokenloom_worker.weights.hub import Hub, HubSettings
 
 
@@ -77,7 +77,7 @@ def read_text(source: Source, file: str) -> str | None:
     if (content := read_bytes(source, file)) is None:
         return None
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content[:4])).read()
+        return decode_text(content)
     except UnicodeError as error:
         raise StartupError(f"cannot read {file} of {source.name}: {error}") from None
 
