@@ -89,6 +89,22 @@ def test_keys_that_change_nothing_are_accepted(tmp_path):
     assert discover(tmp_path, plain | more).spec == discover(tmp_path, plain).spec
 
 
+@pytest.mark.parametrize(
+    ("family", "restated"),
+    [
+        ("falcon", {"new_decoder_architecture": True, "parallel_attn": True}),
+        ("bloom", {"alibi": True}),
+        ("qwen3", {"use_qk_norm": True}),
+        ("stablelm", {"rope_pct": 0.25, "rotary_pct": 0.25, "partial_rotary_factor": 0.25}),
+        ("gpt_neox", {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.5}}),
+        ("hunyuan_v1_dense", {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0, "beta_fast": 32}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_key_that_says_what_the_model_does_anyway_is_accepted(tmp_path, family, restated):
+    assert discover(tmp_path, SIZES | {"model_type": family} | restated).spec.layers == 2
+
+
 @pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() & transformers.CONFIG_MAPPING.keys()))
 def test_each_familys_config_as_transformers_writes_it_is_accepted(family):
     written = transformers.AutoConfig.for_model(family)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ _FACTORS = (
 _SWITCHES = (
     *("scale_embedding", "use_mup", "norm_head", "scale_attn_by_inverse_layer_idx", "use_bidirectional_attention"),
     *("use_parallel_residual", "parallel_attn", "apply_residual_connection_post_layernorm", "alibi", "use_alibi"),
-    *("qk_norm", "use_qk_norm", "qk_layernorm", "rope_interleaved", "rope_traditional"),
+    *("rope_interleaved", "rope_traditional"),
 )
 _AMOUNTS = (
     *("scale_depth", "dim_model_base", "attention_multiplier", "query_pre_attn_scalar", "clip_qkv", "llama_4_scaling"),
@@ -43,6 +44,15 @@ def refuse_unread_keys(config: Config, is_read: Callable[[str], bool]) -> None:
     given = {key: value for key, value in config.values.items() if key in _IS_NEUTRAL and not _IS_NEUTRAL[key](value)}
     if unread := {key: value for key, value in given.items() if not is_read(key)}:
         raise config.unread(unread)
+
+
+def restates(spec: ModelSpec, key: str, value: object) -> bool:
+    """Whether the model is what the key asks for anyway, as when a config has one setting in two spellings."""
+    if key in ("partial_rotary_factor", "rotary_pct", "rope_pct") and spec.rotary and isinstance(value, float):
+        return spec.rotary.size <= value * spec.attention.head_size < spec.rotary.size + 1
+    if key in ("use_parallel_residual", "parallel_attn"):
+        return spec.parallel_residual
+    return key in ("alibi", "use_alibi") and spec.attention.alibi is not None
 
 
 def exact_positions(config: Config, positions: int) -> int:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import transformers
+from transformers import modeling_rope_utils
 
 from tokenloom.config.model import ModelOptions
 from tokenloom.errors import StartupError
@@ -83,6 +84,7 @@ def _require_read(given: Config, text: Any, module_class: type) -> None:
     files = {*_files(module_class), sys.modules[type(text).__module__]}
     words = {*_READ_FOR_ALL, *(word for file in files for word in re.findall(r"\w+", inspect.getsource(file)))}
     refuse_unread_keys(given, words.__contains__)
+    words.update(re.findall(r'"(\w+)"', inspect.getsource(modeling_rope_utils)))
     for settings in _rotary_settings(text):
         if unread := {key: settings[key] for key in unread_rotary_keys(settings) if key not in words}:
             raise given.unread(unread)

@@ -29,7 +29,7 @@ from tokenloom_worker.models.families import (
     vision_language,
 )
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
-from tokenloom_worker.models.unread_keys import exact_positions, refuse_unread_keys
+from tokenloom_worker.models.unread_keys import exact_positions, refuse_unread_keys, restates
 
 Family = Callable[[Config], tuple[ModelSpec, TensorNames]]
 
@@ -98,7 +98,7 @@ def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, T
     if any(rotary.stretch and rotary != spec.rotary for rotary in spec.rotaries):
         raise config.error("rope_parameters", "free of dynamic and longrope scaling in the layers with a window")
     text = config.within("text_config") if "text_config" in config else config
-    refuse_unread_keys(text, lambda key: _reads(family, config, key))
+    refuse_unread_keys(text, lambda key: restates(spec, key, text.values[key]) or _reads(family, config, key))
     positions = max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)
     return replace(spec, max_positions=exact_positions(text, positions)), names
 
