@@ -1,1 +1,1 @@
-"""Times tokenloom beside its peers, in one run on one machine. docs/benchmarks.md has the method."""
+"""tokenloom's benchmarks. `python -m benchmarks --help` lists them, and docs/benchmarks.md has the method."""

@@ -1,97 +1,39 @@
-"""Times tokenloom through its router beside its peers on this CPU, and keeps each row as soon as it is measured."""
+"""Runs one of tokenloom's benchmarks. Each has its own --help."""
 
 import argparse
-import contextlib
-import functools
-import itertools
-import json
-import subprocess
+import importlib
 import sys
-import time
-from pathlib import Path
 
-from benchmarks import report, rows
-from benchmarks.checks import Bench
-from benchmarks.contest import Stable, Trials
-from benchmarks.engines.interface import Subject
-from benchmarks.models import MODELS, RANDOM, REAL, folder_of
-from benchmarks.peer_files import CACHE, count_weights
-from benchmarks.results import FOLDER, Row, load_rows
-from benchmarks.texts import real_prompts
-from benchmarks.traffic import Material
-from tokenloom.errors import TokenloomError
-from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
-
-
-def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    add = parser.add_argument
-    add("--models", nargs="+", default=MODELS, help=f"{', '.join(MODELS)}, a hub name or a folder")
-    add("--formats", nargs="+", choices=(*report.FORMATS, "nf4"), default=report.FORMATS)
-    add("--workloads", nargs="+", choices=rows.WORKLOADS, default=rows.WORKLOADS)
-    add("--peers", nargs="*", choices=rows.PEERS, default=list(rows.PEERS))
-    add("--repeats", type=int, default=3, help="0 runs only the trials that choose the peers' settings")
-    add("--scale", type=float, default=1, help="shortens prompts and answers; such rows are printed and not kept")
-    add("--retune", action="store_true", help="run the trials again, and not only those that are new")
-    add("--prepare", action="store_true", help="only download, build and convert")
-    add("--missing", action="store_true", help="skip the rows that --results has for this machine")
-    add("--render", action="store_true", help="only write the kept rows into docs/benchmarks.md")
-    add("--results", type=Path, default=FOLDER, help="where rows are kept")
-    add("--cache", type=Path, default=CACHE, help="where the peers, their weights and the trials' times are kept")
-    given = parser.parse_args()
-    if not 0 < given.scale <= 1 or given.repeats < 0:
-        parser.error("--scale must be above 0 and at most 1, and --repeats at least 0")
-    return given
-
-
-def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
-    """The rows, and what failed. One failure does not cost the others."""
-    threads, measured, failures = usable_threads(), [], []
-    machine = f"{threads} cores of {cpu_name()}"
-    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
-    trials = Trials(given.cache / "trials.json" if given.scale == 1 else None, given.retune)
-    earlier = load_rows(given.results) if given.missing else []
-    kept = {(row.model, row.format, row.workload) for row in earlier if row.machine == machine}
-    for model, format in itertools.product(given.models, given.formats):
-        folder = folder_of(model, given.cache)
-        subject, weights = (
-            Subject(REAL.get(model, str(folder)), folder, format, threads, given.cache),
-            count_weights(folder),
-        )
-        vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
-        material = Material(vocab_size, functools.cache(functools.partial(real_prompts, folder)))
-        # Room to load one more engine in float32, with its cache.
-        with contextlib.closing(Stable(headroom=8 * weights + (4 << 30))) as stable:
-            bench = Bench(subject, material, stable, tuple(given.peers), given.repeats, given.scale)
-            for workload in given.workloads:
-                if (model, format, workload) in kept or not report.applies(model == RANDOM, format, workload):
-                    continue
-                if given.prepare:
-                    rows.setups(bench, workload)
-                    continue
-                print(name := f"{model}, {format}, {workload}", file=sys.stderr, flush=True)
-                began = time.monotonic()
-                try:
-                    row = rows.measure(Row(model, format, workload, machine, commit, weights), bench, trials)
-                except (RuntimeError, OSError, TokenloomError) as error:
-                    failures.append(f"{name} failed: {error}")
-                    print(failures[-1], file=sys.stderr)
-                    continue
-                print(f"  that took {time.monotonic() - began:.0f} s", file=sys.stderr)
-                if row.entries:
-                    measured.append(row)
-                    if given.scale == 1:
-                        row.save(given.results)
-    return measured, failures
+# Only the one that runs is imported, since each needs other libraries.
+COMMANDS = {
+    "peers": ("suites.peers.command", "speed and quality beside other engines, on a CPU"),
+    "gpu": ("suites.gpu.command", "checks and times a GPU in three stages"),
+    "gpu-speed": ("suites.gpu.speed", "the engine beside transformers and the GPU's ceilings"),
+    "fleet": ("fleet.command", "faults, routing, overload and the router's own cost"),
+    "adapters": ("suites.adapters", "a LoRA for each request, beside the base model and peft"),
+    "structured": ("suites.structured", "answers under JSON schemas, beside free ones"),
+    "protocols": ("suites.protocols", "streams over HTTP, beside those over gRPC"),
+    "step": ("suites.step", "where the time of a CPU step goes, op by op"),
+    "loading": ("suites.loading", "the time and peak memory of a start"),
+    "memory": ("suites.memory", "a worker's planned peak, beside its measured one"),
+    "slots": ("suites.slots", "the share of allocated KV slots that hold no token"),
+    "quality": ("suites.quality", "perplexity and KL of every quantized mode"),
+    "evaluation": ("suites.evaluation", "lm-eval's scores, beside those of transformers"),
+    "load-generators": ("suites.load_generators", "guidellm's figures, beside those of `tokenloom bench`"),
+    "limits": ("suites.limits", "the router's cost at and past its limits"),
+    "soak": ("suites.soak", "mixed traffic and worker kills, watched for leaks"),
+}
 
 
 def main() -> None:
-    given = _parse()
-    if given.render:
-        return report.write_page(load_rows(given.results))
-    measured, failures = _measure(given)
-    print(report.tables(measured))
-    sys.exit("\n".join(failures) or 0)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    sys.argv[:2] = [f"{parser.prog} {name}"]
+    importlib.import_module(f"benchmarks.{COMMANDS[name][0]}").main()
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,1 @@
-"""The engines that `scripts/benchmark` times, each behind the same small interface."""
+"""The engines that are timed, each behind the interface of harness/interface.py."""

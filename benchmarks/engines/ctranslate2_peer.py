@@ -9,7 +9,7 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
-from benchmarks.engines.interface import Answer, Traffic
+from benchmarks.harness.interface import Answer, Traffic
 
 
 class Peer:

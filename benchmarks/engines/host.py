@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from benchmarks.engines.interface import Traffic
+from benchmarks.harness.interface import Traffic
 
 
 def main() -> None:

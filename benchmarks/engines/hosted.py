@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from benchmarks.engines.interface import Answer, Demands, Setup, Subject, Traffic
-from benchmarks.peer_files import made, run
+from benchmarks.harness.files import made, run
+from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Traffic
 
 _VERSIONS = {"openvino-genai": "2026.4.1.0", "ctranslate2": "4.9.4", "optimum-intel": "2.2.0", "nncf": "3.4.0"}
 _NO_TELEMETRY = {"CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peer_files import made, pip_download, run
+from benchmarks.harness.files import made, pip_download, run
 
 VERSION = "0.3.38"
 _PROGRAMS = ("llama-batched-bench", "llama-quantize", "llama-server")

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,10 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.engines.interface import Answer, Demands, Setup, Subject, Traffic
 from benchmarks.engines.llama_cpp_build import KINDS, VERSION, LlamaCpp
-from benchmarks.peer_files import run
+from benchmarks.harness.files import run
+from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Traffic
+from benchmarks.harness.processes import Process
 from tokenloom.cli.serve import free_ports
 
 _LOOKUPS = {
@@ -115,12 +115,8 @@ class _Server:
 def _serve(command: Sequence[object], weight_bytes: float, caches: bool) -> Iterator[_Server]:
     server = _Server(free_ports(1)[0], weight_bytes, caches)
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(server.port), "--no-webui", "--log-disable"]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not server.ready():
-                if process.poll() is not None:
-                    raise RuntimeError(f"{' '.join(arguments)} ended with status {process.returncode}")
-                time.sleep(0.05)
-            yield server
-        finally:
-            process.kill()
+    with Process(arguments) as process:
+        while not server.ready():
+            process.require_running()
+            time.sleep(0.05)
+        yield server

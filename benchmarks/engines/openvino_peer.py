@@ -10,7 +10,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from benchmarks.engines.interface import Answer, Traffic
+from benchmarks.harness.interface import Answer, Traffic
 
 _CACHE_GB = 1  # made at once, so that no run pays for its growth
 

@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.fleet.cable import Cable
-from benchmarks.fleet.processes import SMALL_MODEL, Node, until
-from benchmarks.fleet.streams import Ask, Stream, varied_asks
+from benchmarks.harness.processes import SMALL_MODEL, Node, until
+from benchmarks.harness.streams import Ask, Stream, varied_asks
 from tokenloom.client import AsyncClient
 
 KILL, FREEZE, CUT, ROLL = FAULTS = ("SIGKILL", "SIGSTOP", "partition", "rolling restart")

@@ -9,8 +9,8 @@ import time
 
 import grpc
 
-from benchmarks.fleet.processes import Node, split_cores
 from benchmarks.fleet.stand_in import VOCAB_SIZE, stand_ins
+from benchmarks.harness.processes import Node, split_cores
 from tokenloom.load import random_prompts
 from tokenloom.v1.inference_pb2 import GenerateRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub

@@ -9,10 +9,12 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-from benchmarks.fleet.processes import SMALL_MODEL, Node, split_cores
+from benchmarks.harness import workloads
+from benchmarks.harness.load import drive
+from benchmarks.harness.processes import SMALL_MODEL, Node, split_cores
 from tokenloom.client import AsyncClient
 from tokenloom.errors import ResourceExhaustedError
-from tokenloom.load import drive, random_prompts
+from tokenloom.load import random_prompts
 
 _PROMPT = 128
 _PERIODS = 6
@@ -38,8 +40,8 @@ async def report(times: int = 10, seconds: int = 60, output_tokens: int = 128) -
         await asyncio.gather(worker.ready(), router.ready())
         client = await held.enter_async_context(AsyncClient(router.address))
         vocab_size = (await client.list_models())[0].vocab_size
-        prompts = random_prompts(256, _PROMPT, vocab_size)
-        capacity = len(prompts) / (await drive(router.address, prompts, output_tokens, 128)).seconds
+        traffic = workloads.Shape(256, 128, _PROMPT, output_tokens).traffic(workloads.PromptSource(vocab_size))
+        capacity = len(traffic.prompts) / workloads.seconds(await drive(router.address, traffic))
         print(f"Capacity: {capacity:.1f} requests/s. Offered: {times * capacity:.0f}.\n")
         gc.disable()  # a collection here would be timed as slow refusals
         periods = [_Period()]

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.fleet.processes import Process
 from benchmarks.fleet.tools import find_tool
+from benchmarks.harness.processes import Process
 
 _NGINX = """
 daemon off;

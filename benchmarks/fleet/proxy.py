@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.fleet.processes import SMALL_MODEL, Node, until
 from benchmarks.fleet.proxies import start_proxy
-from benchmarks.fleet.streams import Stream, varied_asks
+from benchmarks.harness.processes import SMALL_MODEL, Node, until
+from benchmarks.harness.streams import Stream, varied_asks
 from tokenloom.cli.serve import free_ports
 from tokenloom.client import AsyncClient
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks.fleet.light_client import LightClient
-from benchmarks.fleet.processes import Node, split_cores, until
 from benchmarks.fleet.stand_in import VOCAB_SIZE, stand_ins, token_age
-from tokenloom.load import drive, random_prompts
+from benchmarks.harness.interface import Traffic
+from benchmarks.harness.load import drive
+from benchmarks.harness.processes import Node, split_cores, until
+from tokenloom.load import random_prompts
 from tokenloom.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
 _TARGET = 20_000
@@ -71,11 +73,12 @@ async def _row(offered: int, streams: int, seconds: float, router_core: set[int]
         await asyncio.sleep(seconds)
         elapsed, tokens, messages = time.monotonic() - start, tally.tokens, len(tally.ages)
         busy, ages = (router.cpu_seconds - cpu) / elapsed, statistics.quantiles(tally.ages, n=100)
-        newcomers = await drive(router.address, random_prompts(9, 128, VOCAB_SIZE), 1, 1)
+        newcomers = await drive(router.address, Traffic(random_prompts(9, 128, VOCAB_SIZE), [1] * 9, 1))
+        first_token = statistics.median(answer.tokens[0] - answer.sent for answer in newcomers)
         check_alive()
         cells = (
             *(f"{offered:,}", f"{tokens / elapsed:,.0f}", f"{tokens / messages:.2f}"),
-            *(f"{delay * 1000:.0f}" for delay in (ages[49], ages[98], statistics.median(newcomers.first_token))),
+            *(f"{delay * 1000:.0f}" for delay in (ages[49], ages[98], first_token)),
             *(f"{busy:.0%}", f"{router.process.memory_info().rss / 1e6:.0f}", f"{opening:.1f}"),
         )
         print(f"| {' | '.join(cells)} |", flush=True)

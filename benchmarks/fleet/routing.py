@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import random
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.fleet.processes import Node
+from benchmarks.harness.interface import Traffic
+from benchmarks.harness.load import drive
+from benchmarks.harness.processes import Node
+from benchmarks.harness.workloads import seconds
 from tokenloom.client import AsyncClient
 from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.load import random_prompts
@@ -32,22 +34,10 @@ def _workload(vocab_size: int) -> list[list[int]]:
     return prompts
 
 
-async def _run(client: AsyncClient, prompts: Sequence[Sequence[int]]) -> _Run:
-    queue, waits, cached, start = iter(prompts), [], [], time.perf_counter()
-
-    async def work_through() -> None:
-        for prompt in queue:
-            asked = time.perf_counter()
-            stream = client.stream(prompt_token_ids=prompt, max_tokens=_OUTPUT, temperature=0, ignore_eos=True)
-            first = await anext(stream)
-            waits.append(time.perf_counter() - asked)
-            usage = [first, *[response async for response in stream]][-1].usage
-            if usage.completion_tokens != _OUTPUT:
-                raise SystemExit(f"a stream had {usage.completion_tokens} tokens, not {_OUTPUT}")
-            cached.append(usage.cached_tokens)
-
-    await asyncio.gather(*(work_through() for _ in range(_IN_FLIGHT)))
-    return _Run(sum(cached) / sum(map(len, prompts)), statistics.mean(waits), time.perf_counter() - start)
+async def _run(address: str, prompts: Sequence[Sequence[int]]) -> _Run:
+    answers = await drive(address, Traffic(prompts, [_OUTPUT] * len(prompts), _IN_FLIGHT))
+    hit_rate = sum(answer.cached or 0 for answer in answers) / sum(map(len, prompts))
+    return _Run(hit_rate, statistics.mean(answer.tokens[0] - answer.sent for answer in answers), seconds(answers))
 
 
 def _spread(values: Sequence[float], form: str) -> str:
@@ -61,17 +51,18 @@ async def report(model: str = DEFAULT_MODEL, load_format: str = "auto", workers:
         flags = (model, f"--load-format={load_format}", "--device=cpu", f"--colocated={workers}")
         nodes = [held.enter_context(Node("worker", *flags)) for _ in range(workers)]
         await asyncio.gather(*(node.ready() for node in nodes))
-        clients = {}
+        routers = {}
         for policy in _POLICIES:
             addresses = (node.address for node in nodes)
             router = held.enter_context(Node("router", f"--routing={policy}", "--worker", *addresses))
             await router.ready(workers=workers)
-            clients[policy] = await held.enter_async_context(AsyncClient(router.address))
-        vocab_size = (await clients[_OURS].list_models())[0].vocab_size
-        await _run(clients[_BASELINE], random_prompts(workers, _OWN, vocab_size))  # warms each worker up
+            routers[policy] = router.address
+        async with AsyncClient(routers[_OURS]) as client:
+            vocab_size = (await client.list_models())[0].vocab_size
+        await _run(routers[_BASELINE], random_prompts(workers, _OWN, vocab_size))  # warms each worker up
         for _ in range(repeats):
-            for policy, client in clients.items():
-                runs[policy].append(await _run(client, _workload(vocab_size)))
+            for policy, address in routers.items():
+                runs[policy].append(await _run(address, _workload(vocab_size)))
 
     print("| routing | hit rate | mean first token, ms | whole run, s |", "|---|--:|--:|--:|", sep="\n")
     for policy, each in runs.items():

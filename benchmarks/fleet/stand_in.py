@@ -17,7 +17,7 @@ import grpc
 import uvloop
 from huggingface_hub import hf_hub_download
 
-from benchmarks.fleet.processes import Process
+from benchmarks.harness.processes import Process
 from tokenloom.cli.serve import free_ports
 from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.serving.health import Health

@@ -4,7 +4,7 @@ import asyncio
 
 from benchmarks.fleet.chaos import FAULTS, run_chaos
 from benchmarks.fleet.proxy import run_restarts
-from benchmarks.fleet.streams import varied_asks
+from benchmarks.harness.streams import varied_asks
 from tests.support.tools import tool
 
 

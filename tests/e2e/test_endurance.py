@@ -6,7 +6,7 @@ import time
 import grpc
 import pytest
 
-from benchmarks.soak import Use, growth, soak
+from benchmarks.suites.soak import Use, growth, soak
 from tests.support.fleets import fleet, stand_in
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import ENDLESS, eventually, joined

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.memory import answers, demand
+from benchmarks.suites.memory import answers, demand
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.plans import plan_for
 from tests.support.servers import Server

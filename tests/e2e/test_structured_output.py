@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 
-from benchmarks.schemas import SCHEMAS
+from benchmarks.suites.schemas import SCHEMAS
 from tests.support.fleets import fleet, running
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import Server, joined

@@ -12,13 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu as benchmark
-from benchmarks.workloads import Workload
+from benchmarks.harness.interface import Traffic
+from benchmarks.suites.gpu.speed import costs_of
 from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
 from tokenloom_worker import doctor
-from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import describe
 from tokenloom_worker.ops.cases import Shape
 from tokenloom_worker.ops.check import TRIALS
 from tokenloom_worker.ops.codes import Coding
@@ -65,13 +63,23 @@ def test_doctor_fails_on_a_wrong_kernel(examine, monkeypatch, capsys):
 
 
 def test_the_ceiling_counts_the_weights_of_llama_8b_that_a_token_uses():
-    spec, _ = describe(Config(json.loads((benchmark.LLAMA_8B / "config.json").read_text())))
-    costs, used = benchmark.Costs(spec, 2), 8_030_261_248 - 128_256 * 4096 - 65 * 4096  # less embedding and norms
+    def least_seconds(costs, requests, ceilings):
+        return sum(costs.least_phases(Traffic([[0]] * requests, [1] * requests, requests), ceilings))
+
+    llama = ROOT / "benchmarks/llama-3.1-8b"
+    costs, used = costs_of(llama), 8_030_261_248 - 128_256 * 4096 - 65 * 4096  # less embedding and norms
     assert costs.token_bytes == 128 << 10
-    assert costs.least_seconds(Workload(1, 1, 1), Ceilings(1, 1e9)) == 2 * used + (128 << 10)
-    assert costs.least_seconds(Workload(3, 1, 1), Ceilings(1e9, 1)) == 3 * (2 * used + 4 * 32 * 4096)
-    head, narrow = 128_256 * 4096, benchmark.Costs(spec, 2, "int4", "fp8")
-    assert narrow.least_seconds(Workload(1, 1, 1), Ceilings(1, 1e9)) == (used - head) * 9 / 16 + head + (66 << 10)
+    assert least_seconds(costs, 1, Ceilings(1, 1e9)) == 2 * used + (128 << 10)
+    assert least_seconds(costs, 3, Ceilings(1e9, 1)) == 3 * (2 * used + 4 * 32 * 4096)
+    head, narrow = 128_256 * 4096, costs_of(llama, "int4", "fp8")
+    assert least_seconds(narrow, 1, Ceilings(1, 1e9)) == (used - head) * 9 / 16 + head + (66 << 10)
+
+
+def test_the_ceiling_counts_the_experts_of_one_token_alone_and_all_of_them_in_a_large_batch():
+    costs, expert = costs_of(ROOT / "benchmarks/qwen3-30b-a3b"), 3 * 2048 * 768
+    everything = 30_532_122_624 - 151_936 * 2048 - 97 * 2048 - 96 * 128  # less embedding and norms
+    assert costs.step_bytes(0, 4096) == pytest.approx(2 * everything, rel=1e-9)
+    assert costs.step_bytes(0, 1) == pytest.approx(2 * (everything - 48 * 120 * expert), rel=1e-9)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +87,7 @@ def bare(tmp_path_factory):
     """Runs `scripts/gpu` in a copy of the sources, where the serving libraries and our own install cannot be seen."""
     folder = tmp_path_factory.mktemp("bare")
     for name in ("benchmarks", "router", "scripts", "shared", "tests", "worker"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     shutil.copy(ROOT / "pyproject.toml", folder)
     hidden = re.compile(r"tokenloom|grpc|google|protobuf|prometheus|uvloop|psutil|hypothesis|pytest_timeout")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "python"], check=True)

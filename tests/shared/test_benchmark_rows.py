@@ -1,6 +1,7 @@
 """What the benchmark sends, whom it runs, and how it judges and reports. The engines here only pretend to take time."""
 
 import contextlib
+import importlib
 import re
 import statistics
 from collections import Counter
@@ -8,13 +9,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import contest, report
-from benchmarks.contest import Contest, Stable, Trials
-from benchmarks.engines.interface import Answer, Setup
-from benchmarks.results import Entry, Row, load_rows
-from benchmarks.traffic import JOBS, RATE, Material, Shape
+from benchmarks.__main__ import COMMANDS
+from benchmarks.harness import comparison
+from benchmarks.harness.comparison import Comparison, EnginePool, Trials
+from benchmarks.harness.interface import Answer, Setup
+from benchmarks.harness.results import Entry, Row, load_rows
+from benchmarks.harness.workloads import RATE, WORKLOADS, PromptSource, Shape, poisson
+from benchmarks.suites.peers import report
 
-MATERIAL = Material(50_000, list)
+PROMPTS = PromptSource(50_000, list)
 
 
 class Pretender:
@@ -31,7 +34,7 @@ class Pretender:
 
 
 def test_the_mixed_and_prefix_workloads_have_their_stated_shapes_and_never_the_same_tokens():
-    first, second = (JOBS["mixed"].full.traffic(MATERIAL) for _ in range(2))
+    first, second = (WORKLOADS["mixed"].full.traffic(PROMPTS) for _ in range(2))
     lengths = [len(prompt) for prompt in first.prompts]
     assert (len(lengths), first.in_flight) == (96, 32)
     assert statistics.median(lengths) == pytest.approx(200, rel=0.2)
@@ -40,20 +43,31 @@ def test_the_mixed_and_prefix_workloads_have_their_stated_shapes_and_never_the_s
     assert max(first.lengths) <= 400
     assert (lengths, first.lengths) == ([len(prompt) for prompt in second.prompts], second.lengths)
     assert first.prompts != second.prompts
-    prompts = JOBS["prefix"].full.traffic(MATERIAL).prompts
+    prompts = WORKLOADS["prefix"].full.traffic(PROMPTS).prompts
     assert list(Counter(tuple(prompt[:1024]) for prompt in prompts).values()) == [8] * 16
     assert len({tuple(prompt[1024:]) for prompt in prompts}) == 128
+
+
+def test_every_benchmark_command_leads_to_code_that_imports():
+    assert all(callable(importlib.import_module(f"benchmarks.{module}").main) for module, _ in COMMANDS.values())
+
+
+def test_steady_arrivals_have_their_rate_and_exponential_gaps_and_wait_for_no_answer():
+    traffic = poisson(Shape(4000, 1, 1, 1).traffic(PROMPTS), 50)
+    gaps = [later - earlier for earlier, later in zip(traffic.arrivals, traffic.arrivals[1:], strict=False)]
+    assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((1 / 50, 1 / 50), rel=0.1)
+    assert traffic.in_flight == 4000
 
 
 def test_long_context_counts_as_decoding_only_what_follows_the_last_first_token():
     shape = Shape(2, 2, 100, 3)
     answers = [Answer(10, [12, 13, 14.5]), Answer(10, [14, 14.5, 15])]
-    figures = JOBS["long"].read(shape, shape.traffic(MATERIAL), answers)
+    figures = WORKLOADS["long"].read(shape, shape.traffic(PROMPTS), answers)
     assert figures == {"prompt tokens/s": 200 / 4, "decode tokens/s": 3 / 1}
 
 
 def test_peers_run_at_their_best_settings_until_they_cannot_win_and_trials_are_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr(contest, "_SETTLE", 0)
+    monkeypatch.setattr(comparison, "_SETTLE", 0)
     runs = Counter()
 
     def setup(engine, settings, pace):
@@ -62,16 +76,16 @@ def test_peers_run_at_their_best_settings_until_they_cannot_win_and_trials_are_r
     peers = [setup("a", "good", 0.11), setup("a", "best", 0.1), setup("a", "absent", None), setup("a", "hopeless", 1)]
     peers += [setup("b", "behind", 0.13), setup("c", "outclassed", 0.2)]
     for _ in range(2):
-        race = Contest("here", JOBS["solo"], MATERIAL, Stable(0), Trials(tmp_path / "trials.json"))
-        chosen = race.choose(peers)
-    entries = race.run([setup("tokenloom", "ours", 0.5)], chosen, 3)
+        compared = Comparison(WORKLOADS["solo"], PROMPTS, EnginePool(), Trials(tmp_path / "trials.json"))
+        chosen = compared.choose(peers)
+    entries = compared.run([setup("tokenloom", "ours", 0.5)], chosen, 3)
     assert {name: (entry.settings, entry.figures[RATE]) for name, entry in entries.items()} == {
         "tokenloom": ("ours", [2] * 3),
         "a": ("best", [10] * 3),
         "b": ("behind", [7.6923]),
     }
-    assert race.left_out == {"c": "2.0x the best peer's time in the trial, with outclassed"}
-    tried = {name: count for (name, length), count in runs.items() if length == JOBS["solo"].trial.answer}
+    assert compared.left_out == {"c": "2.0x the best peer's time in the trial, with outclassed"}
+    tried = {name: count for (name, length), count in runs.items() if length == WORKLOADS["solo"].trial.answer}
     assert tried == {"good": 1, "best": 1, "behind": 1, "outclassed": 1}
 
 

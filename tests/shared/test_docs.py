@@ -9,6 +9,7 @@ import tomllib
 import pytest
 import yaml
 
+from benchmarks.__main__ import COMMANDS as BENCHMARKS
 from tests.support.docs import PAGES, ROOT, Line, blocks, prose, shell_lines
 from tokenloom.cli.main import commands, parse
 from tokenloom.config.flags import options_of
@@ -73,6 +74,11 @@ def test_sources_scripts_and_benchmarks_that_a_page_names_exist(page):
     modules = {name.replace(".", "/") for name in re.findall(r"\b(?:benchmarks|tests)\.(?!md|svg)[a-z_.]+", text)}
     assert [name for name in named if f"/{name}\n" not in files] == []
     assert [name for name in modules if f"/{name}.py\n" not in files and f"/{name}\n" not in files] == []
+
+
+@each_page
+def test_benchmark_commands_that_a_page_names_exist(page):
+    assert {*re.findall(r"-m benchmarks (\w[\w-]*)", (ROOT / page).read_text())} - {"COMMAND"} <= BENCHMARKS.keys()
 
 
 @each_page

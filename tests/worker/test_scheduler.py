@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import pytest
 
-from benchmarks.slots import unused_share
+from benchmarks.suites.slots import unused_share
 from tests.support.engines import Answer, request
 from tokenloom.tokens import FinishReason, Load, TokenScore
 from tokenloom_worker.scheduling.plan import InFlight, SliceResult

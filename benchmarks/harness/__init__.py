@@ -1,0 +1,1 @@
+"""What every benchmark shares: workloads, servers, load, comparisons, ceilings and results."""

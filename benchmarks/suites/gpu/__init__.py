@@ -1,0 +1,1 @@
+"""Checks and times a GPU in three short stages, from a bare checkout. See docs/gpu.md."""
