@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from tokenloom.config.flags import integer
+from tokenloom.config.flags import integer, one_of
 from tokenloom.errors import StartupError, UnauthenticatedError
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import read_file
@@ -19,6 +20,7 @@ class Tenant:
     name: str
     weight: int = 1
     min_priority: int = 0  # the most urgent that it may be towards other tenants
+    metrics: str = "own"  # whose series /metrics shows to it: own, or all
 
     def grant(self, priority: int) -> int:
         return max(priority, self.min_priority)
@@ -37,63 +39,94 @@ _SETTINGS: Mapping[str, Callable[[str], Any]] = {
     "name": _name,
     "weight": integer(1, 1_000_000),
     "min_priority": integer(-(2**31), 2**31 - 1),
+    "metrics": one_of("own", "all"),
 }
 
 
 class ApiKeys:
-    def __init__(self, path: str | None) -> None:
-        self.file = Watched("api_keys", [path], lambda: read_keys(path)) if path else None
-        if self.file and not self.file.value:
+    def __init__(self, path: str | None, key: str | None = None) -> None:
+        """Of --api-keys-file and --api-key."""
+        self.required = bool(path or key)
+        self.file = Watched("api_keys", [path], partial(_read_keys, path), partial(_salvage, path)) if path else None
+        self._given = {_digest(key): Tenant("default")} if key else {}
+        if self.file and not self.file.value and not key:
             raise StartupError(f"{path} lists no API key; write one on each line")
 
+    def find(self, key: str) -> Tenant | None:
+        digest = _digest(key)  # by hash, so that the time of the search says nothing of the keys
+        return (self.file.value.get(digest) if self.file else None) or self._given.get(digest)
+
     def tenant_of(self, key: str) -> Tenant:
-        if self.file is None:
+        if not self.required:
             return ANYONE
         if not key:
             raise UnauthenticatedError("this server needs an API key, sent as `authorization: Bearer KEY`")
-        # By hash, so that the time of the search says nothing of the keys.
-        if tenant := self.file.value.get(_digest(key)):
+        if tenant := self.find(key):
             return tenant
         raise UnauthenticatedError("the API key is not valid")
 
 
-def read_keys(path: str) -> dict[str, Tenant]:
-    """By the key's SHA-256. No error quotes the file, since any word of it may be a key."""
+def _read_keys(path: str) -> dict[str, Tenant]:
+    """No error quotes the file, since any word of it may be a key."""
     try:
-        lines = read_file(path).decode("utf-8-sig").splitlines()
+        keys, problems = _parse(read_file(path).decode("utf-8-sig"), {})
     except UnicodeError:
         raise StartupError(f"{path} is not UTF-8 text") from None
+    if problems:
+        raise StartupError(f"{path}, {problems[0]}")
+    return keys
+
+
+def _salvage(path: str, before: Mapping[str, Tenant]) -> dict[str, Tenant]:
+    """After a faulty edit, a key works only if the file still lists it."""
+    try:
+        return _parse(read_file(path).decode("utf-8-sig", errors="replace"), before)[0]
+    except StartupError:
+        return {}
+
+
+def _parse(text: str, before: Mapping[str, Tenant]) -> tuple[dict[str, Tenant], list[str]]:
+    """Tenants by their key's SHA-256, and the faults. A key on a faulty line keeps the settings that it had `before`."""
     by_key: dict[str, Tenant] = {}
     by_name: dict[str, Tenant] = {}
-    for number, line in enumerate(lines, 1):
+    problems = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
+            continue
+        digest = ""
         try:
-            if words := re.sub(r"(^|\s)#.*", "", line).split():
-                digest, tenant = _entry(*words)
-                if by_key.setdefault(digest, tenant) != tenant:
-                    raise ValueError("an earlier line has the same key, with other settings")
-                if by_name.setdefault(tenant.name, tenant) != tenant:
-                    raise ValueError("an earlier line has the same name, with other settings")
+            digest = _listed_digest(words[0])
+            tenant = _tenant(f"key-{digest[:12]}", words[1:])
+            if by_key.get(digest, tenant) != tenant:
+                raise ValueError("an earlier line has the same key, with other settings")
+            if by_name.setdefault(tenant.name, tenant) != tenant:
+                raise ValueError("an earlier line has the same name, with other settings")
+            by_key[digest] = tenant
         except ValueError as error:
-            raise StartupError(f"{path}, line {number}: {error}") from None
-    return by_key
+            problems.append(f"line {number}: {error}")
+            if digest in before:
+                by_key.setdefault(digest, before[digest])
+    return by_key, problems
 
 
-def _entry(key: str, *words: str) -> tuple[str, Tenant]:
+def _listed_digest(key: str) -> str:
     if re.fullmatch(r"sha256:[0-9a-fA-F]{64}", key):
-        digest = key.removeprefix("sha256:").lower()
-    elif re.fullmatch(r"[A-Za-z0-9._~+/-]+=*", key):
-        digest = _digest(key)
-    else:
-        raise ValueError("a line starts with a key of letters, digits and . _ ~ + / -, or with sha256: and its hash")
+        return key.removeprefix("sha256:").lower()
+    if re.fullmatch(r"[A-Za-z0-9._~+/-]+=*", key):
+        return _digest(key)
+    raise ValueError("a line starts with a key of letters, digits and . _ ~ + / -, or with sha256: and its hash")
+
+
+def _tenant(default_name: str, words: Sequence[str]) -> Tenant:
     settings: dict[str, Any] = {}
     for position, (name, _, value) in enumerate((word.partition("=") for word in words), 2):
         if name not in _SETTINGS or name in settings:
-            raise ValueError(f"word {position} must be name=NAME, weight=N or min_priority=N, each at most once")
+            raise ValueError(f"word {position} must be name=NAME or another of {', '.join(_SETTINGS)}, each at most once")
         try:
             settings[name] = _SETTINGS[name](value)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-    return digest, Tenant(settings.pop("name", f"key-{digest[:12]}"), **settings)
+    return Tenant(settings.pop("name", default_name), **settings)
 
 
 def _digest(key: str) -> str:

@@ -16,6 +16,7 @@ from tokenloom.serving.gateway import lora_info
 from tokenloom.serving.latency import latency_histograms
 from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse
 from tokenloom_router.fleet.fleet import Fleet
+from tokenloom_router.keys import Tenant
 
 _PREFIX = "tokenloom_router"
 _OUTCOMES = ("ok", "resource_exhausted", "unavailable", "deadline_exceeded", "internal")  # those that alerts watch
@@ -44,8 +45,11 @@ class RouterMetrics:
         self.failovers = counter("failovers", "Times that a request went on after its worker was lost.", "model")
         self.failed = counter("failovers_failed", "Requests that ended for their worker's loss.", "model", "reason")
         self.decisions = counter("routing_decisions", "Times that a worker was chosen, and why.", "model", "reason")
-        self._key_requests = counter("key_requests", "Requests that ended, by API key.", "key", "outcome")
-        self._key_tokens = counter("key_tokens", "Their tokens.", "key", "kind")
+        # These name tenants, so they stay out of the registry that anyone may read.
+        self._key_requests = Counter(
+            f"{_PREFIX}_key_requests", "Requests that ended, by API key.", ["key", "outcome"], registry=None
+        )
+        self._key_tokens = Counter(f"{_PREFIX}_key_tokens", "Their tokens.", ["key", "kind"], registry=None)
         self.first_token, self.inter_token = latency_histograms(_PREFIX, registry)
         doubling = (0.01 * 2**power for power in range(17))
         self.duration = seconds("request_duration", "From arrival to the end, for requests that succeeded.", doubling)
@@ -57,6 +61,14 @@ class RouterMetrics:
     def watch(self, requests: Callable[[], Iterable[tuple[str, bool]]]) -> None:
         """`requests` gives the model of each that is in progress, and whether it has a token. A thread calls it."""
         self.registry.register(_FleetCollector(self._fleet, requests))
+
+    def seen_by(self, tenant: Tenant | None) -> CollectorRegistry:
+        """What a scrape with this tenant's key, or with none, may read."""
+        if tenant is None:
+            return self.registry
+        visible = CollectorRegistry()
+        visible.register(_TenantCollector(tenant, self.registry, [self._key_requests, self._key_tokens]))
+        return visible
 
     def of(self, model: str) -> "ModelMetrics":
         return self._models.get(model) or self._models.setdefault(model, ModelMetrics(self, model))
@@ -105,6 +117,20 @@ class ModelMetrics:
         self._generated_tokens.inc(usage.completion_tokens)
         if seconds is not None:
             self._duration.observe(seconds)
+
+
+class _TenantCollector(Collector):
+    def __init__(self, tenant: Tenant, public: Collector, by_key: Iterable[Collector]) -> None:
+        self._tenant = tenant
+        self._public = public
+        self._by_key = by_key
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._public.collect()
+        for family in (family for counter in self._by_key for family in counter.collect()):
+            if self._tenant.metrics != "all":
+                family.samples = [each for each in family.samples if each.labels["key"] == self._tenant.name]
+            yield family
 
 
 class _FleetCollector(Collector):

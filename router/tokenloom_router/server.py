@@ -11,7 +11,7 @@ from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
 from tokenloom.serving.logs import request_log
-from tokenloom.serving.ports import stop_listening
+from tokenloom.serving.ports import is_loopback, stop_listening
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.v1 import inference_pb2
@@ -20,6 +20,7 @@ from tokenloom_router.frontends.grpc import InferenceService
 from tokenloom_router.frontends.grpc_calls import add_service
 from tokenloom_router.frontends.http.app import App
 from tokenloom_router.frontends.http.listener import Listener
+from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.frontends.kserve.service import KServeService
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.keys import ApiKeys
@@ -34,7 +35,8 @@ _LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clien
 
 
 async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
-    stop, keys, fleet = StopSignal(), ApiKeys(options.api_keys_file), Fleet(workers, options)
+    stop, keys = StopSignal(), ApiKeys(options.api_keys_file, options.api_key)
+    fleet, loopback = Fleet(workers, options, process.worker_token), is_loopback(process.host)
     metrics, tracer = RouterMetrics(fleet, workers.worker_metrics), start_tracer("router", process.otlp_endpoint)
     pipeline = Pipeline(fleet, keys, metrics, tracer, options)
     if options.log_prompts:
@@ -49,7 +51,8 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     endpoints = Endpoints("router", [own.full_name, kserve.full_name], process, settings, metrics.registry)
     add_service(endpoints.server, own, InferenceService(pipeline))
     add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
-    app = App(OpenAiRoutes(pipeline).table, metrics.registry, needs_tls=bool(process.tls_cert))
+    origins = Origins(options.allowed_origins, loopback)
+    app = App(OpenAiRoutes(pipeline).table, metrics, keys, origins, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):
         if files:

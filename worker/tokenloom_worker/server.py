@@ -20,6 +20,7 @@ from tokenloom.serving.tracing import start_tracer
 from tokenloom.tokens import Load, TokenEvent
 from tokenloom.transport import server_options
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc
+from tokenloom_worker.access import TokenCheck, require_credentials
 from tokenloom_worker.metrics import WorkerMetrics
 from tokenloom_worker.progress import loading_progress
 from tokenloom_worker.service import WorkerService
@@ -35,11 +36,14 @@ _NOTICE = 1.5  # seconds for probes to see why a broken worker is about to go
 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     """Returns the process's exit status."""
+    require_credentials(process, worker)
     loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop(options.stream_interval)
     metrics = WorkerMetrics(options.served_model_name or options.model)
     tracer = start_tracer("worker", process.otlp_endpoint)
     service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
-    endpoints = Endpoints("worker", [name], process, server_options(-1), metrics.registry)  # messages hold many prompts
+    checks = [TokenCheck(name, process.worker_token)] if process.worker_token else []
+    settings = server_options(max_request_bytes=-1)  # a message holds many prompts
+    endpoints = Endpoints("worker", [name], process, settings, metrics.registry, checks)
     worker_pb2_grpc.add_WorkerServicer_to_server(service, endpoints.server)
     address = await endpoints.open(worker.port)
     metrics_url = listen_metrics(metrics.registry, process.host, worker.http_port)

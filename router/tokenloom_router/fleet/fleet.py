@@ -6,8 +6,7 @@ import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import UnavailableError
@@ -44,8 +43,8 @@ class Model:
 
 
 class Fleet:
-    def __init__(self, workers: FleetOptions, options: RouterOptions) -> None:
-        self.dialer = Dialer(workers, options.worker_timeout)
+    def __init__(self, workers: FleetOptions, options: RouterOptions, tokens: Sequence[str] = ()) -> None:
+        self.dialer = Dialer(workers, options.worker_timeout, tokens)
         self.links: dict[str, WorkerLink] = {}
         self.models: dict[str, Model] = {}  # all that were ever here, since their workers may come back
         self.current: list[str] = []  # the names that a listed address serves, or served last
@@ -134,8 +133,8 @@ class Fleet:
         self._listed[target] = addresses
         for address in addresses:
             if address not in self.links:
-                dial = partial(self.dialer.dial, address, split_address(target)[0])
-                link = WorkerLink(address, next(self._numbers), dial, self, self._options.worker_timeout)
+                host, timeout = split_address(target)[0], self._options.worker_timeout
+                link = WorkerLink(address, host, next(self._numbers), self.dialer, self, timeout)
                 self.links[address] = link
                 link.start(tasks)
         if gone := self.links.keys() - itertools.chain(*self._listed.values()):

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
 from tokenloom import wire
 from tokenloom.tokens import ModelCard
-from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
+from tokenloom_router.fleet.dialer import Dialer
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.text.model_text import ModelText
 
@@ -41,13 +40,15 @@ class _Lost(Exception):
 
 class WorkerLink:
     def __init__(
-        self, address: str, number: int, dial: Callable[[], grpc.aio.Channel], owner: Owner, timeout: float
+        self, address: str, host: str, number: int, dialer: Dialer, owner: Owner, timeout: float
     ) -> None:
+        """`host` is the name that `address` came from."""
         self.address = address
         self.session: Session | None = None
         self.tried = False  # whether the first attempt has shown what is there
         self._number = number
-        self._dial = dial
+        self._host = host
+        self._dialer = dialer
         self._owner = owner
         self._timeout = timeout
         self._draining = self._retired = False
@@ -70,8 +71,8 @@ class WorkerLink:
         while not self._retired:
             try:
                 # A new channel each time: the last one may lead nowhere, and certificates may have changed.
-                async with self._dial() as channel:
-                    await self._converse(WorkerStub(channel))
+                async with self._dialer.dial(self.address, self._host) as channel:
+                    await self._converse(self._dialer.stub(channel))
                 reason, details = "closed", "it closed the session"
             except _Lost as lost:
                 reason, details = lost.reason, str(lost)
@@ -135,11 +136,10 @@ class WorkerLink:
     async def _watch(self, session: Session) -> None:
         """Counts pings and not seconds, so that a pause of the router's own is not blamed on its workers."""
         while not self._retired or session.own:
-            if session.answers_pings:
-                if self._unanswered >= _PINGS:
-                    raise _Lost("silent", f"it has said nothing for {self._timeout:g} s")
-                self._unanswered += 1
-                session.ping()
+            if self._unanswered >= _PINGS:
+                raise _Lost("silent", f"it has said nothing for {self._timeout:g} s")
+            self._unanswered += 1
+            session.ping()
             await asyncio.sleep(self._timeout / _PINGS)
         raise _Lost("drained", "its address is no longer listed")
 

@@ -53,7 +53,6 @@ class Session(Member):
         super().__init__(address, number, card, first.abilities.serves_adapters, time.monotonic())
         self.stub = stub
         self.text = text
-        self.answers_pings = first.HasField("abilities")
         self.adapter_slots = first.abilities.adapter_slots
         self.adapters = pb.AdapterNames()
         self.load = Load()
@@ -89,7 +88,7 @@ class Session(Member):
             message.marks.extend(needs.marks)
             self._marks.update(needs.marks)
             self._pool.note_marks(self, needs.marks, ())  # at once, for the rest of a burst
-        if submission.wary and self.answers_pings:
+        if submission.wary:
             self._held[key] = message
             self.ping()
         else:
@@ -143,11 +142,7 @@ class Session(Member):
         for message in update.events:
             self._dispatch(wire.decode_event(message))
         self.load = wire.decode_load(update.load)
-        if self.answers_pings:
-            others = dict(update.others)
-        else:
-            others = {0: max(0, self.load.running + self.load.waiting - self.own.total())}
-        if others != self.others:
+        if (others := dict(update.others)) != self.others:
             self.others = others
             self._refresh()
         if self._pool and (update.marks_added or update.marks_dropped):

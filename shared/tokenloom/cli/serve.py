@@ -1,6 +1,7 @@
 """`tokenloom serve`: one router and its workers on this machine."""
 
 import contextlib
+import secrets
 import socket
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,9 @@ def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, 
     configure_logging("serve", process.log_level, process.log_format)
     ports = free_ports(serve.workers)
     fleet = FleetOptions(worker=tuple(f"{LOOPBACK}:{port}" for port in ports), worker_metrics=True)
+    if (router.api_key or router.api_keys_file or process.tls_client_ca) and not process.worker_token:
+        # Or other users of this machine could get round the router's checks.
+        process = replace(process, worker_token=(secrets.token_hex(24),))
     # Only the router faces the network.
     private = replace(process, host=LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
     nodes = deal_workers(serve.workers) if serve.pin_workers else [None] * serve.workers

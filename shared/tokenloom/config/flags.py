@@ -23,6 +23,7 @@ class Option:
     metavar: str
     positional: bool
     secret: bool  # never put on a child's command line, where other users could read it
+    protects: bool  # an empty variable is an error, since a mistake in a script must not turn a protection off
     heading: str  # in --help, for this option and those after it in its group
 
     @property
@@ -47,11 +48,12 @@ def option(
     metavar: str = "",
     positional: bool = False,
     secret: bool = False,
+    protects: bool = False,
     heading: str = "",
 ) -> T:
     """A bool default makes a switch, and a tuple a flag that takes several values."""
     declared = {"help": help, "parse": parse, "metavar": metavar, "positional": positional, "secret": secret}
-    return field(default=default, repr=not secret, metadata=declared | {"heading": heading})
+    return field(default=default, repr=not secret, metadata=declared | {"protects": protects, "heading": heading})
 
 
 def options_of(group: type) -> Iterator[Option]:
@@ -97,6 +99,13 @@ def address(text: str) -> str:
     if not match or not 0 < int(match[3]) < 65536:
         raise ValueError("expected host:port or dns:///name:port")
     return text
+
+
+def bearer_token(text: str) -> str:
+    """A secret that was read from a file often ends in a newline."""
+    if not re.fullmatch(r"[!-+\--~]+", text.strip()):
+        raise ValueError("expected printable ASCII with no space or comma, such as from `openssl rand -hex 24`")
+    return text.strip()
 
 
 def file_path(text: str) -> str:
@@ -147,25 +156,27 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
         source, raw = opt.flag, getattr(given, opt.name)
         if raw is None:
             source, raw = opt.variable, environment.get(opt.variable, "")
+            if opt.protects and not raw and opt.variable in environment:
+                raise StartupError(f"{source} is empty; give it a value, or unset it to run without that protection")
             # Kubernetes sets TOKENLOOM_PORT=tcp://... in every pod beside a Service named tokenloom.
             if not raw or raw.startswith("tcp://"):
                 continue
             if isinstance(opt.default, tuple):
                 raw = [part.strip() for part in raw.split(",")]
         parse = _switch if isinstance(opt.default, bool) else opt.parse
-        parsed = tuple(_parse(parse, str(text), source) for text in (raw if isinstance(raw, list) else [raw]))
+        parsed = tuple(_parse(parse, str(text), source, opt.secret) for text in (raw if isinstance(raw, list) else [raw]))
         values[opt.name] = parsed if isinstance(opt.default, tuple) else parsed[0]
     return group(**values)
 
 
-def _parse(parse: Callable[[str], T], text: str, source: str) -> T:
+def _parse(parse: Callable[[str], T], text: str, source: str, secret: bool) -> T:
     try:
         text.encode()  # Python smuggles undecodable bytes into arguments, and protobuf would refuse them
         return parse(text)
     except UnicodeError:
         raise StartupError(f"{source} is not valid UTF-8") from None
     except ValueError as error:
-        raise StartupError(f"{source} is {text!r}: {error}") from None
+        raise StartupError(f"{source} is {'not valid' if secret else repr(text)}: {error}") from None
 
 
 def to_arguments(*groups: Any) -> list[str]:
@@ -184,7 +195,7 @@ def to_arguments(*groups: Any) -> list[str]:
 def secret_variables(group: Any) -> dict[str, str]:
     """What `to_arguments` leaves for the child's environment."""
     secrets = {opt.variable: getattr(group, opt.name) for opt in options_of(type(group)) if opt.secret}
-    return {variable: value for variable, value in secrets.items() if value is not None}
+    return {name: ",".join(value) if isinstance(value, tuple) else value for name, value in secrets.items() if value}
 
 
 @dataclass(frozen=True)

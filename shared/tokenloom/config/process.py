@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tokenloom.config.flags import file_path, integer, one_of, option, seconds
+from tokenloom.config.flags import bearer_token, file_path, integer, one_of, option, seconds
 
 
 def _url(text: str) -> str:
@@ -38,9 +38,17 @@ class ProcessOptions:
         None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
     )
     tls_cert: str | None = option(
-        None, "Serve requests over TLS, with this PEM certificate chain.", file_path, "FILE", heading="security"
+        None, "Serve requests over TLS, with this PEM certificate chain.", file_path, "FILE", protects=True, heading="security"
     )
     tls_key: str | None = option(
-        None, "The private key of --tls-cert. Both are read again when they change.", file_path, "FILE"
+        None, "The private key of --tls-cert. Both are read again when they change.", file_path, "FILE", protects=True
     )
-    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", file_path, "FILE")
+    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", file_path, "FILE", protects=True)
+    worker_token: tuple[str, ...] = option(
+        (),
+        "A secret that routers show to workers. A router sends the first, and a worker takes any.",
+        bearer_token,
+        "TOKEN",
+        secret=True,
+        protects=True,
+    )

@@ -1,9 +1,18 @@
 """The router's options, and those for reaching its workers."""
 
+import re
 from dataclasses import dataclass
 
-from tokenloom.config.flags import address, file_path, integer, one_of, option, period, port_number, seconds
+from tokenloom.config.flags import address, bearer_token, file_path, integer, one_of, option, period, port_number, seconds
 from tokenloom.sizes import parse_size
+
+
+def _origin(text: str) -> str:
+    """In the form that a browser sends."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://(\[[\da-f:]+\]|[\w.-]+)(:\d+)?", origin):
+        raise ValueError("expected a scheme and a host with no path, such as http://localhost:3000, or *")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,18 @@ class RouterOptions:
         one_of("cache-aware", "least-loaded", "round-robin"),
         "POLICY",
     )
+    api_key: str | None = option(
+        None, "Require this API key.", bearer_token, "KEY", secret=True, protects=True, heading="security"
+    )
     api_keys_file: str | None = option(
         None,
         "Require one of the API keys in this file, one a line. It is read again when it changes.",
         file_path,
         "FILE",
-        heading="security",
+        protects=True,
+    )
+    allowed_origins: tuple[str, ...] = option(
+        (), "Web pages that may call the HTTP port, such as http://localhost:3000, or * for all.", _origin, "ORIGIN"
     )
     share_prefix_cache: bool = option(False, "Let different API keys share cached prefixes.")
     log_prompts: bool = option(False, "Log a line for each request, with its prompt.", heading="logs and traces")
@@ -70,7 +85,7 @@ class FleetOptions:
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
     dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
     worker_tls_ca: str | None = option(
-        None, "Reach workers over TLS, and trust these authorities.", file_path, "FILE", heading="security"
+        None, "Reach workers over TLS, and trust these authorities.", file_path, "FILE", protects=True, heading="security"
     )
     worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", file_path, "FILE")
     worker_tls_key: str | None = option(None, "The private key of --worker-tls-cert.", file_path, "FILE")

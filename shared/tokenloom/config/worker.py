@@ -15,6 +15,11 @@ class WorkerOptions:
         1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
     )
     numa_node: int | None = option(None, "Keep to this NUMA node's cores. Unset: any core.", integer(0), "N")
+    trust_network: bool = option(
+        False,
+        "Listen beyond loopback with no --worker-token or --tls-client-ca, since a mesh lets only routers in.",
+        heading="security",
+    )
 
 
 @dataclass(frozen=True)

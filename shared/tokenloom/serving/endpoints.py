@@ -1,6 +1,7 @@
 """What router and worker both show to the network: gRPC with or without TLS, and health."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -19,16 +20,16 @@ class Endpoints:
     """Add the services to `server`, then `open`."""
 
     def __init__(
-        self, role: str, services: list[str], process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry
+        self, role: str, services: list[str], process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry, interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     ) -> None:
-        self.server = grpc.aio.server(options=options)
+        self.server = grpc.aio.server(options=options, interceptors=interceptors)
         self.health = Health(self.server, *services)
         self._process = process
         self._probes: grpc.aio.Server | None = None
         self._watchers: list[asyncio.Task[None]] = []
         self._failing = Gauge(
             f"tokenloom_{role}_reload_failing",
-            "1 while a changed file is unusable, and its last good version is in use.",
+            "1 while a changed file is unusable, in whole or in part.",
             ["file"],
             registry=registry,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import os
 import socket
 from pathlib import Path
@@ -14,6 +15,15 @@ from tokenloom.errors import StartupError
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server on `host`."""
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host!r}: {error}; choose another --host") from None
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def listen_grpc(

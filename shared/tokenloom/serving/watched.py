@@ -18,11 +18,15 @@ _POLL_SECONDS = 0.5
 class Watched(Generic[T]):
     """`value` is what `load` last made of the files. Unusable ones stop a start, and later only set `failing`."""
 
-    def __init__(self, name: str, paths: Iterable[str | None], load: Callable[[], T]) -> None:
+    def __init__(
+        self, name: str, paths: Iterable[str | None], load: Callable[[], T], salvage: Callable[[T], T] | None = None
+    ) -> None:
+        """When `load` fails, `salvage` makes the next value from the last one and what is usable in the files."""
         self.name = name
         self.failing = False
         self._paths = [path for path in paths if path]
         self._load = load
+        self._salvage = salvage
         self._tried = self._contents()
         self.value = load()
 
@@ -39,8 +43,10 @@ class Watched(Generic[T]):
                 self.value, self.failing = await asyncio.to_thread(self._load), False
                 log.info("read %s again", ", ".join(self._paths))
             except StartupError as error:
+                if self._salvage:
+                    self.value = await asyncio.to_thread(self._salvage, self.value)
                 self.failing = True
-                log.error("%s; the last good version stays in use", error)
+                log.error("%s; only %s is in use", error, "what can be read" if self._salvage else "the last good version")
 
     def _contents(self) -> list[bytes] | str:
         try:

@@ -10,12 +10,15 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from tokenloom.errors import UnavailableError, quote
 from tokenloom_router.frontends.grpc_calls import for_client
 from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send, Uploads
+from tokenloom_router.frontends.http.origins import Origins
+from tokenloom_router.keys import ApiKeys
+from tokenloom_router.metrics import RouterMetrics
 
 Route = tuple[str, Callable[[Exchange], Awaitable[None]]]  # a method and its handler
 
 
 class App:
-    def __init__(self, api: Mapping[str, Route], registry: CollectorRegistry, needs_tls: bool) -> None:
+    def __init__(self, api: Mapping[str, Route], metrics: RouterMetrics, keys: ApiKeys, origins: Origins, needs_tls: bool) -> None:
         """`api` is by path. One that ends in a slash takes all that starts with it."""
         self.ready = False  # what /health says
         self.draining = False  # each response then asks its client to reconnect
@@ -25,12 +28,15 @@ class App:
         self._routes = {**api, **self._open}
         self._needs_tls = needs_tls
         self._uploads = Uploads()
-        self._metrics_app = make_wsgi_app(registry)
+        self._router_metrics = metrics
+        self._keys = keys
+        self._origins = origins
         self._scrapes = ThreadPoolExecutor(4)  # of their own, since one may wait for a worker
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._uploads)
         exchange.keep_alive = not self.draining
+        exchange.cors_headers = self._origins.cors_headers(exchange)
         connection, task = exchange.connection, asyncio.current_task()
         if connection.lost:
             return
@@ -56,6 +62,10 @@ class App:
 
     def _handler(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
         path, routes = exchange.path, self._routes
+        if exchange.method == "OPTIONS" and "access-control-request-method" in exchange.headers:
+            return self._origins.preflight
+        if not (self._keys.required and self._keys.find(exchange.caller.api_key)):  # a page cannot borrow a key
+            self._origins.check(exchange)
         if path not in self._open:
             if self._needs_tls and not exchange.secure:
                 raise HttpError(403, "this server takes requests over TLS only; use https://")
@@ -77,10 +87,11 @@ class App:
         await exchange.json({"status": "ok"})
 
     async def _metrics(self, exchange: Exchange) -> None:
-        body, headers = await asyncio.get_running_loop().run_in_executor(self._scrapes, self._scrape, exchange)
+        registry = self._router_metrics.seen_by(self._keys.find(exchange.caller.api_key))
+        body, headers = await asyncio.get_running_loop().run_in_executor(self._scrapes, self._scrape, exchange, registry)
         await exchange.respond(200, body, headers)
 
-    def _scrape(self, exchange: Exchange) -> tuple[bytes, Headers]:
+    def _scrape(self, exchange: Exchange, registry: CollectorRegistry) -> tuple[bytes, Headers]:
         """The library's ASGI application would collect on the event loop."""
         headers: list[tuple[str, str]] = []
         request = {
@@ -90,5 +101,5 @@ class App:
             "HTTP_ACCEPT": exchange.headers.get("accept"),
             "HTTP_ACCEPT_ENCODING": exchange.headers.get("accept-encoding"),
         }
-        body = b"".join(self._metrics_app(request, lambda _, given: headers.extend(given)))
+        body = b"".join(make_wsgi_app(registry)(request, lambda _, given: headers.extend(given)))
         return body, [(name.encode(), value.encode()) for name, value in headers]

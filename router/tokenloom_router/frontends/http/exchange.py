@@ -55,9 +55,11 @@ class Exchange:
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
         self.secure: bool = scope["scheme"] == "https"
+        self.port: int = scope["server"][1]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self.connection: Connection = scope["state"]["connection"]
         self.keep_alive = True
+        self.cors_headers: Headers = ()
         self._receive = receive
         self._send = send
         self._uploads = uploads
@@ -119,7 +121,7 @@ class Exchange:
         await (self.events([body], last=True) if self._streaming else self.json(body, code, headers))
 
     async def _start(self, code: int, headers: Headers) -> None:
-        headers = [*headers, (b"x-request-id", self.caller.request_id.encode("latin-1"))]
+        headers = [*headers, *self.cors_headers, (b"x-request-id", self.caller.request_id.encode("latin-1"))]
         if not self.keep_alive:
             headers.append((b"connection", b"close"))
         await self._send({"type": "http.response.start", "status": code, "headers": headers})
