@@ -1,4 +1,4 @@
-# Workers check no API key, so only routers may reach them. Egress is open: DNS, the model hub, the trace collector.
+# Only routers may reach workers, which is a second guard beside their token. Egress is open: DNS, the model hub, the trace collector.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

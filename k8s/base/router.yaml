@@ -19,8 +19,8 @@ spec:
       serviceAccountName: tokenloom-router
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # More than preStop, TOKENLOOM_DRAIN_DELAY and TOKENLOOM_DRAIN_TIMEOUT together.
-      terminationGracePeriodSeconds: 300
+      # It exits as soon as its streams have ended. This is more than preStop, the drain's delay and its timeout together.
+      terminationGracePeriodSeconds: 3600
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -42,6 +42,10 @@ spec:
           envFrom:
             - configMapRef:
                 name: tokenloom-router
+          env:
+            - name: TOKENLOOM_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tokenloom-worker-token, key: token}
           ports:
             - name: grpc
               containerPort: 50051

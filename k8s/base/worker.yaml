@@ -21,8 +21,9 @@ spec:
       serviceAccountName: tokenloom-worker
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # More than TOKENLOOM_DRAIN_TIMEOUT. There is no preStop: a worker tells its routers itself that it is leaving.
-      terminationGracePeriodSeconds: 120
+      # For streams that cannot move, as when the model changes; it exits as soon as it has none.
+      # There is no preStop: a worker tells its routers itself that it is leaving.
+      terminationGracePeriodSeconds: 3600
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -46,6 +47,9 @@ spec:
             - configMapRef:
                 name: tokenloom-worker
           env:
+            - name: TOKENLOOM_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tokenloom-worker-token, key: token}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: tokenloom-hub, key: token, optional: true}
@@ -67,6 +71,8 @@ spec:
             grpc: {port: 50062, service: liveness}
             periodSeconds: 10
             timeoutSeconds: 5
+          resources:
+            requests: {ephemeral-storage: 4Gi} # for model-cache: the download, and as much again for converted weights
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

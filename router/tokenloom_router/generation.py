@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tokenloom.errors import (
     InternalError,
@@ -17,12 +17,13 @@ from tokenloom.errors import (
 )
 from tokenloom.request import Delta, Usage
 from tokenloom.serving.latency import observe_tokens
-from tokenloom.tokens import TokenEvent, TokenRequest, TokenScore
+from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.choice import Choice
 from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.quarantine import MAX_CRASHES, Quarantine
+from tokenloom_router.fleet.quarantine import MAX_CRASHES, MAX_SILENCES, Loss, Quarantine
 from tokenloom_router.fleet.session import Session
+from tokenloom_router.key_limits import KeyLimits
 from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin, Placement
@@ -42,6 +43,7 @@ class Prepared:
     metrics: ModelMetrics
     calls: CallRules | None = None  # if the model may call tools
     constraint: str = ""  # the field that the grammar comes from
+    open_ended: bool = False  # the client set no max_tokens, so it may start on a worker with a shorter context
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Surroundings:
     quarantine: Quarantine
     pacer: Pacer
     max_backlog: int
+    limits: KeyLimits = field(default_factory=KeyLimits)
 
 
 class Generation:
@@ -157,17 +160,28 @@ class Generation:
         else:
             self.stop(InternalError(event.error))
 
-    def on_lost(self, crashed: bool) -> None:
-        self.placement.lose(crashed)
+    def on_lost(self, loss: Loss) -> None:
+        self.placement.lose(loss, self.started)
+        self._seek_worker()
+        crashes = self.placement.crashes
+        if crashes.suspect:
+            self._note_crashes()
+        if crashes.count >= MAX_CRASHES or crashes.silences >= MAX_SILENCES:
+            self.prepared.metrics.gave_up("poison")
+            log.error("a request is failed, since its workers keep crashing", extra={"request_id": self.request_id})
+            lost = crashes.count + crashes.silences
+            self.stop(UnavailableError(f"{lost} workers in a row were lost while they had this request"))
+
+    def on_hand_over(self) -> None:
+        """One with an adapter stays, since only trying shows whether another worker has that version of it."""
+        model = self.prepared.model
+        if self._unfinished and not model.adapter and self.placement.can_move(model.card):
+            self.on_lost(Loss.ORDERLY)
+
+    def _seek_worker(self) -> None:
         if not self._reading:
             self._clock.start()
         self._stale_since = None
-        if self.placement.suspect:
-            self._note_crashes()
-        if self.placement.crashes.count >= MAX_CRASHES:
-            self.prepared.metrics.gave_up("poison")
-            log.error("a request is failed, since its workers keep crashing", extra={"request_id": self.request_id})
-            self.stop(UnavailableError(f"{MAX_CRASHES} workers in a row were lost while they had this request"))
         self._wake.set()
 
     def _note_crashes(self) -> None:
@@ -200,14 +214,14 @@ class Generation:
                 placement.avoid.clear()
             if self._error:
                 return
-        model = self.prepared.model
-        if placement.enter(model, self._remainder(), self.started, self, self.prepared.metrics):
+        model, open_ended = self.prepared.model, self.prepared.open_ended
+        if placement.enter(model, self._remainder(), self.started, open_ended, self, self.prepared.metrics):
             self._homeless_since = None
             asyncio.get_running_loop().call_soon(self._make_choices)  # while the worker computes
             return
         lacking = bool(placement.avoid or model.lacking)
         try:
-            await fleet.wait(since, _ADAPTER_RETRY_SECONDS if lacking else None)
+            await fleet.wait(card.name, since, _ADAPTER_RETRY_SECONDS if lacking else None)
         except UnavailableError as error:
             raise self._given_up(error, lacking) from None
         placement.avoid.clear()
@@ -223,14 +237,20 @@ class Generation:
     def _given_up(self, error: UnavailableError, lacking: bool) -> TokenloomError:
         if self._error:
             return self._error
-        if self.placement.suspect and self._around.fleet.pool_of(self.prepared.model.card):
+        model, placement = self.prepared.model, self.placement
+        obstacle = placement.obstacle(model, self._remainder(), self.prepared.open_ended)
+        if placement.crashes.suspect and self._around.fleet.pool_of(model.card) and not (obstacle or lacking):
             self.prepared.metrics.gave_up("poison")
-            return UnavailableError("two workers crashed while they had this request, so it does not get the last one")
-        if self.placement.lost_at:
+            return UnavailableError(
+                "a worker was lost while it had a request like this one, which may be the cause, so it does not get "
+                "the last one; retry once another worker is ready"
+            )
+        if placement.lost_at:
             self.prepared.metrics.gave_up("no_worker")
-        if lacking and (adapter := self.prepared.model.adapter):
-            return UnavailableError(f"{error} that has this version of adapter {quote(adapter.name)}")
-        return error
+        reason = f"{error}: {obstacle}" if obstacle else str(error)
+        if lacking and model.adapter and not obstacle:
+            reason += f" that has this version of adapter {quote(model.adapter.name)}"
+        return UnavailableError(f"its worker was lost, and {reason}" if placement.lost_at else reason)
 
     def _take(self, event: TokenEvent) -> None:
         if not self.choices:
@@ -249,7 +269,13 @@ class Generation:
             metrics.pause.observe(now - placement.lost_at)
             placement.lost_at = None
 
-        choice.add(event)
+        outgrown = (
+            event.finish_reason is FinishReason.LENGTH
+            and len(choice.token_ids) + len(event.token_ids) < self.prepared.request.sampling.max_tokens
+            and placement.can_grow(self.prepared.model.card)
+        )
+        choice.add(replace(event, finish_reason=None) if outgrown else event)
+        self._around.limits.spend(self._origin.tenant, len(event.token_ids))
         if first:
             self._give_turn()
             asyncio.get_running_loop().call_soon(metrics.first_token.observe, now - self._origin.arrived)
@@ -260,10 +286,13 @@ class Generation:
             self._unfinished -= 1
             if not event.finish_reason:
                 placement.end_choice(choice.index)
-        if placement.crashes.count:
-            suspect = placement.suspect
+        elif outgrown:
+            placement.release()
+            self._seek_worker()
+        if placement.crashes.latest:
+            suspect = placement.crashes.suspect
             placement.gain(len(event.token_ids), self._unfinished)
-            if suspect and not placement.suspect:
+            if suspect and not placement.crashes.suspect:
                 self._note_crashes()
         if not self._unfinished:
             asyncio.get_running_loop().call_soon(self.stop)  # after the reader's write, if that has its turn

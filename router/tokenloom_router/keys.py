@@ -20,6 +20,8 @@ class Tenant:
     name: str
     weight: int = 1
     min_priority: int = 0  # the most urgent that it may be towards other tenants
+    max_choices: int | None = None  # in progress at once
+    tokens_per_minute: int | None = None  # of prompts and answers
     metrics: str = "own"  # whose series /metrics shows to it: own, or all
 
     def grant(self, priority: int) -> int:
@@ -39,6 +41,8 @@ _SETTINGS: Mapping[str, Callable[[str], Any]] = {
     "name": _name,
     "weight": integer(1, 1_000_000),
     "min_priority": integer(-(2**31), 2**31 - 1),
+    "max_choices": integer(1),
+    "tokens_per_minute": integer(1, 10**12),
     "metrics": one_of("own", "all"),
 }
 
@@ -86,7 +90,7 @@ def _salvage(path: str, before: Mapping[str, Tenant]) -> dict[str, Tenant]:
 
 
 def _parse(text: str, before: Mapping[str, Tenant]) -> tuple[dict[str, Tenant], list[str]]:
-    """Tenants by their key's SHA-256, and the faults. A key on a faulty line keeps the settings that it had `before`."""
+    """Tenants by their key's SHA-256, and the faults. A key on a faulty line keeps its settings from `before`."""
     by_key: dict[str, Tenant] = {}
     by_name: dict[str, Tenant] = {}
     problems = []
@@ -121,7 +125,9 @@ def _tenant(default_name: str, words: Sequence[str]) -> Tenant:
     settings: dict[str, Any] = {}
     for position, (name, _, value) in enumerate((word.partition("=") for word in words), 2):
         if name not in _SETTINGS or name in settings:
-            raise ValueError(f"word {position} must be name=NAME or another of {', '.join(_SETTINGS)}, each at most once")
+            raise ValueError(
+                f"word {position} must be name=NAME or another of {', '.join(_SETTINGS)}, each at most once"
+            )
         try:
             settings[name] = _SETTINGS[name](value)
         except ValueError as error:

@@ -5,17 +5,17 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenloom.prefixes import prefix_marks
 from tokenloom.serving.tracing import Span
-from tokenloom.tokens import TokenRequest
+from tokenloom.tokens import ModelCard, SlotDemand, TokenRequest
 from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.line import Claim
 from tokenloom_router.fleet.pool import Needs
-from tokenloom_router.fleet.quarantine import SUSPECT_CRASHES, Crashes
+from tokenloom_router.fleet.quarantine import Crashes, Loss
 from tokenloom_router.fleet.session import Listener, Session, Submission
 from tokenloom_router.keys import Tenant
 from tokenloom_router.metrics import ModelMetrics
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _ACQUITTING_TOKENS = 8  # for each choice, on one worker. Earlier crashes then no longer count against the request.
 _LATEST_DUE = 30.0  # seconds. A request with no deadline must not wait for ever behind those with one.
+_HEADROOM = 256  # tokens. An answer of open length starts on any worker that can hold this many more.
 
 _arrivals = itertools.count()
 
@@ -54,6 +55,7 @@ class Placement:
         self._order = origin.priority, origin.arrived + min(origin.timeout or _LATEST_DUE, _LATEST_DUE), next(_arrivals)
         self._leave_line: Callable[[], None] | None = None
         self._key = 0
+        self._granted = Needs()  # what its worker gives it
         self._gained = 0.0
         self._lost = False
         self._span = origin.span
@@ -63,23 +65,49 @@ class Placement:
         """Whether it is neither on a worker nor in line."""
         return self._leave_line is None
 
-    @property
-    def suspect(self) -> bool:
-        return self.crashes.count >= SUSPECT_CRASHES
+    def can_move(self, card: ModelCard) -> bool:
+        """Whether another worker could give it all that its own does."""
+        pool = self._fleet.pool_of(card)
+        return pool is not None and pool.suits(self._granted)
+
+    def can_grow(self, card: ModelCard) -> bool:
+        """Whether another worker has a longer context for it than its own."""
+        pool = self._fleet.pool_of(card)
+        return pool is not None and pool.suits(replace(self._granted, context=self._granted.context + 1))
+
+    def obstacle(self, model: ServedModel, request: TokenRequest, open_ended: bool) -> str | None:
+        """Why the workers of its model cannot take it, if there are any."""
+        pool, others = self._fleet.pool_of(model.card), self._fleet.models[model.card.name].pools.values()
+        if pool is None:
+            return next(
+                (f"the workers that are left have {_difference(model.card, each.card)}" for each in others), None
+            )
+        if (context := self._context(model, request, open_ended)) > pool.card.max_model_len:
+            return f"it needs a context of {context} tokens, and the longest that is left is {pool.card.max_model_len}"
+        if not pool.suits(Needs(context=context, images=request.images)):
+            return "no worker that is left takes its images"
+        return None
 
     def enter(
-        self, model: ServedModel, request: TokenRequest, resumed: bool, listener: Listener, metrics: ModelMetrics
+        self,
+        model: ServedModel,
+        request: TokenRequest,
+        resumed: bool,
+        open_ended: bool,
+        listener: Listener,
+        metrics: ModelMetrics,
     ) -> bool:
-        """Gets in line, unless no worker suits it."""
+        """Gets in line, unless no worker suits it. If `open_ended`, its worker may end it short of `max_tokens`."""
         needs = Needs(
-            context=len(request.prompt) + request.sampling.max_tokens + model.reserved_tokens,
+            context=self._context(model, request, open_ended),
             images=request.images,
             marks=prefix_marks(request),
             adapter=request.adapter.name if request.adapter else "",
-            priority=request.priority,
+            demand=SlotDemand.of(request),
             avoid=self.avoid | model.lacking,
             resumed=resumed,
-            suspect_since=self.crashes.since if self.suspect else None,
+            suspect_since=self.crashes.latest if self.crashes.suspect else None,
+            isolated=self.crashes.count > 1,
         )
         pool, origin, entered = self._fleet.pool_of(model.card), self._origin, time.monotonic()
         if pool is None or not pool.suits(needs):
@@ -92,7 +120,11 @@ class Placement:
                 return
             session, reason = chosen
             span = origin.span.call("worker", {"server.address": session.address, "tokenloom.routing": reason})
-            submission = Submission(request, needs, origin.request_id, span.carrier, wary=self.crashes.count > 0)
+            sent, before = request, len(request.prompt) + model.reserved_tokens
+            if (room := session.card.max_model_len - before) < request.sampling.max_tokens:
+                sent = replace(request, sampling=replace(request.sampling, max_tokens=room))
+            self._granted = replace(needs, context=before + sent.sampling.max_tokens)
+            submission = Submission(sent, needs, origin.request_id, span.carrier, wary=bool(self.crashes.latest))
             self.session, self._span, self._key = session, span, session.submit(submission, listener)
             asyncio.get_running_loop().call_soon(metrics.placed, reason, time.monotonic() - entered)  # after the write
             if self._lost:
@@ -121,11 +153,10 @@ class Placement:
             self._leave_line()
         self.session = self._leave_line = None
 
-    def lose(self, crashed: bool) -> None:
-        self.release("worker_lost" if crashed else None)
+    def lose(self, loss: Loss, started: bool) -> None:
+        self.release(None if loss is Loss.ORDERLY else "worker_lost")
         self._lost, self.lost_at, self._gained = True, self.lost_at or time.monotonic(), 0
-        if crashed:
-            self.crashes = self.crashes.one_more()
+        self.crashes = self.crashes.after(loss, started)
 
     def gain(self, tokens: int, unfinished_choices: int) -> None:
         self._gained += tokens / unfinished_choices if unfinished_choices else _ACQUITTING_TOKENS
@@ -133,3 +164,23 @@ class Placement:
             self.crashes = Crashes()
             if self.session:
                 self.session.acquit(self._key)
+
+    def _context(self, model: ServedModel, request: TokenRequest, open_ended: bool) -> int:
+        """The least that a worker must hold."""
+        before, sampling = len(request.prompt) + model.reserved_tokens, request.sampling
+        if not open_ended:
+            return before + sampling.max_tokens
+        pool, longest = self._fleet.pool_of(model.card), max(map(len, request.choices.values()))
+        wanted = min(longest + _HEADROOM, sampling.max_tokens, pool.card.max_model_len - before if pool else 0)
+        return before + max(wanted, longest + 1, sampling.min_tokens)
+
+
+def _difference(ours: ModelCard, theirs: ModelCard) -> str:
+    """Between two versions of a model, as far as their cards show it."""
+    names = {"dtype": "the dtype", "quantization": "the quantization", "kv_cache_dtype": "the KV cache type"}
+    shown = [
+        f"{label} {getattr(theirs, field) or 'none'} in place of {getattr(ours, field) or 'none'}"
+        for field, label in names.items()
+        if getattr(ours, field) != getattr(theirs, field)
+    ]
+    return " and ".join(shown) or "other weights, or another tokenizer or tensor-parallel size"

@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import logging
+import math
 
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.kserve.v2 import kserve_pb2
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
-from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
+from tokenloom.serving.lifecycle import READY, StopSignal, start_heartbeat, tell_supervisor
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.ports import is_loopback, stop_listening
 from tokenloom.serving.tracing import start_tracer
@@ -29,7 +30,9 @@ from tokenloom_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
-_PENDING_SECONDS = 5
+_STREAMS_PER_CONNECTION = 16_384
+_DRAIN_DELAY = 5.0  # seconds, beyond loopback, where a proxy or a Service may be in front
+_LONGEST_GRACE = 1e6  # seconds, since gRPC wants a number
 _LAST_CALLS = 0.25  # seconds for calls on the last connections to come in
 _LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clients
 
@@ -42,8 +45,9 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     if options.log_prompts:
         request_log.setLevel(logging.INFO)
 
-    # Calls that come faster than the router can even refuse them pile up inside gRPC, which sheds them at this age.
-    settings = [*server_options(MAX_REQUEST_BYTES), ("grpc.server_max_unrequested_time_in_server", _PENDING_SECONDS)]
+    # Calls that come faster than the router can refuse them pile up inside gRPC. Past this, they wait in the client.
+    streams = min(max(_STREAMS_PER_CONNECTION, 4 * options.max_queue), 2**31 - 1)
+    settings = [*server_options(MAX_REQUEST_BYTES), ("grpc.max_concurrent_streams", streams)]
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
     own = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
@@ -60,6 +64,7 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     await endpoints.health.set("accepting", True)
     address, url = await endpoints.open(options.port), http.open()
     gc.freeze()
+    start_heartbeat()
     tell_supervisor(READY)
     log.info("listening on %s; the OpenAI API is at %s/v1, and metrics at %s/metrics", address, url, url)
 
@@ -76,19 +81,21 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     await endpoints.health.set("accepting", False)
     if pipeline.admission.choices:
         log.info("draining %d choices", pipeline.admission.choices)
-    if options.drain_delay is None:
+    # Every request ends by itself: each wait for a client, a worker or a step has a timeout of its own.
+    timeout = math.inf if process.drain_timeout is None else process.drain_timeout
+    if options.drain_delay is None and loopback:
         # The port stays open while streams finish, so that probes see "not ready" and not "dead".
         pipeline.admission.closed = app.closed = True
-        await stop.drain(busy, process.drain_timeout)
+        await stop.drain(busy, timeout)
     else:
         # Proxies learn of it late, and some only from a closed port.
-        await stop.drain(lambda: True, options.drain_delay)
+        await stop.drain(lambda: True, _DRAIN_DELAY if options.drain_delay is None else options.drain_delay)
         stop_listening(address)
         app.closed = True  # its port stays open, for /metrics
         await stop.drain(lambda: True, _LAST_CALLS)
-        closing = asyncio.create_task(endpoints.server.stop(process.drain_timeout + _LAST_WRITES))
+        closing = asyncio.create_task(endpoints.server.stop(min(timeout, _LONGEST_GRACE) + _LAST_WRITES))
         await asyncio.wait([closing], timeout=0.1)  # calls that gRPC has handed over, and that are not yet admitted
-        await stop.drain(busy, process.drain_timeout)
+        await stop.drain(busy, timeout)
     pipeline.end_all()
     await asyncio.gather(endpoints.close(_LAST_WRITES), http.close(_LAST_WRITES))
     links.cancel()

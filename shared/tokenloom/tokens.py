@@ -1,9 +1,10 @@
 """A request and its results as token ids: all that passes between a router and a worker."""
 
 import enum
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.images import ImageRule, PlacedImage
@@ -63,6 +64,32 @@ class TokenRequest:
     grammar: str = ""  # in llguidance's form
     tenant: str = ""  # whose request it is: the name of an API key, never the key
     tenant_weight: int = 1  # busy tenants share the batch slots in proportion to this
+
+
+class SlotDemand(NamedTuple):
+    """What a request asks of a worker's batch slots."""
+
+    tenant: str = ""
+    tenant_weight: int = 1
+    priority: int = 0
+    choices: int = 1  # unfinished
+
+    @classmethod
+    def of(cls, request: TokenRequest) -> "SlotDemand":
+        return cls(request.tenant, request.tenant_weight, request.priority, len(request.choices))
+
+    @property
+    def can_yield(self) -> bool:
+        """Whether it may have to give up slots to an equally urgent request. One choice of no tenant never does."""
+        return self.choices > (0 if self.tenant else 1)
+
+
+def count_demand(choices: Counter[int], yielding: Counter[SlotDemand], demand: SlotDemand, change: int) -> None:
+    """Adds or removes a request, in the choices by priority and in the requests that can yield. Neither keeps a 0."""
+    if count := choices.pop(demand.priority, 0) + change * demand.choices:
+        choices[demand.priority] = count
+    if demand.can_yield and (count := yielding.pop(demand, 0) + change):
+        yielding[demand] = count
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 16 << 20
 MAX_DETAIL_BYTES = 1500  # percent-encoding triples a byte, and past 8 KB a trailer may be dropped with its status
 RETRY_HINT_KEY = "grpc-retry-pushback-ms"
+LOADING_KEY = "tokenloom-loading-bin"  # in a session's initial metadata: the model that the worker is still loading
+_NO_LIMIT = 2**31 - 1
 CODE_KEY, PARAM_KEY = "tokenloom-error-code", "tokenloom-error-param"  # trailers: an error's `code` and `param`
 
 GrpcOptions = list[tuple[str, int | str]]
@@ -29,7 +31,8 @@ def server_options(max_request_bytes: int) -> GrpcOptions:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
         ("grpc.http2.max_ping_strikes", 0),
-        # A burst should meet our own admission control, which explains itself.
-        ("grpc.server.max_pending_requests", 30_000),
-        ("grpc.server.max_pending_requests_hard_limit", 30_000),
+        # A burst must meet our own admission control, which gives a retry hint. gRPC would shed it with bare CANCELLED.
+        ("grpc.server.max_pending_requests", _NO_LIMIT),
+        ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+        ("grpc.server_max_unrequested_time_in_server", 86_400),
     ]

@@ -1,6 +1,6 @@
 """Translates the types of `tokenloom.tokens` to and from their protobuf messages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeVar, cast
 
@@ -13,6 +13,7 @@ from tokenloom.tokens import (
     Load,
     ModelCard,
     Sampling,
+    SlotDemand,
     TokenEvent,
     TokenRequest,
     TokenScore,
@@ -149,6 +150,14 @@ def encode_load(load: Load) -> worker_pb2.Load:
 
 def decode_load(message: worker_pb2.Load) -> Load:
     return Load(message.running, message.waiting, message.kv_cache_usage)
+
+
+def encode_demands(demands: Mapping[SlotDemand, int]) -> list[worker_pb2.RequestGroup]:
+    return [worker_pb2.RequestGroup(**demand._asdict(), requests=count) for demand, count in demands.items()]
+
+
+def decode_demands(groups: Iterable[worker_pb2.RequestGroup]) -> dict[SlotDemand, int]:
+    return {SlotDemand(each.tenant, each.tenant_weight, each.priority, each.choices): each.requests for each in groups}
 
 
 def encode_card(card: ModelCard) -> worker_pb2.ModelCard:

@@ -129,13 +129,14 @@ def test_the_examples_with_tls_and_keys_get_answers(folder):
         leaf.cert_chain_pems[0].write_to_path(folder / f"{role}.crt")
         leaf.private_key_pem.write_to_path(folder / f"{role}.key")
     (folder / "keys").write_text(blocks(page, "text")[0])
-    worker_line, router_line, *client = shell_lines(page)
+    *_, worker_line, router_line, export, generate = shell_lines(page)
+    client = export, generate
     with start(worker_line, folder) as worker:
         router_line = replace(router_line, text=re.sub(r"dns:///\S+", worker.address, router_line.text))
         with start(router_line, folder, "--api-keys-file=keys") as router:
             assert output("sh", "\n".join(line.text for line in client), folder, router.ready())
             assert output("python", blocks(page, "python")[0], folder, router)
-            assert router.metric("tokenloom_router_key_requests_total", outcome="ok") == 2
+            assert router.metric("tokenloom_router_requests_total", outcome="ok") == 2
 
 
 def test_the_calibration_example_writes_what_its_next_line_serves(folder, monkeypatch):

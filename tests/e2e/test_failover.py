@@ -1,8 +1,10 @@
 """Workers that freeze, crash in numbers or are replaced, and routers that leave. The workers hold no model."""
 
+import itertools
 import signal
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
 import pytest
@@ -12,7 +14,7 @@ from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually, joined
 from tests.support.stand_in_worker import CRASH, answer
 from tokenloom.client import Client
-from tokenloom.errors import InvalidArgumentError, UnavailableError
+from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc
 
 
@@ -100,12 +102,69 @@ def test_a_request_that_kills_workers_fails_alone_and_its_retry_kills_no_more():
         assert router.metric("tokenloom_router_failovers_failed_total", reason="poison") == 1
 
 
-def test_a_request_that_has_killed_two_workers_does_not_get_the_last():
-    with fleet(*(stand_in() for _ in range(3)), flags=["--worker-wait=1"]) as (router, *workers):
+def test_a_request_that_has_killed_a_worker_does_not_get_the_last_and_neither_does_its_retry():
+    with fleet(stand_in(), stand_in(), flags=["--worker-wait=1"]) as (router, *workers):
         for _ in range(2):
             with pytest.raises(UnavailableError, match="does not get the last one"):
                 router.client.generate(prompt_token_ids=[CRASH])
-        assert [worker.process.poll() for worker in workers] == [9, 9, None]
+        assert [worker.process.poll() for worker in workers] == [9, None]
+        assert router.client.generate("Hi", max_tokens=1).choices
+
+
+def test_a_draining_worker_keeps_a_stream_until_another_worker_is_there_to_take_it():
+    [port] = free_ports(1)
+    with (
+        stand_in("--drain-timeout=0") as old,
+        Server("router", "--worker", old.address, f"127.0.0.1:{port}", "--worker-wait=0") as router,
+    ):
+        stream = router.ready().client.stream(prompt_token_ids=[20], seed=0, max_tokens=60_000)
+        responses = [next(stream)]
+        old.process.send_signal(signal.SIGTERM)
+        eventually(lambda: router.health() is False)
+        responses += itertools.islice(stream, 30)
+        assert running(old) == 1
+        with stand_in(port=port):
+            while not router.metric("tokenloom_router_failover_pause_seconds_count"):
+                responses.append(next(stream))
+            responses += itertools.islice(stream, 3)
+            assert old.process.wait(20) == 0
+        tokens = joined(responses)[1]
+        assert tokens == answer("m", [20], len(tokens))
+
+
+def test_a_request_waits_past_the_limit_while_a_worker_loads_and_no_longer_once_that_is_gone(tmp_path):
+    (loading := tmp_path / "loading").touch()
+    with (
+        stand_in(env={"LOADING": str(loading)}) as doomed,
+        stand_in("--served-model-name=other", env={"LOADING": str(loading)}) as slow,
+        ThreadPoolExecutor() as pool,
+    ):
+        eventually(lambda: doomed.health("liveness") and slow.health("liveness"))
+        with Server("router", "--worker", doomed.address, slow.address, "--worker-wait=1") as router:
+            eventually(lambda: router.health("accepting"))
+            asked = [pool.submit(router.client.generate, "Hi", model=name, max_tokens=1) for name in ("m", "other")]
+            assert not wait(asked, timeout=3).done
+            doomed.process.kill()
+            loading.unlink()
+            assert asked[1].result().choices
+            assert isinstance(asked[0].exception(), UnavailableError | NotFoundError)
+
+
+def test_beyond_loopback_a_router_drains_with_a_delay_and_finishes_its_streams_by_default():
+    # It listens on loopback all the same, since a test must open no port to the network.
+    code = "from tokenloom_router import server; server.is_loopback = lambda host: False; "
+    code += "from tokenloom.cli.main import main; main()"
+    with fleet(stand_in(), program=(sys.executable, "-c", code)) as (router, _):
+        stream = router.client.stream(**ENDLESS)
+        next(stream)
+        router.process.send_signal(signal.SIGTERM)
+        eventually(lambda: router.health() is False)
+        with Client(router.address) as late:
+            assert late.generate("Hi", max_tokens=1).choices
+        eventually(lambda: router.health("liveness") is None)
+        assert router.metric("tokenloom_router_requests_running") == 1
+        stream.close()
+        assert router.process.wait(20) == 0
 
 
 def test_in_a_change_of_version_a_begun_stream_keeps_its_weights_and_a_waiting_request_takes_the_new_ones():

@@ -148,19 +148,20 @@ def test_on_sigterm_a_worker_takes_nothing_new_finishes_its_streams_and_exits(ti
         assert only.process.wait(20) == 0
 
 
-def test_a_stuck_worker_fails_liveness_and_hands_over_but_loading_and_long_prefills_are_not_stuck(tiny):
+def test_a_stuck_worker_fails_liveness_and_tells_its_router_but_loading_and_long_prefills_are_not_stuck(tiny):
     # Each chunk of the long prompt is quick, and together they take twice the timeout.
     slow = faulty("time.sleep({7: 600, 8: 0.2}.get(token, 0))")
     with worker(tiny, "--step-timeout=2", "--max-batch-tokens=10", program=slow) as stuck, worker(tiny) as sound:
         eventually(lambda: stuck.health("liveness") is not None)
         eventually(lambda: not stuck.health("liveness") or stuck.health())
         first_listed = ("--worker", stuck.address, sound.address, "--routing=least-loaded")  # or a hash would choose
-        with Server("router", *first_listed) as router, ThreadPoolExecutor() as pool:
+        with Server("router", *first_listed, "--worker-wait=1") as router, ThreadPoolExecutor() as pool:
             assert router.ready(2).client.generate(prompt_token_ids=[8] * 200, max_tokens=1).choices
             assert (stuck.health("liveness"), stuck.metric("tokenloom_worker_prompt_tokens_total")) == (True, 200)
-            answer = pool.submit(router.client.generate, prompt_token_ids=[7], max_tokens=1, timeout=60)
+            culprit = pool.submit(router.client.generate, prompt_token_ids=[7], max_tokens=1, timeout=60)
             eventually(lambda: stuck.health("liveness") is False, 10)
-            assert answer.result().choices
+            assert "does not get the last one" in str(culprit.exception())
+            assert router.metric("tokenloom_router_workers_lost_total", reason="failed") == 1
             assert stuck.process.wait(20) == 1
 
 
@@ -174,10 +175,11 @@ def test_a_request_that_keeps_killing_workers_is_failed(tiny):
 
 
 @needs_kernels
-def test_serve_restarts_a_dead_worker_and_the_stream_goes_on(served):
+@pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_serve_replaces_a_worker_and_the_stream_goes_on(served, sign):
     expected = joined([served.client.generate(**SAMPLED)])
     victim, stream = served.child("worker"), served.client.stream(**SAMPLED)
     responses = [next(stream)]
-    victim.kill()
+    victim.send_signal(sign)
     assert joined([*responses, *stream]) == expected
     assert served.child("worker").pid != victim.pid

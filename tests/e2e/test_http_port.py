@@ -53,6 +53,39 @@ def test_all_but_health_and_metrics_need_a_key(strict):
     assert strict.metric("tokenloom_router_requests_total", outcome="unauthenticated") >= 4
 
 
+def test_a_web_page_is_served_only_if_its_origin_is_allowed_and_can_then_read_answers_and_errors(worker):
+    ours, asking = "http://localhost:3000", {"access-control-request-method": "POST"}
+    with Server("router", "--worker", worker.address, "--allowed-origins", ours) as router:
+        router.ready()
+        for origin in ("https://other.example", "http://localhost:3001", "http://localhost:3000.example", "null"):
+            simple = call(router, "/v1/completions", SHORT, {"origin": origin, "content-type": "text/plain"})
+            preflight = call(router, "/v1/completions", None, {"origin": origin, **asking}, method="OPTIONS")
+            for reply in (simple, preflight):
+                assert (reply.status, reply.headers["access-control-allow-origin"]) == (403, None)
+        assert router.metric("tokenloom_router_requests_total") == 0
+
+        headers = {"origin": ours, **asking, "access-control-request-headers": "authorization,x-stainless-os"}
+        preflight = call(router, "/v1/completions", None, headers, method="OPTIONS")
+        assert preflight.headers["access-control-allow-headers"] == "authorization,x-stainless-os"
+        replies = [call(router, "/v1/completions", body, {"origin": ours}) for body in (SHORT | {"stream": True}, b"{")]
+        assert [(each.status, each.headers["access-control-allow-origin"]) for each in (preflight, *replies)] == [
+            (status, ours) for status in (200, 200, 400)
+        ]
+        assert call(router, "/v1/completions", SHORT, {"origin": "vscode-webview://abc"}).status == 200
+
+        port = router.http_port
+        assert call(router, "/v1/models", None, {"host": f"rebound.example:{port}"}).status == 403
+        for host in (f"localhost:{port}", f"[::1]:{port}", f"host.docker.internal:{port}", "proxied.example"):
+            assert call(router, "/v1/models", None, {"host": host}).status == 200
+
+
+def test_no_origin_is_allowed_by_default_but_a_call_with_a_key_passes(strict):
+    page = {"origin": "http://localhost:3000"}
+    assert call(strict, "/metrics", None, page).status == 403
+    keyed = call(strict, "/v1/completions", SHORT, page | KEYED)
+    assert (keyed.status, keyed.headers["access-control-allow-origin"]) == (200, None)
+
+
 def test_a_request_keeps_its_key_id_and_trace(strict):
     headers = {"x-api-key": "secret", "x-request-id": "a1", "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
     assert call(strict, "/v1/completions", SHORT, headers).headers["x-request-id"] == "a1"

@@ -196,9 +196,9 @@ def test_keys_are_asked_for_on_all_but_the_probes(guarded, triton):
     [on_stream] = triton(router, "stream", requests=[asking(sampling="{")])
     refusals = (on_stream, triton(router, "infer", **asking()), triton(router, "is_model_ready", model_name=NAME))
     assert {each["status"] for each in refusals} == {"StatusCode.UNAUTHENTICATED"}
-    before = router.metric("tokenloom_router_key_requests_total", key="team", outcome="ok")
+    before = router.metric("tokenloom_router_key_requests_total", "secret", key="team", outcome="ok")
     assert "text_output" in triton(router, "infer", **asking(model=NAME), headers=KEY)
-    assert router.metric("tokenloom_router_key_requests_total", key="team", outcome="ok") == before + 1
+    assert router.metric("tokenloom_router_key_requests_total", "secret", key="team", outcome="ok") == before + 1
 
 
 def test_an_adapter_is_chosen_by_lora_name_or_as_the_model(guarded, triton):

@@ -1,6 +1,7 @@
 """Finding workers, choosing among them, and the order of the queue. The workers hold no model."""
 
 import contextlib
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -125,12 +126,15 @@ def blocked(router, key=None):
         eventually(lambda: queued(router) == before + 1, 10)
 
     with ThreadPoolExecutor(32) as pool, Client(router.address, api_key=key) as client:
-        blocker = client.stream(**ENDLESS, n=2)
+        blocker = client.stream(**ENDLESS)
         next(blocker)
+        second = pool.submit(client.generate, "Hi", max_tokens=1)
+        eventually(lambda: queued(router) == 1)
         try:
             yield ask, order
         finally:
             blocker.close()
+            second.result()
     for future in futures:
         future.result()
 
@@ -140,13 +144,13 @@ def test_the_queue_goes_by_priority_then_deadline_and_an_expired_request_never_r
         with blocked(router) as (ask, order):
             with pytest.raises(DeadlineExceededError):
                 router.client.generate("Hi", timeout=0.3)
-            eventually(lambda: queued(router) == 0)
+            eventually(lambda: queued(router) == 1)
             ask("lazy", priority=1)
             ask("no deadline")
             ask("late", timeout=25)
             ask("soon", timeout=15)
         assert order == ["soon", "late", "no deadline", "lazy"]
-        assert requests_seen(worker) == [5]
+        assert requests_seen(worker) == [6]
 
 
 def test_keys_take_turns_and_one_that_floods_neither_shuts_out_nor_overtakes_another(tmp_path):
@@ -175,6 +179,17 @@ def test_a_flood_of_one_model_leaves_another_its_queue():
         response = router.client.generate(prompt_token_ids=[20], model="other", seed=0, max_tokens=3)
         assert joined([response])[1] == answer("other", [20], 3)
         flood.close()
+
+
+def test_a_burst_that_fits_the_queue_is_served_however_long_the_router_takes_to_get_to_it():
+    code = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(6.5)); "
+    busy = (sys.executable, "-c", code + "from tokenloom.cli.main import main; main()")
+    with fleet(stand_in(), program=busy) as (router, _), grpc.insecure_channel(router.address) as channel:
+        stub, request = InferenceStub(channel), GenerateRequest(prompt="Hi", max_tokens=1)
+        stub.Generate(request)
+        router.process.send_signal(signal.SIGUSR1)
+        calls = [stub.Generate.future(request) for _ in range(500)]
+        assert {call.code().name for call in calls} == {"OK"}
 
 
 def test_clients_that_never_read_hold_up_no_other_stream_and_lose_their_place_in_the_end():

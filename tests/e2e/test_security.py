@@ -1,6 +1,7 @@
 """TLS on both hops, API keys, and what one key can learn of another."""
 
 import contextlib
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -8,12 +9,18 @@ import trustme
 
 from tests.support.engines import random_tokens
 from tests.support.fleets import fleet, stand_in
+from tests.support.http import call
 from tests.support.servers import ENDLESS, Server, error_line, eventually, run_command
 from tokenloom.client import Client
-from tokenloom.errors import UnauthenticatedError, UnavailableError
+from tokenloom.config.process import ProcessOptions
+from tokenloom.config.worker import WorkerOptions
+from tokenloom.errors import StartupError, UnauthenticatedError, UnavailableError
 from tokenloom.tls import ClientTls
 from tokenloom.v1.inference_pb2 import ListModelsRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
+from tokenloom.worker.v1 import worker_pb2
+from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
+from tokenloom_worker.access import require_credentials
 
 ANY_PORTS = ("--port=0", "--http-port=0")
 
@@ -122,9 +129,9 @@ def test_every_call_but_health_needs_a_key_and_keys_change_without_a_restart(tmp
     (keys := tmp_path / "keys").write_text("first-secret name=alice\n")
     with fleet(stand_in(), flags=["--api-keys-file", keys, "--log-level=debug"]) as (router, _):
         client = router.client
-        for call in (client.list_models, lambda: client.tokenize(""), lambda: client.detokenize([1]), client.generate):
+        for ask in (client.list_models, lambda: client.tokenize(""), lambda: client.detokenize([1]), client.generate):
             with pytest.raises(UnauthenticatedError, match="needs an API key"):
-                call()
+                ask()
         with pytest.raises(UnauthenticatedError):
             next(client.stream("Hi"))
         with grpc.insecure_channel(router.address) as channel:
@@ -137,17 +144,76 @@ def test_every_call_but_health_needs_a_key_and_keys_change_without_a_restart(tmp
         keys.write_text("second-secret name=alice\n")
         eventually(lambda: answers(router, api_key="second-secret"))
         assert not answers(router, api_key="first-secret")
-        keys.write_text("third-secret weight=heavy\n")
+        keys.write_text("third-secret name=bob\nfourth-secret weight=heavy\n")
         eventually(lambda: failing(router, "api_keys"))
-        assert answers(router, api_key="second-secret")
+        assert [answers(router, api_key=f"{key}-secret") for key in ("second", "third", "fourth")] == [
+            False,
+            True,
+            False,
+        ]
         keys.write_text("")
         eventually(lambda: not failing(router, "api_keys"))
-        assert not answers(router, api_key="second-secret")
+        assert not answers(router, api_key="third-secret")
         assert not answers(router)
 
-        assert router.metric("tokenloom_router_key_requests_total", key="alice", outcome="ok") == 2
-        assert router.metric("tokenloom_router_key_tokens_total", key="alice", kind="generation") == 2
-        assert "-secret" not in router.log + str(router.samples())
+        keys.write_text("bob-secret name=bob\nadmin-secret metrics=all\n")
+        eventually(lambda: router.metric("tokenloom_router_key_requests_total", "admin-secret", outcome="ok") == 2)
+        assert router.metric("tokenloom_router_key_tokens_total", "admin-secret", key="alice", kind="generation") == 1
+        for key, named in (("", set()), ("wrong", set()), ("bob-secret", {"bob"}), ("admin-secret", {"alice", "bob"})):
+            assert {name for name in ("alice", "bob") if name in str(router.samples(key))} == named
+        assert "-secret" not in router.log + str(router.samples("admin-secret"))
+
+
+def test_serve_enforces_the_key_in_its_variable_and_its_workers_are_no_way_round_it(tiny):
+    with Server("serve", tiny, "--device=cpu", env={"TOKENLOOM_API_KEY": "a-secret"}) as server:
+        assert [answers(server.ready(), api_key=key) for key in (None, "other", "a-secret")] == [False, False, True]
+        assert [call(server, "/v1/models", None, {"x-api-key": key}).status for key in ("", "a-secret")] == [401, 200]
+        assert not any("a-secret" in " ".join(child.cmdline()) for child in server.process.children())
+        with Client(server.address, api_key="a-secret") as client:
+            assert worker_statuses(client.list_models()[0].workers[0].address, "") == {"UNAUTHENTICATED"}
+
+
+def worker_statuses(address, token):
+    """Of each call that a worker has."""
+    with grpc.insecure_channel(address) as channel:
+        stub, options = WorkerStub(channel), {"metadata": [("authorization", f"Bearer {token}")], "timeout": 30}
+        calls = [
+            stub.Session(iter(()), **options),
+            stub.GetMetrics.future(worker_pb2.GetMetricsRequest(), **options),
+            stub.ListAdapters.future(worker_pb2.ListAdaptersRequest(), **options),
+            stub.DescribeAdapter.future(worker_pb2.DescribeAdapterRequest(), **options),
+        ]
+        with contextlib.suppress(grpc.RpcError):
+            list(calls[0])
+        return {each.code().name for each in calls}
+
+
+def test_a_worker_with_tokens_answers_probes_and_only_those_routers_that_show_one():
+    worker = stand_in(env={"TOKENLOOM_WORKER_TOKEN": "new-token,old-token"})
+    with fleet(worker, flags=["--worker-metrics"], env={"TOKENLOOM_WORKER_TOKEN": "old-token\n"}) as (router, _):
+        assert answers(router)
+        assert router.metric("tokenloom_worker_requests_total") == 1
+        assert worker.health()
+        assert worker_statuses(worker.address, "") == worker_statuses(worker.address, "new") == {"UNAUTHENTICATED"}
+        assert worker_statuses(worker.address, "new-token") == {"OK", "NOT_FOUND"}
+        with Server("router", "--worker", worker.address) as other:
+            eventually(lambda: "--worker-token is missing" in other.log)
+            assert other.health() is False
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_a_worker_beyond_loopback_needs_a_token_or_certificates_or_a_mesh(host):
+    everywhere, worker = ProcessOptions(host=host), WorkerOptions()
+    for process in (everywhere, replace(everywhere, tls_cert="tls.crt", tls_key="tls.key")):
+        with pytest.raises(StartupError, match="TOKENLOOM_WORKER_TOKEN"):
+            require_credentials(process, worker)
+    require_credentials(replace(everywhere, worker_token=("t",)), worker)
+    require_credentials(replace(everywhere, tls_client_ca="ca.crt"), worker)
+    require_credentials(everywhere, WorkerOptions(trust_network=True))
+
+
+def test_a_worker_with_no_credentials_exits_before_it_listens_or_loads():
+    assert "anyone who reaches it" in error_line(run_command("worker", "absent", "--host=0.0.0.0", *ANY_PORTS))
 
 
 @pytest.mark.parametrize("shared", [False, True])

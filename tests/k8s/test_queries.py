@@ -55,7 +55,9 @@ class Prometheus:
         config = {
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
             "rule_files": ["rules.yaml"],
-            "scrape_configs": [{"job_name": "pods", "static_configs": targets}],
+            "scrape_configs": [
+                {"job_name": "pods", "static_configs": targets, "authorization": {"credentials": "for-prometheus"}}
+            ],
         }
         (cluster.folder / "rules.yaml").write_text(yaml.safe_dump(rules["spec"]))
         (cluster.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
@@ -98,7 +100,7 @@ def prometheus(tmp_path_factory, tiny):
     """Its fleet has served, filled its queue, moved streams off a killed worker, and then lost the other too."""
     folder = tmp_path_factory.mktemp("fleet")
     (folder / "keys").mkdir()
-    (folder / "keys/keys").write_text("a-key-for-this-test name=team\n")
+    (folder / "keys/keys").write_text("a-key-for-this-test name=team\nfor-prometheus metrics=all\n")
     small = {"TOKENLOOM_MODEL": MODEL, "TOKENLOOM_THREADS": "1", "TOKENLOOM_MAX_BATCH_SIZE": "4"}
     manifests = render("overlays/cpu", ["api-keys"], **small)
     with Cluster(manifests, folder, tiny, {"tokenloom-api-keys": folder / "keys"}) as cluster:

@@ -14,6 +14,11 @@ from tokenloom_router import grammars
 
 _GROUP = {"LWS_GROUP_SIZE": "2", "LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": "leader"}
 ROUTER, WORKER = "tokenloom-router", "tokenloom-worker"
+_PARAMETERS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9,
+    "Qwen/Qwen2.5-7B-Instruct": 7.62e9,
+    "Qwen/Qwen2.5-72B-Instruct": 72.7e9,
+}
 
 
 def settings(manifests, name):
@@ -45,9 +50,27 @@ def test_a_drain_ends_within_the_grace_period_and_before_sidecar_or_torchrun_end
     for name, template in manifests.templates.items():
         options, declared = settings(manifests, name), container(manifests, name)
         sleep = declared["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in declared else 0
-        needed = sleep + (options.get("drain_delay") or 0) + options["drain_timeout"] + 2
-        others = re.findall(r"(?:terminationDrainDuration: |--shutdown-timeout=)(\d+)", str(template))
+        needed = sleep + (options.get("drain_delay") or 5) + (options["drain_timeout"] or 1800) + 2
+        others = re.findall(r"--shutdown-timeout=(\d+)", str(template))
         assert needed < min([template["spec"]["terminationGracePeriodSeconds"], *map(int, others)])
+        assert ("sidecar.istio.io/inject" in str(template)) == ("EXIT_ON_ZERO_ACTIVE_CONNECTIONS" in str(template))
+
+
+def test_workers_ask_for_what_routers_show_and_trust_the_network_only_in_a_mesh(manifests):
+    router, worker = settings(manifests, ROUTER), settings(manifests, WORKER)
+    assert router["worker_token"] == worker["worker_token"]
+    assert bool(router["worker_tls_cert"]) == bool(worker["tls_client_ca"])
+    assert worker["trust_network"] == bool(manifests.of("PeerAuthentication"))
+    assert worker["worker_token"] or worker["tls_client_ca"] or worker["trust_network"]
+
+
+def test_the_model_is_pinned_to_a_commit_and_has_disk_for_its_download_and_its_converted_weights(manifests):
+    options = settings(manifests, WORKER)
+    assert re.fullmatch(r"[0-9a-f]{40}", options["revision"])
+    download = 2 * _PARAMETERS[options["model"]]
+    [claim] = manifests.of("PersistentVolumeClaim") or [None]
+    requests = (claim["spec"] if claim else container(manifests, WORKER))["resources"]["requests"]
+    assert parse_size(requests["storage" if claim else "ephemeral-storage"]) > download + min(download, 32 << 30)
 
 
 def test_a_rollout_waits_as_long_as_a_start_may_take(manifests):

@@ -1,9 +1,12 @@
+import asyncio
 import hashlib
 
 import pytest
 
 from tokenloom.errors import ResourceExhaustedError, StartupError, UnauthenticatedError
+from tokenloom.serving import watched
 from tokenloom_router.fleet.admission import Admission
+from tokenloom_router.key_limits import KeyLimits
 from tokenloom_router.keys import ApiKeys, Tenant
 
 
@@ -45,6 +48,58 @@ def test_a_bad_key_file_is_refused_by_line_without_showing_a_key(tmp_path, conte
     with pytest.raises(StartupError, match=message) as caught:
         keys_of(tmp_path, content)
     assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("edited", "left"),
+    [
+        (b"kept weight=2\ntypo wieght=5\nnew", {"kept": 2, "typo": 3, "new": 1}),
+        (b'"typo"\nkept', {"kept": 1}),
+        (b"kept # caf\xe9", {"kept": 1}),
+        (b"kept name=a\ntypo name=a weight=9\nnew name=a weight=9", {"kept": 1, "typo": 3}),
+        (None, {}),
+    ],
+)
+def test_a_faulty_edit_still_revokes_and_changes_all_that_it_clearly_says(tmp_path, monkeypatch, edited, left):
+    monkeypatch.setattr(watched, "_POLL_SECONDS", 0.001)
+    keys = keys_of(tmp_path, "revoked\nkept\ntypo weight=3")
+    (tmp_path / "keys").write_bytes(edited) if edited else (tmp_path / "keys").unlink()
+
+    async def reread():
+        following = asyncio.create_task(keys.file.follow())
+        while not (keys.file.failing or following.done()):  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+    asyncio.run(reread())
+    assert {key: found.weight for key in ("revoked", "kept", "typo", "new") if (found := keys.find(key))} == left
+
+
+def test_a_key_is_refused_past_its_concurrent_choices_and_others_are_not():
+    limits, small = KeyLimits(), Tenant("small", max_choices=4)
+    with limits.admit(small, 3), limits.admit(Tenant("other"), 100), limits.admit(small, 1):
+        with pytest.raises(ResourceExhaustedError, match="4 of its 4 choices") as caught, limits.admit(small, 1):
+            pass
+        assert caught.value.retry_after
+    with limits.admit(small, 4):
+        pass
+    with pytest.raises(ResourceExhaustedError, match="n is 5") as caught, limits.admit(small, 5):
+        pass
+    assert caught.value.retry_after is None
+
+
+def test_a_key_saves_up_a_minute_of_tokens_and_is_told_when_it_has_paid_off_what_it_overdrew():
+    now, tenant = [1000.0], Tenant("a", tokens_per_minute=600)
+    limits = KeyLimits(lambda: now[0])
+    for _ in range(2):
+        limits.spend(tenant, 599)
+        limits.check_tokens(tenant)
+        limits.spend(tenant, 301)
+        with pytest.raises(ResourceExhaustedError, match="600 tokens per minute") as caught:
+            limits.check_tokens(tenant)
+        assert caught.value.retry_after == pytest.approx(30, abs=0.11)  # 300 tokens at 10 a second
+        now[0] += caught.value.retry_after
+        limits.check_tokens(tenant)
+        now[0] += 3600
 
 
 def fill(admission, held, **who):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.stand_in_worker import CARD
 from tokenloom.images import PlacedImage
 from tokenloom.prefixes import prefix_marks
-from tokenloom.tokens import AdapterVersion, Sampling, TokenRequest
+from tokenloom.tokens import AdapterVersion, Sampling, SlotDemand, TokenRequest
 from tokenloom_router.fleet.pool import Member, Needs, Pool
 from tokenloom_worker.prefix_notes import PrefixNotes
 
@@ -26,10 +26,10 @@ def pool_of(order, policy="cache-aware", **card):
     return pool
 
 
-def place(pool, **needs):
-    member, _ = pool.choose(Needs(**needs))
+def place(pool, priority=0, **needs):
+    member, _ = pool.choose(Needs(demand=SlotDemand(priority=priority), **needs))
     pool.note_marks(member, needs.get("marks", ()), ())
-    member.own[needs.get("priority", 0)] += 1
+    member.own[priority] += 1
     pool.refresh(member)
     return member.address
 
@@ -97,7 +97,7 @@ def test_a_full_worker_still_takes_the_more_urgent_the_resumed_and_one_of_a_rout
     assert pool.choose(Needs()) is None
     assert pool.choose(Needs(resumed=True))
     assert [place(pool, priority=-1) for _ in range(5)] == ["wa"] * 5
-    assert pool.choose(Needs(priority=-1)) is None
+    assert pool.choose(Needs(demand=SlotDemand(priority=-1))) is None
 
 
 workers = st.lists(st.tuples(st.integers(0, 6), st.sampled_from([100, 200]), st.booleans()), min_size=1, max_size=8)

@@ -6,6 +6,7 @@ import pytest
 from tokenloom.cli.main import commands
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import add_flags, read_flags, to_arguments
+from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size, parse_size
@@ -39,6 +40,33 @@ def test_options_reach_a_child_process_unchanged():
     fleet = FleetOptions(("a:1", "b:2"), True)
     assert parse(EngineOptions, *to_arguments(engine), TOKENLOOM_PREFIX_CACHE="1") == engine
     assert parse(FleetOptions, *to_arguments(fleet)) == fleet
+
+
+@pytest.mark.parametrize(
+    ("group", "name"),
+    [
+        *((RouterOptions, name) for name in ("API_KEY", "API_KEYS_FILE")),
+        *((ProcessOptions, name) for name in ("TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA", "WORKER_TOKEN")),
+        (FleetOptions, "WORKER_TLS_CA"),
+    ],
+)
+def test_an_empty_variable_or_flag_does_not_turn_a_protection_off(group, name):
+    with pytest.raises(StartupError, match=f"TOKENLOOM_{name} is empty"):
+        parse(group, **{f"TOKENLOOM_{name}": ""})
+    with pytest.raises(StartupError):
+        parse(group, f"--{name.lower().replace('_', '-')}=")
+
+
+def test_an_error_does_not_show_a_secret():
+    with pytest.raises(StartupError, match="--api-key is not valid: expected printable ASCII"):
+        parse(RouterOptions, "--api-key", "two words")
+
+
+def test_origins_are_read_in_the_form_that_browsers_send():
+    options = parse(RouterOptions, TOKENLOOM_ALLOWED_ORIGINS="HTTPS://Chat.Example:443/, http://localhost:8080")
+    assert options.allowed_origins == ("https://chat.example", "http://localhost:8080")
+    with pytest.raises(StartupError, match="expected a scheme and a host"):
+        parse(RouterOptions, "--allowed-origins", "localhost:3000")
 
 
 def test_every_example_in_the_help_is_a_valid_command_line():

@@ -16,12 +16,12 @@ def sdk(server, api_key="none"):
     )
 
 
-def call(server, path, body=None, headers=None, tls=None):
+def call(server, path, body=None, headers=None, tls=None, method=None):
     """A POST if there is a body, which is bytes or becomes JSON. `tls` is an SSL context."""
     kind, options = (http.client.HTTPSConnection, {"context": tls}) if tls else (http.client.HTTPConnection, {})
     with contextlib.closing(kind("127.0.0.1", server.http_port, timeout=60, **options)) as connection:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         reply = connection.getresponse()
         text = reply.read().decode()
     value = json.loads(text) if reply.headers["content-type"] == "application/json" else None

@@ -18,6 +18,7 @@ K8S = ROOT / "k8s"
 OVERLAYS = sorted(path.name for path in (K8S / "overlays").iterdir())
 NAME = "app.kubernetes.io/name"
 EXTRAS = ("tls", "api-keys", "shared-cache")  # the components that no overlay has
+SECRET_VALUES = {("tokenloom-worker-token", "token"): "a-token-for-this-test"}  # as docs/kubernetes.md asks for
 
 
 class Manifests(list):
@@ -66,8 +67,8 @@ class Manifests(list):
         for entry in container.get("env", ()):
             if "value" in entry:
                 variables[entry["name"]] = expand(entry["value"])
-            else:
-                assert entry["valueFrom"]["secretKeyRef"]["optional"]
+            elif not (reference := entry["valueFrom"]["secretKeyRef"]).get("optional"):
+                variables[entry["name"]] = SECRET_VALUES[reference["name"], reference["key"]]
         line = [*container.get("command", image.entrypoint), *container["args"]]
         return [expand(word) for word in line], image.variables | variables
 

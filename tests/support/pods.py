@@ -48,7 +48,7 @@ class Cluster(contextlib.ExitStack):
     def delete(self, pod):
         """As the kubelet does it, but for the preStop sleep. Returns the exit status."""
         pod.main.send_signal(signal.SIGTERM)
-        status = pod.sandbox.wait(pod.spec["terminationGracePeriodSeconds"])
+        status = pod.sandbox.wait(min(pod.spec["terminationGracePeriodSeconds"], 120))
         self.pods.remove(pod)
         self._publish()
         return status

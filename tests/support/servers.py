@@ -97,14 +97,18 @@ class Server:
             eventually(lambda: self.metric("tokenloom_router_workers_ready") == workers)
         return self
 
-    def samples(self):
-        with urllib.request.urlopen(f"http://{self._host}:{self.http_port}/metrics", timeout=10) as reply:
+    def samples(self, api_key=""):
+        request = urllib.request.Request(
+            f"http://{self._host}:{self.http_port}/metrics", headers={"x-api-key": api_key}
+        )
+        with urllib.request.urlopen(request, timeout=10) as reply:
             families = text_string_to_metric_families(reply.read().decode())
         return [sample for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name, api_key="", **labels):
         """The sum over the series that have these labels."""
-        return sum(each.value for each in self.samples() if each.name == name and labels.items() <= each.labels.items())
+        samples = self.samples(api_key)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def idle(self):
         names = {"requests_running", "requests_waiting", "requests_queued", "kv_cache_usage_ratio"}

@@ -1,8 +1,9 @@
 """A real worker process around an engine that needs no model, so that a test can start many: run it as `tokenloom`.
 
 A token is a hash of the request's whole state and of MODEL, which stands for the weights. A step takes $STEP seconds.
-A prompt that starts with CRASH ends the process. Each subfolder of --adapter-dir is an adapter, with a `card.json` of
-the fields in which its model differs. One whose folder has a file `slow` is not described until that is gone.
+It loads for as long as the file $LOADING exists. A prompt that starts with CRASH ends the process.
+Each subfolder of --adapter-dir is an adapter, with a `card.json` of the fields in which its model differs.
+One whose folder has a file `slow` is not described until that is gone.
 """
 
 import hashlib
@@ -92,6 +93,8 @@ class _Engine:
     host = SimpleNamespace(size=0, used=0, saved=0, loaded=0)
 
     def __init__(self, options):
+        while os.path.exists(os.environ.get("LOADING", "")):
+            time.sleep(0.02)
         self.card = replace(
             CARD,
             name=options.served_model_name or options.model,

@@ -84,7 +84,7 @@ COMMAND = Command(
     "Run one worker, which holds the model. Clients reach it through a router.",
     (EngineOptions, ProcessOptions, WorkerOptions),
     _run,
-    examples=("./my-model --host 0.0.0.0",),
+    examples=("./my-model", "./my-model --host 0.0.0.0 --worker-token SECRET"),
 )
 PLAN = Command(
     "Show whether a model fits in memory, without loading its weights.",

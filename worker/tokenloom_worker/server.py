@@ -13,7 +13,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.worker import WorkerOptions
 from tokenloom.serving.endpoints import Endpoints
-from tokenloom.serving.lifecycle import READY, StopSignal, tell_supervisor
+from tokenloom.serving.lifecycle import READY, StopSignal, start_heartbeat, tell_supervisor
 from tokenloom.serving.logs import adopt_logger
 from tokenloom.serving.ports import listen_metrics
 from tokenloom.serving.tracing import start_tracer
@@ -32,15 +32,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NOTICE = 1.5  # seconds for probes to see why a broken worker is about to go
+_HAND_OVER_AFTER = 25.0  # seconds. It is within the 30 that Kubernetes gives a pod by default.
 
 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     """Returns the process's exit status."""
     require_credentials(process, worker)
     loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop(options.stream_interval)
-    metrics = WorkerMetrics(options.served_model_name or options.model)
-    tracer = start_tracer("worker", process.otlp_endpoint)
-    service, name = WorkerService(steps, metrics, tracer), worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
+    start_heartbeat()
+    model_name = options.served_model_name or options.model
+    metrics, tracer = WorkerMetrics(model_name), start_tracer("worker", process.otlp_endpoint)
+    service = WorkerService(steps, metrics, tracer, model_name)
+    name = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
     checks = [TokenCheck(name, process.worker_token)] if process.worker_token else []
     settings = server_options(max_request_bytes=-1)  # a message holds many prompts
     endpoints = Endpoints("worker", [name], process, settings, metrics.registry, checks)
@@ -53,6 +56,9 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if steps.step_seconds > options.step_timeout:
             steps.fail("a step has taken longer than --step-timeout")
         return steps.failure is not None
+
+    def busy() -> bool:
+        return bool(service.requests) and not broken()
 
     def deliver(events: Sequence[TokenEvent], load: Load) -> None:
         loop.call_soon_threadsafe(service.deliver, events, load)
@@ -85,7 +91,9 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
             service.drain()
             if service.requests:
                 log.info("draining %d requests", len(service.requests))
-            await stop.drain(lambda: service.requests and not broken(), process.drain_timeout)
+            await stop.drain(busy, _HAND_OVER_AFTER if process.drain_timeout is None else process.drain_timeout)
+            service.hand_over()
+            await stop.drain(busy)  # for those that cannot move. --step-timeout ends it if they make no progress.
         if not broken():
             return 0
         # Exiting is what makes `serve` or Kubernetes replace it.

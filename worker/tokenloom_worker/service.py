@@ -16,8 +16,8 @@ from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, NotFoundError
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.tracing import Span, Tracer
-from tokenloom.tokens import AdapterUse, Load, ModelCard, TokenEvent
-from tokenloom.transport import status_details
+from tokenloom.tokens import AdapterUse, Load, ModelCard, SlotDemand, TokenEvent, count_demand
+from tokenloom.transport import LOADING_KEY, status_details
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerServicer
 from tokenloom_worker.adapter_service import AdapterCatalog, AdapterService
@@ -35,6 +35,7 @@ class _Session:
     marks: dict[int, bool]  # changes that its router has yet to hear of
     keys: dict[int, int] = field(default_factory=dict)  # from the router's to the engine's
     choices: Counter[int] = field(default_factory=Counter)  # unfinished, by priority
+    demands: Counter[SlotDemand] = field(default_factory=Counter)  # its requests that can yield batch slots
     # Events pile up here while the router is slow to read, so that the step loop never waits for it.
     events: list[pb.Event] = field(default_factory=list)
     due: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,7 +49,7 @@ class _Open:
     session: _Session
     router_key: int
     request_id: str
-    priority: int
+    demand: SlotDemand
     span: Span
     prompt_tokens: int
     arrived: float | None  # None after the first token
@@ -59,19 +60,21 @@ class _Open:
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, steps: StepLoop, metrics: WorkerMetrics, tracer: Tracer | None = None) -> None:
+    def __init__(self, steps: StepLoop, metrics: WorkerMetrics, tracer: Tracer, model_name: str) -> None:
         self.requests: dict[int, _Open] = {}
         self._steps = steps
         self._metrics = metrics
-        self._tracer = tracer or Tracer()
+        self._tracer = tracer
+        self._model_name = model_name
         self._card: asyncio.Future[ModelCard] = asyncio.get_running_loop().create_future()
         self._prefixes: PrefixNotes | None = None
         self._adapters: AdapterService | None = None
         self._sessions: set[_Session] = set()
         self._keys = itertools.count()
         self._choices: Counter[int] = Counter()  # of all sessions
+        self._demands: Counter[SlotDemand] = Counter()
         self._load = Load()
-        self._draining = self._failed = self._closing = False
+        self._draining = self._handing_over = self._failed = self._closing = False
 
     def open(self, card: ModelCard, cache_tokens: int = 0, adapters: AdapterCatalog | None = None) -> None:
         """`cache_tokens` is the size of the prefix cache."""
@@ -82,6 +85,11 @@ class WorkerService(WorkerServicer):
     def drain(self, failed: bool = False) -> None:
         """Routers send nothing new. If it has `failed`, they also resume its requests elsewhere now."""
         self._draining, self._failed = True, failed
+        self._notify_all()
+
+    def hand_over(self) -> None:
+        """Routers move the requests that another worker can take."""
+        self._handing_over = True
         self._notify_all()
 
     def close(self) -> None:
@@ -119,6 +127,8 @@ class WorkerService(WorkerServicer):
         self._load = load
 
     async def Session(self, request_iterator: AsyncIterator[pb.Commands], context: Any) -> None:  # type: ignore[override]
+        if not self._card.done():
+            await context.send_initial_metadata([(LOADING_KEY, self._model_name.encode())])
         card = await asyncio.shield(self._card)
         if self._draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this worker is shutting down")
@@ -191,10 +201,15 @@ class WorkerService(WorkerServicer):
     def _update(self, session: _Session) -> pb.Update:
         events, session.events = session.events, []
         update = pb.Update(
-            events=events, load=wire.encode_load(self._load), draining=self._draining, failed=self._failed
+            events=events,
+            load=wire.encode_load(self._load),
+            draining=self._draining,
+            failed=self._failed,
+            hand_over=self._handing_over,
         )
         if len(self._sessions) > 1:
             update.others.update(self._choices - session.choices)
+            update.other_requests.extend(wire.encode_demands(self._demands - session.demands))
         for mark, held in session.marks.items():
             (update.marks_added if held else update.marks_dropped).append(mark)
         session.marks.clear()
@@ -217,13 +232,13 @@ class WorkerService(WorkerServicer):
             session,
             submit.key,
             submit.request_id,
-            request.priority,
+            demand := SlotDemand.of(request),
             span,
             len(request.prompt),
             time.monotonic(),
             dict.fromkeys(request.choices),
         )
-        self._count(session, request.priority, len(request.choices))
+        self._count(session, demand, 1)
         if self._prefixes and submit.marks:
             changes = self._prefixes.note(submit.marks, len(request.prompt))
             for each in self._sessions:
@@ -233,12 +248,13 @@ class WorkerService(WorkerServicer):
     def _close(self, key: int, choice: int | None, outcome: str) -> None:
         """Ends one choice or all of them. The request is counted when its last one ends."""
         request = self.requests[key]
-        before = len(request.last_token)
         if choice is None:
             request.last_token.clear()
         else:
             request.last_token.pop(choice, None)
-        self._count(request.session, request.priority, len(request.last_token) - before)
+        self._count(request.session, request.demand, -1)
+        request.demand = request.demand._replace(choices=len(request.last_token))
+        self._count(request.session, request.demand, 1)
         if request.last_token:
             return
         del self.requests[key], request.session.keys[request.router_key]
@@ -261,11 +277,9 @@ class WorkerService(WorkerServicer):
             }
             request_log.info("request ended", extra=fields)
 
-    def _count(self, session: _Session, priority: int, change: int) -> None:
-        for counts in (self._choices, session.choices):
-            counts[priority] += change
-            if not counts[priority]:
-                del counts[priority]
+    def _count(self, session: _Session, demand: SlotDemand, change: int) -> None:
+        count_demand(self._choices, self._demands, demand, change)
+        count_demand(session.choices, session.demands, demand, change)
         for other in self._sessions:
             if other is not session:
                 other.due.set()

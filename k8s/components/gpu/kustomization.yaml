@@ -6,6 +6,7 @@ configMapGenerator:
     behavior: merge
     literals:
       - TOKENLOOM_MODEL=Qwen/Qwen2.5-7B-Instruct
+      - TOKENLOOM_REVISION=a09a35458c702b33eeacc393d103063234e8bc28
       - TOKENLOOM_DEVICE=cuda
 patches:
   - path: worker.yaml

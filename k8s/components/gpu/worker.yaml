@@ -11,7 +11,7 @@ spec:
         - name: worker
           image: tokenloom-worker-cuda:0.1.0
           resources:
-            requests: {cpu: "4", memory: 24Gi}
+            requests: {cpu: "4", memory: 24Gi, ephemeral-storage: 40Gi}
             limits: {memory: 24Gi, nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

@@ -11,4 +11,10 @@ spec:
         # By default a sidecar leaves 5 seconds after SIGTERM, and cuts the streams that are still draining.
         proxy.istio.io/config: |
           holdApplicationUntilProxyStarts: true
-          terminationDrainDuration: 300s
+          proxyMetadata:
+            EXIT_ON_ZERO_ACTIVE_CONNECTIONS: "true"
+    spec:
+      containers:
+        - name: router
+          env:
+            - {name: TOKENLOOM_WORKER_TOKEN, $patch: delete} # the mesh's identities take its place

@@ -105,4 +105,4 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.pod }} cannot use its new {{ $labels.file }} files."
-            description: It goes on with the last good ones, which may expire, and could not start again.
+            description: It goes on with the last good certificates, or with the keys that it can read, and could not start again.

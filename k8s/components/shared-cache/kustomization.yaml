@@ -12,6 +12,10 @@ patches:
       spec:
         template:
           spec:
+            containers:
+              - name: worker
+                resources:
+                  requests: {ephemeral-storage: 1Gi}
             volumes:
               - name: model-cache
                 emptyDir: null

@@ -7,6 +7,8 @@ spec:
     spec:
       containers:
         - name: router
+          env:
+            - {name: TOKENLOOM_WORKER_TOKEN, $patch: delete} # certificates take its place
           volumeMounts:
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
       volumes:

@@ -118,8 +118,8 @@ class Adapters:
         card = replace(
             wire.without_text(found.model),
             max_model_len=pool.card.max_model_len - reserved,
-            max_images=min(found.model.max_images, pool.card.max_images),
-            max_image_pixels=min(found.model.max_image_pixels, pool.card.max_image_pixels),
+            max_images=pool.card.max_images,
+            max_image_pixels=pool.card.max_image_pixels,
         )
         return ServedModel(card, text, found.version, reserved)
 

@@ -38,12 +38,12 @@ class Catalog:
                     return served
             except UnavailableError:
                 poll = _RETRY_SECONDS
-            await self._fleet.wait(since, poll)
+            await self._fleet.wait(name, since, poll)
 
     async def _find(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
         fleet = self._fleet
         if name not in fleet.models:
-            if not (fleet.settled and fleet.current):
+            if not (fleet.settled and fleet.current) or name in fleet.loading():
                 return None
             if name:
                 return await self._find_unlisted(name, adapter, doubted)

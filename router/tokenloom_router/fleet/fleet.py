@@ -22,6 +22,7 @@ from tokenloom_router.text.model_text import ModelText
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 2.0
+_LOADING_POLL_SECONDS = 10.0
 
 
 class Model:
@@ -83,11 +84,20 @@ class Fleet:
     def close(self, reason: str) -> None:
         """Ends every wait for a worker."""
         self._closed = reason
-        self._changed()
+        self.changed()
 
-    async def wait(self, since: float, poll: float | None = None) -> None:
-        """For a change, or for `poll` seconds. Raises once a request has had no worker for too long."""
+    def loading(self) -> set[str]:
+        """The models that some worker is loading."""
+        return {link.loading for link in self.links.values() if link.loading is not None}
+
+    async def wait(self, model: str, since: float, poll: float | None = None) -> None:
+        """For a change, or for `poll` seconds.
+
+        Raises once a request has had no worker for too long, unless a worker is loading what may be its `model`.
+        """
         left = since + self.wait_seconds - time.monotonic()
+        if left <= 0 and any(name == model or model not in self.models for name in self.loading()):
+            left = _LOADING_POLL_SECONDS
         if self._closed or left <= 0:
             raise UnavailableError(self._closed or f"no worker for this model was ready within {self.wait_seconds:g} s")
         try:
@@ -110,14 +120,14 @@ class Fleet:
         session.join(model.pools.setdefault(fingerprint, Pool(self._options.routing, model.line.wake)))
         self._last_served[link.address] = name
         log.info("worker %s serves %s", link.address, name)
-        self._changed()
+        self.changed()
 
     def left(self, session: Session) -> None:
         if session.leave():
             model = self.models[session.card.name]
             model.pools = {fingerprint: pool for fingerprint, pool in model.pools.items() if pool.members}
             model.line.review()
-            self._changed()
+            self.changed()
 
     def lost(self, reason: str) -> None:
         self.losses[reason] += 1
@@ -141,7 +151,7 @@ class Fleet:
             for address in gone:
                 self._last_served.pop(address, None)
                 self.links.pop(address).retire()
-            self._changed()
+            self.changed()
 
     async def _settle(self) -> None:
         deadline, targets = time.monotonic() + _SETTLE_SECONDS, len(set(self._workers.worker))
@@ -150,9 +160,9 @@ class Fleet:
                 break
             await asyncio.sleep(0.01)
         self.settled = True
-        self._changed()
+        self.changed()
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
         self.current = sorted(set(self._last_served.values())) or self.current
         self.change.set()
         self.change = asyncio.Event()

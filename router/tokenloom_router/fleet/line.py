@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -87,7 +87,8 @@ class Line:
         def ranked(share: _Share, passed: int, number: int) -> tuple[tuple[float, ...], int, int, _Share]:
             """`passed` of its claims stay in line. `number` breaks ties."""
             claim = share.waiting[passed]
-            rank = claim.needs.priority, not claim.needs.resumed, share.placed / claim.tenant.weight, share.last_turn
+            needs, held = claim.needs, share.placed / claim.tenant.weight
+            rank = needs.demand.priority, not needs.resumed, held, share.last_turn
             return rank, number, passed, share
 
         shares = sorted(ranked(share, 0, number) for number, share in enumerate(self._waiting))
@@ -99,7 +100,7 @@ class Line:
             elif claim.needs.suspect_since or self._has_room():
                 passed += 1  # those that wait for certain workers must not keep the rest from the others
             else:
-                return
+                passed = _next_smaller(share.waiting, passed)  # a full worker may still owe that one a share
             if passed < len(share.waiting):
                 heapq.heappush(shares, ranked(share, passed, number))
 
@@ -118,3 +119,10 @@ class Line:
             del share.waiting[index]
         if not share.waiting:
             self._waiting.pop(share, None)
+
+
+def _next_smaller(claims: Sequence[Claim], index: int) -> int:
+    """The place of the next claim with fewer choices than the one at `index`, or the end."""
+    size = claims[index].choices
+    later = range(index + 1, len(claims)) if size > 1 else ()
+    return next((place for place in later if claims[place].choices < size), len(claims))

@@ -8,7 +8,9 @@ import grpc
 
 from tokenloom import wire
 from tokenloom.tokens import ModelCard
+from tokenloom.transport import LOADING_KEY
 from tokenloom_router.fleet.dialer import Dialer
+from tokenloom_router.fleet.quarantine import Loss
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.text.model_text import ModelText
 
@@ -19,6 +21,7 @@ _PINGS = 4  # in one timeout
 _LEAST_PATIENCE = (
     15.0  # seconds. A worker that gives up on a router that was only busy would fail over all its streams.
 )
+_LOSSES = {"drained": Loss.ORDERLY, "silent": Loss.SILENCE}
 
 
 class Owner(Protocol):
@@ -31,6 +34,8 @@ class Owner(Protocol):
 
     def lost(self, reason: str) -> None: ...
 
+    def changed(self) -> None: ...
+
 
 class _Lost(Exception):
     def __init__(self, reason: str, details: str) -> None:
@@ -39,12 +44,11 @@ class _Lost(Exception):
 
 
 class WorkerLink:
-    def __init__(
-        self, address: str, host: str, number: int, dialer: Dialer, owner: Owner, timeout: float
-    ) -> None:
+    def __init__(self, address: str, host: str, number: int, dialer: Dialer, owner: Owner, timeout: float) -> None:
         """`host` is the name that `address` came from."""
         self.address = address
         self.session: Session | None = None
+        self.loading: str | None = None  # the model's name, while the worker is there and not yet ready
         self.tried = False  # whether the first attempt has shown what is there
         self._number = number
         self._host = host
@@ -69,11 +73,12 @@ class WorkerLink:
         """Connects, and connects again, until it is retired."""
         delay, complaint = _FIRST_RETRY, ""
         while not self._retired:
+            loss = Loss.CRASH
             try:
                 # A new channel each time: the last one may lead nowhere, and certificates may have changed.
                 async with self._dialer.dial(self.address, self._host) as channel:
                     await self._converse(self._dialer.stub(channel))
-                reason, details = "closed", "it closed the session"
+                reason, details, loss = "closed", "it closed the session", Loss.ORDERLY
             except _Lost as lost:
                 reason, details = lost.reason, str(lost)
             except grpc.aio.AioRpcError as error:
@@ -82,8 +87,12 @@ class WorkerLink:
                 log.exception("the session with worker %s failed", self.address)
                 reason, details = "closed", "the session failed"
             self.tried = True
+            if self.loading is not None:
+                self.loading = None
+                self._owner.changed()
             if self.session:
-                self._end(self.session, "drained" if self._draining and reason == "closed" else reason, details)
+                reason = "drained" if self._draining and reason == "closed" else reason
+                self._end(self.session, reason, details, _LOSSES.get(reason, loss))
                 delay = _FIRST_RETRY
             elif details != complaint and delay == _LAST_RETRY:
                 # Workers come and go. One that is there and cannot be reached is a mistake in the set-up.
@@ -97,6 +106,8 @@ class WorkerLink:
         call = stub.Session()
         tasks: list[asyncio.Task[None]] = []
         try:
+            if name := (await call.initial_metadata()).get(LOADING_KEY):
+                self.loading = name.decode()
             first = await call.read()  # it comes once the model is loaded
             if first is grpc.aio.EOF:
                 return
@@ -104,6 +115,7 @@ class WorkerLink:
             text, patience = await self._owner.text_for(card), max(_LEAST_PATIENCE, 3 * self._timeout)
             session = Session(self.address, self._number, stub, first, wire.without_text(card), text, patience)
             self.session, self.tried, self._draining, self._unanswered = session, True, False, 0
+            self.loading = None
             self._owner.joined(self, session)
             self._take(session, first)
             del first, card  # they hold the tokenizer, once for every worker
@@ -143,11 +155,11 @@ class WorkerLink:
             await asyncio.sleep(self._timeout / _PINGS)
         raise _Lost("drained", "its address is no longer listed")
 
-    def _end(self, session: Session, reason: str, details: str) -> None:
+    def _end(self, session: Session, reason: str, details: str, loss: Loss) -> None:
         self.session = None
         if reason == "drained":
             log.info("worker %s has left", self.address)
         else:
             log.warning("lost worker %s: %s", self.address, details)
         self._owner.lost(reason)
-        session.end(crashed=reason != "drained")
+        session.end(loss)

@@ -14,7 +14,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tokenloom.images import PlacedImage
 from tokenloom.prefixes import MARK_LENGTHS
-from tokenloom.tokens import ModelCard
+from tokenloom.tokens import ModelCard, SlotDemand
+from tokenloom_router.fleet.sharing import is_owed_slots
 
 # What a warm worker is worth, in choices: it is taken until it is that much busier than the least busy one.
 _TOKENS_PER_CHOICE = 192
@@ -34,6 +35,9 @@ class Member:
     since: float = 0.0  # by time.monotonic
     own: Counter[int] = field(default_factory=Counter)  # this router's unfinished choices, by priority
     others: Mapping[int, int] = field(default_factory=dict)  # those of other routers
+    # The requests that may have to yield batch slots, counted: this router's, and those of other routers.
+    own_demands: Counter[SlotDemand] = field(default_factory=Counter)
+    other_demands: Counter[SlotDemand] = field(default_factory=Counter)
     suspects: int = 0
 
     @property
@@ -44,6 +48,12 @@ class Member:
         """The choices that one of this priority would not overtake."""
         return sum(count for counts in (self.own, self.others) for each, count in counts.items() if each <= priority)
 
+    def would_make_room(self, demand: SlotDemand) -> bool:
+        """Whether a request would take slots from those that fill it: as more urgent, or as its fair share."""
+        excess = self.ahead_of(demand.priority) - self.depth
+        present = self.own_demands + self.other_demands
+        return excess < 0 or is_owed_slots(demand, present, excess, self.card.max_batch_size)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Needs:
@@ -53,12 +63,13 @@ class Needs:
     images: Sequence[PlacedImage] = ()
     marks: Sequence[int] = ()
     adapter: str = ""
-    priority: int = 0
+    demand: SlotDemand = field(default_factory=SlotDemand)
     avoid: Collection[Member] = ()
     resumed: bool = False  # its client is in mid-answer, so it does not wait for room
-    # For a request that may be what kills workers: since when. It shares no worker with another such request, and
-    # does not get the last one that has lived through that time.
+    # For a request that may be what kills workers: when it last lost one. Such requests always leave one worker free
+    # of them, unless the only worker has started since.
     suspect_since: float | None = None
+    isolated: bool = False  # it shares no worker with another suspect, so that the next crash shows which is to blame
 
 
 class _Standing(NamedTuple):
@@ -75,7 +86,8 @@ K = TypeVar("K")
 class Pool(Generic[M]):
     def __init__(self, policy: str = "cache-aware", on_room: Callable[[], None] = lambda: None) -> None:
         self.members: list[M] = []  # by number
-        self.card: ModelCard  # with the limits that all members meet
+        self.card: ModelCard  # with the largest limits among the members
+        self._least: ModelCard  # with the limits that all members meet
         self.choices = self.capacity = 0
         self._policy = policy
         self._on_room = on_room
@@ -83,7 +95,7 @@ class Pool(Generic[M]):
         self._by_bit: dict[int, M] = {}
         self._by_number: list[int] = []  # bits
         self._by_address: list[int] = []  # the same, in an order that all routers have
-        self._all = self._open = self._suspected = self._serving_adapters = 0
+        self._all = self._open = self._suspected = self._yielding = self._serving_adapters = 0
         self._by_load: dict[float, int] = {}
         self._loads: list[float] = []  # its keys, sorted
         self._by_least_urgent: dict[int, int] = {}
@@ -132,8 +144,8 @@ class Pool(Generic[M]):
 
     def choose(self, needs: Needs) -> tuple[M, str] | None:
         """A member and the reason for it, or None if the request has to wait."""
-        suitable = self._suitable(needs) & ~(0 if needs.suspect_since is None else self._suspected)
-        able = suitable & self._open or (suitable if needs.resumed else self._overtaken(suitable, needs.priority))
+        suitable = self._suitable(needs) & ~self._kept_from(needs)
+        able = suitable & self._open or (suitable if needs.resumed else self._making_room(suitable, needs.demand))
         if not able:
             return None
         if self._policy == "round-robin":
@@ -167,18 +179,26 @@ class Pool(Generic[M]):
             needs.suspect_since and len(self.members) == 1 and self.members[0].since < needs.suspect_since
         ):
             return 0
-        if not _fits(self.card, needs):
+        if not _fits(self._least, needs):
             suitable &= sum(bit for bit, member in self._by_bit.items() if _fits(member.card, needs))
         for member in needs.avoid:
             if standing := self._standings.get(member):
                 suitable &= ~standing.bit
         return suitable
 
-    def _overtaken(self, among: int, priority: int) -> int:
-        """Those that would have room if it were not for less urgent choices."""
-        among &= sum(bits for least_urgent, bits in self._by_least_urgent.items() if least_urgent > priority)
+    def _kept_from(self, needs: Needs) -> int:
+        """Those that a suspect has to keep off for now."""
+        if needs.suspect_since is None:
+            return 0
+        clean = self._all & ~self._suspected
+        last = clean if clean.bit_count() == 1 and len(self.members) > 1 else 0
+        return last | (self._suspected if needs.isolated else 0)
+
+    def _making_room(self, among: int, demand: SlotDemand) -> int:
+        less_urgent = sum(bits for priority, bits in self._by_least_urgent.items() if priority > demand.priority)
+        among &= less_urgent | self._yielding
         members = self._by_bit.items() if among else ()
-        return sum(bit for bit, member in members if bit & among and member.ahead_of(priority) < member.depth)
+        return sum(bit for bit, member in members if bit & among and member.would_make_room(demand))
 
     def _least_loaded(self, among: int, below: float) -> tuple[float, int]:
         for load in self._loads:
@@ -205,6 +225,7 @@ class Pool(Generic[M]):
         # One place is always left for this router, so that busier ones cannot shut it out.
         self._open |= bit * (choices < member.depth or not member.own)
         self._suspected |= bit * bool(member.suspects)
+        self._yielding |= bit * bool(member.own_demands or member.other_demands)
         if load not in self._by_load:
             bisect.insort(self._loads, load)
         _note(self._by_load, bit, (load,), ())
@@ -215,6 +236,7 @@ class Pool(Generic[M]):
         self.choices -= choices
         self._open &= ~bit
         self._suspected &= ~bit
+        self._yielding &= ~bit
         _note(self._by_load, bit, (), (load,))
         _note(self._by_least_urgent, bit, (), (least_urgent,))
         if load not in self._by_load:
@@ -228,12 +250,16 @@ class Pool(Generic[M]):
         cards = [member.card for member in self.members]
         self.capacity = sum(card.max_batch_size for card in cards)
         if cards:
-            self.card = replace(
-                cards[0],
-                max_model_len=min(card.max_model_len for card in cards),
-                max_images=min(card.max_images for card in cards),
-                max_image_pixels=min(card.max_image_pixels for card in cards),
-            )
+            self.card, self._least = _with_limits(max, cards), _with_limits(min, cards)
+
+
+def _with_limits(pick: Callable[[Iterable[int]], int], cards: Sequence[ModelCard]) -> ModelCard:
+    return replace(
+        cards[0],
+        max_model_len=pick(card.max_model_len for card in cards),
+        max_images=pick(card.max_images for card in cards),
+        max_image_pixels=pick(card.max_image_pixels for card in cards),
+    )
 
 
 def _fits(card: ModelCard, needs: Needs) -> bool:

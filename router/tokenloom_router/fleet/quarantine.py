@@ -1,5 +1,6 @@
 """Requests that may be what kills their workers. They are remembered, since clients and meshes send them again."""
 
+import enum
 import hashlib
 import time
 from array import array
@@ -8,21 +9,35 @@ from dataclasses import dataclass, replace
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.tokens import TokenRequest
 
-SUSPECT_CRASHES = 2  # one crash says nothing: every request on a worker has it
 MAX_CRASHES = 3
+MAX_SILENCES = 10
 _SECONDS = 600
 _MOST = 1024
 
 
+class Loss(enum.Enum):
+    """How a request lost its worker."""
+
+    ORDERLY = enum.auto()  # the worker left or ended the session, or never had the request
+    SILENCE = enum.auto()  # it was paused, frozen or cut off
+    CRASH = enum.auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Crashes:
-    """In a row, with next to no tokens between them."""
+    """The workers that a request has lost in a row, with next to no tokens between them."""
 
     count: int = 0
-    since: float = 0.0  # by time.monotonic
+    silences: int = 0  # these never ban a request, since a pause of the machine looks the same
+    latest: float = 0.0  # by time.monotonic
+    suspect: bool = False  # whether it may be the cause
 
-    def one_more(self) -> "Crashes":
-        return Crashes(self.count + 1, self.since or time.monotonic())
+    def after(self, loss: Loss, started: bool) -> "Crashes":
+        """One crash says little against a stream that was running, since every stream on a worker has it."""
+        if loss is Loss.ORDERLY:
+            return self
+        count, silences = self.count + (loss is Loss.CRASH), self.silences + (loss is Loss.SILENCE)
+        return Crashes(count, silences, time.monotonic(), count + silences > 1 or (count > 0 and not started))
 
 
 class Quarantine:
@@ -31,7 +46,7 @@ class Quarantine:
 
     def note(self, fingerprint: str, request: TokenRequest, crashes: Crashes) -> None:
         self._known.pop(digest := _digest(fingerprint, request), None)
-        if crashes.count >= SUSPECT_CRASHES:
+        if crashes.count and crashes.suspect:
             self._known[digest] = time.monotonic() + _SECONDS, crashes
 
     def recall(self, fingerprint: str, request: TokenRequest) -> Crashes:

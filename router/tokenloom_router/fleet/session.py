@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -11,9 +12,10 @@ import grpc
 
 from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError
-from tokenloom.tokens import Load, ModelCard, TokenEvent, TokenRequest
+from tokenloom.tokens import Load, ModelCard, SlotDemand, TokenEvent, TokenRequest, count_demand
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.pool import Member, Needs, Pool
+from tokenloom_router.fleet.quarantine import Loss
 from tokenloom_router.text.model_text import ModelText
 
 T = TypeVar("T")
@@ -24,8 +26,10 @@ class Listener(Protocol):
 
     def on_event(self, event: TokenEvent) -> None: ...
 
-    def on_lost(self, crashed: bool) -> None:
-        """`crashed` if the worker had the request, and did not leave in good order."""
+    def on_lost(self, loss: Loss) -> None: ...
+
+    def on_hand_over(self) -> None:
+        """The worker wants to leave. It goes on with the request unless that is aborted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,7 @@ class Submission:
 class _Open:
     listener: Listener
     choices: set[int]  # unfinished
-    priority: int
+    demand: SlotDemand
     suspect: bool
 
 
@@ -95,9 +99,10 @@ class Session(Member):
             self._outbox.submit.append(message)
             self._due.set()
         suspect = needs.suspect_since is not None
-        self._open[key] = _Open(listener, set(request.choices), request.priority, suspect)
+        self._open[key] = _Open(listener, set(request.choices), needs.demand, suspect)
         self.suspects += suspect
-        self._count(request.priority, len(request.choices))
+        self._count(needs.demand, 1)
+        self._refresh()
         return key
 
     def abort(self, key: int, choice: int | None = None) -> None:
@@ -142,8 +147,9 @@ class Session(Member):
         for message in update.events:
             self._dispatch(wire.decode_event(message))
         self.load = wire.decode_load(update.load)
-        if (others := dict(update.others)) != self.others:
-            self.others = others
+        others, demands = dict(update.others), wire.decode_demands(update.other_requests)
+        if (others, demands) != (self.others, dict(self.other_demands)):
+            self.others, self.other_demands = others, Counter(demands)
             self._refresh()
         if self._pool and (update.marks_added or update.marks_dropped):
             self._marks.update(update.marks_added)
@@ -155,11 +161,14 @@ class Session(Member):
                 self._pool.note_adapters(self, after - before, before - after)
             self.adapters = pb.AdapterNames()
             self.adapters.CopyFrom(update.adapters)  # a reference would keep the whole update alive
+        if update.hand_over:
+            for request in list(self._open.values()):
+                request.listener.on_hand_over()
 
-    def end(self, crashed: bool) -> None:
+    def end(self, loss: Loss) -> None:
         orphans, self._open = self._open, {}
         for key, request in orphans.items():
-            request.listener.on_lost(crashed and key not in self._held)
+            request.listener.on_lost(Loss.ORDERLY if key in self._held else loss)
 
     def _dispatch(self, event: TokenEvent) -> None:
         request = self._open.get(event.key)
@@ -184,14 +193,14 @@ class Session(Member):
         if not request.choices:
             del self._open[key]
             self.suspects -= request.suspect
-        self._count(request.priority, -len(ended))
+        self._count(request.demand, -1)
+        request.demand = request.demand._replace(choices=len(request.choices))
+        self._count(request.demand, 1)
+        self._refresh()
         return bool(ended)
 
-    def _count(self, priority: int, change: int) -> None:
-        self.own[priority] += change
-        if not self.own[priority]:
-            del self.own[priority]
-        self._refresh()
+    def _count(self, demand: SlotDemand, change: int) -> None:
+        count_demand(self.own, self.own_demands, demand, change)
 
     def _refresh(self) -> None:
         if self._pool:

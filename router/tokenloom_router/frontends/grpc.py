@@ -60,20 +60,20 @@ class InferenceService(InferenceServicer):
 
 def _model(workers: Sequence[Session], adapters: Sequence[str], queued: int) -> pb.Model:
     cards, text = [worker.card for worker in workers], workers[0].text
-    card, rule, max_images = cards[0], cards[0].image_rule, min(each.max_images for each in cards)
+    card, rule, max_images = cards[0], cards[0].image_rule, max(each.max_images for each in cards)
     return pb.Model(
         name=card.name,
         fingerprint=card.fingerprint,
         dtype=card.dtype,
         quantization=card.quantization,
         kv_cache_dtype=card.kv_cache_dtype,
-        max_model_len=min(each.max_model_len for each in cards),
+        max_model_len=max(each.max_model_len for each in cards),
         vocab_size=card.vocab_size,
         has_tokenizer=text.tokenizer is not None,
         has_chat_template=text.can_chat,
         reproducible=all(each.reproducible and each.kernels == card.kernels for each in cards),
         max_images=max_images,
-        max_image_pixels=min(each.max_image_pixels for each in cards),
+        max_image_pixels=max(each.max_image_pixels for each in cards),
         max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and max_images else 0,
         adapters=adapters,
         queued=queued,

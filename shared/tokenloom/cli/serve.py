@@ -15,6 +15,9 @@ from tokenloom.numa import deal_workers
 from tokenloom.serving.logs import configure_logging
 from tokenloom.transport import LOOPBACK
 
+# Seconds after which a frozen child is replaced. A worker's streams wait for the next one, but a router's are lost.
+_WORKER_PATIENCE, _ROUTER_PATIENCE = 10.0, 60.0
+
 
 @dataclass(frozen=True)
 class ServeOptions:
@@ -33,8 +36,9 @@ def _serve(engine: EngineOptions, serve: ServeOptions, process: ProcessOptions, 
     private = replace(process, host=LOOPBACK, tls_cert=None, tls_key=None, tls_client_ca=None, health_port=None)
     nodes = deal_workers(serve.workers) if serve.pin_workers else [None] * serve.workers
     own = [WorkerOptions(port, 0, serve.workers, node) for port, node in zip(ports, nodes, strict=True)]
-    workers = [Child("worker", engine, private, each) for each in own]
-    supervise(Child("router", process, router, fleet), workers)
+    patience = max(_WORKER_PATIENCE, 3 * router.worker_timeout)
+    workers = [Child("worker", engine, private, each, patience=patience) for each in own]
+    supervise(Child("router", process, router, fleet, patience=max(_ROUTER_PATIENCE, patience)), workers)
 
 
 def free_ports(count: int) -> list[int]:
@@ -43,7 +47,7 @@ def free_ports(count: int) -> list[int]:
 
 
 COMMAND = Command(
-    "Serve a model on this machine: run a router and its workers, and restart a worker that dies.",
+    "Serve a model on this machine: run a router and its workers, and restart one that dies or freezes.",
     (EngineOptions, ServeOptions, ProcessOptions, RouterOptions),
     _serve,
     examples=("", "HuggingFaceTB/SmolLM2-360M-Instruct --quantize int8", "./my-model --host 0.0.0.0 --workers 2"),

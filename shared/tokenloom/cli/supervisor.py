@@ -12,17 +12,21 @@ from collections.abc import Sequence
 
 from tokenloom.config.flags import options_of, secret_variables, to_arguments
 from tokenloom.errors import StartupError
-from tokenloom.serving.lifecycle import READY, SUPERVISOR_VARIABLE, describe_exit
+from tokenloom.serving.lifecycle import ALIVE, HEARTBEAT_SECONDS, READY, SUPERVISOR_VARIABLE, describe_exit
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILED_RESTARTS = 5  # in a row, without the child becoming ready
 _KILL_AFTER = 5.0  # seconds after SIGINT
+_STARTING_PATIENCE = 300.0  # seconds. Imports and loading can hold up a child's event loop for long.
 
 
 class Child:
-    def __init__(self, command: str, *options: object) -> None:
+    def __init__(self, command: str, *options: object, patience: float) -> None:
+        """One that is ready, and then gives no heartbeat for `patience` seconds, is killed."""
         self.command = command
+        self._patience = patience
+        self._silence = 0.0
         self._arguments = to_arguments(*options)
         # An option that is unset here has no flag, so the child would take it from the variable that was meant for us.
         decided = {option.variable for group in options for option in options_of(type(group))}
@@ -71,10 +75,26 @@ class Child:
         if self._stopping:
             self.stop(signal.SIGKILL)
         reader, writer = await asyncio.open_unix_connection(sock=ours)
-        with contextlib.closing(writer):
+        watchdog = asyncio.create_task(self._kill_if_frozen(self._process))
+        try:
             async for line in reader:
-                self._lines.append(line.decode().strip())
+                self._silence = 0
+                if (said := line.decode().strip()) != ALIVE:
+                    self._lines.append(said)
             return await self._process.wait()
+        finally:
+            watchdog.cancel()
+            writer.close()
+
+    async def _kill_if_frozen(self, process: asyncio.subprocess.Process) -> None:
+        """Counts ticks and not seconds, so that a pause of the whole machine is not blamed on the child."""
+        self._silence = 0
+        while self._silence < (self._patience if READY in self._lines else max(self._patience, _STARTING_PATIENCE)):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silence += HEARTBEAT_SECONDS
+        self._lines.append(f"the {self.command} was frozen for {self._silence:g} s")
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
 
 
 def supervise(router: Child, workers: Sequence[Child]) -> None:

@@ -164,7 +164,9 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
             if isinstance(opt.default, tuple):
                 raw = [part.strip() for part in raw.split(",")]
         parse = _switch if isinstance(opt.default, bool) else opt.parse
-        parsed = tuple(_parse(parse, str(text), source, opt.secret) for text in (raw if isinstance(raw, list) else [raw]))
+        parsed = tuple(
+            _parse(parse, str(text), source, opt.secret) for text in (raw if isinstance(raw, list) else [raw])
+        )
         values[opt.name] = parsed if isinstance(opt.default, tuple) else parsed[0]
     return group(**values)
 

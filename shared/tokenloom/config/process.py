@@ -23,7 +23,13 @@ class ProcessOptions:
         integer(1, 65535),
         "PORT",
     )
-    drain_timeout: float = option(25.0, "How long running requests may go on after SIGTERM.", seconds, "SECONDS")
+    drain_timeout: float | None = option(
+        None,
+        "This long after SIGTERM a router ends its streams, and a worker hands over those that can move. "
+        "Unset: a router lets them finish, and a worker hands over after 25 s.",
+        seconds,
+        "SECONDS",
+    )
     log_level: str = option(
         "info",
         "One of debug, info, warning, error.",
@@ -38,12 +44,19 @@ class ProcessOptions:
         None, "Send traces to this OTLP/gRPC collector. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, or none.", _url, "URL"
     )
     tls_cert: str | None = option(
-        None, "Serve requests over TLS, with this PEM certificate chain.", file_path, "FILE", protects=True, heading="security"
+        None,
+        "Serve requests over TLS, with this PEM certificate chain.",
+        file_path,
+        "FILE",
+        protects=True,
+        heading="security",
     )
     tls_key: str | None = option(
         None, "The private key of --tls-cert. Both are read again when they change.", file_path, "FILE", protects=True
     )
-    tls_client_ca: str | None = option(None, "Require client certificates from these authorities.", file_path, "FILE", protects=True)
+    tls_client_ca: str | None = option(
+        None, "Require client certificates from these authorities.", file_path, "FILE", protects=True
+    )
     worker_token: tuple[str, ...] = option(
         (),
         "A secret that routers show to workers. A router sends the first, and a worker takes any.",

@@ -3,7 +3,17 @@
 import re
 from dataclasses import dataclass
 
-from tokenloom.config.flags import address, bearer_token, file_path, integer, one_of, option, period, port_number, seconds
+from tokenloom.config.flags import (
+    address,
+    bearer_token,
+    file_path,
+    integer,
+    one_of,
+    option,
+    period,
+    port_number,
+    seconds,
+)
 from tokenloom.sizes import parse_size
 
 
@@ -23,7 +33,7 @@ class RouterOptions:
     )
     drain_delay: float | None = option(
         None,
-        "After SIGTERM, take new requests for this long, then close the port. Unset: keep it open, and refuse them.",
+        "After SIGTERM, take new requests for this long, then close the port. Unset: 5; on loopback, refuse them.",
         seconds,
         "SECONDS",
     )
@@ -40,7 +50,9 @@ class RouterOptions:
     max_queued_images: int | None = option(
         None, "Most bytes of image files in all requests in progress. Unset: 512MiB.", parse_size, "SIZE"
     )
-    worker_wait: float = option(30.0, "How long a request waits when no worker is ready.", seconds, "SECONDS")
+    worker_wait: float = option(
+        30.0, "How long a request waits when no worker is ready or loading.", seconds, "SECONDS"
+    )
     max_stream_backlog: int = option(
         65536,
         "End a stream whose reader is this many tokens behind. Each alternative in logprobs counts as one.",
@@ -85,7 +97,12 @@ class FleetOptions:
     worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
     dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
     worker_tls_ca: str | None = option(
-        None, "Reach workers over TLS, and trust these authorities.", file_path, "FILE", protects=True, heading="security"
+        None,
+        "Reach workers over TLS, and trust these authorities.",
+        file_path,
+        "FILE",
+        protects=True,
+        heading="security",
     )
     worker_tls_cert: str | None = option(None, "A certificate chain to show to workers.", file_path, "FILE")
     worker_tls_key: str | None = option(None, "The private key of --worker-tls-cert.", file_path, "FILE")

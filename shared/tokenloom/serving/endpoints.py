@@ -20,7 +20,13 @@ class Endpoints:
     """Add the services to `server`, then `open`."""
 
     def __init__(
-        self, role: str, services: list[str], process: ProcessOptions, options: GrpcOptions, registry: CollectorRegistry, interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        self,
+        role: str,
+        services: list[str],
+        process: ProcessOptions,
+        options: GrpcOptions,
+        registry: CollectorRegistry,
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     ) -> None:
         self.server = grpc.aio.server(options=options, interceptors=interceptors)
         self.health = Health(self.server, *services)

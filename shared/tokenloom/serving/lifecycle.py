@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Callable
 
 from tokenloom.errors import StartupError, TokenloomError
 
-# Set by a parent: a socket on which the child writes READY or its start-up error, and which closes if the parent dies.
+# Set by a parent: a socket on which the child writes ALIVE, READY or its start-up error. It closes if the parent dies.
 SUPERVISOR_VARIABLE = "TOKENLOOM_SUPERVISOR_FD"
 READY = "ready"
+ALIVE = "alive"
+HEARTBEAT_SECONDS = 1.0
 
 
 def tell_supervisor(line: str) -> bool:
@@ -20,6 +23,18 @@ def tell_supervisor(line: str) -> bool:
         os.write(int(os.environ[SUPERVISOR_VARIABLE]), f"{line}\n".encode())
         return True
     return False
+
+
+def start_heartbeat() -> None:
+    """Tells the supervisor again and again that this event loop runs."""
+
+    def beat() -> None:
+        tell_supervisor(ALIVE)
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, beat)
+
+    if socket := os.environ.get(SUPERVISOR_VARIABLE):
+        os.set_blocking(int(socket), False)  # a supervisor that is suspended reads nothing
+        beat()
 
 
 def report_error(error: TokenloomError) -> int:
@@ -57,7 +72,7 @@ class StopSignal:
     async def wait(self) -> None:
         await self._asked.wait()
 
-    async def drain(self, busy: Callable[[], object], seconds: float) -> None:
+    async def drain(self, busy: Callable[[], object], seconds: float = math.inf) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         while busy() and not self._urgent and loop.time() < deadline:  # noqa: ASYNC110

@@ -46,7 +46,9 @@ class Watched(Generic[T]):
                 if self._salvage:
                     self.value = await asyncio.to_thread(self._salvage, self.value)
                 self.failing = True
-                log.error("%s; only %s is in use", error, "what can be read" if self._salvage else "the last good version")
+                log.error(
+                    "%s; only %s is in use", error, "what can be read" if self._salvage else "the last good version"
+                )
 
     def _contents(self) -> list[bytes] | str:
         try:

@@ -18,7 +18,9 @@ Route = tuple[str, Callable[[Exchange], Awaitable[None]]]  # a method and its ha
 
 
 class App:
-    def __init__(self, api: Mapping[str, Route], metrics: RouterMetrics, keys: ApiKeys, origins: Origins, needs_tls: bool) -> None:
+    def __init__(
+        self, api: Mapping[str, Route], metrics: RouterMetrics, keys: ApiKeys, origins: Origins, needs_tls: bool
+    ) -> None:
         """`api` is by path. One that ends in a slash takes all that starts with it."""
         self.ready = False  # what /health says
         self.draining = False  # each response then asks its client to reconnect
@@ -88,7 +90,9 @@ class App:
 
     async def _metrics(self, exchange: Exchange) -> None:
         registry = self._router_metrics.seen_by(self._keys.find(exchange.caller.api_key))
-        body, headers = await asyncio.get_running_loop().run_in_executor(self._scrapes, self._scrape, exchange, registry)
+        body, headers = await asyncio.get_running_loop().run_in_executor(
+            self._scrapes, self._scrape, exchange, registry
+        )
         await exchange.respond(200, body, headers)
 
     def _scrape(self, exchange: Exchange, registry: CollectorRegistry) -> tuple[bytes, Headers]:

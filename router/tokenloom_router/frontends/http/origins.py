@@ -41,9 +41,10 @@ class Origins:
         if origin.lower().startswith(("http:", "https:", "null")) and not self._allows(origin):
             raise HttpError(403, f"the origin {quote(origin)} may not call this server; add it to --allowed-origins")
         if self._is_rebound(exchange):
-            host = exchange.headers["host"]
+            own = quote(f"http://{exchange.headers['host']}")
             raise HttpError(
-                403, f"this server is on loopback; call it as localhost, or add {quote('http://' + host)} to --allowed-origins"
+                403,
+                f"call this server as localhost, or add {own} to --allowed-origins",
             )
 
     async def preflight(self, exchange: Exchange) -> None:
