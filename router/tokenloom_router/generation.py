@@ -23,6 +23,7 @@ from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import MAX_CRASHES, MAX_SILENCES, Loss, Quarantine
 from tokenloom_router.fleet.session import Session
+from tokenloom_router.grammars import AnswerCheck
 from tokenloom_router.key_limits import KeyLimits
 from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
@@ -44,6 +45,7 @@ class Prepared:
     calls: CallRules | None = None  # if the model may call tools
     constraint: str = ""  # the field that the grammar comes from
     open_ended: bool = False  # the client set no max_tokens, so it may start on a worker with a shorter context
+    check: AnswerCheck | None = None  # for what the grammar cannot enforce
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Generation:
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
         await self._take_turn()
-        return self._news()
+        return await self._news()
 
     async def whole(self, grown: Callable[[], None] = lambda: None) -> Delta:
         """In place of `next_delta`: all of the answer, once it has ended. `grown` is called as tokens arrive."""
@@ -98,7 +100,7 @@ class Generation:
             await self._take_turn()
             grown()
             if not self._unfinished:
-                return self._news()
+                return await self._news()
 
     async def _take_turn(self) -> None:
         self._reading = True
@@ -115,10 +117,13 @@ class Generation:
         if self.placement.pending:
             self._clock.start()
 
-    def _news(self) -> Delta:
+    async def _news(self) -> Delta:
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
         news = [choice.take_news() for choice in self.choices if choice.has_news]
-        return Delta(news, scores, None if self._unfinished else self.usage)
+        delta = Delta(news, scores, None if self._unfinished else self.usage)
+        if self.prepared.check:
+            await self.prepared.check.see(news)
+        return delta
 
     @property
     def seed(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from tokenloom.config.flags import integer, one_of
 from tokenloom.errors import StartupError, UnauthenticatedError
 from tokenloom.serving.watched import Watched
+from tokenloom.text_files import decode_text
 from tokenloom.tls import read_file
 
 
@@ -73,7 +74,7 @@ class ApiKeys:
 def _read_keys(path: str) -> dict[str, Tenant]:
     """No error quotes the file, since any word of it may be a key."""
     try:
-        keys, problems = _parse(read_file(path).decode("utf-8-sig"), {})
+        keys, problems = _parse(decode_text(read_file(path)), {})
     except UnicodeError:
         raise StartupError(f"{path} is not UTF-8 text") from None
     if problems:
@@ -84,7 +85,7 @@ def _read_keys(path: str) -> dict[str, Tenant]:
 def _salvage(path: str, before: Mapping[str, Tenant]) -> dict[str, Tenant]:
     """After a faulty edit, a key works only if the file still lists it."""
     try:
-        return _parse(read_file(path).decode("utf-8-sig", errors="replace"), before)[0]
+        return _parse(decode_text(read_file(path), errors="replace"), before)[0]
     except StartupError:
         return {}
 

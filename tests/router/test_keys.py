@@ -41,7 +41,7 @@ def test_a_key_file_may_have_comments_hashes_settings_and_the_habits_of_windows(
         ("secret weight=0", "weight: expected a whole number from 1"),
         ("secret name=a\nsecret name=b", "line 2: an earlier line has the same key"),
         ("secret name=a\nother name=a weight=2", "line 2: an earlier line has the same name"),
-        ("secret".encode("utf-16"), "is not UTF-8"),
+        ("secrét".encode("cp1252"), "is not UTF-8"),
     ],
 )
 def test_a_bad_key_file_is_refused_by_line_without_showing_a_key(tmp_path, content, message):
