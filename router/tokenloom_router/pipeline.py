@@ -79,12 +79,18 @@ class Pipeline:
             tenant = record.tenant = self._keys.tenant_of(caller.api_key)
             validate.check_request(request)
             record.model, image_bytes = self._catalog.guess(request.model), validate.image_bytes(request.messages)
-            with self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority):
+            limits = self._around.limits
+            with (
+                limits.admit(tenant, request.n),
+                self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority),
+            ):
                 origin = Origin(
                     record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
                 )
                 prepare = partial(self._prepare, request, record)
                 prepared = await prepare(())
+                limits.check_tokens(tenant)  # again, since a burst was admitted before any of it had paid
+                limits.spend(tenant, len(prepared.request.prompt))
                 with ReaderClock(self._options.reader_timeout) as clock:
                     record.generation = Generation(origin, prepared, prepare, self._around, clock)
                     with contextlib.closing(record.generation):
@@ -198,6 +204,7 @@ class Pipeline:
             self._metrics.of(record.model),
             calls,
             constraint.field if constraint else "",
+            open_ended=not request.max_tokens,
         )
 
     def _salt(self, tenant: Tenant, given: str) -> str:

@@ -134,6 +134,21 @@ async def test_a_large_request_that_came_through_another_router_keeps_none_from_
 
 
 @in_loop
+async def test_prompts_and_answers_count_against_a_keys_limits_and_no_other_keys(tmp_path):
+    router = keyed(tmp_path, "small tokens_per_minute=100 max_choices=2\nother")
+    worker = router.join(0)
+    first = await router.ask("small", prompt_token_ids=[20] * 60)
+    with pytest.raises(ResourceExhaustedError, match="1 of its 2 choices"):
+        await (await router.ask("small", n=2))
+    await generate(worker, *sent(worker), 50)
+    assert (await first).usage.completion_tokens == 50
+    with pytest.raises(ResourceExhaustedError, match="100 tokens per minute"):
+        await (await router.ask("small"))
+    await router.ask("other")
+    assert len(sent(worker)) == 1
+
+
+@in_loop
 async def test_a_worker_with_a_short_context_gets_what_fits_it_and_lowers_no_limit():
     router = Router(routing="least-loaded")
     short, long = router.join(0, max_model_len=512), router.join(1, max_model_len=8192)
@@ -142,6 +157,20 @@ async def test_a_worker_with_a_short_context_gets_what_fits_it_and_lowers_no_lim
     assert [[len(each.prompt) for each in sent(worker)] for worker in (short, long)] == [[462], [4000, 463]]
     with pytest.raises(InvalidArgumentError, match="8192"):
         await (await router.ask(prompt_token_ids=[20] * 8192))
+
+
+@in_loop
+async def test_an_answer_of_open_length_moves_on_when_it_outgrows_a_short_context():
+    router = Router(routing="least-loaded")
+    short, long = router.join(0, max_model_len=512), router.join(1, max_model_len=1000)
+    answer = await router.ask(max_tokens=None)
+    [first] = sent(short)
+    assert first.sampling.max_tokens == 511
+    await generate(short, first, 511)
+    await generate(long, *sent(long), 1000)
+    [choice] = (await answer).choices
+    assert choice.token_ids == [10 + position % 200 for position in range(999)]
+    assert choice.finish_reason == FinishReason.LENGTH
 
 
 @in_loop

@@ -135,7 +135,7 @@ class Fleet:
     async def _follow(self, target: str, tasks: asyncio.TaskGroup) -> None:
         async for addresses in follow_name(target, self._workers.dns_interval):
             if addresses is None:  # the resolver may be at fault, so workers that answer stay
-                addresses = [address for address in self._listed.get(target, ()) if self.links[address].session]
+                addresses = [address for address in self._listed.get(target, ()) if self.links[address].answers]
             if addresses != self._listed.get(target):
                 self._list(target, addresses, tasks)
 

@@ -58,6 +58,10 @@ class WorkerLink:
         self._draining = self._retired = False
         self._unanswered = 0  # pings
 
+    @property
+    def answers(self) -> bool:
+        return self.session is not None or self.loading is not None
+
     def start(self, tasks: asyncio.TaskGroup) -> None:
         self._task = tasks.create_task(self._run())
 

@@ -49,7 +49,7 @@ class OpenAiRoutes:
         shared = {"object": "model", "created": self._started, "owned_by": "tokenloom"}
         versions = await self._pipeline.list_models(exchange.caller)
         for workers, _ in versions:
-            name, context = workers[0].card.name, min(each.card.max_model_len for each in workers)
+            name, context = workers[0].card.name, max(each.card.max_model_len for each in workers)
             entries.setdefault(name, {"id": name, **shared, "root": name, "parent": None, "max_model_len": context})
         for workers, adapters in versions:
             for name in adapters:
