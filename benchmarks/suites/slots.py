@@ -5,8 +5,8 @@ import math
 import random
 
 from tokenloom.tokens import Sampling, TokenRequest
-from tokenloom_worker.scheduling.plan import SliceResult
-from tokenloom_worker.scheduling.scheduler import Limits, Scheduler
+from tokenloom_worker.scheduling.plan import Limits, SliceResult
+from tokenloom_worker.scheduling.scheduler import Scheduler
 
 _REQUESTS, _IN_FLIGHT = 96, 32
 
@@ -25,7 +25,7 @@ def unused_share(block_size: int, seed: int = 0) -> float:
             scheduler.add(sent := sent + 1, TokenRequest(prompt, Sampling(max_tokens=length(100, 400))))
         plan = scheduler.plan()
         assert plan
-        allocated += (scheduler.pool.size - scheduler.pool.available) * block_size
+        allocated += (scheduler.cache.pool.size - scheduler.cache.pool.available) * block_size
         used += sum(piece.start + piece.length for piece in plan.slices)
         events = scheduler.commit(plan, [SliceResult([0] * bool(piece.draw)) for piece in plan.slices])
         finished += sum(event.finish_reason is not None for event in events)

@@ -6,6 +6,7 @@ import random
 import re
 import statistics
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class ProfileOptions:
 def _plan(runner: Runner, shape: Shape) -> StepPlan:
     limits, vocabulary = runner.stage.limits, runner.stage.decoder.spec.vocab_size
     end = shape.cached + shape.tokens
-    each = -(-end // limits.block_size)
+    groups, length = len(limits.groups), -(-end // limits.block_size)
+    each = groups * length
     for needed, most, flag in (
         (shape.sequences, limits.max_batch_size, "--max-batch-size"),
         (shape.sequences * shape.tokens, limits.max_batch_tokens, "--max-batch-tokens"),
@@ -55,12 +57,13 @@ def _plan(runner: Runner, shape: Shape) -> StepPlan:
     ):
         if needed > most:
             raise StartupError(f"{shape} needs a larger {flag}")
-    for cache in runner.stage.caches.values():  # untouched memory is one page of zeros, which is always in the cache
+    for cache in runner.stage.cache_tensors:  # untouched memory is one page of zeros, which is always in the cache
         for stored in cache.by_block:
             stored[: shape.sequences * each].fill_(1)
     draw, tokens = Draw(Sampling(max_tokens=1, temperature=0), 0, end, end), range(vocabulary)
     blocks = [range(index, each * shape.sequences, shape.sequences) for index in range(shape.sequences)]
-    return StepPlan(0, [Slice(shape.cached, random.choices(tokens, k=shape.tokens), [*own], draw) for own in blocks])
+    tables = [[array("i", own[group::groups]) for group in range(groups)] for own in blocks]
+    return StepPlan(0, [Slice(shape.cached, random.choices(tokens, k=shape.tokens), own, draw) for own in tables])
 
 
 def _profile(runner: Runner, ops: CpuOps, shape: Shape, options: ProfileOptions) -> None:

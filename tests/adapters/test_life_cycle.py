@@ -1,6 +1,7 @@
 """Adapters that come, change and break while an engine serves."""
 
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -151,7 +152,7 @@ def test_the_plan_has_what_a_worker_sets_aside(serving, base, saved):
 def test_learned_tokens_are_shared_and_pinned_until_a_request_needs_their_blocks(serving, name, tmp_path):
     (tmp_path / "all/alias").symlink_to(name)
     engine = serving(kv_cache_memory=12 * 8192)
-    pool, computed, start = engine.scheduler.pool, [], engine.runner.start
+    pool, computed, start = engine.scheduler.cache.pool, [], engine.runner.start
     engine.runner.start = lambda plan: computed.append(plan.slices[0].start) or start(plan)
     run(engine, using(engine, name, request([5, 6], 1, cache_salt="one")))
     for seed in range(4):  # enough to evict any block that is only cached
@@ -199,7 +200,7 @@ def test_weights_beside_an_adapter_are_refused_until_the_operator_says_which_is_
 def test_virtual_tokens_count_towards_the_context(serving):
     engine = serving(max_model_len=100)
     assert engine.adapters.describe("prefix").model.max_model_len == 60
-    assert ask(engine, "prefix").error == "80 tokens exceed this worker's context of 60"
+    assert re.fullmatch("80 tokens exceed this worker's context.* is 60 tokens", ask(engine, "prefix").error)
 
 
 class Code:

@@ -98,7 +98,7 @@ def test_a_prompt_comes_back_from_host_memory_with_its_answer(tiny, on_gpu, unch
     engine = on_gpu(tiny, kv_cache_memory=2 * 8192, swap_space=1 << 16, cuda_graphs=False)
     asked, other = (request(random_tokens(18, seed), 1, temperature=0, logprobs=0) for seed in range(2))
     [first], _, [again] = (run(engine, each) for each in (asked, other, asked))
-    assert (again.tokens, again.cached_tokens, engine.scheduler.host.loaded) == (first.tokens, 16, 1)
+    assert (again.tokens, again.cached_tokens, engine.scheduler.cache.host.loaded) == (first.tokens, 16, 1)
     assert again.logprobs[0].logprob == pytest.approx(first.logprobs[0].logprob, abs=1e-4)
 
 

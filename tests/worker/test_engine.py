@@ -98,7 +98,7 @@ def test_a_full_step_of_prompt_logprobs_holds_logits_for_few_rows_at_a_time(tiny
 
 def test_the_decoder_runs_a_range_of_layers_on_given_embeddings(tiny):
     stage, each = engine_for(tiny).runner.stage, request(PROMPTS[0])
-    piece = Slice(0, each.prompt, [0], Draw(each.sampling, 0, 3, 3))
+    piece = Slice(0, each.prompt, [[0]], Draw(each.sampling, 0, 3, 3))
     step = build_step(0, [piece], each.prompt, [0], stage.limits, [])
     batch, _ = view_batch(torch.from_numpy(step.indices), step.extent)
     halfway = stage.decoder.forward(batch, stage.caches, range(1))

@@ -15,8 +15,8 @@ import torch
 
 from tests.support.adapters import disturbed, lora, prefix_tuning, prompt_tuning, save_adapter, using
 from tests.support.architectures import ARCHITECTURES
+from tests.support.drafting import eager
 from tests.support.engines import engine_for, random_tokens, request, run
-from tests.support.guessing import eager
 from tests.support.instruction_sets import needs_kernels
 from tests.support.threaded_ranks import two_ranks
 from tests.support.vision import ask, image_request, picture
@@ -60,9 +60,9 @@ def requests_for(engine, images, adapter):
 
 def crowd(engine):
     """Leaves room for little more than the longest request."""
-    pool = engine.scheduler.pool
+    pool = engine.scheduler.cache.pool
     assert pool.take(pool.available - BLOCKS)
-    return eager(engine) if engine.scheduler.speculator else engine
+    return eager(engine) if engine.scheduler.speculation else engine
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TOKENLOOM_TEST_COMBINATIONS", 8))))
@@ -100,7 +100,7 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, tiny, idefics
         answers = run(crowd(engine), *requests)
         assert engine.scheduler.totals.preemptions
         assert all(answer.finish_reason in (FinishReason.STOP, FinishReason.LENGTH) for answer in answers)
-        assert engine.scheduler.totals.right_guesses or speculate == "off"
+        assert engine.scheduler.totals.accepted_tokens or speculate == "off"
         if engine.card.reproducible:
             calm = start(speculate="off")
             assert answers == [answer for each in requests for answer in run(calm, each)]

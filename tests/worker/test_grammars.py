@@ -17,6 +17,7 @@ from tests.support.threaded_ranks import two_ranks
 from tests.support.tokenizers import BOS, EOS, byte_level, sentencepiece
 from tokenloom.tokens import FinishReason
 from tokenloom_worker.grammars import compiler
+from tokenloom_worker.grammars.budget import MaskBudget
 from tokenloom_worker.grammars.guide import GrammarGuide
 
 TOKENIZER = byte_level()
@@ -105,7 +106,7 @@ def test_an_answer_resumes_from_its_tokens_at_any_point(engine):
     assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in cuts]
 
 
-def test_a_wrong_guess_leaves_no_trace_in_later_masks():
+def test_a_wrong_draft_token_leaves_no_trace_in_later_masks():
     words = [*(bytes([byte]) for byte in range(256)), b"</s>", b"ab", b"bc"]
     end, ab, bc = 256, 257, 258
 
@@ -117,10 +118,10 @@ def test_a_wrong_guess_leaves_no_trace_in_later_masks():
 
     grammar, job = 'start: "b" W "c" | "a" W "b"\nW: /[bc]*a/', Future()
     job.set_result(compiler._compile(grammar, LLTokenizer(TokenizerWrapper(Words()))))
-    guessing, plain = (GrammarGuide(job, [], frozenset([end])) for _ in range(2))
-    assert guessing.mask([ab], True)
-    guessing.accept(bc), plain.accept(bc)
-    assert guessing.mask([], True) == plain.mask([], True)
+    drafting, plain = (GrammarGuide(job, [], frozenset([end]), MaskBudget()) for _ in range(2))
+    assert drafting.mask([ab], True)
+    drafting.accept(bc), plain.accept(bc)
+    assert drafting.mask([], True) == plain.mask([], True)
 
 
 def test_masks_reach_every_rank(tiny):

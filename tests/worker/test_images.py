@@ -111,7 +111,7 @@ def test_token_ids_alone_get_no_features_and_no_blocks_of_an_image(idefics):
 
 def test_a_tile_is_encoded_once_for_each_salt_and_never_within_a_prefix_hit(idefics):
     engine = engine_for(idefics.folder)
-    tiles = engine.scheduler.tiles
+    tiles = engine.scheduler.gate.tiles
     run(engine, image_request(engine, ask(WIDE), n=3))
     hits = tiles.hits
     run(engine, image_request(engine, [{"role": "system", "content": "Moved."}, *ask(WIDE)]))
@@ -122,7 +122,7 @@ def test_a_tile_is_encoded_once_for_each_salt_and_never_within_a_prefix_hit(idef
     small = engine_for(idefics.folder, encoder_cache_memory=TILE_BYTES)
     for ending in "AB":
         run(small, image_request(small, ask(WIDE, content="What is in this picture? " + ending)))
-    assert (small.scheduler.tiles.size, small.scheduler.tiles.encoded) == (1, 7)
+    assert (small.scheduler.gate.tiles.size, small.scheduler.gate.tiles.encoded) == (1, 7)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_step_encodes_within_its_budget_while_other_requests_start_and_flow(id
     engine = engine_for(idefics.folder, max_batch_tiles=2, max_batch_tokens=256)
     engine.add(0, image_request(engine, TALK, 1))
     engine.add(1, request(random_tokens(5), 4000))
-    tiles, counts = engine.scheduler.tiles, [0]
+    tiles, counts = engine.scheduler.gate.tiles, [0]
     while 0 not in (keys := [event.key for event in engine.step()]):
         assert keys == [1]
         counts.append(tiles.encoded)
@@ -163,7 +163,7 @@ def test_a_step_encodes_within_its_budget_while_other_requests_start_and_flow(id
 def test_streams_flow_while_images_are_decoded_and_only_a_few_are_held(idefics, monkeypatch):
     gate, decode, decoded = threading.Event(), image_files.decode_image, []
     engine = engine_for(idefics.folder, max_batch_tokens=4096)
-    cutter = engine.scheduler.tiles.source
+    cutter = engine.scheduler.gate.tiles.source
     monkeypatch.setattr(cutter, "_decode", lambda *given: gate.wait() and (decoded.append(1) or decode(*given)))
     for key in range(12):
         engine.add(key, image_request(engine, ask(picture(seed=key)), 1))

@@ -155,7 +155,7 @@ def test_the_largest_step_fills_every_limit_and_scores_every_token(tiny, monkeyp
     monkeypatch.setattr(Stage, "finish", lambda stage, *given: steps.append(given) or finish(stage, *given))
     engine_for(tiny, max_model_len=context, max_batch_tokens=100, max_batch_size=7, weight_cache=False)
     step, _, _, sampling = steps[0]
-    assert (step.indices[400:407].tolist(), step.wanted) == (sequences, (0, 7, 100, 20))
+    assert (step.indices[300:307].tolist(), step.wanted) == (sequences, (0, 7, 100, 20))
     assert (sampling.edit_starts[-1], sampling.settings[:, :5].min() > 0) == (7 * 300, True)
 
 

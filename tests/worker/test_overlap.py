@@ -28,7 +28,8 @@ def test_padding_and_running_ahead_change_nothing(tiny, monkeypatch, depth, bloc
         cache.values.fill_(math.nan)
     assert run(engine, *requests) == expected
     assert {1, 4} <= {len(rows) for rows in replayed} <= {1, 2, 4, 8, 16, 21}
-    assert (engine.scheduler.totals.preemptions > 0, engine.scheduler.load.kv_cache_usage) == (blocks == 12, 0)
+    # With blocks to spare, only the two further choices of `stopping` give up their batch slots.
+    assert (engine.scheduler.totals.preemptions > 2, engine.scheduler.load.kv_cache_usage) == (blocks == 12, 0)
 
 
 @pytest.mark.parametrize("largest", [1, 3, 64, 100, 256, 4096])

@@ -13,7 +13,7 @@ from tests.worker.test_cpu_kernels import TWINS, open_ops
 from tokenloom.tokens import Sampling
 from tokenloom_worker.runner.sampling import build_sampling, uniform
 from tokenloom_worker.scheduling.plan import Draw
-from tokenloom_worker.scheduling.tally import Tally
+from tokenloom_worker.scheduling.token_counts import TokenCounts
 
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS])
@@ -25,7 +25,7 @@ def ops(request):
 def sweep(ops, logits, points, prompt=(), answer=(), **settings):
     """The tokens that evenly spread uniform numbers choose. Their shares are the distribution."""
     draw = Draw(
-        Sampling(max_tokens=99, **settings), 0, len(prompt) + len(answer), len(prompt), Tally.of(prompt, answer)
+        Sampling(max_tokens=99, **settings), 0, len(prompt) + len(answer), len(prompt), TokenCounts.of(prompt, answer)
     )
     batch = build_sampling([draw] * points)
     spread = batch.settings.copy()

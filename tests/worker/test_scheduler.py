@@ -1,135 +1,26 @@
-"""The scheduler against a runner whose cache holds the prefixes themselves, so that a wrong block shows."""
+"""The scheduler and the KV cache's manager, without a model."""
 
 import random
-from collections import Counter, defaultdict, deque
-from dataclasses import astuple
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.suites.slots import unused_share
-from tests.support.engines import Answer, request
+from tests.support.engines import request
+from tests.support.scheduling import STOP, Bench, expected_tokens
 from tokenloom.tokens import FinishReason, Load, TokenScore
-from tokenloom_worker.scheduling.plan import InFlight, SliceResult
-from tokenloom_worker.scheduling.scheduler import Limits, Scheduler
-
-STOP = 0
+from tokenloom_worker.kv_cache import policies
+from tokenloom_worker.scheduling.plan import InFlight
 
 
-def next_token(prefix, choice):
-    return hash((*prefix, choice)) % 7
-
-
-def expected_tokens(each, choice):
-    tokens = list(each.prompt)
-    while len(tokens) < len(each.prompt) + each.sampling.max_tokens:
-        tokens.append(next_token(tokens, choice))
-        if tokens[-1] in each.sampling.stop_token_ids:
-            break
-    return tokens[len(each.prompt) :]
-
-
-class Bench:
-    def __init__(self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True, stages=1, host=0):
-        self.limits = Limits(blocks, block_size, blocks * block_size, tokens, size, host)
-        self.scheduler = Scheduler(self.limits, prefix_cache, stages)
-        self.answers = defaultdict(Answer)
-        self.outstanding = deque()
-        self.computed = 0
-        self._slots = {}
-        self._results = {}
-        self._host = {}
-        self._arriving = {}
-
-    def plan(self):
-        if plan := self.scheduler.plan():
-            assert sum(piece.length for piece in plan.slices) <= self.limits.max_batch_tokens
-            assert len(plan.slices) <= self.limits.max_batch_size
-            self.outstanding.append(plan)
-        return plan
-
-    def commit(self, error=None):
-        plan = self.outstanding.popleft()
-        self._transfer(plan)
-        written = Counter(self._slot(p, i) for p in plan.slices for i in range(p.start, p.start + p.length))
-        read = {self._slot(piece, index) for piece in plan.slices for index in range(piece.start)}
-        assert max(written.values()) == 1
-        assert not read & written.keys()
-        self._results[plan.number] = [self._compute(piece) for piece in plan.slices]
-        results = [SliceResult(error=error)] * len(plan.slices) if error else self._results[plan.number]
-        for event in self.scheduler.commit(plan, results):
-            assert self.answers[event.key, event.choice].finish_reason is None
-            self.answers[event.key, event.choice].add(event)
-
-    def step(self, error=None):
-        self.plan()
-        self.commit(error)
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.plan() and not self.outstanding:
-                assert self.scheduler.load == Load(0, 0, 0.0)
-                return
-            self.commit()
-        pytest.fail("the requests never ended")
-
-    def check_references(self):
-        pool = self.scheduler.pool
-        held = Counter(block for sequence in self.scheduler._running for block in sequence.blocks)
-        assert [pool.users(block) for block in range(pool.size)] == [held[block] for block in range(pool.size)]
-        assert pool.available == pool.size - len(held)
-
-    def _transfer(self, plan):
-        """A load lands as late as it may, and nothing may touch its block meanwhile."""
-        offsets, transfers = range(self.limits.block_size), plan.transfers
-        self._slots |= self._arriving
-        self._arriving = {}
-        if not transfers:
-            return
-        self._host |= {slot: [self._slots[block, offset] for offset in offsets] for block, slot in transfers.saves}
-        assert all(slot < self.limits.host_blocks for slot in self._host)
-        loaded = {(block, at): self._host[slot][at] for block, slot in transfers.loads for at in offsets}
-        if transfers.urgent:
-            self._slots |= loaded
-        else:
-            self._arriving = loaded
-            assert not {block for block, _ in loaded} & {block for piece in plan.slices for block in piece.blocks}
-
-    def _slot(self, piece, index):
-        return piece.blocks[index // self.limits.block_size], index % self.limits.block_size
-
-    def _compute(self, piece):
-        tokens = piece.tokens
-        if isinstance(tokens, InFlight):
-            tokens = self._results[tokens.plan][tokens.slice].token_ids
-        prefix = ()
-        for index in range(piece.start):
-            stored = self._slots[self._slot(piece, index)]
-            assert stored[:-1] == prefix, "this slot was computed for another prefix"
-            prefix = stored
-        for index, token in enumerate(tokens, piece.start):
-            self._slots[self._slot(piece, index)] = prefix = (*prefix, token)
-        self.computed += len(tokens)
-        scores = []
-        if piece.scoring:  # the "logprob" is the position that it was taken at
-            scores = [TokenScore(t, p) for p, t in enumerate(piece.scoring.targets, piece.start + piece.scoring.offset)]
-        if not piece.draw:
-            return SliceResult(prompt_logprobs=scores)
-        assert piece.draw.position == len(prefix)
-        known = prefix[:-1] if isinstance(piece.tokens, InFlight) else prefix
-        if piece.draw.sampling.penalizes:
-            answered = Counter(known[piece.draw.prompt_length :])
-            assert list(zip(*astuple(piece.draw.seen)[:2], strict=True)) == [
-                (t, answered[t]) for t in dict.fromkeys(known)
-            ]
-        return SliceResult([next_token(prefix, piece.draw.choice)], prompt_logprobs=scores)
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed):
+@pytest.mark.parametrize("seed", range(200))
+def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed, monkeypatch):
     draw = random.Random(seed)
-    sizes = (draw.randint(4, 24), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6))
-    bench = Bench(*sizes, prefix_cache=draw.random() < 0.9, stages=draw.choice([1, 1, 3]), host=seed % 3 * seed % 40)
-    depth, longest = draw.choice([1, 1, 2, 4]), bench.limits.max_model_len
+    monkeypatch.setattr(policies, "KEY_SPAN", draw.choice([1, 4]))
+    windows = draw.choice([(None,), (None,), (None, 5), (None, 2, 9), (6,)])
+    sizes = (draw.randint(4, 24) * len(windows), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6))
+    bench = Bench(*sizes, draw.random() < 0.9, draw.choice([1, 1, 3]), seed % 3 * seed % 40, windows)
+    depth, longest = draw.choice([1, 1, 2, 4]), min(bench.limits.max_model_len, 96)
     stems = [draw.choices(range(7), k=longest) for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(300):
@@ -146,7 +37,8 @@ def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_requ
                 prompt_logprobs=draw.choice([None, None, 0]),
                 presence_penalty=draw.choice([0, 0, 1]),
             )
-            bench.scheduler.add(len(requests), each)
+            tenant = draw.choice([1, 1, 5])
+            bench.scheduler.add(len(requests), replace(each, tenant=str(tenant), tenant_weight=tenant))
             requests.append(each)
         elif action < 0.16 and requests:
             key, choice = draw.randrange(len(requests)), draw.choice([None, 0, 1])
@@ -304,7 +196,7 @@ def test_an_evicted_prefix_is_found_on_the_host_which_drops_its_end_first(host, 
 
 def test_without_a_prefix_cache_finished_requests_are_not_saved():
     evicting(bench := Bench(blocks=8, host=20, prefix_cache=False), 1, 2, 3)
-    assert bench.scheduler.host.saved == 0
+    assert bench.scheduler.cache.host.saved == 0
 
 
 def test_running_streams_go_on_while_blocks_arrive():

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.checkpoints import edit_tensors, save_tiny
+from tests.support.drafting import SteadyPace, eager
 from tests.support.engines import engine_for, random_tokens, request, run
-from tests.support.guessing import SteadyPace, eager
 from tests.support.instruction_sets import needs_kernels
 from tests.support.overlapping import overlap
 from tests.support.plans import plan_for
@@ -17,10 +17,11 @@ from tests.support.threaded_ranks import two_ranks
 from tests.support.tokenizers import sentencepiece
 from tests.worker.test_grammars import PHONE, matching
 from tokenloom.errors import StartupError
-from tokenloom_worker.scheduling.lookup import Lookup
 from tokenloom_worker.scheduling.pace import Pace
-from tokenloom_worker.scheduling.plan import Slice, SliceResult
-from tokenloom_worker.scheduling.scheduler import Limits, Scheduler
+from tokenloom_worker.scheduling.plan import Limits, Slice, SliceResult
+from tokenloom_worker.scheduling.scheduler import Scheduler
+from tokenloom_worker.speculation.policy import Speculator
+from tokenloom_worker.speculation.prompt_lookup import PromptLookup
 
 pytestmark = needs_kernels
 
@@ -50,12 +51,12 @@ def draft(tiny, tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("guesser", ["ngram", "draft"])
+@pytest.mark.parametrize("proposer", ["ngram", "draft"])
 @pytest.mark.parametrize(("depth", "blocks"), [(0, 400), (0, 14), (2, 400), (2, 14)])
-def test_guesses_change_no_token_and_no_logprob(tiny, draft, expected, monkeypatch, guesser, depth, blocks):
+def test_draft_tokens_change_no_token_and_no_logprob(tiny, draft, expected, monkeypatch, proposer, depth, blocks):
     if depth:
         overlap(monkeypatch, depth)
-    speculate = draft if guesser == "draft" else guesser
+    speculate = draft if proposer == "draft" else proposer
     engine = eager(engine_for(tiny, speculate=speculate, kv_cache_memory=blocks * 8192, max_batch_size=24))
     for cache in engine.runner.stage.caches.values():
         cache.keys.fill_(math.nan)
@@ -63,14 +64,14 @@ def test_guesses_change_no_token_and_no_logprob(tiny, draft, expected, monkeypat
     assert run(engine, *REQUESTS) == expected
     assert [answer for each in REQUESTS for answer in run(engine, each)] == expected  # now from the prefix cache
     totals = engine.scheduler.totals
-    assert 50 < totals.right_guesses < totals.guesses
+    assert 50 < totals.accepted_tokens < totals.draft_tokens
     assert (totals.preemptions > 0, engine.scheduler.load.kv_cache_usage) == (blocks == 14, 0)
-    if guesser == "draft":
-        pool = engine.scheduler.speculator.guesser.pool
+    if proposer == "draft":
+        pool = engine.scheduler.speculation.proposer.cache.pool
         assert pool.available == pool.size
 
 
-def test_blocks_that_guesses_filled_serve_later_prompts(tiny):
+def test_blocks_that_draft_tokens_filled_serve_later_prompts(tiny):
     engine = eager(engine_for(tiny, speculate="ngram"))
     [first] = run(engine, REQUESTS[0])
     longer = request([*REQUESTS[0].prompt, *first.tokens], 8, temperature=0, logprobs=1)
@@ -82,13 +83,13 @@ def test_a_draft_that_is_the_model_itself_is_always_right_also_when_sampling(tin
     engine = eager(engine_for(tiny, speculate=str(tiny), max_model_len=1024))
     for _ in range(2):  # it has to catch up in pieces, and then finds the prompt in its cache
         run(engine, request(random_tokens(500), 100, seed=3, n=2, top_k=50))
-    assert engine.scheduler.totals.right_guesses == engine.scheduler.totals.guesses > 300
+    assert engine.scheduler.totals.accepted_tokens == engine.scheduler.totals.draft_tokens > 300
 
 
-def test_guesses_reach_every_rank(tiny):
-    with two_ranks(tiny, speculate="off") as plain, two_ranks(tiny, speculate="ngram") as guessing:
-        assert run(eager(guessing), *REQUESTS[:2]) == run(plain, *REQUESTS[:2])
-    assert guessing.scheduler.totals.right_guesses > 20
+def test_draft_tokens_reach_every_rank(tiny):
+    with two_ranks(tiny, speculate="off") as plain, two_ranks(tiny, speculate="ngram") as drafting:
+        assert run(eager(drafting), *REQUESTS[:2]) == run(plain, *REQUESTS[:2])
+    assert drafting.scheduler.totals.accepted_tokens > 20
 
 
 def test_an_unfit_draft_is_refused_at_start(tiny, tmp_path):
@@ -100,14 +101,14 @@ def test_an_unfit_draft_is_refused_at_start(tiny, tmp_path):
 
 
 def test_the_plan_sets_memory_aside_for_a_draft(tiny, draft):
-    stage = engine_for(tiny, speculate=draft).scheduler.speculator.guesser._runner.stage
+    stage = engine_for(tiny, speculate=draft).scheduler.speculation.proposer._runner.stage
     held = stage.decoder.nbytes + sum(part.nbytes for cache in stage.caches.values() for part in cache.by_block)
     assert plan_for(tiny).ranks[0].draft == 0 < held < plan_for(tiny, speculate=draft).ranks[0].draft
 
 
 def steps_for(texts, prompt_length, pace):
     """Runs a scheduler on a model that writes these texts. Returns its steps and its totals."""
-    scheduler = Scheduler(Limits(4096, 16, 4096, 4096, 64), pace=pace, guesser=Lookup())
+    scheduler = Scheduler(Limits(4096, 16, 4096, 4096, 64), pace=pace, speculation=Speculator(PromptLookup(), pace))
     for key, text in enumerate(texts):
         scheduler.add(key, request(text[:prompt_length], len(text) - prompt_length, seed=key))
     for steps in itertools.count():
@@ -116,25 +117,25 @@ def steps_for(texts, prompt_length, pace):
         results = []
         for piece in plan.slices:
             rest = texts[piece.draw.sampling.seed][piece.draw.position :]
-            right = len(list(itertools.takewhile(bool, map(int.__eq__, piece.guesses, rest))))
+            right = len(list(itertools.takewhile(bool, map(int.__eq__, piece.draft_tokens, rest))))
             results.append(SliceResult(rest[: right + 1]))
         scheduler.commit(plan, results)
     return None
 
 
-def test_lookup_guesses_far_while_copying_and_hardly_at_all_in_new_text():
+def test_lookup_drafts_far_while_copying_and_hardly_at_all_in_new_text():
     text = random_tokens(300)
     steps, totals = steps_for([text + text[:100] + [1] + text[101:]], 300, SteadyPace(0.15))
-    assert (steps < 70, totals.right_guesses > 0.9 * totals.guesses) == (True, True)
+    assert (steps < 70, totals.accepted_tokens > 0.9 * totals.draft_tokens) == (True, True)
     for alphabet in (20, 300):
         _, totals = steps_for([random.Random(0).choices(range(alphabet), k=1300)], 300, SteadyPace(0.15))
-        assert 0.15 * totals.guesses - totals.right_guesses < 0.02 * 1000  # time lost, in steps
+        assert 0.15 * totals.draft_tokens - totals.accepted_tokens < 0.02 * 1000  # time lost, in steps
 
 
-def test_guessing_gives_way_to_load():
+def test_drafting_gives_way_to_load():
     texts = [random_tokens(100, seed) * 2 for seed in range(40)]
-    guesses = [steps_for(texts[:count], 100, SteadyPace(0.2))[1].guesses / count for count in (1, 40)]
-    assert (guesses[0] > 50, guesses[1]) == (True, 0)
+    drafts = [steps_for(texts[:count], 100, SteadyPace(0.2))[1].draft_tokens / count for count in (1, 40)]
+    assert (drafts[0] > 50, drafts[1]) == (True, 0)
 
 
 def simulated_steps(scheduler, arrivals, step, row):
@@ -160,7 +161,7 @@ def test_prompts_stretch_a_streams_steps_only_as_far_as_asked_on_any_machine(ste
 
 def test_a_step_time_from_shorter_contexts_does_not_starve_a_prompt():
     pace = Pace(2.5)
-    pace.observe([Slice(9, [5], [0])], 10)
+    pace.observe([Slice(9, [5], [[0]])], 10)
     arrivals = {0: {0: request([5] * 8, 2000)}, 1: {1: request([6] * 4000, 1)}}
     steps = simulated_steps(Scheduler(Limits(4096, 16, 4096, 384, 64), pace=pace), arrivals, 100, 1)
     assert sum(seconds > 101 for _, seconds in steps) < 100  # at the least rate it would take 500
@@ -169,7 +170,7 @@ def test_a_step_time_from_shorter_contexts_does_not_starve_a_prompt():
 @pytest.mark.parametrize("late", [False, True])
 def test_neither_a_burst_nor_an_urgent_prompt_is_held_back(late):
     pace = Pace(2.5)
-    pace.observe([Slice(9, [5], [0])], 10)
+    pace.observe([Slice(9, [5], [[0]])], 10)
     second = replace(request([6] * 700, 1), priority=-late)
     arrivals = {0: {0: request([5] * 8, 4)}, 1 + late: {1: second}}  # a burst comes while its first prompt is computed
     assert len(list(simulated_steps(Scheduler(Limits(4096, 16, 4096, 384, 64), pace=pace), arrivals, 10, 1))) == 4

@@ -21,7 +21,7 @@ def test_answers_are_those_of_a_roomy_cache(tiny, monkeypatch, options):
     expected = run(engine_for(tiny, **options | {"kv_cache_memory": 1 << 22}), *REQUESTS)
     engine = engine_for(tiny, **TIGHT | options)
     assert run(engine, *REQUESTS) == expected
-    assert engine.scheduler.totals.preemptions > 0 < engine.scheduler.host.loaded
+    assert engine.scheduler.totals.preemptions > 0 < engine.scheduler.cache.host.loaded
     assert run(engine, *REQUESTS) == expected
 
 
@@ -36,7 +36,7 @@ def test_each_rank_swaps_its_own_heads(tiny):
         expected = run(engine, *REQUESTS)
     with two_ranks(tiny, **TIGHT | {"kv_cache_memory": 6 * BLOCK_BYTES}) as engine:
         assert run(engine, *REQUESTS) == expected
-        assert engine.scheduler.host.loaded > 0
+        assert engine.scheduler.cache.host.loaded > 0
 
 
 def test_a_copy_that_fails_spoils_no_later_answer(tiny, monkeypatch):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tokenloom.errors import InvalidArgumentError
+from tokenloom.errors import InvalidArgumentError, context_exceeded
 from tokenloom.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
 from tokenloom_worker.adapters.catalog import Catalog
 from tokenloom_worker.grammars.compiler import Compiler
@@ -16,25 +16,20 @@ from tokenloom_worker.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-_WAIT = 0.01  # seconds, for an image, an adapter or a grammar; after that, new requests get their turn
-
 
 @dataclass
 class Engine:
     card: ModelCard
     scheduler: Scheduler
     runner: Runner
+    grammars: Compiler
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
     close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
     adapters: Catalog | None = None  # those that a request may name
     own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
-    _grammars: Compiler = field(init=False)
     _started: deque[tuple[StepPlan, Results, float]] = field(default_factory=deque, init=False)
     _last_ended: float = field(default=0.0, init=False)
-
-    def __post_init__(self) -> None:
-        self._grammars = Compiler(self.card, self.adapters.describe if self.adapters else None)
 
     def add(self, key: int, request: TokenRequest) -> None:
         """A router has checked the request. This repeats only the checks that protect other requests."""
@@ -45,12 +40,12 @@ class Engine:
         if request.adapter and not self.adapters:
             raise InvalidArgumentError("this worker has no adapters; see --adapter and --adapter-dir")
         if not request.adapter:  # else that waits until the adapter is read
-            self._check_tokens(request, AdapterTraits(self.card.vocab_size))
+            check_tokens(self.scheduler.limits.max_model_len, request, AdapterTraits(self.card.vocab_size))
         if min(sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
             raise InvalidArgumentError("a number of alternatives is negative")
         if request.images:
             self._check_images(request)
-        guides = self._grammars.guides(request) if request.grammar else None
+        guides = self.grammars.guides(request) if request.grammar else None
         self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request, guides)
 
     @property
@@ -64,9 +59,6 @@ class Engine:
 
     def step(self) -> list[TokenEvent] | None:
         """The events of the oldest step under way, or None if there was nothing to do. Raising ends the worker."""
-        if adapters := self.scheduler.adapters:
-            for upload in self.scheduler.admit_adapted(self._check_tokens):
-                self.runner.upload(upload)
         while len(self._started) < self.runner.depth and (plan := self.scheduler.plan()):
             try:
                 began = time.perf_counter()
@@ -81,24 +73,9 @@ class Engine:
         if failures := self.scheduler.failures:
             self.scheduler.failures = []
             return failures
-        if not self._started and (tiles := self.scheduler.tiles) and tiles.starved:
-            tiles.source.wait(_WAIT)
-            return []
-        if not self._started and adapters and adapters.choices:
-            adapters.source.wait(0 if adapters.uploads else _WAIT)
-            return []
-        if not self._started and self.scheduler.compiling:
-            self._grammars.wait(_WAIT)
-            return []
-        return self._commit() if self._started else None
-
-    def _check_tokens(self, request: TokenRequest, traits: AdapterTraits) -> None:
-        sampling, context = request.sampling, self.scheduler.limits.max_model_len - traits.virtual
-        if (length := len(request.prompt) + sampling.max_tokens) > context:
-            raise InvalidArgumentError(f"{length} tokens exceed this worker's context of {context}")
-        for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *request.choices.values()):
-            if tokens and not 0 <= min(tokens) <= max(tokens) < traits.vocab_size:
-                raise InvalidArgumentError(f"a token id is outside 0 to {traits.vocab_size - 1}")
+        if self._started:
+            return self._commit()
+        return [] if self.scheduler.gate.wait() else None
 
     def _check_images(self, request: TokenRequest) -> None:
         rule, free = self.card.image_rule, 0
@@ -117,3 +94,13 @@ class Engine:
         if not plan.encodes:
             self.scheduler.pace.observe(plan.slices, self._last_ended - began)
         return self.scheduler.commit(plan, results)
+
+
+def check_tokens(max_model_len: int, request: TokenRequest, traits: AdapterTraits) -> None:
+    """Whether the request suits the model, as its adapter makes it."""
+    sampling, context = request.sampling, max_model_len - traits.virtual
+    if (length := len(request.prompt) + sampling.max_tokens) > context:
+        raise context_exceeded(f"{length} tokens exceed this worker's context", context, "max_tokens")
+    for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *request.choices.values()):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < traits.vocab_size:
+            raise InvalidArgumentError(f"a token id is outside 0 to {traits.vocab_size - 1}")

@@ -26,7 +26,7 @@ from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape
 from tokenloom_worker.runner.stage import Stage
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.scheduling.plan import Limits
 from tokenloom_worker.weights.cache import cache_folder
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats.coded import CodedFormat

@@ -85,25 +85,25 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, model = self._engine.scheduler, self._engine.card.name
-        load, totals, limits, host = scheduler.load, scheduler.totals, scheduler.limits, scheduler.host
+        load, totals, limits, host = scheduler.load, scheduler.totals, scheduler.limits, scheduler.cache.host
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         rows = [
             (gauge, "requests_running", "Choices in the batch.", load.running),
             (gauge, "requests_waiting", "Choices that wait for a place in the batch.", load.waiting),
             (gauge, "kv_cache_usage_ratio", "Share of the KV cache that requests hold.", load.kv_cache_usage),
-            (gauge, "kv_cache_capacity_tokens", "Size of the KV cache.", limits.blocks * limits.block_size),
-            (gauge, "swap_capacity_tokens", "Size of the swap space.", host.size * limits.block_size),
+            (gauge, "kv_cache_capacity_tokens", "Size of the KV cache.", limits.tokens_in(limits.blocks)),
+            (gauge, "swap_capacity_tokens", "Size of the swap space.", limits.tokens_in(host.size)),
             (gauge, "swap_usage_ratio", "Share of the swap space that holds blocks.", host.used / (host.size or 1)),
-            (counter, "swapped_out_tokens", "Tokens copied to the swap space.", host.saved * limits.block_size),
-            (counter, "swapped_in_tokens", "Tokens copied back from it.", host.loaded * limits.block_size),
+            (counter, "swapped_out_tokens", "Tokens copied to the swap space.", limits.tokens_in(host.saved)),
+            (counter, "swapped_in_tokens", "Tokens copied back from it.", limits.tokens_in(host.loaded)),
             (counter, "prompt_tokens", "Prompt tokens of admitted requests.", totals.prompt_tokens),
             (counter, "prefix_cache_hit_tokens", "Prompt tokens that the cache supplied.", totals.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", totals.generated_tokens),
             (counter, "preemptions", "Times that a choice lost its blocks to another.", totals.preemptions),
-            (counter, "guessed_tokens", "Tokens that speculation guessed.", totals.guesses),
-            (counter, "accepted_tokens", "Guesses that were right.", totals.right_guesses),
+            (counter, "guessed_tokens", "Draft tokens that speculation proposed.", totals.draft_tokens),
+            (counter, "accepted_tokens", "Draft tokens that were accepted.", totals.accepted_tokens),
         ]
-        if tiles := scheduler.tiles:
+        if tiles := scheduler.gate.tiles:
             rows += [
                 (gauge, "encoder_cache_usage_ratio", "Share of the encoder cache that holds tiles.", tiles.usage),
                 (gauge, "encoder_cache_capacity_tiles", "Size of the encoder cache.", tiles.size),
@@ -114,7 +114,7 @@ class _EngineCollector(Collector):
         config = gauge(
             f"{_PREFIX}_cache_config_info", "The KV cache's shape.", labels=["model", "block_size", "num_gpu_blocks"]
         )
-        config.add_metric([model, str(limits.block_size), str(limits.blocks)], 1)
+        config.add_metric([model, str(limits.block_size), str(limits.blocks // len(limits.groups))], 1)
         yield config
         fallback = gauge(
             f"{_PREFIX}_op_fallback", "1 for each op that runs as its reference twin.", labels=["model", "op"]

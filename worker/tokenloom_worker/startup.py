@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -16,17 +17,21 @@ from tokenloom.tokens import ModelCard
 from tokenloom_worker.adapters.text import Texts
 from tokenloom_worker.adapting import find_adapters, load_own_adapter, open_catalog
 from tokenloom_worker.discovery import find_model
-from tokenloom_worker.engine import Engine
+from tokenloom_worker.engine import Engine, check_tokens
+from tokenloom_worker.grammars.background import BackgroundMasks
+from tokenloom_worker.grammars.compiler import Compiler
 from tokenloom_worker.loading import digest_of, load_stage
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.runner import Runner
+from tokenloom_worker.scheduling.gate import Adapters, Gate
 from tokenloom_worker.scheduling.pace import Pace
 from tokenloom_worker.scheduling.scheduler import Scheduler
 from tokenloom_worker.scheduling.tile_cache import TileCache
-from tokenloom_worker.speculating import check_draft, open_guesser
+from tokenloom_worker.speculating import check_draft, open_proposer
+from tokenloom_worker.speculation.policy import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -94,18 +99,18 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     log.info(
         "loaded %s of %s weights; the KV cache holds %d tokens, and the context %d",
         " + ".join(map(format_size, loaded.weight_bytes)),
-        *(card.quantization or card.dtype, limits.blocks * limits.block_size, limits.max_model_len),
+        *(card.quantization or card.dtype, limits.tokens_in(limits.blocks), limits.max_model_len),
     )
     catalog = open_catalog(options, model, loaded, registry, card, Texts(reader, text)) if registry else None
-    queue = catalog.queue if catalog else None
+    served, own = catalog, None
+    if catalog and model.own_adapter:
+        served, adapter = None, load_own_adapter(catalog, model.own_adapter.name)
+        card, own = replace(adapter.model, fingerprint=digest_of(*identity, adapter.version.digest)), adapter.version
+    grammars = Compiler(card, served.describe if served else None)
+    adapters = Adapters(catalog.queue, runner.upload, partial(check_tokens, limits.max_model_len)) if catalog else None
+    gate = Gate(adapters, tiles, BackgroundMasks(grammars))
     pace = Pace(_STRETCH * device.on_host if options.step_stretch is None else options.step_stretch)
-    guesser = open_guesser(options, model, loaded, colocated)
-    scheduler = Scheduler(
-        limits, options.prefix_cache, split.stages, model.spec.read_prompt, tiles, queue, pace, guesser
-    )
-    engine = Engine(card, scheduler, runner, loaded.fallbacks, loaded.weight_bytes, world.leave, catalog)
-    if not catalog or not model.own_adapter:
-        return engine
-    own = load_own_adapter(catalog, model.own_adapter.name)
-    card = replace(own.model, fingerprint=digest_of(*identity, own.version.digest))
-    return replace(engine, card=card, adapters=None, own_adapter=own.version)
+    proposer = open_proposer(options, model, loaded, colocated)
+    speculator = Speculator(proposer, pace) if proposer else None
+    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, gate, pace, speculator)
+    return Engine(card, scheduler, runner, grammars, loaded.fallbacks, loaded.weight_bytes, world.leave, served, own)

@@ -17,8 +17,7 @@ from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step, view_batch
-from tokenloom_worker.scheduling.plan import Slice
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.scheduling.plan import Limits, Slice
 
 _BLOCK_SIZE = EngineOptions.block_size
 _BATCH_TOKENS = 2048
@@ -89,7 +88,7 @@ def _batch(windows: Sequence[Window], spec: ModelSpec, place: torch.device) -> F
     for window in windows:
         anchor, open_tokens = spec.read_prompt(window)
         own = range(blocks, blocks := blocks - (-len(window) // _BLOCK_SIZE))
-        slices.append(Slice(0, window, own, anchor=anchor, open_tokens=open_tokens))
+        slices.append(Slice(0, window, [own], anchor=anchor, open_tokens=open_tokens))
     step = build_step(0, slices, tokens, [], Limits(blocks, _BLOCK_SIZE, len(tokens), len(tokens), len(windows)), [])
     batch, _ = view_batch(torch.from_numpy(step.indices).to(place), step.extent)
     return batch._replace(logit_rows=torch.arange(len(tokens), dtype=torch.int32, device=place))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.errors import InternalError, InvalidArgumentError, NotFoundError, TokenloomError, quote
 from tokenloom.tokens import AdapterCard, AdapterVersion, ModelCard, TokenRequest
+from tokenloom_worker.grammars.budget import MaskBudget
 from tokenloom_worker.grammars.guide import Compiled, GrammarGuide, reason
 from tokenloom_worker.scheduling.adapter_queue import StaleAdapterError
 
@@ -43,11 +44,12 @@ class Compiler:
         self._recent[key] = job
         if len(self._recent) > _GRAMMARS:
             self._recent.popitem(last=False)
-        stop_ids = request.sampling.stop_token_ids
-        return {choice: GrammarGuide(job, answer, stop_ids) for choice, answer in request.choices.items()}
+        stop_ids, budget = request.sampling.stop_token_ids, MaskBudget()
+        return {choice: GrammarGuide(job, answer, stop_ids, budget) for choice, answer in request.choices.items()}
 
-    def wait(self, seconds: float) -> None:
-        futures.wait([job for job in self._recent.values() if not job.done()], seconds, futures.FIRST_COMPLETED)
+    @property
+    def jobs(self) -> list[futures.Future[Compiled]]:
+        return list(self._recent.values())
 
     def _compile(self, grammar: str, adapter: AdapterVersion | None) -> Compiled:
         try:
@@ -90,5 +92,5 @@ def _compile(grammar: str, vocabulary: LLTokenizer) -> Compiled:
     if allowed and trial.consume_token(allowed.bit_length() - 1):
         trial.rollback(1)
     if trial.is_error():
-        raise InvalidArgumentError(f"the grammar cannot be enforced: {reason(trial)}")
+        raise InvalidArgumentError(f"the grammar cannot be enforced: {reason(trial)}", param="grammar")
     return Compiled(start, vocabulary.eos_token)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
-from tokenloom_worker.memory.needs import Needs
+from tokenloom_worker.memory.needs import Needs, Rank
 
 _FRACTION = 0.9
 _MODEST_CACHE = 1 << 30
@@ -23,36 +23,36 @@ def memory_fraction(options: EngineOptions) -> float:
     return options.memory_fraction or (_FRACTION if options.kv_cache_memory is None else 1.0)
 
 
-def size_cache(options: EngineOptions, needs: Needs, free: int, context: int, on_host: bool) -> CacheSize:
+def size_cache(rank: Rank, needs: Needs, free: int) -> CacheSize:
     """`free` is what a loaded worker may still take."""
-    size, block_bytes, asked = options.block_size, needs.block_bytes, options.kv_cache_memory
-    room, whole = free - needs.step - needs.reserves, -(-context // size) * block_bytes
+    options, context, block_bytes = rank.options, rank.model.context, needs.block_bytes
+    room, asked = free - needs.step - needs.reserves, options.kv_cache_memory
+    least, whole = rank.blocks_for(1) * block_bytes, rank.blocks_for(context) * block_bytes
     beside = (
         f"{format_size(max(free, 0))} is free beside the weights, of which the largest step takes "
         f"{format_size(needs.step)} and reserves {format_size(needs.reserves)}"
     )
-    if room < block_bytes:
+    if room < least:
         raise StartupError(f"there is no room for a KV cache: {beside}; `tokenloom plan` shows what would fit")
     if asked is not None and asked > room:
         raise StartupError(f"--kv-cache-memory is {format_size(asked)}, but only {format_size(room)} is left: {beside}")
-    if asked is not None and asked < block_bytes:
+    if asked is not None and asked < least:
         raise StartupError(
-            f"a KV cache of {format_size(asked)} cannot hold one block of {format_size(block_bytes)}; "
-            "raise --kv-cache-memory"
+            f"a KV cache of {format_size(asked)} cannot hold one block of {format_size(least)}; raise --kv-cache-memory"
         )
     budget = asked or room
-    if on_host and not asked and not options.memory_fraction:  # the machine's memory has other uses
+    if rank.traits.on_host and not asked and not options.memory_fraction:  # the machine's memory has other uses
         budget = min(room, max(_MODEST_CACHE, whole if options.max_model_len else min(whole, room // 2)))
     blocks = budget // block_bytes
-    if context <= blocks * size:
+    if (longest := rank.context_in(blocks)) == context:
         return CacheSize(blocks, context)
 
     # A sequence that could not fit alone would wait for ever.
     problem = (
         f"a context of {context} tokens needs {format_size(whole)} of KV cache, "
-        f"but {format_size(blocks * block_bytes)} holds only {blocks * size} tokens"
+        f"but {format_size(blocks * block_bytes)} holds only {longest} tokens"
     )
     more = "raise --kv-cache-memory" if budget < room else "see `tokenloom plan`"
     if options.max_model_len:
         raise StartupError(f"{problem}; lower --max-model-len or {more}")
-    return CacheSize(blocks, blocks * size, f"{problem}, so that is the limit; {more} for more")
+    return CacheSize(blocks, longest, f"{problem}, so that is the limit; {more} for more")

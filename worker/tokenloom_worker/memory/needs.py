@@ -1,6 +1,8 @@
 """What a rank needs on its device beside the KV cache, estimated from the config and the options."""
 
+import bisect
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -11,6 +13,8 @@ from tokenloom_worker.adapters import budget
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.encoders import encoder_memory
 from tokenloom_worker.fetching import Outlook, declared_dtype, foresee
+from tokenloom_worker.kv_cache.groups import CacheGroups, group_layers
+from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.interface import Traits
 from tokenloom_worker.parallel.split import Split
@@ -26,7 +30,7 @@ _TRANSFORMERS = 145 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _SWAP = 4 << 30
 _DRAFT_CACHE = 1 << 30
-_DRAFTED = 16  # sequences at once; with more, guessing seldom pays
+_DRAFTED = 16  # sequences at once; with more, drafting seldom pays
 
 
 @dataclass(frozen=True)
@@ -71,15 +75,26 @@ class Rank:
     outlook: Outlook
     traits: Traits
 
+    @cached_property
+    def groups(self) -> CacheGroups:
+        """The same on every rank."""
+        model, split = self.model, self.split
+        stages = [model.on(replace(split, rank=stage * split.shards)).share.layers for stage in range(split.stages)]
+        return group_layers(cache_specs(model.spec), model.context, stages)
+
     @property
     def block_bytes(self) -> int:
         share, head = self.model.share, self.outlook.cache.head_bytes(self.model.spec.attention.head_size)
-        return (
-            len(share.layers)
-            * len(share.part_or_copy(self.model.spec.attention.kv_heads))
-            * self.options.block_size
-            * head
-        )
+        heads = len(share.part_or_copy(self.model.spec.attention.kv_heads))
+        return self.groups.tensors(share.layers) * heads * self.options.block_size * head
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most that a sequence needs on its way to this length."""
+        return self.groups.most_blocks(tokens, self.options.block_size, self.batch_limits(self.model.context)[0])
+
+    def context_in(self, blocks: int) -> int:
+        """The longest sequence that so many blocks serve, up to the model's context."""
+        return bisect.bisect_right(range(1, self.model.context + 1), blocks, key=self.blocks_for)
 
     def batch_limits(self, context: int) -> tuple[int, int]:
         """The most tokens in a step, and the most sequences."""
@@ -142,7 +157,7 @@ class Rank:
         fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
         widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)
         width = 6 * spec.hidden_size + widest
-        tables = 2 * 4 * size * -(-self.model.context // self.options.block_size)
+        tables = 2 * 4 * size * len(self.groups) * -(-self.model.context // self.options.block_size)
         splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
         return tokens * self._row(width) + tables + splits
 
@@ -164,7 +179,8 @@ class Rank:
                 )
             return asked // self.block_bytes
         weights = sum(block.weights_per_token() for layer in self.model.layers for block in layer.blocks)
-        cheaper = 2 * weights * self.options.block_size > self.block_bytes * self.traits.operations_per_copied_byte
+        copied = self.block_bytes * len(self.groups)
+        cheaper = 2 * weights * self.options.block_size > copied * self.traits.operations_per_copied_byte
         # A host's own cache is the better use of its memory.
         return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0
 
@@ -175,8 +191,14 @@ def draft_rank(model: Model, dtype: torch.dtype, traits: Traits) -> Rank:
     options, draft = model.draft
     options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
     outlook = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
-    rank, context = Rank(options, draft, Split(), dtype, outlook, traits), min(model.context, draft.context)
-    blocks = min(4 * -(-context // options.block_size), _DRAFT_CACHE // rank.block_bytes)
-    context = min(context, blocks * options.block_size)
-    options = replace(options, max_model_len=context, kv_cache_memory=blocks * rank.block_bytes)
-    return replace(rank, options=options, model=replace(draft, context=context))
+
+    def with_context(context: int) -> Rank:
+        return Rank(options, replace(draft, context=context), Split(), dtype, outlook, traits)
+
+    def one_context(context: int) -> int:
+        rank = with_context(context)
+        return rank.blocks_for(context) * rank.block_bytes
+
+    context = bisect.bisect_right(range(1, min(model.context, draft.context) + 1), _DRAFT_CACHE, key=one_context)
+    memory = min(4 * one_context(context), _DRAFT_CACHE)
+    return replace(with_context(context), options=replace(options, max_model_len=context, kv_cache_memory=memory))

@@ -12,6 +12,7 @@ from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import Model
 from tokenloom_worker.fetching import declared_dtype, foresee
+from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import Needs, Rank
 from tokenloom_worker.models.spec import TensorNames
@@ -42,6 +43,7 @@ class MemoryPlan:
     ranks: Sequence[Needs]
     block_size: int
     batch_size: int
+    groups: CacheGroups
     blocks: int = 0
     context: int = 0
     problem: str | None = None  # why it does not fit; or if there are blocks, why the context is short
@@ -53,8 +55,17 @@ class MemoryPlan:
     def peak(self, needs: Needs) -> int:
         return needs.loaded + needs.step + needs.reserves + self.blocks * needs.block_bytes
 
+    @property
+    def cached_tokens(self) -> int:
+        """For all layers."""
+        return self.blocks * self.block_size // len(self.groups)
+
+    def blocks_for(self, length: int) -> int:
+        """The most that a stream of this length holds."""
+        return self.groups.most_blocks(length, self.block_size, chunk=1)
+
     def requests_at_once(self, length: int) -> int:
-        return min(self.batch_size, self.blocks // -(-length // self.block_size))
+        return min(self.batch_size, self.blocks // self.blocks_for(length))
 
 
 def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> MemoryPlan:
@@ -73,12 +84,14 @@ def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> Memor
         shared = (rank.outlook.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
         needs = [replace(each, weights=each.weights - size) for each, size in zip(needs, shared, strict=True)]
     batch_size = ranks[0].batch_limits(model.context)[1]
-    plan = MemoryPlan(dtype, ranks[0].outlook.cache.dtype, budget, needs, options.block_size, batch_size)
+    plan = MemoryPlan(
+        dtype, ranks[0].outlook.cache.dtype, budget, needs, options.block_size, batch_size, ranks[0].groups
+    )
 
     if (loaded := max(each.loaded for each in needs)) > budget:
         return replace(plan, problem=f"the loaded model takes {format_size(loaded)} of {format_size(budget)}")
     try:
-        sizes = [size_cache(options, each, budget - each.loaded, model.context, traits.on_host) for each in needs]
+        sizes = [size_cache(rank, each, budget - each.loaded) for rank, each in zip(ranks, needs, strict=True)]
     except StartupError as error:
         return replace(plan, problem=str(error).partition(";")[0])
     least = min(sizes, key=lambda size: size.blocks)

@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom.tokens import Sampling
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
@@ -18,8 +19,7 @@ from tokenloom_worker.ops.interface import Device, SamplingBatch
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step
 from tokenloom_worker.runner.stage import Stage
-from tokenloom_worker.scheduling.plan import Draw, Features, Scoring, Slice
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.scheduling.plan import Draw, Features, Limits, Scoring, Slice
 from tokenloom_worker.weights.cache import cache_folder
 
 log = logging.getLogger(__name__)
@@ -29,16 +29,19 @@ _EVERY_FILTER = (0.9, 1000, 0.99, 0.001, 1.1, 0.5)  # a row of `SamplingBatch.se
 
 def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limits], Stage]) -> Limits:
     """Every rank calls this once its weights are loaded, and all get the same limits."""
-    options, context = rank.options, rank.model.context
+    options = rank.options
     needs, free = rank.needs(device.host_memory()), device.free_memory(memory_fraction(options))
 
     def agreed(blocks: int, context: int) -> Limits:
-        own = Limits(blocks, options.block_size, context, *rank.batch_limits(context), needs.host_blocks)
-        return Limits(*map(min, zip(*world.collect(astuple(own)), strict=True)))
+        own = (blocks, options.block_size, context, *rank.batch_limits(context), needs.host_blocks)
+        return replace(Limits(*map(min, zip(*world.collect(own), strict=True))), groups=rank.groups)
+
+    if len(set(world.collect(repr(rank.groups)))) > 1:
+        raise StartupError("the ranks lay their KV caches out differently; give every machine the same --max-model-len")
 
     # First by the estimate, since a host kills the process that finds out by trying.
-    size_cache(options, needs, free, context, device.on_host)
-    limits = agreed(0, min(context, free // needs.block_bytes * options.block_size))
+    size_cache(rank, needs, free)
+    limits = agreed(0, rank.context_in(free // needs.block_bytes))
     limits = replace(limits, blocks=-(-limits.max_batch_tokens // limits.block_size), host_blocks=0)
     record = _record_path(rank, device, limits)
     peak = _recall(record)
@@ -53,7 +56,7 @@ def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limit
 
     # A host's allocator may serve the trial from pages that it already held.
     step = max(peak, needs.step) if device.on_host else peak
-    size = size_cache(options, replace(needs, activations=step, logits=0, image_work=0), free, context, device.on_host)
+    size = size_cache(rank, replace(needs, activations=step, logits=0, image_work=0), free)
     if size.warning:
         log.warning("%s", size.warning)
     return agreed(size.blocks, size.context)
@@ -68,7 +71,7 @@ def run_largest_step(stage: Stage) -> None:
     context, size, prompt = limits.max_model_len, limits.max_batch_size, stage.inputs.dummy_prompt
     if stage.encoder:
         stage.encoder.run_dummies()
-    blocks = [index % limits.blocks for index in range(-(-context // limits.block_size))]
+    tables = [[index % limits.blocks for index in range(-(-context // limits.block_size))]] * len(limits.groups)
     # Long keys cost a CPU seconds. Its kernel's memory does not depend on them, and the twin's only on the longest.
     long = int(device.kernels == "reference" or "attention" in device.fallbacks) if device.on_host else size
     slices, token_ids, spare = [], [], limits.max_batch_tokens - size
@@ -79,7 +82,7 @@ def run_largest_step(stage: Stage) -> None:
         draw = Draw(Sampling(max_tokens=1, logprobs=ALTERNATIVES), 0, length, length)
         features = [Features(row, 0, 1) for row in range(length)] if images and images.max_images else []
         opened = start + length if spec.open_prompt else 0
-        slices.append(Slice(start, tokens, blocks, draw, Scoring(0, tokens[1:], ALTERNATIVES), 0, opened, features))
+        slices.append(Slice(start, tokens, tables, draw, Scoring(0, tokens[1:], ALTERNATIVES), 0, opened, features))
         token_ids += tokens
     step = build_step(0, slices, token_ids, range(size), limits, [], spec.vocab_size)
     outputs = stage.forward(step)

@@ -1,6 +1,7 @@
 """`tokenloom plan`: prints a memory plan, as a table and a picture or as JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -92,6 +93,10 @@ def _document(
             _parts(plan, needs) | {"peak": plan.peak(needs), "block_bytes": needs.block_bytes} for needs in plan.ranks
         ],
         "block_size": plan.block_size,
+        "cache_groups": [
+            {"window": window, "layers": plan.groups.of_layer.count(group)}
+            for group, window in enumerate(plan.groups.windows)
+        ],
         "device_blocks": plan.blocks,
         "host_blocks": plan.host_blocks,
         "max_model_len": plan.context,
@@ -101,6 +106,15 @@ def _document(
             for changes, tried in remedies
         ],
     }
+
+
+def _windows(plan: MemoryPlan, block_bytes: int) -> Iterator[str]:
+    groups = plan.groups
+    for window, layers in Counter(groups.windows[group] for group in groups.of_layer).items():
+        if window:
+            yield f"{layers} of {len(groups.of_layer)} layers keep only a window of {window:,} tokens."
+    held = format_size(plan.blocks_for(plan.context) * block_bytes)
+    yield f"So a stream of {plan.context:,} tokens holds {held}, in {len(groups)} block table{'s' * (len(groups) > 1)}."
 
 
 def _lines(
@@ -141,12 +155,13 @@ def _lines(
     if plan.blocks:
         block_bytes, size = max(needs.block_bytes for needs in plan.ranks), plan.block_size
         yield f"A block of {size} tokens takes {format_size(block_bytes)} in {_name(plan.cache_dtype)}."
-        yield f"The cache holds {plan.blocks:,} blocks ({plan.blocks * size:,} tokens), and swap {plan.host_blocks:,}."
+        yield f"The cache holds {plan.blocks:,} blocks ({plan.cached_tokens:,} tokens), and swap {plan.host_blocks:,}."
+        if any(plan.groups.windows):
+            yield from _windows(plan, block_bytes)
         yield f"Requests at once, in a batch of at most {plan.batch_size}:"
         yield from (f"{requests:>8,} of {length:,} tokens" for length, requests in _capacity(plan).items())
     if plan.problem:
         yield f"\nThe context is cut: {plan.problem.partition(', so ')[0]}." if plan.blocks else "It does not fit."
         yield "Each of these would do better:" if remedies else "No change of options would help."
     for changes, tried in remedies:
-        cached = tried.blocks * tried.block_size
-        yield f"  {_flags(changes)}: a context of {tried.context:,}, a cache of {cached:,} tokens"
+        yield f"  {_flags(changes)}: a context of {tried.context:,}, a cache of {tried.cached_tokens:,} tokens"

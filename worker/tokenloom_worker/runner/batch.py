@@ -2,6 +2,7 @@
 
 import bisect
 import sys
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,26 +12,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.interface import ForwardBatch, Sequences
+from tokenloom_worker.ops.interface import ForwardBatch, GroupIndices, Sequences
 from tokenloom_worker.runner.swap import NO_TRANSFERS
-from tokenloom_worker.scheduling.plan import AdapterTraits, Slice
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.scheduling.plan import AdapterTraits, Limits, Slice
 
 _LARGEST_BUCKET = 512  # beyond this a step takes far longer than launching it
 _NONE = np.empty(0, np.int32)
 
 
 class Extent(NamedTuple):
-    """The lengths of a batch's columns, padding included. Only the last does not move the others."""
+    """The lengths of a batch's columns, padding included. Only `block_ids` does not move the others."""
 
     tokens: int
     sequences: int
     logit_rows: int
     block_ids: int
+    groups: int
 
     @property
     def columns(self) -> list[int]:
-        return [self.tokens] * 4 + [self.sequences] * 4 + [self.logit_rows] * 2 + [self.block_ids]
+        by_group = [self.tokens, self.sequences] * self.groups
+        return [self.tokens] * 3 + [self.sequences] * 3 + [self.logit_rows] * 2 + by_group + [self.block_ids]
 
 
 class Wanted(NamedTuple):
@@ -86,24 +88,22 @@ def build_step(
 ) -> Step:
     """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
-    slots: list[int] = []
     anchors: list[int] = []
-    block_ids: list[int] = []
     scored_rows: list[int] = []
     image_rows: list[int] = []
     cached_rows: list[int] = []
     targets = [0] * len(order)
     query_counts: list[int] = []
     key_counts: list[int] = []
-    block_starts, last_rows = [], []
-    block_size, alternatives, unscored = limits.block_size, 0, 0
+    last_rows, alternatives, unscored = [], 0, 0
     padded = bool(buckets) and len(token_ids) == len(slices) <= buckets[-1]
     opened: list[int] = []
+    spans: list[range] = []
     for piece in slices:
-        row, length, blocks = len(positions), piece.length, piece.blocks
+        row, length = len(positions), piece.length
         span = range(piece.start, piece.start + length)
+        spans.append(span)
         positions += _positions(span, piece.adaptation.traits) if piece.adaptation else span
-        slots += [blocks[index // block_size] * block_size + index % block_size for index in span]
         anchors += [piece.anchor] * length
         if piece.continues and not padded:  # as rows of one sequence, they read its keys once
             query_counts[-1] += length
@@ -111,9 +111,7 @@ def build_step(
         else:
             query_counts.append(length)
             key_counts.append(span.stop)
-            block_starts.append(len(block_ids))
             opened.append(piece.open_tokens)
-            block_ids += blocks
         last_rows.append(row + length - 1)
         for run in piece.features:
             image_rows += range(row + run.offset, row + run.offset + run.count)
@@ -129,30 +127,39 @@ def build_step(
     logit_rows = [last_rows[index] for index in order] + scored_rows
     wanted = Wanted(unscored, len(order), len(logit_rows), min(alternatives, vocab_size))
 
-    columns = [
-        token_ids,
-        positions,
-        slots,
-        anchors,
-        query_counts,
-        key_counts,
-        block_starts,
-        opened,
-        logit_rows,
-        targets,
-    ]
+    columns = [token_ids, positions, anchors, query_counts, key_counts, opened, logit_rows, targets]
+    block_ids = array("i")  # every block table, end to end
+    for group in range(groups := len(limits.groups)):
+        columns += _group_columns(slices, spans, group, limits.block_size, padded, block_ids)
     if padded:
         size = buckets[bisect.bisect_left(buckets, len(slices))]
-        fillers = (0, 0, limits.blocks * block_size, 0, 1, 1, len(block_ids), 0, 0, 0)
+        fillers = (0, 0, 0, 1, 1, 0, 0, 0, *(limits.blocks * limits.block_size, len(block_ids)) * groups)
         columns = [column + [filler] * (size - len(column)) for column, filler in zip(columns, fillers, strict=True)]
         block_ids.append(limits.blocks)
-    extent = Extent(len(columns[0]), len(columns[4]), len(columns[8]), len(block_ids))
-    joined: list[int] = []
-    for column in (*columns, block_ids):
-        joined += column
+    extent = Extent(len(columns[0]), len(columns[3]), len(columns[6]), len(block_ids), groups)
+    joined = array("i")
+    for column in columns:
+        joined.fromlist(column)
+    indices = np.frombuffer(joined + block_ids, np.int32)
     features = np.array(image_rows + cached_rows, np.int32) if image_rows else _NONE
     adapters = _adapter_columns(slices, logit_rows, extent) if any(piece.adaptation for piece in slices) else _NONE
-    return Step(number, min(token_ids) < 0, extent, wanted, np.array(joined, np.int32), features, transfers, adapters)
+    return Step(number, min(token_ids) < 0, extent, wanted, indices, features, transfers, adapters)
+
+
+def _group_columns(
+    slices: Sequence[Slice], spans: Sequence[range], group: int, size: int, padded: bool, block_ids: "array[int]"
+) -> tuple[list[int], list[int]]:
+    """One cache group's slot mapping and block starts. It adds the group's block tables to `block_ids`."""
+    slot_mapping: list[int] = []
+    block_starts: list[int] = []
+    for piece, span in zip(slices, spans, strict=True):
+        table = piece.block_tables[group]
+        for position in span:
+            slot_mapping.append(table[position // size] * size + position % size)
+        if padded or not piece.continues:
+            block_starts.append(len(block_ids))
+            block_ids.extend(table)
+    return slot_mapping, block_starts
 
 
 def _positions(span: range, traits: AdapterTraits) -> Sequence[int]:
@@ -174,12 +181,15 @@ def _adapter_columns(slices: Sequence[Slice], logit_rows: Sequence[int], extent:
 
 
 def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:
-    return Extent(tokens, sequences, tokens, sequences * -(-limits.max_model_len // limits.block_size) + 1)
+    groups, table = len(limits.groups), -(-limits.max_model_len // limits.block_size)
+    return Extent(tokens, sequences, tokens, groups * sequences * table + 1, groups)
 
 
 def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
     """The batch, and for each logit row the token to score."""
     sizes = extent.columns
     columns = indices[: sum(sizes)].split_with_sizes(sizes)
-    ids, positions, slots, anchors, queries, keys, starts, opened, rows, targets, blocks = columns
-    return ForwardBatch(ids, positions, slots, Sequences(queries, keys, starts, blocks, opened), rows, anchors), targets
+    ids, positions, anchors, queries, keys, opened, rows, targets, *by_group, blocks = columns
+    first, *others = map(GroupIndices, by_group[::2], by_group[1::2])
+    sequences = Sequences(queries, keys, first.block_starts, blocks, opened)
+    return ForwardBatch(ids, positions, first.slot_mapping, sequences, rows, anchors, other_groups=(*others,)), targets

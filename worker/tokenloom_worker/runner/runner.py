@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenloom.tokens import Sampling, TokenScore
 from tokenloom_worker.ops.interface import SamplingBatch
 from tokenloom_worker.runner.batch import Step, Wanted, build_step, draw_order
-from tokenloom_worker.runner.guesses import first_places, gather_guesses, spread_guesses
+from tokenloom_worker.runner.draft_rows import first_places, spread_drafts, verify_drafts
 from tokenloom_worker.runner.masks import Masks
 from tokenloom_worker.runner.relay import lead, send_adapter
 from tokenloom_worker.runner.sampling import build_sampling
@@ -46,8 +46,8 @@ class Runner:
         self._recent: dict[int, _Started] = {}  # by plan number, for tokens that are named in flight
 
     def start(self, plan: StepPlan) -> Results:
-        guessing = any(piece.guesses for piece in plan.slices)
-        slices = spread_guesses(plan.slices) if guessing else plan.slices
+        drafting = any(piece.draft_tokens for piece in plan.slices)
+        slices = spread_drafts(plan.slices) if drafting else plan.slices
         order, stage = draw_order(slices), self.stage
         token_ids: list[int] = []
         for piece in slices:
@@ -66,14 +66,16 @@ class Runner:
             stage.decoder.spec.vocab_size,
             flatten_transfers(plan.transfers),
         )
-        collect = self._lead(step, [slices[index] for index in order])
+        collect, postponed = self._lead(step, [slices[index] for index in order])
 
         def results() -> list[SliceResult]:
             read = _read_results(slices, order, step.wanted, collect())
-            return gather_guesses(plan.slices, read) if guessing else read
+            for draw in postponed:
+                read[order[draw]] = replace(read[order[draw]], token_ids=(), logprobs=())
+            return verify_drafts(plan.slices, read) if drafting else read
 
         drawn_at = dict(zip(order, itertools.count(stage.drawn_at(plan.number))))
-        if guessing:
+        if drafting:
             drawn_at = {index: drawn_at[place] for index, place in enumerate(first_places(plan.slices))}
         started = self._recent[plan.number] = _Started(drawn_at, results)
         self._recent.pop(plan.number - MAX_OUTSTANDING_PLANS, None)
@@ -89,8 +91,9 @@ class Runner:
             self.stage.encoder.warm_up()
         prompt = [0] * min(2, self.stage.limits.max_batch_tokens)
         edited, plain = Sampling(max_tokens=1, logit_bias={0: 1}, logprobs=1), Sampling(max_tokens=1)
+        tables = [[0]] * len(self.stage.limits.groups)
         for tokens, sampling in ((prompt, edited), ([0], plain)):
-            self.start(StepPlan(-1, [Slice(0, tokens, [0], Draw(sampling, 0, len(tokens), len(tokens)))]))()
+            self.start(StepPlan(-1, [Slice(0, tokens, tables, Draw(sampling, 0, len(tokens), len(tokens)))]))()
 
     def recover(self, error: Exception) -> None:
         """After `start` has raised: returns if later steps can run, and otherwise raises."""
@@ -98,22 +101,26 @@ class Runner:
         if self.stage.split.ranks > 1:  # the others are somewhere in that step
             raise error
 
-    def _lead(self, step: Step, drawing: Sequence[Slice]) -> Callable[[], NDArray[np.int32]]:
+    def _lead(self, step: Step, drawing: Sequence[Slice]) -> tuple[Callable[[], NDArray[np.int32]], Sequence[int]]:
+        """Starts a step. Returns what waits for its results, and which of its draws went without their masks."""
         guided = [piece for piece in drawing if piece.draw and piece.draw.guide]
         # A mask after a token in flight must wait for that. By then the device has this step's forward pass to run.
-        early = None
+        job = None
         if guided and not any(isinstance(piece.tokens, InFlight) for piece in guided):
-            early = self._masks.start([piece.draw for piece in drawing if piece.draw])
+            job = self._masks.start([piece.draw for piece in drawing if piece.draw])
 
         def sampling() -> SamplingBatch:
+            nonlocal job
             draws = [self._draw(piece) for piece in drawing]
-            return build_sampling(draws, early.result() if early else self._masks.compute(draws) if guided else None)
+            if guided and not job:
+                job = self._masks.start(draws)
+            return build_sampling(draws, job.result() if job else None)
 
         try:
-            return lead(self.stage, step, sampling)
+            return lead(self.stage, step, sampling), job.postponed if job else ()
         finally:
-            if early:
-                early.exception()  # the guides are the scheduler's again
+            if job:
+                job.end()
 
     def _draw(self, piece: Slice) -> Draw:
         draw, tokens = piece.draw, piece.tokens

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,14 @@ from torch import Tensor
 from tokenloom_worker.inputs.model_inputs import ModelInputs
 from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.models.network import Network
-from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, Replay, SamplingBatch
+from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, LayerCache, Replay, SamplingBatch
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.adapters import AdapterPool, PoolShape
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Slice
-from tokenloom_worker.scheduling.scheduler import Limits
+from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Limits, Slice
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,15 @@ class Stage:
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
         shape = (blocks, len(share.part_or_copy(spec.attention.kv_heads)), limits.block_size, spec.attention.head_size)
-        self.caches = {index: ops.allocate_cache(shape, cache_dtype, cache_steps.get(index)) for index in share.layers}
-        self._swap = Swap(self.caches.values(), limits.host_blocks, device) if limits.host_blocks else None
+        tensors: dict[int, LayerCache] = {}  # that layers of different cache groups share
+        self.caches: dict[int, LayerCache] = {}  # by layer
+        for layer, index in limits.groups.tensor_of(share.layers).items():
+            scales = cache_steps[layer].to(place).contiguous() if layer in cache_steps else None
+            if index not in tensors:
+                tensors[index] = ops.allocate_cache(shape, cache_dtype, scales)
+            self.caches[layer] = replace(tensors[index], static_steps=scales, group=limits.groups.of_layer[layer])
+        self.cache_tensors = list(tensors.values())
+        self._swap = Swap(self.cache_tensors, limits.host_blocks, device) if limits.host_blocks else None
 
         # Inputs stay where they are, since a graph holds their addresses.
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
@@ -165,7 +172,8 @@ class Stage:
         return self.decoder.embed(batch, overwrite if len(step.features) else None)
 
     def _capturable(self, size: int) -> Capturable:
-        padding = build_step(0, [Slice(0, [0], [self.limits.blocks])], [0], [], self.limits, [size]).indices
+        tables = [[self.limits.blocks]] * len(self.limits.groups)
+        padding = build_step(0, [Slice(0, [0], tables)], [0], [], self.limits, [size]).indices
         batch, _ = self._view(largest_extent(self.limits, size, size))
         prepare = partial(self.device.queue.upload, padding, self._indices[: len(padding)])
         return Capturable(prepare, partial(self._forward, batch))

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.kv_cache.connectors.host import Transfers
 from tokenloom_worker.ops.interface import Device, LayerCache
-from tokenloom_worker.scheduling.plan import Transfers
 
 NO_TRANSFERS = np.empty(0, np.int32)
 
@@ -27,7 +27,7 @@ def flatten_transfers(transfers: Transfers | None) -> NDArray[np.int32]:
 
 
 class Swap:
-    """On the host a block's layers lie end to end, so it moves in one copy. Staging buffers gather and spread them."""
+    """On the host a block's parts lie end to end, so it moves in one copy. Staging buffers gather and spread them."""
 
     def __init__(self, caches: Iterable[LayerCache], host_blocks: int, device: Device) -> None:
         self._queue = device.queue

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tokenloom_worker.scheduling.plan import Slice
 
 _LEAST_PROMPT_ROWS = 8
-# Streams' contexts grow and change, so after this many steps with guesses, or with paced prompts, comes a plain one.
-_GUESSED_STEPS, _PROMPT_STEPS = 64, 24
+# Streams' contexts grow and change, so after this many steps with drafts, or with paced prompts, comes a plain one.
+_DRAFTED_STEPS, _PROMPT_STEPS = 64, 24
 _KEPT_STEPS = 128
 
 
@@ -31,13 +31,13 @@ class Pace:
         """Prompts may make a step `stretch` times as long; 0 for no limit."""
         self.stretch = stretch
         self._plain: dict[int, float] = {}  # seconds, by the number of streams
-        self._prompt, self._guess = _Mean(), _Mean()
+        self._prompt, self._draft = _Mean(), _Mean()
         self._timed_at: dict[int, int] = {}  # in which step
-        self._steps = self._guessed_steps = self._prompt_steps = 0
+        self._steps = self._drafted_steps = self._prompt_steps = 0
 
     @property
     def is_known(self) -> bool:
-        return bool(self._plain) and self._guessed_steps < _GUESSED_STEPS
+        return bool(self._plain) and self._drafted_steps < _DRAFTED_STEPS
 
     def plain(self, streams: int) -> float:
         if streams in self._plain:
@@ -46,8 +46,8 @@ class Pace:
         seconds = self._plain[nearest]
         return seconds + self._prompt.get(0) * (streams - nearest) if nearest < streams else seconds
 
-    def guess_row(self, streams: int) -> float:
-        return self._guess.get(self._prompt_row(streams))
+    def draft_row(self, streams: int) -> float:
+        return self._draft.get(self._prompt_row(streams))
 
     def prompt_rows(self, streams: int) -> int:
         """How many fit beside these streams."""
@@ -59,27 +59,27 @@ class Pace:
 
     def observe(self, slices: Sequence[Slice], seconds: float) -> None:
         lengths = [piece.length for piece in slices]
-        streams, guesses = lengths.count(1), sum([len(piece.guesses) for piece in slices])
+        streams, drafts = lengths.count(1), sum([len(piece.draft_tokens) for piece in slices])
         prompt_rows = sum(lengths) - streams
         self._steps += 1
-        if not prompt_rows and not guesses:
+        if not prompt_rows and not drafts:
             for count in [count for count, step in self._timed_at.items() if step < self._steps - _KEPT_STEPS]:
                 del self._plain[count], self._timed_at[count]
             self._timed_at[streams] = self._steps
             # Other work only ever adds time, so a rise is doubted, unless the figure is old.
             before = seconds if self._prompt_steps >= _PROMPT_STEPS else self._plain.get(streams, seconds)
             self._plain[streams] = before + (min(seconds, 2 * before) - before) * (0.5 if seconds < before else 0.2)
-            self._guessed_steps = self._prompt_steps = 0
-            self._guess.add(0.05 * self._prompt_row(streams), 0.05, 0.99)  # or one slow step could end all guessing
+            self._drafted_steps = self._prompt_steps = 0
+            self._draft.add(0.05 * self._prompt_row(streams), 0.05, 0.99)  # or one slow step could end all drafting
         elif not streams:
             if prompt_rows >= 4 * _LEAST_PROMPT_ROWS:  # else it is mostly the price of a step
                 self._prompt.add(seconds / prompt_rows, 1, 0.5)
         elif self._plain:
             plain = self.plain(streams)
             extra = max(seconds - plain, 0.02 * plain)
-            if guesses:
-                self._guessed_steps += 1
-                self._guess.add(min(extra, plain / 2 + 2 * guesses * self.guess_row(streams)), guesses, 0.9)
+            if drafts:
+                self._drafted_steps += 1
+                self._draft.add(min(extra, plain / 2 + 2 * drafts * self.draft_row(streams)), drafts, 0.9)
             else:
                 self._prompt_steps += 1
                 self._prompt.add(min(extra / prompt_rows, 2 * self._prompt_row(streams)), 1, 0.7)

@@ -1,17 +1,41 @@
 """What the scheduler asks of the runner, and what comes back."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+from tokenloom.errors import TokenloomError
 from tokenloom.tokens import AdapterVersion, Sampling, TokenScore
-from tokenloom_worker.scheduling.tally import Tally
+from tokenloom_worker.kv_cache.connectors.host import Transfers
+from tokenloom_worker.kv_cache.groups import CacheGroups
+from tokenloom_worker.kv_cache.policies import CachePolicy
+from tokenloom_worker.scheduling.token_counts import TokenCounts
 
 MAX_OUTSTANDING_PLANS = 8
 
 # From a prompt, two numbers that its keys depend on: an anchor, which only the model reads, and how many of its first
 # tokens are open, which is to say see each other. It may raise `InvalidArgumentError`.
 PromptRule = Callable[[Sequence[int]], tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int
+    block_size: int
+    max_model_len: int  # no longer than the blocks can hold, so that a sequence always fits alone
+    max_batch_tokens: int
+    max_batch_size: int
+    host_blocks: int = 0
+    groups: CacheGroups = field(default_factory=CacheGroups)
+
+    @property
+    def cache_policies(self) -> list[CachePolicy]:
+        return self.groups.policies(self.block_size, self.max_batch_tokens)
+
+    def tokens_in(self, blocks: int) -> int:
+        """That so many blocks hold for all layers."""
+        return blocks * self.block_size // len(self.groups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,23 +46,40 @@ class InFlight:
     slice: int
 
 
-class Guide(Protocol):
-    """Where a choice stands in its grammar."""
+class MaskPostponedError(Exception):
+    """A mask would take too long to make within a step."""
 
-    def is_ready(self) -> bool:
-        """Whether the grammar is compiled; the rest is for afterwards. It may raise `TokenloomError`."""
+
+class Guide(Protocol):
+    """Where a choice stands in its grammar. The gate says when it may be asked."""
+
+    @property
+    def error(self) -> TokenloomError | None:
+        """Why its request cannot go on."""
+
+    def can_accept(self, tokens: Sequence[int]) -> bool:
+        """Whether `accept` would be quick. If not, it gets ready for these meanwhile, and they must be drawn again."""
 
     def accept(self, token: int) -> bool:
         """Moves past a token, and says whether the grammar ends there. It may raise `InvalidArgumentError`."""
 
     def allows(self, tokens: Sequence[int]) -> int:
-        """How many of these could come next, one after another."""
+        """How many of these could come next, one after another. If finding out is slow, it may say fewer."""
 
     def forced(self) -> Sequence[int]:
         """The tokens that must come next."""
 
     def mask(self, ahead: Sequence[int], may_stop: bool) -> bytes | None:
-        """A bit for each token that may follow those `ahead`, lowest first. None if no draw there will be accepted."""
+        """A bit for each token that may follow those `ahead`, lowest first. None if no draw there will be accepted.
+
+        It may raise `MaskPostponedError`.
+        """
+
+    def postpone(self) -> None:
+        """Notes that a step went without its mask."""
+
+    def lend(self, job: Future[Any]) -> None:
+        """Notes that another thread uses it until the job is done."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +90,7 @@ class Draw:
     choice: int
     position: int
     prompt_length: int
-    seen: Tally | None = None  # if there are penalties; a copy of its own, which lacks a token in flight
+    seen: TokenCounts | None = None  # if there are penalties; a copy of its own, which lacks a token in flight
     guide: Guide | None = None
     ahead: Sequence[int] = ()  # tokens before this one that the guide has yet to accept
 
@@ -108,28 +149,19 @@ class Slice:
 
     start: int
     tokens: Sequence[int] | InFlight
-    blocks: Sequence[int]
+    block_tables: Sequence[Sequence[int]]  # by cache group; entries before a window's first block mean nothing
     draw: Draw | None = None
     scoring: Scoring | None = None
     anchor: int = 0  # these two as `PromptRule` gives them
     open_tokens: int = 0
     features: Sequence[Features] = ()
     adaptation: Adaptation | None = None
-    guesses: Sequence[int] = ()  # what `draw` and the draws after it may be; each right one yields a further token
+    draft_tokens: Sequence[int] = ()  # what `draw` and the next draws may be; each right one yields a further token
     continues: bool = False  # whether it goes on from the slice before it
 
     @property
     def length(self) -> int:
         return 1 if isinstance(self.tokens, InFlight) else len(self.tokens)
-
-
-@dataclass(frozen=True, slots=True)
-class Transfers:
-    """Copies between the cache and host memory, each a block and a slot. They start before the step, saves first."""
-
-    saves: Sequence[tuple[int, int]]
-    loads: Sequence[tuple[int, int]]
-    urgent: bool  # whether this step reads what is loaded, and not only later ones
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +176,7 @@ class StepPlan:
 
 @dataclass(frozen=True, slots=True)
 class SliceResult:
-    token_ids: Sequence[int] = ()
+    token_ids: Sequence[int] = ()  # none if the draw was postponed for its mask
     logprobs: Sequence[TokenScore] = ()
     prompt_logprobs: Sequence[TokenScore] = ()
     error: str | None = None

@@ -1,46 +1,46 @@
-"""Hands each step's token budget to sequences. There is no prefill or decode phase, only pending tokens."""
+"""Continuous batching: decides which sequences run in each step, and for how many tokens.
 
-import bisect
-import sys
+There is no prefill or decode phase, only tokens that are pending. `plan` makes a step, and `commit` takes its results.
+This file is policy alone. `FairQueue` says who goes first, `PrefillBudget` how prompts share a step, `KVCacheManager`
+owns the blocks, and the `Gate` says who must still wait for an adapter, an image or a grammar mask.
+"""
+
 from collections import abc, deque
 from dataclasses import dataclass
-from operator import attrgetter
+from typing import Protocol
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.tokens import Load, TokenEvent, TokenRequest
-from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, StaleAdapterError, Upload
-from tokenloom_worker.scheduling.block_pool import BlockPool
-from tokenloom_worker.scheduling.host_tier import HostTier
+from tokenloom_worker.kv_cache.manager import KVCacheManager
+from tokenloom_worker.scheduling.adapter_queue import Held, StaleAdapterError
+from tokenloom_worker.scheduling.budget import Backlog, PrefillBudget
+from tokenloom_worker.scheduling.gate import Gate
 from tokenloom_worker.scheduling.pace import Pace
-from tokenloom_worker.scheduling.pinned_prompts import PinnedPrompts
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
-    AdapterTraits,
-    Features,
     Guide,
     InFlight,
+    Limits,
     PromptRule,
     Slice,
     SliceResult,
     StepPlan,
 )
-from tokenloom_worker.scheduling.sequence import Sequence, tiles_of
-from tokenloom_worker.scheduling.speculation import Guesser, Speculator
-from tokenloom_worker.scheduling.tile_cache import TileCache
+from tokenloom_worker.scheduling.queue import FairQueue
+from tokenloom_worker.scheduling.sequence import Sequence, Tenant, sequences_of
 
-_rank = attrgetter("rank")
-_RESUMED = 1 << 62
+_RESUMED = 1 << 62  # taken off the arrival of a request that comes from another worker: its client is in mid-answer
 
 
-@dataclass(frozen=True)
-class Limits:
-    blocks: int
-    block_size: int
-    max_model_len: int  # at most blocks * block_size, so that a sequence always fits alone
-    max_batch_tokens: int
-    max_batch_size: int
-    host_blocks: int = 0
+class Speculation(Protocol):
+    def wants_tokens(self, running: abc.Sequence[Sequence]) -> bool:
+        """Whether to wait for the tokens in flight, since a draft can only follow a known token."""
+
+    def add_drafts(self, slices: list[Slice], owners: abc.Sequence[Sequence], cache: KVCacheManager, rows: int) -> int:
+        """Adds at most `rows` draft tokens to the slices, and returns how many."""
+
+    def forget(self, sequence: Sequence) -> None: ...
 
 
 @dataclass
@@ -49,12 +49,12 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
-    guesses: int = 0
-    right_guesses: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
-    """The best-ranked sequence is never preempted, so every request ends."""
+    """The oldest sequence of the best priority is never preempted, and fits alone. So every request ends."""
 
     def __init__(
         self,
@@ -62,325 +62,270 @@ class Scheduler:
         prefix_cache: bool = True,
         stages: int = 1,
         rule: PromptRule = lambda _: (0, 0),
-        tiles: TileCache | None = None,
-        adapters: AdapterQueue | None = None,
+        gate: Gate | None = None,
         pace: Pace | None = None,
-        guesser: Guesser | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
-        self._stages = stages
-        self._rule = rule
-        self.pace = pace or Pace()
-        self.limits = limits
-        self.host = HostTier(limits.host_blocks)
-        self.pool = BlockPool(limits.blocks, self.host.save if limits.host_blocks else None)
-        seats = min(limits.max_batch_size, limits.max_batch_tokens)
-        self.speculator = guesser and Speculator(guesser, self.pace, self.pool, limits.block_size, seats)
-        self.tiles, self.adapters = tiles, adapters
-        self._pinned = PinnedPrompts(self.pool, limits.block_size)
+        self.limits, self.gate, self.pace, self.speculation = limits, gate or Gate(), pace or Pace(), speculation
+        self.cache = KVCacheManager(limits.blocks, limits.block_size, limits.cache_policies, limits.host_blocks)
+        self.queue = FairQueue()
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
-        self._prefix_cache = prefix_cache
-        self._requests: dict[int, dict[int, Sequence]] = {}
-        self.compiling: dict[int, Guide] = {}  # by key: requests that may compute their prompt, but not yet draw
-        self._unfinished = 0
-        self._waiting: list[Sequence] = []  # both in order of rank
-        self._running: list[Sequence] = []
-        self._outstanding: deque[list[tuple[Sequence, int]]] = deque()  # each slice's owner, and its stint then
-        self._arrivals = self._plans = 0
+        self._prefix_cache, self._stages, self._rule = prefix_cache, stages, rule
+        self._requests: dict[int, dict[int, Sequence]] = {}  # by key, and then by choice
+        self._outstanding: deque[list[tuple[Sequence, int]]] = deque()  # each slice's owner, and its epoch then
+        self._unfinished = self._arrivals = self._plans = 0
 
     @property
     def load(self) -> Load:
-        running, held = len(self._running), self.adapters.choices if self.adapters else 0
-        return Load(running, self._unfinished - running + held, 1 - self.pool.available / self.pool.size)
+        running = len(self.queue.running)
+        return Load(running, self._unfinished - running + self.gate.held_choices, self.cache.usage)
 
     @property
     def has_prompts(self) -> bool:
-        may_enter = self.load.waiting and len(self._running) < self.limits.max_batch_size
-        return bool(may_enter) or any(sequence.pending > 1 for sequence in self._running)
+        may_enter = self.load.waiting and not self._batch_is_full
+        return bool(may_enter) or any(sequence.pending > 1 for sequence in self.queue.running)
 
     def add(self, key: int, request: TokenRequest, guides: abc.Mapping[int, Guide] | None = None) -> None:
         """`guides` are by choice."""
-        # One that comes from another worker goes first, since its client is in the middle of an answer.
         arrival = self._arrivals - (_RESUMED if any(request.choices.values()) else 0)
         self._arrivals += 1
-        if self.adapters and request.adapter:
-            self.adapters.add(Held((request.priority, arrival), key, request.adapter, request, guides))
+        if request.adapter:
+            self.gate.hold(Held((request.priority, arrival), key, request.adapter, request, guides))
         else:
-            self._enter(key, request, arrival, None, guides)
-
-    def admit_adapted(self, check: abc.Callable[[TokenRequest, AdapterTraits], None]) -> abc.Sequence[Upload]:
-        """Takes in the requests whose adapters are ready. The uploads must be queued before the next plan."""
-        assert self.adapters
-        for held, outcome in self.adapters.advance():
-            try:
-                if isinstance(outcome, TokenloomError):
-                    raise outcome.with_traceback(None)
-                check(held.request, outcome.traits)
-                self._enter(held.key, held.request, held.rank[1], outcome, held.guides)
-            except TokenloomError as error:
-                self._fail(held.key, 0, error)
-                self.adapters.release(held.key)
-        for version in self.adapters.evicted:
-            self._pinned.drop(version.digest)
-        return self.adapters.uploads
-
-    def _enter(
-        self,
-        key: int,
-        request: TokenRequest,
-        arrival: int,
-        adaptation: Adaptation | None,
-        guides: abc.Mapping[int, Guide] | None,
-    ) -> None:
-        virtual, skipped = (adaptation.traits.virtual, adaptation.traits.skipped) if adaptation else (0, 0)
-        anchor, opened = self._rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
-        traits = anchor, opened and opened + skipped
-        # With the cache off, a salt of its own still lets a request's choices share their prompt.
-        salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
-        salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
-        tiles = tiles_of(request, self.tiles.tile_tokens, virtual) if self.tiles else ()
-        common = (arrival, salt.encode(), self._stages == 1, traits, tiles, adaptation)
-        guides = guides or {}
-        sequences = {choice: Sequence(key, request, choice, *common, guides.get(choice)) for choice in request.choices}
-        if guides:
-            self.compiling[key] = next(iter(guides.values()))
-        self._requests[key] = sequences
-        self._unfinished += len(sequences)
-        leader, *leader.followers = sequences.values()
-        bisect.insort(self._waiting, leader, key=_rank)
+            self._enqueue(key, request, arrival, guides)
 
     def abort(self, key: int, choice: int | None = None) -> None:
-        if self.adapters and key not in self._requests:
-            self.adapters.abort(key, choice)
+        if key not in self._requests:
+            self.gate.abort(key, choice)
         for sequence in list(self._requests.get(key, {}).values()):
             if choice in (None, sequence.choice):
                 self._retire(sequence)
 
     def plan(self) -> StepPlan | None:
-        """The next step, or None if nothing can be computed until a plan is committed or a request arrives."""
-        if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
+        """The next step, or None if nothing can be computed until a plan is committed or the gate opens."""
+        self._take_news()
+        if not self._may_plan():
             return None
-        speculator, may_run_ahead = self.speculator, self._outstanding and self._stages == 1
-        if speculator and may_run_ahead and not self._waiting and speculator.wants_tokens(self._running):
-            return None
-        if self.compiling:
-            self._await_grammars()
         self._grow()
         self._admit()
-        if self.tiles:
-            self._prepare_images(self.tiles)
-        budget, seats = self.limits.max_batch_tokens, -(-len(self._running) // self._stages)
-        slices: list[Slice] = []
-        owners: list[tuple[Sequence, int]] = []
-        loading, patience = self.host.is_loading, sys.maxsize
-        # Single tokens go first, so that a long prompt slows running streams but never stops them.
-        order = sorted(self._running, key=_by_adapter if self.adapters else lambda sequence: sequence.pending > 1)
-        for sequence in sorted(order, key=loading) if self.host.size else order:
-            if slices and self.host.size and loading(sequence):
-                break  # its blocks arrive while the others compute
-            length = min(sequence.pending - (sequence.key in self.compiling), budget)
-            if length > 1 and (streams := _streams_before(sequence, owners)):
-                patience = min(patience, self.pace.prompt_rows(streams))
-                length = min(length, max(patience, sequence.open_tokens - sequence.planned, 0))
-                patience -= length
-            # Open tokens are computed in one step.
-            if length and len(slices) < seats and sequence.planned + length >= sequence.open_tokens:
-                features: abc.Sequence[Features] = ()
-                if sequence.tiles and self.tiles:
-                    length, features = self.tiles.supply(sequence, length)
-                    if not length:
-                        continue
-                budget -= length
-                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features))
-                owners.append((sequence, sequence.stint))
+        for key, error in self.gate.begin_plan(self.queue.running).items():
+            self._fail(key, error)
+        slices, owners = self._fill_step()
         if not slices:
             return None
-        if speculator:
-            self.totals.guesses += speculator.add_guesses(slices, [sequence for sequence, _ in owners])
-        self._outstanding.append(owners)
+        if self.speculation:
+            spare = min(self.limits.max_batch_size, self.limits.max_batch_tokens) - len(slices)
+            self.totals.draft_tokens += self.speculation.add_drafts(slices, owners, self.cache, spare)
+        self._outstanding.append([(sequence, sequence.epoch) for sequence in owners])
         self._plans += 1
-        transfers = self.host.take_transfers(owners[0][0]) if self.host.size else None
-        return StepPlan(self._plans - 1, slices, self.tiles.encodes if self.tiles else (), transfers)
+        transfers = self.cache.host.take_transfers(owners[0].allocation)
+        return StepPlan(self._plans - 1, slices, self.gate.encodes, transfers)
 
     def commit(self, plan: StepPlan, results: abc.Sequence[SliceResult]) -> list[TokenEvent]:
         """Applies the results of the oldest outstanding plan."""
+        if self.gate.tiles and plan.encodes and any(result.error is not None for result in results):
+            self.gate.tiles.retract(each.key for each in plan.encodes)  # they may never have been written
         events = []
-        if self.tiles and plan.encodes and any(result.error is not None for result in results):
-            self.tiles.retract(each.key for each in plan.encodes)  # they may never have been written
-        for (sequence, stint), piece, result in zip(self._outstanding.popleft(), plan.slices, results, strict=True):
-            if stint != sequence.stint:
-                continue  # aborted, finished or preempted since; in the last case it computes the same again
-            if result.error is not None:
-                events.append(TokenEvent(sequence.key, sequence.choice, error=result.error))
-                self.pool.retract(sequence.blocks)  # the cause may lie in them
-                self.host.forget(sequence.hashes)
-                self.abort(sequence.key)
-                continue
-            try:
-                event = sequence.accept(result)
-            except InvalidArgumentError as error:
-                events.append(TokenEvent(sequence.key, sequence.choice, error=str(error), refused=True))
-                self.abort(sequence.key)
-                continue
-            right = len(event.token_ids) - 1 if event and piece.guesses else 0
-            if piece.guesses:
-                self.totals.right_guesses += right
-                needed = self._blocks_for(sequence)
-                self.pool.release(sequence.blocks[needed:])
-                del sequence.blocks[needed:]
-            self._publish(sequence, piece.start + piece.length + right)
-            if event:
+        for (sequence, epoch), piece, result in zip(self._outstanding.popleft(), plan.slices, results, strict=True):
+            # In a later epoch it has ended, or will compute the same again.
+            if epoch == sequence.epoch and (event := self._apply(sequence, piece, result)):
                 events.append(event)
-            if event and event.token_ids:
-                self.totals.generated_tokens += len(event.token_ids)
-                # Not at the first token: what came meanwhile is yet to be added.
-                if piece.start >= sequence.prompt_length:
-                    sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
-                self._release_followers(sequence)
-                if event.finish_reason:
-                    self._retire(sequence)
         return events
 
     def distrust_transfers(self, plan: StepPlan) -> None:
         """For the latest plan, if it could not be started."""
         if plan.transfers:
-            self.host.clear()
-            unwritten = {block for block, _ in plan.transfers.loads}
-            for sequence in [each for each in self._running if unwritten.intersection(each.blocks)]:
+            spoiled = self.cache.distrust(plan.transfers, (each.blocks for each in self.queue.running))
+            for sequence in [each for each in self.queue.running if each.allocation in spoiled]:
                 self._preempt(sequence)
 
-    def _await_grammars(self) -> None:
-        for key, guide in list(self.compiling.items()):
+    def _take_news(self) -> None:
+        if not (news := self.gate.news()):
+            return
+        for version in news.evicted:
+            self.cache.unpin(version.digest)
+        for held, adaptation in news.adapted:
             try:
-                if guide.is_ready():
-                    del self.compiling[key]
-            except TokenloomError as error:
-                self._fail(key, 0, error)
-                self.abort(key)
+                self._enqueue(held.key, held.request, held.rank[1], held.guides, adaptation)
+            except InvalidArgumentError as error:
+                self._fail(held.key, error)
+        for key, failure in news.failed.items():
+            self._fail(key, failure)
 
-    def _prepare_images(self, tiles: TileCache) -> None:
-        for sequence, error in tiles.begin(self._running):
-            self._fail(sequence.key, sequence.choice, error)
-            self.abort(sequence.key)
+    def _enqueue(
+        self,
+        key: int,
+        request: TokenRequest,
+        arrival: int,
+        guides: abc.Mapping[int, Guide] | None,
+        adaptation: Adaptation | None = None,
+    ) -> None:
+        # With the prefix cache off, a salt of its own still lets a request's choices share their prompt.
+        salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
+        tiles = self.gate.tiles_of(request, adaptation.traits.virtual if adaptation else 0)
+        common = (self._rule, self.limits.block_size, self._stages == 1, tiles, adaptation)
+        sequences = self._requests[key] = sequences_of(key, request, arrival, salt, *common, guides or {})
+        self._unfinished += len(sequences)
+        leader, *leader.followers = sequences.values()
+        self.queue.wait(leader)
 
-    def _fail(self, key: int, choice: int, error: TokenloomError) -> None:
-        refused, stale = isinstance(error, InvalidArgumentError), isinstance(error, StaleAdapterError)
-        self.failures.append(TokenEvent(key, choice, error=str(error), refused=refused, stale=stale))
+    def _may_plan(self) -> bool:
+        if len(self._outstanding) == max(MAX_OUTSTANDING_PLANS, self._stages):
+            return False
+        only_runs_ahead = self._outstanding and self._stages == 1 and not self.queue.waiting
+        return not (only_runs_ahead and self.speculation and self.speculation.wants_tokens(self.queue.running))
 
     def _grow(self) -> None:
-        """Gives each running sequence a block for its next token, at the cost of the worst-ranked ones."""
-        for sequence in self._running[:]:
-            while sequence.blocks and (missing := self._blocks_for(sequence) - len(sequence.blocks)) > 0:
-                if (blocks := self.pool.take(missing)) is not None:
-                    sequence.blocks += blocks
-                elif not self._pinned.drop_idle():
-                    self._preempt(self._running[-1])
+        """Gives each running sequence the blocks for its next step, at the cost of those with the weakest claim."""
+        for sequence in self.queue.running[:]:
+            while (
+                (allocation := sequence.allocation)
+                and (tokens := sequence.planned + sequence.pending) > allocation.capacity
+                and not self.cache.grow(allocation, tokens)
+                and len(self.queue.running) > 1  # alone, it lacks only what its outstanding plans will free
+            ):
+                self._preempt(self.queue.weakest())
 
     def _admit(self) -> None:
         """Admits a sequence only once the budget reaches it, since by then more of its prefix may be cached."""
-        while self._waiting:
-            sequence = self._waiting[0]
-            outranked = [other for other in self._running if other.rank[0] > sequence.rank[0]]
-            kept = self._running[: len(self._running) - len(outranked)]
-            # A prompt that waits for the encoder leaves its share of the budget to others.
-            wanted = (self.tiles.reach(other) if self.tiles else other.pending for other in kept)
-            if sum(wanted) >= self.limits.max_batch_tokens:
-                return
-            if len(self._running) < self.limits.max_batch_size and self._place(sequence):
-                bisect.insort(self._running, self._waiting.pop(0), key=_rank)
-            elif outranked and self._would_fit(sequence, kept):
-                self._preempt(outranked[-1])
-            else:
-                return
+        if not self.queue.waiting:
+            return
+        blocked: set[Tenant] = set()
+        backlog = None
+        for sequence in self.queue.in_turn(passed_over=blocked):
+            if (blocked or self._batch_is_full) and not self._victims(sequence, blocked):
+                blocked.add(sequence.tenant)
+                continue
+            cached = self.cache.find_prefix(sequence.block_hash, sequence.reusable)
+            backlog = backlog or Backlog(self.queue.running, self.gate.reach, self.limits.max_batch_tokens)
+            if backlog.leaves_room_for(sequence.rank.priority, len(sequence.tokens) - cached):
+                backlog = None
+                if not self._place(sequence, cached, blocked):
+                    blocked.add(sequence.tenant)
 
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        size = self.limits.block_size
-        return self.pool.find(sequence.block_hash(index, size) for index in range(sequence.reusable // size))
+    @property
+    def _batch_is_full(self) -> bool:
+        return len(self.queue.running) == self.limits.max_batch_size
 
-    def _would_fit(self, sequence: Sequence, others: list[Sequence]) -> bool:
-        """Whether there is room beside `others` alone. If not, preempting the rest would only waste their work."""
-        held = {block for other in others for block in other.blocks}
-        shared = len(held.intersection(self._find_prefix(sequence)))
-        return len(held) + self._blocks_for(sequence) - shared <= self.pool.size
+    def _victims(self, sequence: Sequence, blocked: abc.Set[Tenant]) -> list[Sequence]:
+        """Once one sequence has found no room, later ones may only take it from their own tenant. So none starves."""
+        return [each for each in self.queue.displaceable(sequence) if not blocked or each.tenant == sequence.tenant]
 
-    def _place(self, sequence: Sequence) -> bool:
-        """Takes blocks for all of a sequence's tokens at once, so that a prompt is not dropped half computed."""
-        hits, size = self._find_prefix(sequence), self.limits.block_size
-        while not self.pool.has(self._blocks_for(sequence) - len(hits), hits):
-            if not self._pinned.drop_idle():
+    def _place(self, sequence: Sequence, cached: int, blocked: abc.Set[Tenant]) -> bool:
+        """Gives it a batch slot and blocks. It preempts others as needed, unless that would not be enough."""
+        need = sequence.block_hash, cached, len(sequence.tokens)
+        while self._batch_is_full or not (allocation := self.cache.allocate(*need)):
+            victims = self._victims(sequence, blocked)
+            staying = (each.blocks for each in {*self.queue.running} - {*victims})
+            if not victims or not self.cache.would_fit(*need, beside=staying):
                 return False
-        # Before the taking, whose evictions would push them out.
-        swapped = self.host.hold(
-            sequence.block_hash(index, size) for index in range(len(hits), sequence.reusable // size)
-        )
-        blocks = self.pool.take(self._blocks_for(sequence) - len(hits), hits)
-        assert blocks
-        self.host.load(sequence, blocks[len(hits) :], swapped)
-        sequence.enter(blocks, len(hits) * size, len(swapped) * size)
+            self._preempt(victims[0])
+        sequence.enter(allocation)
+        self.queue.run(sequence)
         if sequence.owes_report and sequence.cached_tokens is None:
-            sequence.cached_tokens = max(min(sequence.planned, sequence.prompt_length) - sequence.virtual, 0)
+            sequence.cached_tokens = max(min(cached, sequence.prompt_length) - sequence.virtual, 0)
             self.totals.prompt_tokens += sequence.prompt_length - sequence.virtual
             self.totals.cached_tokens += sequence.cached_tokens
         return True
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-(sequence.planned + sequence.pending) // self.limits.block_size)
+    def _fill_step(self) -> tuple[list[Slice], list[Sequence]]:
+        """The slices of the next step, and the sequence of each."""
+        running, host = self.queue.running, self.cache.host
+        batch_slots = -(-len(running) // self._stages)
+        slices: list[Slice] = []
+        owners: list[Sequence] = []
 
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        size = self.limits.block_size
-        for index in range(sequence.published // size, computed // size):
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
-        sequence.published = computed
-        if sequence.virtual:
-            self._pinned.pin(sequence)
+        def add(sequence: Sequence, most: int) -> int:
+            if len(slices) == batch_slots:
+                return 0
+            length = self.cache.extend(sequence.blocks, sequence.planned + most) - sequence.planned
+            length, features = self.gate.allow(sequence, length)
+            if length:
+                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features))
+                owners.append(sequence)
+            return length
+
+        # Blocks from the host arrive while the others compute.
+        loading = [each for each in running if host.is_loading(each.allocation)] if host.size else []
+        pending = [(each, each.pending) for each in running if each not in loading]
+        # Neighbouring rows of one adapter read its weights once.
+        for sequence in sorted((each for each, count in pending if count == 1), key=_adapter_slot):
+            if len(slices) < self.limits.max_batch_tokens:
+                add(sequence, 1)
+        if prompts := [each for each, count in pending if count > 1]:
+            budget = PrefillBudget(self.limits.max_batch_tokens - len(slices), owners, self.pace)
+            for sequence, most in budget.offers(prompts):
+                budget.spend(sequence, add(sequence, min(most, sequence.pending)))
+        for sequence in loading:
+            if not slices:
+                add(sequence, min(self.limits.max_batch_tokens, sequence.pending))
+        return slices, owners
+
+    def _apply(self, sequence: Sequence, piece: Slice, result: SliceResult) -> TokenEvent | None:
+        if result.error is not None:
+            self.cache.uncache(sequence.blocks)  # the cause may lie in them
+            self.abort(sequence.key)
+            return TokenEvent(sequence.key, sequence.choice, error=result.error)
+        try:
+            event = sequence.accept(piece, result)
+        except InvalidArgumentError as error:
+            self.abort(sequence.key)
+            return TokenEvent.failure(sequence.key, sequence.choice, error)
+        generated = len(event.token_ids) if event else 0
+        self.totals.generated_tokens += generated
+        if piece.draft_tokens:
+            self.totals.accepted_tokens += max(generated - 1, 0)
+            self.cache.rollback(sequence.blocks, len(sequence.tokens))
+        self.cache.commit(sequence.blocks, len(sequence.tokens) - 1 if piece.draw else piece.start + piece.length)
+        if sequence.virtual and sequence.adaptation:
+            self.cache.pin(sequence.adaptation.version.digest, sequence.blocks, sequence.virtual)
+        if event and generated:
+            if piece.start >= sequence.prompt_length:  # not at its first token: what came meanwhile is yet to be added
+                sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
+            if event.finish_reason:
+                self._retire(sequence)
+            elif sequence.followers:
+                self._release_followers(sequence)
+        return event
+
+    def _fail(self, key: int, error: TokenloomError) -> None:
+        self.failures.append(TokenEvent.failure(key, 0, error, stale=isinstance(error, StaleAdapterError)))
+        self.abort(key)
+        self.gate.release(key)
 
     def _release_followers(self, sequence: Sequence) -> None:
         for follower in sequence.followers:
             if follower.choice in self._requests[sequence.key]:
-                bisect.insort(self._waiting, follower, key=_rank)
+                self.queue.wait(follower)
         sequence.followers = []
 
     def _vacate(self, sequence: Sequence) -> None:
-        # Outstanding plans may still write to these blocks, but they run before any plan of the next owner.
-        queue = self._running if sequence.blocks else self._waiting
-        index = bisect.bisect_left(queue, sequence.rank, key=_rank)
-        if queue[index : index + 1] == [sequence]:  # a follower that is still held back is in neither
-            del queue[index]
-        self.host.cancel(sequence)
-        if self.speculator:
-            self.speculator.guesser.forget(sequence)
-        self.pool.release(sequence.blocks)
+        self.queue.remove(sequence)
+        if self.speculation:
+            self.speculation.forget(sequence)
+        if sequence.allocation:
+            self.cache.free(sequence.allocation)
         sequence.leave()
 
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
-        bisect.insort(self._waiting, sequence, key=_rank)
+        self.queue.wait(sequence)
         self.totals.preemptions += 1
 
     def _retire(self, sequence: Sequence) -> None:
         self._release_followers(sequence)
         choices = self._requests[sequence.key]
-        if not self._prefix_cache and len(choices) == 1:  # nobody can find them again, so they are not worth saving
-            self.pool.retract(sequence.blocks[sequence.virtual // self.limits.block_size :])
+        if sequence.allocation and not self._prefix_cache and len(choices) == 1:
+            self.cache.uncache(sequence.allocation, sequence.virtual)  # nobody can find them again
         self._vacate(sequence)
         self._unfinished -= 1
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.key]
-            self.compiling.pop(sequence.key, None)
-            if self.adapters:
-                self.adapters.release(sequence.key)
+            self.gate.release(sequence.key)
 
 
-def _streams_before(prompt: Sequence, owners: abc.Sequence[tuple[Sequence, int]]) -> int:
-    """The streams in a step, if one was already flowing when `prompt` came. So a burst is computed at full speed."""
-    streams = [each for each, _ in owners if each.planned > each.prompt_length]
-    priority, arrival, _ = prompt.rank
-    return len(streams) * any(each.rank[0] <= priority and each.streaming_since <= arrival for each in streams)
-
-
-def _by_adapter(sequence: Sequence) -> tuple[bool, int]:
-    """Neighbouring rows of one adapter read its weights once."""
-    longer = sequence.pending > 1
-    return longer, sequence.adaptation.slot if sequence.adaptation and not longer else -1
+def _adapter_slot(sequence: Sequence) -> int:
+    return sequence.adaptation.slot if sequence.adaptation else -1

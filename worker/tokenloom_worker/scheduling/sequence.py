@@ -5,10 +5,12 @@ import math
 from array import array
 from collections import abc
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenloom.images import PlacedImage
 from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
-from tokenloom_worker.scheduling.block_pool import hash_block
+from tokenloom_worker.kv_cache.block_pool import hash_block
+from tokenloom_worker.kv_cache.manager import Allocation
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
@@ -16,11 +18,28 @@ from tokenloom_worker.scheduling.plan import (
     Features,
     Guide,
     InFlight,
+    PromptRule,
     Scoring,
     Slice,
     SliceResult,
 )
-from tokenloom_worker.scheduling.tally import Tally
+from tokenloom_worker.scheduling.token_counts import TokenCounts
+
+
+class Rank(NamedTuple):
+    """Lower goes first."""
+
+    priority: int
+    arrival: int
+    choice: int
+
+
+class Tenant(NamedTuple):
+    """The requests of one API key at one priority."""
+
+    priority: int
+    name: str
+    weight: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +70,20 @@ class Sequence:
         choice: int,
         arrival: int,
         salt: bytes,
-        runs_ahead: bool,
         traits: tuple[int, int],
+        block_size: int,
+        runs_ahead: bool,
         tiles: abc.Sequence[Tile],
-        adaptation: Adaptation | None = None,
-        guide: Guide | None = None,
+        adaptation: Adaptation | None,
+        guide: Guide | None,
     ) -> None:
         self.tiles, self.adaptation, self.guide = tiles, adaptation, guide
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.anchor, self.open_tokens = traits
         self.key = key
         self.choice = choice
-        self.rank = (request.priority, arrival, choice)  # lower runs first and is preempted last
+        self.rank = Rank(request.priority, arrival, choice)
+        self.tenant = Tenant(request.priority, request.tenant, max(request.tenant_weight, 1))
         self.sampling = request.sampling
         self.prompt_length = self.virtual + len(request.prompt)
         # An array has a tenth of a list's size.
@@ -75,44 +96,57 @@ class Sequence:
         self.cached_tokens: int | None = None
         self._wants_scores = self.owes_report and self.sampling.prompt_logprobs is not None
         self._scored = self.virtual  # prompt tokens whose scores have been reported, or never are
-        self._seen: Tally | None = None
+        self._seen: TokenCounts | None = None
         # Blocks of virtual tokens alone hold nothing of the request's, so the salt enters only after them.
         self._salt, root = hashlib.sha256(salt).digest(), adaptation.version.digest if adaptation else ""
         if adaptation and not adaptation.traits.ready_made:
             root += f" {traits} {self.tokens[: self.open_tokens]}"
-        self._hashes = [hashlib.sha256(root.encode()).digest()]
+        self._hashes, self._block_size = [hashlib.sha256(root.encode()).digest()], block_size
 
-        # How many tokens may be in flight while it goes on. The runner can add one to a draw's tally or guide.
+        # How many tokens may be in flight while it goes on. The runner can add one to a draw's counts or guide.
         self._most_ahead = (1 if self.sampling.penalizes or guide else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
         self.streaming_since: float = math.inf  # how many requests had arrived when it drew its second token
-        self.stint = 0  # counts losses of the blocks; results planned in an earlier stint are void
-        self.enter([], 0)
+        self.allocation: Allocation | None = None  # while it runs
+        self.epoch = 0  # rises with each preemption or postponed draw; results planned in an earlier epoch are void
+        self._restart_at(0)
 
-    def enter(self, blocks: list[int], reused_tokens: int, loaded_tokens: int = 0) -> None:
-        self.blocks = blocks
-        # Tokens that are in the cache, or will be once the outstanding plans have run.
-        self.planned = reused_tokens + loaded_tokens
-        self.published = reused_tokens
-        self._in_flight = 0
-        self.guessing = False  # whether a slice with guesses is under way
-        self._last_draw: InFlight | None = None
+    def enter(self, allocation: Allocation) -> None:
+        self.allocation, self.planned = allocation, allocation.computed
 
     def leave(self) -> None:
-        self.stint += 1
-        self.enter([], 0)
+        self.allocation = None
+        self._restart_at(0)
+
+    def _restart_at(self, position: int) -> None:
+        self.epoch += 1
+        self.planned = position  # tokens that are in the cache, or will be once the outstanding plans have run
+        self.in_flight = 0  # tokens that outstanding plans will draw
+        self.drafting = False  # whether a slice with draft tokens is under way
+        self._last_draw: InFlight | None = None
+
+    @property
+    def blocks(self) -> Allocation:
+        """Of one that runs."""
+        assert self.allocation
+        return self.allocation
 
     @property
     def pending(self) -> int:
         """How many tokens could be computed now."""
-        length = len(self.tokens) + self._in_flight
+        length = len(self.tokens) + self.in_flight
         if (
-            self._in_flight > self._most_ahead
-            or self.guessing
+            self.in_flight > self._most_ahead
+            or self.drafting
             or length - self.prompt_length >= self.sampling.max_tokens
         ):
             return 0
         return length - self.planned
+
+    @property
+    def indivisible(self) -> int:
+        """How many of those must be computed in one step, since they attend to each other."""
+        return self.open_tokens - self.planned if self.open_tokens > self.planned else 0
 
     @property
     def left(self) -> int:
@@ -125,11 +159,6 @@ class Sequence:
         return max(self._scored - 1, self.virtual) if self._scoring else len(self.tokens) - 1
 
     @property
-    def hashes(self) -> list[bytes]:
-        """Of the blocks that `block_hash` has been asked for."""
-        return self._hashes[1:]
-
-    @property
     def _scoring(self) -> bool:
         return self._wants_scores and self._scored < self.prompt_length
 
@@ -137,9 +166,9 @@ class Sequence:
         """Those with tokens that are yet to be planned."""
         return [tile for tile in self.tiles if tile.end > self.planned] if self.planned < self.prompt_length else ()
 
-    def block_hash(self, index: int, block_size: int) -> bytes:
+    def block_hash(self, index: int) -> bytes:
         for block in range(len(self._hashes) - 1, index + 1):
-            start, end = block * block_size, (block + 1) * block_size
+            start, end = block * self._block_size, (block + 1) * self._block_size
             images = b"".join(hash_block(tile.key, [tile.start]) for tile in self.tiles if start <= tile.start < end)
             salt = self._salt if start <= self.virtual < end else b""
             self._hashes.append(hash_block(self._hashes[-1] + salt, self.tokens[start:end], images))
@@ -148,36 +177,40 @@ class Sequence:
     def next_slice(self, length: int, place: InFlight, features: abc.Sequence[Features] = ()) -> Slice:
         """Hands out the next `length` pending tokens, as the slice at `place`."""
         start, end = self.planned, self.planned + length
-        tokens = self._last_draw if self._in_flight and self._last_draw else self.tokens[start:end]
+        tokens = self._last_draw if self.in_flight and self._last_draw else self.tokens[start:end]
         scoring = None
-        if self._scoring:
+        if self._wants_scores and self._scoring:
             first, last = max(start, self.reusable), min(end, self.prompt_length - 1)
             if first < last:
                 scoring = Scoring(first - start, self.tokens[first + 1 : last + 1], self.sampling.prompt_logprobs or 0)
         draw = None
-        if length == self.pending:
-            if self.sampling.penalizes and not self._seen:
+        if end == len(self.tokens) + self.in_flight:
+            if not self._seen and self.sampling.penalizes:
                 prompt = self.tokens[self.virtual : self.prompt_length]
-                self._seen = Tally.of(prompt, self.tokens[self.prompt_length :])
+                self._seen = TokenCounts.of(prompt, self.tokens[self.prompt_length :])
             seen = self._seen and self._seen.copy()
             draw = Draw(self.sampling, self.choice, end, self.prompt_length, seen, self.guide)
-            self._in_flight += 1
+            self.in_flight += 1
             self._last_draw = place
         self.planned = end
         traits = (self.anchor, self.open_tokens, features, self.adaptation)
-        return Slice(start, tokens, self.blocks[:], draw, scoring, *traits)
+        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits)
 
-    def accept(self, result: SliceResult) -> TokenEvent | None:
+    def accept(self, piece: Slice, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens. Its guide may raise."""
-        scores = result.prompt_logprobs
+        scores, drawn = result.prompt_logprobs, result.token_ids
         if self._wants_scores and self._scored == self.virtual:
             scores = [TokenScore(self.tokens[self.virtual], None), *scores]
         self._scored += len(scores)
-        if not result.token_ids:
+        if self.guide and piece.draw and not (drawn and self.guide.can_accept(drawn)):
+            # It draws again, with the same random number, once its guide is ready.
+            self._restart_at(len(self.tokens) - 1)
+            drawn = ()
+        if not drawn:
             return TokenEvent(self.key, self.choice, prompt_logprobs=scores) if scores else None
-        self._in_flight -= 1
+        self.in_flight -= 1
         count, finish = 0, None
-        for token in result.token_ids:
+        for token in drawn:
             self.tokens.append(token)
             if self._seen:
                 self._seen.add(token)
@@ -188,10 +221,29 @@ class Sequence:
                 finish = FinishReason.LENGTH
             if finish:
                 break
-        self.planned += count - 1  # the right guesses; the keys of wrong ones will be overwritten
-        self.guessing = False
+        self.planned += count - 1  # the accepted draft tokens; the keys of rejected ones will be overwritten
+        self.drafting = False
         cached = self.cached_tokens if self.owes_report else None
         self.owes_report = False
-        return TokenEvent(
-            self.key, self.choice, result.token_ids[:count], result.logprobs[:count], finish, cached, scores
-        )
+        return TokenEvent(self.key, self.choice, drawn[:count], result.logprobs[:count], finish, cached, scores)
+
+
+def sequences_of(
+    key: int,
+    request: TokenRequest,
+    arrival: int,
+    salt: str,
+    rule: PromptRule,
+    block_size: int,
+    runs_ahead: bool,
+    tiles: abc.Sequence[Tile],
+    adaptation: Adaptation | None,
+    guides: abc.Mapping[int, Guide],
+) -> dict[int, Sequence]:
+    """By choice. Their blocks' hashes cover all else that the keys depend on, which `rule` reads off the prompt."""
+    virtual, skipped = (adaptation.traits.virtual, adaptation.traits.skipped) if adaptation else (0, 0)
+    anchor, opened = rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
+    traits = anchor, opened and opened + skipped
+    salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
+    common = (arrival, salt.encode(), traits, block_size, runs_ahead, tiles, adaptation)
+    return {choice: Sequence(key, request, choice, *common, guides.get(choice)) for choice in request.choices}

@@ -7,7 +7,7 @@ from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class TokenCounts:
     ids: "array[int]"  # each once
     counts: "array[int]"  # how often each is in the answer
     places: dict[int, int]  # of each id in those two
@@ -15,10 +15,10 @@ class Tally:
     @classmethod
     def of(cls, prompt: Iterable[int], answer: Iterable[int]) -> Self:
         places = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
-        tally = cls(array("i", places), array("i", [0]) * len(places), places)
+        made = cls(array("i", places), array("i", [0]) * len(places), places)
         for token in answer:
-            tally.add(token)
-        return tally
+            made.add(token)
+        return made
 
     def add(self, token: int) -> None:
         place = self.places.setdefault(token, len(self.ids))
@@ -27,5 +27,5 @@ class Tally:
             self.counts.append(0)
         self.counts[place] += 1
 
-    def copy(self) -> "Tally":
-        return Tally(self.ids[:], self.counts[:], self.places.copy())
+    def copy(self) -> "TokenCounts":
+        return TokenCounts(self.ids[:], self.counts[:], self.places.copy())

@@ -1,4 +1,4 @@
-"""Makes an engine guess whatever its clock says, so that a test's steps are always the same."""
+"""Makes an engine speculate whatever its clock says, so that a test's steps are always the same."""
 
 from tokenloom_worker.scheduling.pace import Pace
 
@@ -17,12 +17,12 @@ class SteadyPace(Pace):
     def plain(self, streams):
         return 1 + self._row * streams
 
-    def guess_row(self, streams):
+    def draft_row(self, streams):
         return self._row
 
 
 def eager(engine):
-    speculator = engine.scheduler.speculator
+    speculator = engine.scheduler.speculation
     speculator._pace = SteadyPace()
-    speculator.guesser.__class__ = type("Free", (type(speculator.guesser),), {"seconds": _NO_TIME})
+    speculator.proposer.__class__ = type("Free", (type(speculator.proposer),), {"seconds": _NO_TIME})
     return engine

@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that a text goes on as it did where its last tokens stood before."""
+"""Prompt lookup: proposes that a text goes on as it did where its last tokens stood before."""
 
 import bisect
 import itertools
@@ -6,9 +6,9 @@ import sys
 from collections import abc
 
 from tokenloom_worker.scheduling.sequence import Sequence
-from tokenloom_worker.scheduling.speculation import Rate
+from tokenloom_worker.speculation.policy import AcceptanceRate
 
-# Matches are classed by length. Each class starts from these odds, and then learns those of its own sequence.
+# Matches are classed by length. Each class starts from these acceptance rates, and then learns its sequence's.
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16)
 _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.68, 0.8, 0.9)
 
@@ -18,12 +18,12 @@ def _class_of(length: int) -> int:
 
 
 class _Match:
-    """The longest earlier occurrence of a sequence's end. It learns from every token, guessed or not."""
+    """The longest earlier occurrence of a sequence's end. It learns from every token, drafted or not."""
 
     def __init__(self) -> None:
         self.length = 0
         self.next = 0  # where the token after that occurrence is
-        self.rates = [Rate() for _ in _LENGTHS]
+        self.rates = [AcceptanceRate() for _ in _LENGTHS]
         self._text = ""  # a character for each token, since strings are quick to search
 
     def catch_up(self, tokens: abc.Sequence[int]) -> None:
@@ -47,21 +47,21 @@ class _Match:
             self.length, self.next = length, (end := start + length)
 
 
-class Lookup:
-    """As `Guesser`. What it learns stays with one sequence, so timing shows nothing of other requests."""
+class PromptLookup:
+    """A `Proposer`. What it learns stays with one sequence, so timing shows nothing of other requests."""
 
     seconds = 0.0
 
     def __init__(self) -> None:
         self._matches: dict[Sequence, _Match] = {}
 
-    def odds(self, sequence: Sequence) -> abc.Iterator[float]:
+    def acceptance_rates(self, sequence: Sequence) -> abc.Iterator[float]:
         match = self._matches.get(sequence) or self._matches.setdefault(sequence, _Match())
         match.catch_up(sequence.tokens)
         classes = map(_class_of, itertools.count(match.length)) if match.length else ()
         return (match.rates[index].get(_PRIORS[index]) for index in classes)
 
-    def guess(self, counts: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, counts: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """A match that runs into the end of the text repeats."""
         return {
             each: list(itertools.islice(itertools.cycle(each.tokens[start : start + count]), count))

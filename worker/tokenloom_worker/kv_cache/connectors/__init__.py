@@ -1,0 +1,1 @@
+"""Where blocks go when they leave the device, and come back from."""
