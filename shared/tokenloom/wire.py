@@ -194,6 +194,7 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
         "special_tokens": dict(message.special_tokens),
         "sentencepiece": _decode_sentencepiece(message.sentencepiece) if message.HasField("sentencepiece") else None,
         "chat_format": _decode_chat_format(message.chat_format) if message.HasField("chat_format") else None,
+        "tool_format": _decode_chat_format(message.tool_format) if message.HasField("tool_format") else None,
         "infilling": _decode_infilling(message.infilling) if message.HasField("infilling") else None,
         "image_rule": ImageRule(**_fields_of(ImageRule, message.image_rule))
         if message.HasField("image_rule")
@@ -204,7 +205,7 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
 
 def without_text(card: ModelCard) -> ModelCard:
     """Tokenizer and chat format are nearly all of a card's size."""
-    return replace(card, tokenizer="", sentencepiece=None, chat_template="", chat_format=None)
+    return replace(card, tokenizer="", sentencepiece=None, chat_template="", chat_format=None, tool_format=None)
 
 
 def encode_adapter_card(card: AdapterCard) -> worker_pb2.AdapterCard:

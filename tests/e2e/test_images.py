@@ -110,6 +110,9 @@ def test_generate_and_chat_send_image_files(seeing, tmp_path):
     assert run_command("generate", *flags, path, "Hi").stdout.splitlines() == f"{first}\n".splitlines()
     printed = run_command("chat", *flags, path, input="Hi\nMore\n").stdout
     assert printed.splitlines() == f"{first}\n{second}\n".splitlines()
+    placed = reply(ask(content=["Is ", data, " red?"]))
+    assert placed != reply(ask(data, content="Is  red?"))
+    assert run_command("generate", *flags, path, f"Is [{path}] red?").stdout.splitlines() == f"{placed}\n".splitlines()
     assert "cannot be read" in error_line(run_command("generate", "Hi", *flags, tmp_path / "absent.png"))
 
 

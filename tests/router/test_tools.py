@@ -153,6 +153,21 @@ def test_chatglm3_gets_each_call_as_a_turn_followed_by_its_result(model):
         text.encode(None, TALK[:3], 10_000, tools=TOOLS)
 
 
+@pytest.mark.parametrize("preset", ["chatglm3", None])
+def test_chatglm3_gets_its_own_form_of_tools_beside_its_checkpoints_template(model, tmp_path, preset):
+    template = "[gMASK]sop{% for m in messages %}<|{{ m.role }}|>\n {{ m.content }}{% endfor %}<|assistant|>"
+    files = {"config": {"model_type": "chatglm"}, "tokenizer_config": {"chat_template": template}}
+    text = ModelText(card_of(write(tmp_path, {"tokenizer.model": trained()}, **files), preset=preset))
+    assert text.encode(None, TALK, 10_000, tools=TOOLS) == model("python")[1].encode(None, TALK, 10_000, tools=TOOLS)
+    assert answer(text, tokens_of(text, "now\n```python\ntool_call()\n```")) == ("", [("now", "{}")], "TOOL_CALLS")
+    question = [
+        USER,
+        *PLAIN.encode("\n [gMASK]sop<|user|>"),
+    ]  # without tools the template counts, which takes any order
+    twice = [Message("user", "[gMASK]sop<|user|>")] * 2
+    assert text.encode(None, twice, 99) == [GMASK, SOP, *question, *question, ASSISTANT]
+
+
 def test_chatglm3_pairs_calls_without_ids_with_their_results_in_order(model):
     calls = [ToolCall("", "weather", ""), ToolCall("", "now", "")]
     talk = [TALK[0], Message("assistant", "", tool_calls=calls), Message("tool", "dry"), Message("tool", "noon")]

@@ -8,7 +8,7 @@ from functools import cached_property
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Tool
 from tokenloom.tokens import ModelCard
-from tokenloom_router.text.chat_prompt import ChatPrompt
+from tokenloom_router.text.chat_prompt import ChatPrompt, has_tools
 from tokenloom_router.text.chat_template import ChatTemplate
 from tokenloom_router.text.image_slots import CheckedImage
 from tokenloom_router.text.infilling import encode_infilling
@@ -51,7 +51,7 @@ class ModelText:
 
     @property
     def tools(self) -> ToolPrompt:
-        return self._chat.tools
+        return self._chat_with_tools.tools
 
     def encode(
         self,
@@ -64,12 +64,18 @@ class ModelText:
     ) -> list[int]:
         """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
         if prompt is None:
-            return self._chat.encode(messages, tools, images, limit)
+            chat = self._chat_with_tools if has_tools(messages, tools) else self._chat
+            return chat.encode(messages, tools, images, limit)
         tokenizer, infilling = self.need_tokenizer("prompt"), self._card.infilling
         check_size("prompt", prompt, limit, lambda part: tokenizer.encode(part, False))
         if infilling and infilling.marker in prompt:
             return encode_infilling(tokenizer, infilling, prompt, add_special_tokens)
         return tokenizer.encode(prompt, add_special_tokens)
+
+    @cached_property
+    def _chat_with_tools(self) -> ChatPrompt:
+        card = self._card
+        return ChatPrompt(card, self.need_tokenizer("tools"), card.tool_format) if card.tool_format else self._chat
 
     @cached_property
     def _chat(self) -> ChatPrompt:

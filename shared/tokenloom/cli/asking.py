@@ -6,7 +6,7 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,17 +46,30 @@ class Settings:
 class Opening:
     system: str | None = option(None, "A system message to open with.", metavar="TEXT")
     image: tuple[str, ...] = option(
-        (), "A PNG, JPEG or WebP file for the first message. May be repeated.", metavar="FILE"
+        (),
+        "A PNG, JPEG or WebP file for the first message: before its text, or where that has [FILE]. May be repeated.",
+        metavar="FILE",
     )
 
     def messages(self) -> list[Message]:
         return [{"role": "system", "content": self.system}] if self.system else []
 
-    def images(self) -> list[bytes]:
+    def images(self) -> list[tuple[str, bytes]]:
+        """Each with the way in which a message names it."""
         try:
-            return [Path(path).expanduser().read_bytes() for path in self.image]
+            return [(f"[{path}]", Path(path).expanduser().read_bytes()) for path in self.image]
         except OSError as error:
             raise StartupError(f"--image is {error.filename!r}, which cannot be read: {error.strerror}") from None
+
+
+def with_images(text: str, images: Sequence[tuple[str, bytes]]) -> str | list[str | bytes]:
+    """A message's content. An image takes the place of its name, or else goes first."""
+    if not images:
+        return text
+    named = dict(images)
+    pieces = re.split(f"({'|'.join(map(re.escape, named))})", text)
+    first = [data for name, data in images if name not in pieces[1::2]]
+    return [*first, *(named[piece] if index % 2 else piece for index, piece in enumerate(pieces) if piece)]
 
 
 class Reply:

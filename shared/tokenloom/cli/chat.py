@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tokenloom.cli.asking import Opening, Reply, Settings, note, typed
+from tokenloom.cli.asking import Opening, Reply, Settings, note, typed, with_images
 from tokenloom.cli.target import Target, connect
 from tokenloom.config.flags import Command
 from tokenloom.errors import TokenloomError
@@ -41,7 +41,7 @@ class _Conversation:
         return next((each for each in models if not name or name == each.name or name in each.adapters), None)
 
     def say(self, text: str) -> Reply:
-        return self.ask({"role": "user", "content": text, "images": [] if self.turns else self._images}, self.turns)
+        return self.ask({"role": "user", "content": with_images(text, () if self.turns else self._images)}, self.turns)
 
     def ask(self, message: Message, earlier: list[tuple[Message, str]]) -> Reply:
         """A reply that is stopped stays as far as it was shown. A message with no reply at all changes nothing."""

@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tokenloom.cli.asking import Opening, Reply, Settings, note, typed
+from tokenloom.cli.asking import Opening, Reply, Settings, note, typed, with_images
 from tokenloom.cli.target import Target, connect
 from tokenloom.config.flags import Command, integer, option
 from tokenloom.documents import Content, encoding_name, read_text
@@ -63,7 +63,7 @@ def _generate(given: Prompts, opening: Opening, settings: Settings, shape: Shape
         else:
             return options | {"prompt": content}
         if first := next((each for each in messages if each["role"] == "user"), None):
-            first["images"] = images
+            first["content"] = with_images(first["content"], images)
         has_system = any(each["role"] == "system" for each in messages)
         return options | {"messages": messages if has_system else [*system, *messages]}
 

@@ -46,7 +46,8 @@ class TextReader:
             return own
         chat = own.chat_format or base.chat_format
         # The base's template may have stood in a file that is now hidden.
-        return replace(own, chat_template=base.chat_template, chat_format=None if base.chat_template else chat)
+        own = replace(own, chat_template=base.chat_template, tool_format=base.tool_format)
+        return replace(own, chat_format=None if base.chat_template else chat)
 
     def under(self, adapter: Source, own: TextFiles) -> "TextReader":
         """`own` is what this one reads. The adapter's tokenizer and template also win over the operator's."""

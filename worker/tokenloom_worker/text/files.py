@@ -45,7 +45,7 @@ _INFILLING_TOKENS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>")
     "TextFiles(tokenizer={tokenizer}, sentencepiece={sentencepiece}, chat_template={chat_template}, "
     "chat_format={chat_format}, infilling={infilling}, special_tokens={special_tokens}, "
     "eos_token_ids={eos_token_ids}, sampling_defaults={sampling_defaults})",
-    omitted=["tokens"],
+    omitted=["tokens", "tool_format"],
 )
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
@@ -55,6 +55,7 @@ class TextFiles:
     sentencepiece: SentencePieceRules | None = None
     chat_template: str = ""
     chat_format: ChatFormat | None = None
+    tool_format: ChatFormat | None = None
     infilling: Infilling | None = None
     special_tokens: Mapping[str, str]
     eos_token_ids: Sequence[int]
@@ -87,11 +88,13 @@ def read_text_files(
 
     if not chosen and not template:
         template = _own_template(files.source, config) or (_own_template(source, config) if options.tokenizer else "")
-    chat_format = None
+    chat_format = tool_format = None
     if found := name or implied_format(files, vocabulary, generation, {*ends, *eos_token_ids(config)}):
         binding = Binding(found, vocabulary, generation, vocab_size)
         ends.update(binding.stop_token_ids())  # the model ends its turns with these under any template
         chat_format = None if template else _built_in(binding, found, asked_for=bool(name))
+        if template and "tools" not in template and FORMATS[found].tool_list and not binding.missing_tokens():
+            tool_format = None if options.chat_template else binding.chat_format()
     infilling = _infilling(vocabulary, vocab_size)
     # Some configs have the wrong end-of-sequence id, so the tokenizer's counts too.
     closers = (vocabulary.names.get("eos_token", ""), _INFILLING_TOKENS[-1] if infilling else "")
@@ -101,6 +104,7 @@ def read_text_files(
         sentencepiece=vocabulary.sentencepiece,
         chat_template=template,
         chat_format=chat_format,
+        tool_format=tool_format,
         infilling=infilling,
         special_tokens=vocabulary.names,
         eos_token_ids=sorted(ends),

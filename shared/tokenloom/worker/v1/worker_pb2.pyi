@@ -681,6 +681,7 @@ class ModelCard(_message.Message):
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
@@ -716,6 +717,10 @@ class ModelCard(_message.Message):
     def infilling(self) -> Global___Infilling: ...
     @_builtins.property
     def image_rule(self) -> Global___ImageRule: ...
+    @_builtins.property
+    def tool_format(self) -> Global___ChatFormat:
+        """For requests with tools, if the model was trained on a form of them that its chat_template lacks."""
+
     def __init__(
         self,
         *,
@@ -741,10 +746,11 @@ class ModelCard(_message.Message):
         max_image_pixels: _builtins.int = ...,
         quantization: _builtins.str = ...,
         kv_cache_dtype: _builtins.str = ...,
+        tool_format: Global___ChatFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece", "tool_format", b"tool_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "tool_format", b"tool_format", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
