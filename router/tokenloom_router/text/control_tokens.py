@@ -12,7 +12,11 @@ _BARS = "|\N{FULLWIDTH VERTICAL LINE}"
 _BARRED = re.compile(f"<[{_BARS}].+>|<.+[{_BARS}]>")  # as in <|im_start|>, which is no ordinary text
 _BRACKETED = re.compile(r"<[^\s<>]{1,64}>|\[[^\s\[\]]{1,64}\]")
 _LETTER, _PUNCTUATION = re.compile(r"[^\W\d_]"), re.compile(r"[^\w\s▁]")
-_OF_AN_ANSWER = re.compile("think|thought|reason|answer|(tool|function).?(call|sep)|python_tag|arg_(key|value)", re.I)
+_OF_AN_ANSWER = re.compile(
+    r"(?!.*(result|response|output)).*"
+    r"(think|thought|reason|answer|(tool|function).?(call|sep)|python_tag|arg_(key|value)|\b(code|invoke|parameter)\b)",
+    re.IGNORECASE,
+)
 
 
 class ControlTokens:
@@ -41,7 +45,7 @@ class ControlTokens:
         self.ids = {token.id for token in self._by_text.values()}
         self.encode = tokenizer.reserving(self._by_text.values())
         # What a model writes inside its answer, and a client sends back in the history.
-        self.of_an_answer = {text for text in self._by_text if _OF_AN_ANSWER.search(text)}
+        self.of_an_answer = {text for text in self._by_text if _OF_AN_ANSWER.match(text)}
 
     def split(self, text: str, flag: str = "") -> list[Piece]:
         """Texts and tokens in turn. A character that `flag` follows is no part of a token; the flags are removed."""
