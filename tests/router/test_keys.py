@@ -15,6 +15,10 @@ def keys_of(folder, content):
     return ApiKeys(str(folder / "keys"))
 
 
+def test_a_key_file_may_be_utf_16_as_powershell_writes_it(tmp_path):
+    assert keys_of(tmp_path, "one name=a\r\n".encode("utf-16")).tenant_of("one").name == "a"
+
+
 def test_a_key_file_may_have_comments_hashes_settings_and_the_habits_of_windows(tmp_path):
     hashed = hashlib.sha256(b"three").hexdigest().upper()
     keys = keys_of(

@@ -203,6 +203,7 @@ def test_the_pattern_for_dates_knows_the_calendar():
         ({"type": "integer", "maximum": 2**64, "multipleOf": 3}, 2**64 - 1, 2**64),
         ({"type": "string", "format": "json-pointer"}, "/a", "a"),
         ({"allOf": [{"maximum": BIG}, {"type": "integer"}]}, BIG, BIG + 1),
+        ({"anyOf": [{"type": "integer", "maximum": BIG}, {"allOf": [False]}]}, BIG, BIG + 1),
         ({"type": "array", "items": {"$ref": "#", "maxItems": 1}}, [[], [[]]], [[[], []]]),
     ],
 )

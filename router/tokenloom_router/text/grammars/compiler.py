@@ -49,14 +49,16 @@ def _translate(named: NamedSchema, own_layout: bool) -> tuple[list[str], NamedSc
     layout = LAYOUT | (options if isinstance(options, dict) else {}) | _EXACT
     exact = normalize(given)
     check_schema(exact)
-    for coarse in (False, True):
+    for coarse, own_rules in ((False, True), (True, True), (True, False)):  # each leaves more to the check
         near = approximate(exact, coarse)
         enforced = near == exact and not any(node.keys() & _COUNTING for node in nodes(near))
         if not any(node.keys() & _CONDITIONAL for node in nodes(exact)):
             close_objects(near)
-        rules = Rules(named.rule, near, layout)
+        rules = Rules(named.rule, near, layout, own_rules)
         if not (fault := _fault(LLMatcher.grammar_from_lark("\n".join([f"start: {named.rule}", *rules.lines])))):
-            return rules.lines, None if enforced and not rules.has_own_rules else replace(named, text=json.dumps(exact))
+            return rules.lines, None if enforced and own_rules and not rules.has_own_rules else replace(
+                named, text=json.dumps(exact)
+            )
     raise _located(near) or SchemaError(fault)
 
 

@@ -20,14 +20,14 @@ _MAX_DIGITS = 15  # that any double holds
 
 
 class Rules:
-    def __init__(self, name: str, schema: dict[str, Any], layout: Mapping[str, Any]) -> None:
-        """The first rule is called `name`, and the others start with it."""
+    def __init__(self, name: str, schema: dict[str, Any], layout: Mapping[str, Any], own_rules: bool) -> None:
+        """The first rule is called `name`, and the others start with it. Without `own_rules`, it is all `%json`."""
         self.lines: list[str] = []
         self._name, self._layout = name, layout
         self._definitions: dict[str, Schema] = schema["$defs"]
         self._references: dict[str, str] = {}
         self._count = 0
-        self.has_own_rules = any(map(self._is_special, nodes(schema)))
+        self.has_own_rules = own_rules and any(map(self._is_special, nodes(schema)))
         root = {key: value for key, value in schema.items() if key != "$defs"}
         self.lines.insert(0, f"{name}: {self._body(root)}")
 

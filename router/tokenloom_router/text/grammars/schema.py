@@ -46,6 +46,7 @@ class SchemaError(ValueError):
 def parse(text: str) -> dict[str, Any]:
     try:
         schema = json.loads(text, parse_constant=_not_json, parse_float=_finite)
+        json.dumps(schema, ensure_ascii=False).encode()  # JSON can spell half a character, which is no text
     except ValueError as error:
         raise SchemaError(f"it is not JSON: {error}") from None
     if schema is not True and not isinstance(schema, dict):
