@@ -15,7 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from benchmarks.harness.files import made, run
+from benchmarks.harness.environments import environment, our_torch
+from benchmarks.harness.files import ROOT, made, run
 from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Traffic
 
 _VERSIONS = {"openvino-genai": "2026.4.1.0", "ctranslate2": "4.9.4", "optimum-intel": "2.2.0", "nncf": "3.4.0"}
@@ -50,9 +51,9 @@ class Hosted:
 
 
 @contextlib.contextmanager
-def _host(python: Path, module: str, variables: Mapping[str, str] = {}, **options: object) -> Iterator[Hosted]:
+def host(python: Path, module: str, variables: Mapping[str, str] = {}, **options: object) -> Iterator[Hosted]:
     command = [str(python), "-m", "benchmarks.engines.host", f"benchmarks.engines.{module}", json.dumps(options)]
-    settings: dict[str, Any] = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **_NO_TELEMETRY, **variables}}
+    settings: dict[str, Any] = {"cwd": ROOT, "env": {**os.environ, **_NO_TELEMETRY, **variables}}
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -67,16 +68,14 @@ def _host(python: Path, module: str, variables: Mapping[str, str] = {}, **option
 
 def _programs(cache: Path) -> Path:
     """Of an environment of their own, since the exporters hold transformers back."""
-    programs, pins = cache / "env/bin", [f"{name}=={version}" for name, version in _VERSIONS.items()]
-    record = programs.parent / "pins.txt"
-    if not record.exists() or record.read_text().split() != pins:
-        print("installing OpenVINO GenAI and CTranslate2", file=sys.stderr)
-        run(sys.executable, "-m", "venv", programs.parent)
-        run(programs / "pip", "install", f"torch=={metadata.version('torch').partition('+')[0]}", *pins)
+    pins = [f"{name}=={version}" for name, version in _VERSIONS.items()]
+
+    def install(programs: Path) -> None:
+        run(programs / "pip", "install", our_torch(), *pins)
         # No language model needs it, and beside a CPU build of torch it may fail to import.
         run(programs / "pip", "uninstall", "--yes", "torchvision")
-        record.write_text("\n".join(pins))
-    return programs
+
+    return environment(cache / "env", pins, install)
 
 
 def transformers_setups(subject: Subject, demands: Demands) -> list[Setup]:
@@ -87,7 +86,7 @@ def transformers_setups(subject: Subject, demands: Demands) -> list[Setup]:
         for lookup in (0, 10) if demands.copies else (0,):
             options = {"folder": str(subject.folder), "threads": subject.threads, "dtype": dtype, "lookup": lookup}
             kind = f"NF4 by bitsandbytes {metadata.version('bitsandbytes')} in {dtype}" if nf4 else dtype
-            start = partial(_host, Path(sys.executable), "transformers_peer", {}, nf4=nf4, **options)
+            start = partial(host, Path(sys.executable), "transformers_peer", {}, nf4=nf4, **options)
             version = f"{metadata.version('transformers')} on torch {metadata.version('torch')}"
             setups.append(Setup("transformers", version, kind + ", prompt lookup" * bool(lookup), start))
     return setups
@@ -113,9 +112,9 @@ def openvino_setups(subject: Subject, demands: Demands) -> list[Setup]:
         choices |= {f"{name}, prompt lookup": {**each, "lookup": 5} for name, each in choices.items()}
     if demands.in_flight == 1:
         choices |= {f"stateful {cache} cache": {"cache": cache, "step_tokens": 0} for cache in ("u8", "f16")}
-    host = partial(_host, programs / "python", "openvino_peer", {}, folder=str(folder), threads=subject.threads)
+    start = partial(host, programs / "python", "openvino_peer", {}, folder=str(folder), threads=subject.threads)
     version = _VERSIONS["openvino-genai"]
-    return [Setup("OpenVINO", version, f"{kind}, {name}", partial(host, **each)) for name, each in choices.items()]
+    return [Setup("OpenVINO", version, f"{kind}, {name}", partial(start, **each)) for name, each in choices.items()]
 
 
 def ctranslate2_setups(subject: Subject, demands: Demands) -> list[Setup]:
@@ -135,7 +134,7 @@ def ctranslate2_setups(subject: Subject, demands: Demands) -> list[Setup]:
             "CTranslate2",
             _VERSIONS["ctranslate2"],
             f"{kind}, {library}" + f", {replicas} replicas" * (replicas > 1),
-            partial(_host, programs / "python", "ctranslate2_peer", variables, replicas=replicas, **options),
+            partial(host, programs / "python", "ctranslate2_peer", variables, replicas=replicas, **options),
         )
         for library, variables in libraries.items()
         for replicas in sorted({1, min(subject.threads, demands.in_flight)})

@@ -18,7 +18,6 @@ from torch import Tensor
 from benchmarks.harness.files import made, pip_download, run
 
 VERSION = "0.3.38"
-_PROGRAMS = ("llama-batched-bench", "llama-quantize", "llama-server")
 KINDS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 # GCC 12's own do not say what memory they read, so llama.cpp's AMX kernels would crash or give wrong answers.
 _AMX_LOADS = """#if defined(__AMX_TILE__)
@@ -38,7 +37,10 @@ class LlamaCpp:
         self._folder, self._threads, self._cache = folder, threads, cache
         self._package = _fetch(cache)
         self._source = self._package / "vendor/llama.cpp"
-        self.programs = _build(self._source, threads)
+
+    def program(self, name: str) -> Path:
+        """Built on first use."""
+        return _build(self._source, self._threads, name)
 
     def nbytes(self, kind: str) -> int:
         """Of the tensors, without the vocabulary that the file holds too."""
@@ -46,7 +48,7 @@ class LlamaCpp:
 
     def logits(self, kind: str, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         """For each window, after all its tokens but the last."""
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.programs)
+        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.program("llama-quantize").parent)
         threads, size = {"n_threads": self._threads, "n_threads_batch": self._threads}, max(map(len, windows))
         model = _import(self._package, "llama_cpp").Llama(
             str(self.weights(kind)), n_ctx=size, logits_all=True, verbose=False, **threads
@@ -63,7 +65,7 @@ class LlamaCpp:
                 script = self._source / "convert_hf_to_gguf.py"
                 run(sys.executable, script, self._folder, "--outtype", kind.lower(), "--outfile", out)
             else:
-                run(self.programs / "llama-quantize", self.weights("BF16"), out, kind)
+                run(self.program("llama-quantize"), self.weights("BF16"), out, kind)
 
         return made(self._cache / f"{self._folder.name}-{kind.lower()}.gguf", convert)  # named for the model's commit
 
@@ -98,11 +100,11 @@ def _fetch(cache: Path) -> Path:
     return cache / name
 
 
-def _build(source: Path, threads: int) -> Path:
+def _build(source: Path, threads: int, program: str) -> Path:
     build = source / "build"
-    if not all((build / "bin" / program).exists() for program in _PROGRAMS):
-        print("building llama.cpp, which takes some minutes", file=sys.stderr)
+    if not (build / "bin" / program).exists():
+        print(f"building {program}, which takes some minutes", file=sys.stderr)
         left_out = (f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES"))
         run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *left_out)
-        run("cmake", "--build", build, "--parallel", threads, "--target", *_PROGRAMS)
-    return build / "bin"
+        run("cmake", "--build", build, "--parallel", threads, "--target", program)
+    return build / "bin" / program

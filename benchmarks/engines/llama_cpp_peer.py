@@ -39,11 +39,11 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
             flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
             setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
             if demands.rectangular:
-                found.append(setup(name, partial(_Bench, (build.programs / "llama-batched-bench", *flags), nbytes)))
+                found.append(setup(name, partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)))
                 continue
             slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
             server = (
-                build.programs / "llama-server",
+                build.program("llama-server"),
                 *flags,
                 *slots,
                 *(() if demands.shares_prefixes else ("-cram", 0)),

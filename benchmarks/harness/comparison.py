@@ -27,13 +27,20 @@ class EnginePool:
     def __init__(self, has_room: Callable[[], bool] = lambda: True) -> None:
         self._has_room = has_room
         self._open: dict[Setup, tuple[contextlib.ExitStack, Runner]] = {}  # the least recently used first
+        self._broken: dict[Setup, Exception] = {}  # a start can take minutes to fail, so none is tried twice
 
     def get(self, setup: Setup) -> Runner:
+        if setup in self._broken:
+            raise self._broken[setup]
         if (entry := self._open.pop(setup, None)) is None:
             while self._open and not self._has_room():
                 self.drop(next(iter(self._open)))
             with contextlib.ExitStack() as stack:
-                runner = stack.enter_context(setup.start())
+                try:
+                    runner = stack.enter_context(setup.start())
+                except (RuntimeError, OSError) as error:
+                    self._broken[setup] = error
+                    raise
                 for length in (4, 40):  # some engines build other kernels for longer prompts
                     runner.run(Traffic([list(range(5, 5 + length))], [2], 1))
                 entry = stack.pop_all(), runner

@@ -1,29 +1,44 @@
-"""Runs another project's Python tool from an environment of its own, which borrows this one's torch."""
+"""Python environments for other projects' tools, whose requirements would change ours."""
 
 import os
 import subprocess
 import sys
 import sysconfig
 import venv
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.harness.files import CACHE
+from benchmarks.harness.files import CACHE, run
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "HF_DATASETS_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
 
 
-def run_tool(requirement: str, module: str, *arguments: str, folder: Path) -> None:
-    """Installs it on first use. It runs in `folder`, and its output goes to standard error."""
-    home = CACHE / f"{module}-{requirement.partition('==')[2]}"
-    python, installed = home / "bin/python", home / "installed"
-    if not installed.exists():
+def environment(home: Path, pins: Sequence[str], install: Callable[[Path], object]) -> Path:
+    """Returns the folder of its programs. `install` is given that, unless it has finished for these pins before."""
+    programs, record = home / "bin", home / "pins.txt"
+    if not record.exists() or record.read_text().splitlines() != list(pins):
+        print(f"installing {', '.join(pins)}", file=sys.stderr)
         venv.create(home, with_pip=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-    (packages / "shared.pth").write_text(sysconfig.get_path("purelib") + "\n")
-    if not installed.exists():
-        torch = f"torch=={version('torch').partition('+')[0]}"
-        subprocess.run([python, "-m", "pip", "install", "--quiet", requirement, torch], check=True)
-        installed.touch()
-    environment = os.environ | _QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets")}
-    subprocess.run([python, "-m", module, *arguments], cwd=folder, env=environment, stdout=sys.stderr, check=True)
+        install(programs)
+        record.write_text("\n".join(pins))
+    return programs
+
+
+def our_torch() -> str:
+    """As a requirement."""
+    return f"torch=={version('torch').partition('+')[0]}"
+
+
+def run_tool(requirement: str, module: str, *arguments: str, folder: Path) -> None:
+    """Its environment borrows this one's packages. It runs in `folder`, and its output goes to standard error."""
+
+    def install(programs: Path) -> None:
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(programs.parent)}))
+        (packages / "shared.pth").write_text(ours + "\n")
+        run(programs / "pip", "install", requirement, our_torch())
+
+    ours = sysconfig.get_path("purelib")
+    python = environment(CACHE / f"{module}-{requirement.partition('==')[2]}", [requirement, ours], install) / "python"
+    variables = os.environ | _QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets")}
+    subprocess.run([python, "-m", module, *arguments], cwd=folder, env=variables, stdout=sys.stderr, check=True)

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import replace
 
-from benchmarks.engines import hosted, llama_cpp_peer, ours
+from benchmarks.engines import hosted, llama_cpp_peer, ours, vllm_setups
 from benchmarks.harness.ceilings import costs_of, measure_ceilings
 from benchmarks.harness.comparison import Comparison, Trials
 from benchmarks.harness.interface import OURS, Setup
@@ -11,7 +11,7 @@ from benchmarks.harness.results import Row
 from benchmarks.harness.workloads import DECODE_RATE, LOOKUP_COSTS, WORKLOADS, Workload
 from benchmarks.suites.peers.checks import CHECKS, Context
 
-PEERS = {"llama.cpp": llama_cpp_peer.setups, **hosted.PEERS}
+PEERS = {"llama.cpp": llama_cpp_peer.setups, "vLLM": vllm_setups.setups, **hosted.PEERS}
 ROWS = (*WORKLOADS, *LOOKUP_COSTS, *CHECKS)
 _SHORT_CONTEXT = 128
 
