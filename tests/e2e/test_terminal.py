@@ -149,6 +149,6 @@ def test_a_sweep_doubles_the_load_and_draws_each(served):
     results = json.loads(run_command(*sweep, "--json").stdout)
     assert [(each["concurrency"], each["requests"]) for each in results] == [(1, 4), (2, 4), (3, 6)]
     assert served.metric("tokenloom_worker_generation_tokens_total") - before == 10 * (1 + 4 + 4 + 6)
-    table, drawing = run_command(*sweep).stdout.split("\n\n")
+    table, drawing = run_command(*sweep).stdout.split("\n\n", 1)
     assert [line.split()[0] for line in table.splitlines()[2:]] == ["1", "2", "3"]
-    assert re.search(r"\bo\b", drawing)
+    assert "[3]" in drawing

@@ -1,15 +1,28 @@
-from tokenloom.cli.chart import chart
+"""The chart of `tokenloom bench --sweep`."""
+
+from tokenloom.cli.bench import chart
 
 
-def test_points_stand_over_their_ticks():
-    drawn = chart([(10, 100, "1"), (20, 200, "4"), (50, 200, "16")], "ms", "rate", width=62)
+def results(*points):
+    return [
+        {"concurrency": at_once, "request_p50_ms": ms, "output_tokens_per_second": rate} for at_once, ms, rate in points
+    ]
+
+
+def test_a_slower_load_lies_further_right_and_a_more_productive_one_higher():
+    drawn = chart(results((1, 10, 100), (4, 20, 200), (16, 50, 200)), width=62)
     lines = drawn.splitlines()
-    for x, y, label in ((10, 100, "1"), (20, 200, "4"), (50, 200, "16")):
-        [row] = [line for line in lines if line.startswith(f"{y} +")]
-        assert row[lines[-2].index(f" {x}") + 1 :].startswith(f"o {label}")
+    (x1, y1), (x4, y4), (x16, y16) = (
+        next((line.index(label), row) for row, line in enumerate(lines) if label in line)
+        for label in ("[1]", "[4]", "[16]")
+    )
+    assert round((x16 - x4) / (x4 - x1)) == 3
+    assert y16 == y4 < y1
     assert max(map(len, lines)) <= 62
+    assert drawn.isascii()
+    assert "\x1b" not in drawn
 
 
 def test_one_point_of_any_size_is_drawn():
     for value in (0.003, 1, 6, 7e6):
-        assert "o 1" in chart([(value, value, "1")], "x", "y", width=80)
+        assert "[1]" in chart(results((1, value, value)), width=80)

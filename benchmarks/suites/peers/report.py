@@ -82,7 +82,7 @@ def _section(rows: Sequence[Row], page: Path) -> str:
         if ratio.lead and ratio.peer
     ]:
         (page.parent / picture).parent.mkdir(exist_ok=True)
-        (page.parent / picture).write_text(chart.draw(bars))
+        chart.draw(bars, page.parent / picture)
         parts.append(f"![tokenloom's speed over the fastest peer's, for each row]({picture})")
     parts.append(tables(rows))
     if missing := table("model|weights|rows", _missing(rows)):

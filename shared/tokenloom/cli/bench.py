@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokenloom.cli.chart import chart
 from tokenloom.cli.target import Target, connect, ready_models
 from tokenloom.config.flags import Command, integer, option
 
@@ -90,9 +89,28 @@ def _sweep(workload: Workload, measure: Callable[[int, int], Figures]) -> None:
     if workload.json:
         print(json.dumps(results))
         return
-    points = [(each["request_p50_ms"], each["output_tokens_per_second"], str(each["concurrency"])) for each in results]
-    width = min(100, shutil.get_terminal_size().columns)
-    print(f"\n{chart(points, 'median ms for a request', 'output tokens/s, by concurrency', width)}")
+    print(f"\n{chart(results, min(100, shutil.get_terminal_size().columns))}")
+
+
+def chart(results: Sequence[Figures], width: int) -> str:
+    """Throughput against latency, in ASCII. Each point is written as its concurrency."""
+    import plotext
+
+    times, rates = ([each[name] for each in results] for name in ("request_p50_ms", "output_tokens_per_second"))
+    plotext.terminal.limit(False, False)
+    figure = plotext.figure
+    figure.clear()
+    figure.plot_size(width, 20)
+    figure.axes(False)
+    figure.title("output tokens/s, by concurrency")
+    figure.label("median ms for a request", "x")
+    figure.draw(figure.signal(times, rates, marker=".").lines())
+    for each, time, rate in zip(results, times, rates, strict=True):
+        figure.draw(figure.text(time, rate, f"[{each['concurrency']}]", alignment="center"))
+    for axis, values in (("x", times), ("y", rates)):
+        ticks = [float(f"{max(values) / 4:.1g}") * step for step in range(7)]
+        figure.ruler(axis).lim(0, 1.1 * max(values)).ticks(ticks, [f"{tick:,.10g}" for tick in ticks])
+    return "\n".join(line.rstrip() for line in figure.build().string(colorless=True).splitlines())
 
 
 COMMAND = Command(
