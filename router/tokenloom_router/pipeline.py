@@ -174,7 +174,7 @@ class Pipeline:
             prompt, images = await self._encode(model, request.prompt, request.messages, limit, tools)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
-        grammar, calls, constraint = "", None, validate.constraint_of(request)
+        grammar, check, calls, constraint = "", None, None, validate.constraint_of(request)
         # Beside a strict tool the answer may still be any text, which stop strings must end.
         free_text = not (constraint or is_forced(request))
         if tools:
@@ -184,7 +184,7 @@ class Pipeline:
             calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt, is_forced(request))
         if constraint:
             sampling = validate.constrain_sampling(constraint.field, request, sampling, model.card, model.text)
-            grammar, _ = await self._grammars.compile(constraint)
+            grammar, check = await self._grammars.compile(constraint)
         tokens = TokenRequest(
             prompt,
             sampling,
@@ -205,6 +205,7 @@ class Pipeline:
             calls,
             constraint.field if constraint else "",
             open_ended=not request.max_tokens,
+            check=check,
         )
 
     def _salt(self, tenant: Tenant, given: str) -> str:

@@ -57,7 +57,7 @@ class Catalog:
         if not adapter:
             pool = model.versions()[0]
             return ServedModel(pool.card, pool.members[0].text)
-        if served := await self._adapter_of(model, adapter, doubted):
+        if served := await self._adapter_of(model, adapter, doubted, "adapter"):
             return served
         listed = await _some_adapters([model])
         known = f"the adapters of {model.name} are {listed}" if listed else f"{model.name} has no adapters"
@@ -67,7 +67,7 @@ class Catalog:
         """A name that is no model's may be an adapter's."""
         models = [self._fleet.models[each] for each in self._fleet.current]
         hosts = [model for model in models if model.serves_adapters and adapter in ("", name)]
-        found = [served for model in hosts if (served := await self._adapter_of(model, name, doubted))]
+        found = [served for model in hosts if (served := await self._adapter_of(model, name, doubted, "model"))]
         if len(found) > 1:
             raise InvalidArgumentError(
                 f"model {quote(name)} is an adapter of {' and '.join(each.card.name for each in found)}; "
@@ -83,7 +83,9 @@ class Catalog:
             param="model",
         )
 
-    async def _adapter_of(self, model: Model, name: str, doubted: Collection[Session]) -> ServedModel | None:
+    async def _adapter_of(
+        self, model: Model, name: str, doubted: Collection[Session], field: str
+    ) -> ServedModel | None:
         if len(name) > _MAX_NAME_CHARACTERS:
             return None
         problem = None
@@ -93,6 +95,8 @@ class Catalog:
                     return served
             except (InvalidArgumentError, UnavailableError) as error:
                 problem = problem or error  # it may still fit another version of the model
+        if isinstance(problem, InvalidArgumentError):
+            raise InvalidArgumentError(str(problem), param=field)
         if problem:
             raise problem
         return None
