@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tokenloom.request import ChoiceDelta
 from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
-from tokenloom_router.text.detokenizer import Detokenizer
-from tokenloom_router.text.stop_strings import StopScanner
-from tokenloom_router.text.tokenizer import Tokenizer
-from tokenloom_router.text.tools.parser import CallParser, CallRules
+from tokenloom_router.text.parsers.stop_strings import StopScanner
+from tokenloom_router.text.parsers.tool_calls import CallParser, CallRules
+from tokenloom_router.text.tokenizers.detokenizer import Detokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 
 class Choice:

@@ -29,7 +29,7 @@ from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin, Placement
 from tokenloom_router.reader_clock import ReaderClock
-from tokenloom_router.text.tools.parser import CallRules
+from tokenloom_router.text.parsers.tool_calls import CallRules
 
 log = logging.getLogger(__name__)
 

@@ -28,11 +28,11 @@ from tokenloom_router.pacer import Pacer
 from tokenloom_router.placement import Origin
 from tokenloom_router.reader_clock import ReaderClock
 from tokenloom_router.record import Record
-from tokenloom_router.text.image_slots import check_images, place_images
-from tokenloom_router.text.prompt_size import PIECE_LENGTH
+from tokenloom_router.text.chat.images import check_images, place_images
+from tokenloom_router.text.grammars.tool_calls import call_grammar
+from tokenloom_router.text.parsers.tool_calls import CallRules
+from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
 from tokenloom_router.text.tools.checks import is_forced
-from tokenloom_router.text.tools.grammar import call_grammar
-from tokenloom_router.text.tools.parser import CallRules
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1

@@ -12,7 +12,7 @@ from tokenloom.request import Message
 from tokenloom.text_rules import ChatFormat
 from tokenloom.tokens import ModelCard
 from tokenloom_router.fleet.admission import Admission
-from tokenloom_router.text.image_slots import CheckedImage, place_images
+from tokenloom_router.text.chat.images import CheckedImage, place_images
 from tokenloom_router.text.model_text import ModelText
 
 TOKENIZER = byte_level()

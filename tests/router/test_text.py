@@ -11,10 +11,10 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Message
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
-from tokenloom_router.text.chat_template import ChatTemplate
-from tokenloom_router.text.json_tokenizer import JsonTokenizer
-from tokenloom_router.text.prompt_size import check_size
-from tokenloom_router.text.stop_strings import StopScanner
+from tokenloom_router.text.chat.template import ChatTemplate
+from tokenloom_router.text.parsers.stop_strings import StopScanner
+from tokenloom_router.text.tokenizers.json_tokenizer import JsonTokenizer
+from tokenloom_router.text.tokenizers.prompt_size import check_size
 
 BYTES = byte_level()
 both_kinds = pytest.mark.parametrize("library", [BYTES, sentencepiece()], ids=["byte-level", "sentencepiece"])

@@ -29,7 +29,7 @@ from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.request import Message
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
-from tokenloom_router.text.chat_template import ChatTemplate
+from tokenloom_router.text.chat.template import ChatTemplate
 
 TEXTS = ["Hello world", " I'LL pay 12345.\n\n\tdef  f():   ", "你好，世界🦙 cafe\u0301", "people sop eop", ""]
 LLAMA = {"tokenizer.model": trained()}

@@ -20,9 +20,9 @@ from tokenloom.request import Message, Request, Tool, ToolCall
 from tokenloom.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.choice import Choice
 from tokenloom_router.text.grammars.compiler import compile_constraint
+from tokenloom_router.text.grammars.tool_calls import call_grammar
 from tokenloom_router.text.model_text import ModelText
-from tokenloom_router.text.tools.grammar import call_grammar
-from tokenloom_router.text.tools.parser import CallParser, CallRules
+from tokenloom_router.text.parsers.tool_calls import CallParser, CallRules
 from tokenloom_worker.grammars.vocabulary import open_vocabulary
 
 PLACE = {
@@ -337,6 +337,14 @@ def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(model, name, sp
         assert choice == "required" or [called for called, _ in calls] == [choice]
         for called, arguments in calls:
             jsonschema.validate(json.loads(arguments), PLACE if called == "weather" else {"const": {}})
+
+
+@pytest.mark.parametrize("parameters", ["", "{}", '{"type": "object"}'])
+def test_a_forced_tool_that_lists_no_parameters_is_called_with_none(model, parameters):
+    card, text = model("tagged")
+    request = Request(tools=[Tool("now", "", parameters)], tool_choice="now")
+    for seed in range(3):
+        assert answer(text, walk(card, text, request, seed), after_text=False) == ("", [("now", "{}")], "TOOL_CALLS")
 
 
 def is_allowed(card, text, request, written):

@@ -13,7 +13,7 @@ from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.tokenizers import BOS, EOS, byte_level
 from tokenloom.request import Message
 from tokenloom.tokens import Sampling, TokenRequest
-from tokenloom_router.text.image_slots import check_images, place_images
+from tokenloom_router.text.chat.images import check_images, place_images
 from tokenloom_router.text.model_text import ModelText
 
 IMAGE_ID = 263

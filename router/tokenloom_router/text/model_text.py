@@ -8,15 +8,15 @@ from functools import cached_property
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.request import Message, Tool
 from tokenloom.tokens import ModelCard
-from tokenloom_router.text.chat_prompt import ChatPrompt, has_tools
-from tokenloom_router.text.chat_template import ChatTemplate
-from tokenloom_router.text.image_slots import CheckedImage
-from tokenloom_router.text.infilling import encode_infilling
-from tokenloom_router.text.json_tokenizer import JsonTokenizer
-from tokenloom_router.text.prompt_size import check_size
-from tokenloom_router.text.sentencepiece_tokenizer import SentencePieceTokenizer
-from tokenloom_router.text.tokenizer import Tokenizer
-from tokenloom_router.text.tools.prompt import ToolPrompt
+from tokenloom_router.text.chat.images import CheckedImage
+from tokenloom_router.text.chat.prompt import ChatPrompt, has_tools
+from tokenloom_router.text.chat.template import ChatTemplate
+from tokenloom_router.text.chat.tools import ToolPrompt
+from tokenloom_router.text.tokenizers.infilling import encode_infilling
+from tokenloom_router.text.tokenizers.json_tokenizer import JsonTokenizer
+from tokenloom_router.text.tokenizers.prompt_size import check_size
+from tokenloom_router.text.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from tokenloom.tokens import TokenScore
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from tokenloom.errors import quote
 from tokenloom_router.text.grammars.approximation import approximate, close_objects
 from tokenloom_router.text.grammars.constraint import Compiled, Constraint, NamedSchema
+from tokenloom_router.text.grammars.json_layout import LAYOUT
 from tokenloom_router.text.grammars.lark import Rules, for_llguidance
 from tokenloom_router.text.grammars.schema import Path, Schema, SchemaError, children, name_in, nodes, normalize, parse
 from tokenloom_router.text.grammars.validation import check_schema
-from tokenloom_router.text.json_layout import LAYOUT
 
 _EXACT = {"lenient": False, "coerce_one_of": False}
 _COUNTING = {"uniqueItems", "minProperties"}  # a grammar cannot tell that an item or a key comes twice

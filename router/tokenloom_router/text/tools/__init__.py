@@ -1,1 +1,1 @@
-"""Tool calls: how a model is told of tools, how it writes calls, and how those are read and enforced."""
+"""What prompts, grammars and parsers share about tools: their checks, and the forms in which models write a call."""

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"

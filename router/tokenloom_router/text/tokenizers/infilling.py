@@ -2,7 +2,7 @@
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.text_rules import Infilling
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 _LEAD = "☺"  # joins with nothing, so it takes the space that SentencePiece puts before a text
 

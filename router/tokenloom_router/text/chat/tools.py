@@ -17,8 +17,8 @@ from typing import Any
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.request import Message, Tool, ToolCall
 from tokenloom.text_rules import ChatFormat
-from tokenloom_router.text.chat_template import ChatTemplate
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.chat.template import ChatTemplate
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 from tokenloom_router.text.tools.checks import parameters_of
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, CallForm, Syntax
 from tokenloom_router.text.tools.spelling import arguments_of, tagged_call

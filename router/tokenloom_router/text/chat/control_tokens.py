@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from tokenloom.text_rules import AddedToken
-from tokenloom_router.text.tokenizer import Piece, Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Piece, Tokenizer
 
 _BARS = "|\N{FULLWIDTH VERTICAL LINE}"
 _BARRED = re.compile(f"<[{_BARS}].+>|<.+[{_BARS}]>")  # as in <|im_start|>, which is no ordinary text

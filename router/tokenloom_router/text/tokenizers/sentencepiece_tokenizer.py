@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from sentencepiece import SentencePieceProcessor
 
 from tokenloom.text_rules import AddedToken, SentencePieceRules
-from tokenloom_router.text.tokenizer import Piece, PieceEncoder, Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Piece, PieceEncoder, Tokenizer
 
 _SPACE = "▁"
 # normalizer_spec { add_dummy_prefix: false }. Protobuf merges what is appended to a message. The library's own

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from tokenloom_router.text.tokenizer import Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 
 class Detokenizer:

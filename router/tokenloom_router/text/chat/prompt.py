@@ -10,15 +10,15 @@ from tokenloom.images import ImageRule
 from tokenloom.request import Message, Tool
 from tokenloom.text_rules import AddedToken, ChatFormat
 from tokenloom.tokens import ModelCard
-from tokenloom_router.text.chat_format import lay_out
-from tokenloom_router.text.chat_template import ChatTemplate
-from tokenloom_router.text.control_tokens import ControlTokens
-from tokenloom_router.text.image_slots import CheckedImage, check_images_fit, spell_images
-from tokenloom_router.text.prompt_size import check_size
-from tokenloom_router.text.tokenizer import Piece, Tokenizer
+from tokenloom_router.text.chat.control_tokens import ControlTokens
+from tokenloom_router.text.chat.format import lay_out
+from tokenloom_router.text.chat.images import CheckedImage, check_images_fit, spell_images
+from tokenloom_router.text.chat.template import ChatTemplate
+from tokenloom_router.text.chat.tools import ToolPrompt
+from tokenloom_router.text.chat.user_text import Flagger
+from tokenloom_router.text.tokenizers.prompt_size import check_size
+from tokenloom_router.text.tokenizers.tokenizer import Piece, Tokenizer
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG
-from tokenloom_router.text.tools.prompt import ToolPrompt
-from tokenloom_router.text.user_text import Flagger
 
 Run = list[Piece] | int  # a stretch of the prompt that is encoded on its own, or a token id
 

@@ -1,0 +1,1 @@
+"""Finds stop strings and tool calls in an answer as it arrives."""
