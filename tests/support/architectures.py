@@ -31,6 +31,8 @@ GEMMA_3 = GEMMA | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 300},
     },
 }
+STEPPED_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
+STEPPED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 QWEN_EXPERTS = GROUPED | {"head_dim": 24, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2}
 FALCON = SIZES | {"max_position_embeddings": 512}
@@ -236,6 +238,16 @@ FAMILIES = {
         ["rope_parameters", "layer_types"],
         **GEMMA_3,
     ),
+    "granite": native("granite", **GROUPED, **MULTIPLIERS, attention_bias=True, mlp_bias=True),
+    "smollm3": native("smollm3", **GROUPED, no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=20),
+    "phi3": native("phi3", **GROUPED, partial_rotary_factor=0.75, sliding_window=20),
+    "olmo2": native("olmo2", **GROUPED | {"num_key_value_heads": 1}),
+    "olmo3": native("olmo3", **GEMMA_3 | {"head_dim": 16, "query_pre_attn_scalar": None}),
+    "glm4": native("glm4", **GROUPED, head_dim=24),
+    "ministral": native(
+        "ministral", **GROUPED, head_dim=24, sliding_window=20, layer_types=["full_attention", "sliding_attention"]
+    ),
+    "ministral3": native("ministral3", **GROUPED, head_dim=24, rope_parameters=STEPPED_YARN),
     "mixtral": native("mixtral", **GROUPED, num_local_experts=4, sliding_window=30),
     "qwen3_moe": native("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
     "qwen3_moe with a plain layer": native("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[0]),

@@ -19,13 +19,13 @@ _SHAPES = {
 }
 
 
-def save_tiny(folder, family, seed=0, shard_size="1GB", **options):
+def save_tiny(folder, family, seed=0, shard_size="1GB", auto=transformers.AutoModelForCausalLM, **options):
     settings = (
         _SHAPES.get(family, {})
         | {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
         | copy.deepcopy(options)
     )
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         # Large enough that attention is peaked, and that a norm's weight or a bias in the wrong place shows.

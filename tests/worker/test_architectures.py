@@ -6,11 +6,23 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from tests.support import chatglm1
 from tests.support.adapters import lora, save_adapter
-from tests.support.architectures import ARCHITECTURES, FAMILIES, GROUPED, MODULES, TOLERANCES, native, prompts_for, qwen
-from tests.support.checkpoints import edit_json, load_oracle, save_tiny
+from tests.support.architectures import (
+    ARCHITECTURES,
+    FAMILIES,
+    GEMMA_3,
+    GROUPED,
+    MODULES,
+    STEPPED_YARN,
+    TOLERANCES,
+    native,
+    prompts_for,
+    qwen,
+)
+from tests.support.checkpoints import VOCAB_SIZE, edit_json, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.plans import assert_as_planned
@@ -50,10 +62,38 @@ def test_it_matches_its_oracle(tmp_path, monkeypatch, name):
 def test_every_registered_family_has_a_checkpoint_here(tmp_path):
     seen = {"codegen"}  # which is what MOSS is saved from
     seen |= {"llava", "idefics3", "smolvlm"}  # which have their checkpoints in test_images.py
+    seen |= {"gemma3", "mistral3"}  # in the next test
     for index, save in enumerate(FAMILIES.values()):
         save(tmp_path / str(index))
         seen.add(json.loads((tmp_path / str(index) / "config.json").read_text())["model_type"])
     assert seen == set(families.FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "vision"),
+    [
+        ("gemma3", GEMMA_3, {"image_size": 32, "patch_size": 8}),
+        ("mistral3", GROUPED | {"model_type": "mistral", "head_dim": 24, "sliding_window": None}, {"head_dim": 8}),
+        ("mistral3", GROUPED | {"model_type": "ministral3", "rope_parameters": STEPPED_YARN}, {"head_dim": 8}),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint_matches_its_oracle(tmp_path, family, text, vision):
+    vision = vision | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sections = {"text_config": text | {"vocab_size": VOCAB_SIZE}, "vision_config": vision, "image_token_index": 0}
+    save_tiny(tmp_path, family, auto=transformers.AutoModelForImageTextToText, **sections)
+    engine = engine_for(tmp_path)
+    assert engine.runner.stage.decoder.recordable
+    check(family, engine, transformers.AutoModelForImageTextToText.from_pretrained(tmp_path).eval())
+
+
+@pytest.mark.parametrize("name", ["gemma3", "olmo3", "glm4", "granite"])
+def test_an_adapter_with_its_own_norms_and_embedding_lora_matches_peft(tmp_path, name):
+    FAMILIES[name](base := tmp_path / "base")
+    norms = ["q_norm", "k_norm", "post_attention_layernorm", "post_feedforward_layernorm", "model.norm"]
+    config = lora(target_modules=["q_proj", "down_proj", "embed_tokens"], modules_to_save=norms)
+    oracle = save_adapter(tmp_path / "adapter", base, config)
+    with two_ranks(tmp_path / "adapter") as halves:
+        check(name, halves, oracle)
 
 
 def with_rotary(style):

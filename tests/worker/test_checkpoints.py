@@ -14,6 +14,7 @@ from tests.support.architectures import GROUPED, MODULES, native
 from tests.support.checkpoints import edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens
 from tokenloom.errors import StartupError
+from tokenloom_worker.models import families
 
 PROMPTS = [random_tokens(40)]
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
@@ -137,7 +138,8 @@ def test_a_window_that_a_module_does_not_pass_on_counts_only_if_its_masks_have_i
     assert_matches_oracle(engine_for(tmp_path), oracle, PROMPTS)
 
 
-def test_the_text_model_of_a_multimodal_checkpoint_serves(tmp_path):
+def test_the_text_model_of_a_multimodal_checkpoint_serves_as_a_module(tmp_path, monkeypatch):
+    monkeypatch.delitem(families.FAMILIES, "gemma3")
     text = GROUPED | {"vocab_size": 300, "head_dim": 16, "sliding_window": 20}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     oracle = load_oracle(save_tiny(tmp_path, "gemma3", text_config=text, vision_config=vision))
@@ -179,6 +181,7 @@ def test_the_docs_example_adds_a_family_through_an_entry_point(tmp_path, monkeyp
     (tmp_path / "example-1.dist-info/METADATA").write_text("Name: example\nVersion: 1\n")
     (tmp_path / "example-1.dist-info/entry_points.txt").write_text(f"[tokenloom.families]\n{name} = {target}\n")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(families.FAMILIES, name)
     oracle = load_oracle(save_tiny(tmp_path / "model", name, **GROUPED))
     engine = engine_for(tmp_path / "model")
     assert engine.runner.stage.decoder.recordable

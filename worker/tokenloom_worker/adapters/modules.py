@@ -39,7 +39,7 @@ class Modules:
         shapes: dict[str, Shape] = {}
         for part in Blueprint(spec, names, share_of(spec, Split())).parameters().values():
             if isinstance(part, NormSource):
-                shapes |= dict.fromkeys(part.modules, Shape("norm", part.size, 1, part.bias, norm=part))
+                shapes |= {module: Shape("norm", size, 1, part.bias, norm=part) for module, size, _ in part.runs()}
                 continue
             for module, rows in part.modules.items():
                 whole = replace(part, modules={module: rows}, outputs=[range(rows)], gated=False, order=None)

@@ -124,8 +124,8 @@ def _members(source: LinearSource) -> list[tuple[str, Rows]]:
 
 def _norm(place: AdapterSite, source: NormSource, effects: Mapping[str, Effect]) -> _Entry:
     """Past its modules, a norm of heads copies the values."""
-    members = [(effects.get(module, Effect()), range(source.size)) for module in source.modules]
-    members.append((Effect(), range(place.widths[0] - source.size * len(members))))
+    members = [(effects.get(module, Effect()), own) for module, _, own in source.runs()]
+    members.append((Effect(), range(place.widths[0] - sum(len(own) for _, own in members))))
     shift = _joined([(effect.shift, rows) for effect, rows in members], 0)
     scale = _joined([(effect.scale, rows) for effect, rows in members], 1)
     return [], scale, None if shift is None else shift * (source.factor or 1)

@@ -39,6 +39,9 @@ class Config:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config({**defaults, **dict.fromkeys(self.nulls), **self.values}, self._file)
 
+    def without(self, *keys: str) -> "Config":
+        return Config(dict.fromkeys(self.nulls) | self.values | dict.fromkeys(keys), self._file)
+
     def count(self, key: str, default: int | None = None) -> int:
         value = self.values.get(key, default)
         if type(value) is not int or value < 1:

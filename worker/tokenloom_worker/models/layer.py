@@ -60,9 +60,10 @@ class LayerPlan:
         def norm(module: str) -> NormSource:
             return NormSource.of(module, model.hidden_size, model.norm)
 
-        first = norm_after(names, self.index - 1) if names.post_norm else paths.module(names.attention_norm)
-        middle = names.attention_norm if names.post_norm else names.mlp_norm
-        for prefix, module in ((MIXER, first), (FEED_FORWARD, middle and paths.module(middle))):
+        first, middle = (name and paths.module(name) for name in (names.attention_norm, names.mlp_norm))
+        if names.post_norm:
+            first, middle = norm_after(names, self.index - 1), first
+        for prefix, module in ((MIXER, first), (FEED_FORWARD, middle)):
             if module:
                 yield f"{prefix}_norm", norm(module)
                 if (factor := model.normed_residual or 1) != 1:

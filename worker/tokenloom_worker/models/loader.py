@@ -55,7 +55,7 @@ class Loader:
         shapes: dict[str, tuple[int, ...] | Outline] = {}
         for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parameters().values():
             if isinstance(part, NormSource):
-                shapes |= {f"{module}.{kind}": (part.size,) for module in part.modules for kind in _kinds(part)}
+                shapes |= {f"{module}.{kind}": (size,) for module, size, _ in part.runs() for kind in _kinds(part)}
             else:
                 shapes |= self._format.shapes(part)
         return shapes
@@ -140,7 +140,7 @@ class Loader:
 
     def _convert_norm(self, part: NormSource, kind: str) -> Tensor:
         stored = {module: self._checkpoint.read(f"{module}.{kind}")[0].float() for module in set(part.modules)}
-        joined = torch.cat([stored[module] for module in part.modules])
+        joined = torch.cat([stored[module][own.start : own.stop] for module, _, own in part.runs()])
         return (joined + part.offset if part.offset and kind == "weight" else joined) * (part.factor or 1)
 
 
@@ -155,6 +155,7 @@ def _described(part: LinearSource | NormSource) -> dict[str, object]:
     if isinstance(part, NormSource):
         required = {"modules": part.modules, "size": part.size, "gain": part.gain, "bias": part.bias}
         optional = {"by_head": part.row_width is not None, "factor": part.factor, "offset": part.offset}
+        optional |= {"spans": part.spans}
     else:
         required = {"modules": list(part.modules.items()), "depth": part.depth}
         required |= {"outputs": part.outputs, "inputs": part.inputs}

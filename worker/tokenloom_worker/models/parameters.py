@@ -18,6 +18,12 @@ class NormSource:
     offset: float = 0.0  # added to the stored gain
     factor: float | None = None  # multiplies the result
     row_width: int | None = None  # if set, each module normalizes one head of a row this wide, and the rest is copied
+    spans: Sequence[tuple[int, range]] | None = None  # each module's own size and this rank's part, in place of `size`
+
+    def runs(self) -> list[tuple[str, int, range]]:
+        """Each module, its size, and this rank's part of it."""
+        spans = self.spans or [(self.size, range(self.size))] * len(self.modules)
+        return [(module, *span) for module, span in zip(self.modules, spans, strict=True)]
 
     @staticmethod
     def of(module: str, size: int, spec: NormSpec) -> "NormSource":

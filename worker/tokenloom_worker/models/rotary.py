@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.models.config import MOST, Config
-from tokenloom_worker.models.spec import RotarySpec, Stretch
+from tokenloom_worker.models.spec import ModelSpec, RotarySpec, Stretch
 
 _TRAINED = "original_max_position_embeddings"
 # The keys that rotary settings may have. Any other would be ignored, and so is refused.
@@ -67,6 +67,24 @@ def read_rotary(config: Config, head_size: int, theta: float = 10000.0, fraction
     raise StartupError(
         f"rope_theta {settings.values['rope_theta']} and the scaling {nested} in config.json give no rotation"
     )
+
+
+def with_rotary_by_window(spec: ModelSpec, config: Config, full_theta: float, window_theta: float) -> ModelSpec:
+    """For a family whose layers with a window have settings of their own. `rope_scaling` concerns only the others."""
+
+    def read(layer_type: str, theta: float, scaling: dict[str, Any]) -> RotarySpec | None:
+        own = {"rope_theta": theta} | config.within("rope_parameters").section(layer_type) | scaling
+        settings = Config({"rope_parameters": own, "max_position_embeddings": spec.max_positions})
+        return read_rotary(settings, spec.attention.head_size)
+
+    if config.section("rope_parameters").keys() - {"full_attention", "sliding_attention"}:
+        raise config.error("rope_parameters", "an object with full_attention and sliding_attention")
+    spec = replace(spec, rotary=read("full_attention", full_theta, config.section("rope_scaling")))
+    local = replace(spec.usual_layer, rotary=read("sliding_attention", window_theta, {}))
+    if local.rotary and local.rotary.stretch:  # a request has one rope length
+        raise config.error("rope_parameters", "free of dynamic and longrope scaling in the layers with a window")
+    sliding = [index for index, window in enumerate(spec.attention.windows or ()) if window]
+    return replace(spec, other_layers=dict.fromkeys(sliding, local))
 
 
 def unread_rotary_keys(settings: Mapping[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ class BlockSpec:
 @spelled(
     "AttentionSpec(heads={heads}, kv_heads={kv_heads}, head_size={head_size}, scales={scales}, windows={windows}, "
     "alibi={alibi}, log_scaled_past={log_scaled_past})",
-    optional={"cap": "cap"},
+    optional={"cap": "cap", "stepped_gain": "stepped_gain", "norms_across_heads": "norms_across_heads"},
 )
 @dataclass(frozen=True)
 class AttentionSpec(BlockSpec):
@@ -32,6 +32,8 @@ class AttentionSpec(BlockSpec):
     alibi: float | None = None  # a factor on the standard slopes
     log_scaled_past: int | None = None  # later queries grow with the logarithm of their position
     cap: float | None = None  # a score x becomes cap * tanh(x / cap)
+    stepped_gain: tuple[float, int] | None = None  # a and n: a query is multiplied by 1 + a * log(1 + position // n)
+    norms_across_heads: bool = False  # `LayerNames.head_norms` take all queries as one vector, and all keys
 
 
 @spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
@@ -181,10 +183,10 @@ class LayerNames:
     """Relative to `path`."""
 
     path: str  # with {} for the index
-    attention_norm: str
+    attention_norm: str | None
     qkv: Projection
     attention_out: Projection
-    mlp_norm: str | None  # None in a parallel block with one norm
+    mlp_norm: str | None  # in a parallel block, None stands for the attention's
     mlp_in: Projection  # gate, then up
     mlp_out: Projection
     # grouped: each KV head's queries, its key, its value. quartered: four times some queries, values and keys.

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import llama, mistral
-from tokenloom_worker.models.rotary import read_rotary
-from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec, RotarySpec, TensorNames
+from tokenloom_worker.models.rotary import read_rotary, with_rotary_by_window
+from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec, TensorNames
 
 
 def describe_2(config: Config) -> tuple[ModelSpec, TensorNames]:
@@ -19,11 +19,9 @@ def describe_3(config: Config) -> tuple[ModelSpec, TensorNames]:
         raise config.error("attn_logit_softcapping", "null, since Gemma 3 normalizes its queries and keys instead")
     period = config.count("sliding_window_pattern", 6)
     spec, names = _describe(config, vocab_size=262208, positions=131072, period=period, logit_cap=0.0)
-    size, scaling = spec.attention.head_size, config.section("rope_scaling")
-    spec = replace(spec, rotary=_rotary(config, "full_attention", config.number("rope_theta", 1e6), scaling, size))
-    local = _rotary(config, "sliding_attention", config.number("rope_local_base_freq", 1e4), {}, size)
-    sliding = [index for index, window in enumerate(spec.attention.windows or ()) if window]
-    spec = replace(spec, other_layers=dict.fromkeys(sliding, replace(spec.usual_layer, rotary=local)))
+    spec = with_rotary_by_window(
+        spec, config, config.number("rope_theta", 1e6), config.number("rope_local_base_freq", 1e4)
+    )
     return spec, replace(names, layer=replace(names.layer, head_norms=("self_attn.q_norm", "self_attn.k_norm")))
 
 
@@ -57,9 +55,3 @@ def _describe(
 
 def _cap(config: Config, key: str, default: float) -> float | None:
     return None if key in config.nulls else config.number(key, default) or None
-
-
-def _rotary(config: Config, layer_type: str, theta: float, scaling: dict[str, object], size: int) -> RotarySpec | None:
-    own = {"rope_theta": theta} | config.within("rope_parameters").section(layer_type) | scaling
-    positions = config.count("max_position_embeddings", 131072)
-    return read_rotary(Config({"rope_parameters": own, "max_position_embeddings": positions}), size)

@@ -1,4 +1,4 @@
-"""Granite with experts: Llama with four multipliers. Its files stack all the experts of a layer in one tensor."""
+"""Granite 3: Llama with four multipliers. With experts, its files stack all those of a layer in one tensor."""
 
 from dataclasses import replace
 
@@ -6,6 +6,11 @@ from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import llama
 from tokenloom_worker.models.layers.experts import read_experts, with_experts
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
+
+
+def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
+    bias = config.flag("attention_bias", False)
+    return _read_spec(config), llama.tensor_names(config, bias, bias, config.flag("mlp_bias", False))
 
 
 def describe_moe(config: Config) -> tuple[ModelSpec, TensorNames]:

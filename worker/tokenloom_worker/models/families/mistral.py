@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral and the first Ministral: Llama with a sliding window."""
 
 from collections.abc import Callable
 from dataclasses import replace

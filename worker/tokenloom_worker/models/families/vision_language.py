@@ -1,9 +1,9 @@
-"""LLaVA, Idefics3 and SmolVLM: the language model within them. Their images are in `inputs/families/`."""
+"""The language model within a multimodal checkpoint. Its images, where they are served, are in `inputs/families/`."""
 
 from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import llama, mistral, qwen2
+from tokenloom_worker.models.families import gemma, llama, ministral3, mistral, qwen2
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 # A nested config is saved without the values that are its class's defaults.
@@ -16,7 +16,11 @@ _LANGUAGE_MODELS = {
     "mistral": (mistral.describe, _MISTRAL),
     "qwen2": (qwen2.describe, _QWEN),
     "qwen3": (qwen2.describe, _QWEN),
+    "ministral3": (ministral3.describe, _MISTRAL | {"vocab_size": 131072, "num_hidden_layers": 34}),
+    "gemma3_text": (gemma.describe_3, {}),
 }
+# The language model of a checkpoint that names none, and whether its head is tied unless it says otherwise.
+_USUAL = {"gemma3": ("gemma3_text", True), "mistral3": ("mistral", True)}
 _PREFIXES = {
     "language_model.": "",  # LLaVA
     "model.language_model.": "model.",  # the same, as transformers holds it in memory
@@ -27,10 +31,10 @@ _PREFIXES = {
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    text = config.within("text_config")
-    if (kind := str(text.values.get("model_type", "llama"))) not in _LANGUAGE_MODELS:
+    text, (usual, tied) = config.within("text_config"), _USUAL.get(config.values["model_type"], ("llama", False))
+    if (kind := str(text.values.get("model_type", usual))) not in _LANGUAGE_MODELS:
         raise text.error("model_type", f"one of {', '.join(_LANGUAGE_MODELS)}")
     family, defaults = _LANGUAGE_MODELS[kind]
     spec, names = family(config.within("text_config", defaults))
-    head = replace(names.head, tied=names.head.tied or config.flag("tie_word_embeddings", False))
+    head = replace(names.head, tied=names.head.tied or config.flag("tie_word_embeddings", tied))
     return spec, replace(names, head=head, within=_PREFIXES)

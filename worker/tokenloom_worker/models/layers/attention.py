@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ from tokenloom_worker.models.parameters import (
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.spec import AttentionSpec, LayerNames, RotarySpec
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.interface import AttentionRule, Probe
+from tokenloom_worker.ops.interface import AttentionRule, Norm, Probe
+from tokenloom_worker.parallel.peers import Peers
 
 
 class Attention(Mixer[AttentionSpec]):
@@ -60,11 +62,16 @@ class Attention(Mixer[AttentionSpec]):
         out = paths.matrix(names.attention_out, "block_output", [hidden], queries, [whole], scaled(self.heads, size))
         parameters: Parameters = {self.input: replace(qkv, order=self.rotary_order()), self.output: out}
         if names.head_norms:
-            owners = zip(names.head_norms, (self.heads, self.kv_heads), strict=True)
-            modules = [paths.module(module.format(head)) for module, heads in owners for head in heads]
-            parameters[self.head_norm] = NormSource(
-                modules, size, gain=True, bias=False, offset=self.model.norm.offset, row_width=qkv.width
-            )
+            norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=qkv.width)
+            owners = list(zip(names.head_norms, (self.heads, self.kv_heads), strict=True))
+            if self.spec.norms_across_heads:
+                spans = [(queries, scaled(self.heads, size)), (keys, scaled(self.kv_heads, size))]
+                norm = replace(norm, modules=[paths.module(module) for module, _ in owners], spans=spans)
+            else:
+                norm = replace(
+                    norm, modules=[paths.module(each.format(head)) for each, heads in owners for head in heads]
+                )
+            parameters[self.head_norm] = norm
         return parameters
 
     def extra_sites(self) -> dict[str, AdapterSite]:
@@ -104,7 +111,12 @@ class Attention(Mixer[AttentionSpec]):
 
         def forward(rows: Rows, x: Tensor, step: ForwardPass) -> Tensor:
             batch, cache = step.batch, step.caches[self.index]
-            qkv = rows.norm(self.head_norm, rows.linear(self.input, x))
+            qkv = rows.linear(self.input, x)
+            if self.spec.norms_across_heads:
+                normalize = partial(self._norm_across_heads, weights.norms[self.head_norm], runtime.peers)
+                qkv = rows.adapt(self.head_norm, ops.call(normalize, qkv.shape[1], qkv))
+            else:
+                qkv = rows.norm(self.head_norm, qkv)
             qkv = rows.adapt("prefix", qkv, batch.adapters.virtual if batch.adapters else None)
             positions, table = (None, None) if rotation is None else step.rotations[rotation]
             slot_mapping, sequences = step.groups[cache.group]
@@ -138,6 +150,17 @@ class Attention(Mixer[AttentionSpec]):
         order = self.rotary_order()
         return own.flatten(1) if order is None else own.flatten(1)[:, order[self.query_width :] - self.query_width]
 
+    def _norm_across_heads(self, norm: Norm, peers: Peers | None, qkv: Tensor) -> Tensor:
+        """Sums are taken in float64, where the order that torch picks for a batch does not show."""
+        queries, keys, values = qkv.tensor_split([self.query_width, self.query_width + self.key_width], dim=1)
+        squares = torch.stack([each.double().square().sum(1) for each in (queries, keys)], dim=1)
+        squares = peers.sum(squares) if peers else squares
+        key_heads = max(self.spec.kv_heads, self.share.shards)  # ranks that hold the same one all count it
+        means = (squares[:, :1] / self.spec.heads, squares[:, 1:] / key_heads)
+        factors = ((mean / self.spec.head_size + norm.eps).rsqrt().float() for mean in means)
+        normed = torch.cat([each * factor for each, factor in zip((queries, keys), factors, strict=True)], dim=1)
+        return torch.cat([(normed * norm.weight).to(qkv.dtype), values], dim=1)
+
     def _stored_heads(self, names: LayerNames) -> list[range]:
         """Where this rank's query heads are among the stored heads, then its keys, then its values."""
         spec = self.spec
@@ -162,11 +185,14 @@ class Attention(Mixer[AttentionSpec]):
         return AttentionRule(scale, self.cache.window, slopes, spec.cap)
 
     def _query_gains(self, runtime: Runtime) -> Tensor | None:  # [positions, 1]
-        past = self.spec.log_scaled_past
-        if not past or runtime.context <= past:
+        spec, positions = self.spec, torch.arange(runtime.context)
+        if spec.log_scaled_past and runtime.context > spec.log_scaled_past:
+            gains = ((positions + 1).double().log() / math.log(max(spec.log_scaled_past, 2))).clamp(min=1)
+        elif spec.stepped_gain and runtime.context > spec.stepped_gain[1]:
+            gains = 1 + spec.stepped_gain[0] * (positions // spec.stepped_gain[1]).double().log1p()
+        else:
             return None
-        gains = torch.arange(1, runtime.context + 1).double().log() / math.log(max(past, 2))
-        return gains.clamp(min=1).float()[:, None].to(runtime.place)
+        return gains.float()[:, None].to(runtime.place)
 
 
 def _alibi_slopes(heads: int) -> list[float]:
