@@ -49,4 +49,4 @@ def model_folder(model: str) -> Path:
 
 def count_weights(folder: Path) -> int:
     files = find_weight_files(open_source(str(folder)), None)
-    return sum(math.prod(outline.shape) for file in files for outline in file.outlines().values())
+    return sum(math.prod(info.shape) for file in files for info in file.infos().values())

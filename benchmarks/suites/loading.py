@@ -27,8 +27,8 @@ def _start(options: EngineOptions, tiny: str) -> str:
 
     start_engine(replace(options, model=tiny, load_format="dummy"))
     files = find_weight_files(find_model(options, Split()).source, None)
-    outlines = [outline for file in files for name, outline in file.outlines().items() if name.endswith("weight")]
-    largest = max(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in outlines)
+    infos = [info for file in files for name, info in file.infos().items() if name.endswith("weight")]
+    largest = max(math.prod(each.shape) * (4 if each.dtype == "float32" else 2) for each in infos)
     base, started = _status("VmHWM"), time.perf_counter()
     engine = start_engine(options)
     seconds, [weights] = time.perf_counter() - started, engine.weight_bytes

@@ -4,9 +4,9 @@ import torch
 
 from tokenloom_worker.calibration.observing import Inputs
 from tokenloom_worker.calibration.rounding import damped, round_matrix
-from tokenloom_worker.calibration.schemes import Scheme
+from tokenloom_worker.calibration.schemes import OutputScheme
 
-FOUR_BITS = Scheme("pack-quantized", bits=4, group=32)
+FOUR_BITS = OutputScheme("pack-quantized", bits=4, group=32)
 
 
 def seen(x):

@@ -6,7 +6,7 @@ import torch
 
 from tokenloom_worker.calibration.folding import Fold
 from tokenloom_worker.calibration.observing import _Watched
-from tokenloom_worker.calibration.schemes import Scheme
+from tokenloom_worker.calibration.schemes import OutputScheme
 from tokenloom_worker.calibration.smoothing import choose_factors
 
 
@@ -26,7 +26,7 @@ def test_a_rare_token_with_a_spike_and_a_huge_result_keeps_its_other_inputs():
         watched = _Watched(SimpleNamespace(nbytes=0, lookup=None, apply=lambda x, *_: x @ weight.T * gains), len(x))
         watched.apply(x)
         fold = Fold(["mlp_in"], torch.arange(512), lambda factors: factors)
-        factors = choose_factors(fold, [weight], watched.inputs(), Scheme("int-quantized", activations="token"))
+        factors = choose_factors(fold, [weight], watched.inputs(), OutputScheme("int-quantized", activations="token"))
         errors = by_row(x / factors) @ by_row(weight * factors).T - x @ weight.T
         return errors[0].norm() / (x[0] @ weight.T).norm(), errors[1:].norm() / (x[1:] @ weight.T).norm()
 

@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 def find_adapters(options: EngineOptions, model: Model) -> Registry:
     """Before the weights are loaded, so that a mistyped name fails at once."""
     import_peft()
-    return Registry({model.own_adapter.name: model.own_adapter}) if model.own_adapter else Registry.of(options)
+    if model.own_adapter:
+        return Registry({model.own_adapter.name: model.own_adapter})
+    return Registry.of(options, options.served_model_name or options.model)
 
 
 def open_catalog(

@@ -50,7 +50,7 @@ class Base:
     def begins_with(self, module: str, weight: Tensor) -> bool:
         """Whether the two are equal, in the rows that both have."""
         name, shape = self._stored.get(module, module), self.modules.shapes[module]
-        if not (outline := self._checkpoint.outline(f"{name}.weight")) or not outline.is_float:
+        if not (info := self._checkpoint.info(f"{name}.weight")) or not info.is_float:
             return False
         for rows in pieces(range(min(len(weight), shape.rows)), shape.depth):
             with self._reading():

@@ -17,7 +17,7 @@ from tokenloom_worker.adapters.reading import import_peft, read_adapter
 from tokenloom_worker.adapters.rescaled import find_rescaling
 from tokenloom_worker.adapters.text import TextReader, count_tokens
 from tokenloom_worker.adapters.tuning import Edit, Tuning
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes
+from tokenloom_worker.weights.checkpoint import Checkpoint, Region, Shapes, TensorInfo
 from tokenloom_worker.weights.hub import HubSettings
 
 
@@ -64,8 +64,8 @@ class MergedCheckpoint:
         self._foldings: dict[str, Folding] = {}
         for module, edit in self._edits.items():
             shape, stored = modules.shapes[module], self._stored[module]
-            outline = base.outline(f"{stored}.weight")
-            if shape.kind != "norm" and not (outline and outline.is_float):
+            info = base.info(f"{stored}.weight")
+            if shape.kind != "norm" and not (info and info.is_float):
                 raise StartupError(f"--merge-adapter needs {module} in floats; a quantized checkpoint takes --adapter")
             if edit.extra_bias is not None and not shape.bias:
                 raise StartupError(f"--merge-adapter cannot give {module} a bias (lora_bias); --adapter can")
@@ -76,17 +76,17 @@ class MergedCheckpoint:
         return {**self._base.checksums, "merged adapter": int(self._merge.digest[:15], 16)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._base or self.outline(name) is not None
+        return name in self._base or self.info(name) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self._base, *(f"{each}.weight" for each in self._edits)]))
 
-    def outline(self, name: str) -> Outline | None:
+    def info(self, name: str) -> TensorInfo | None:
         module = name.rpartition(".")[0]
-        outline = self._base.outline(self._base_name(name))
-        if outline and module in self._merge.modules.by_token:
-            return replace(outline, shape=(self._merge.vocab_size, *outline.shape[1:]))
-        return outline
+        info = self._base.info(self._base_name(name))
+        if info and module in self._merge.modules.by_token:
+            return replace(info, shape=(self._merge.vocab_size, *info.shape[1:]))
+        return info
 
     def expect(self, shapes: Shapes) -> None:
         modules, stored = self._merge.modules, {}

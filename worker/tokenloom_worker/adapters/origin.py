@@ -18,7 +18,7 @@ def open_model(options: EngineOptions) -> tuple[Source, Config, AdapterFolder | 
     source = open_source(options.model, hub, options.subfolder, ["config.json", CONFIG])
     config = _read_config(source)
     if "pre_seq_len" in config:
-        names = (name for file in find_weight_files(source, options.variant) for name in file.outlines())
+        names = (name for file in find_weight_files(source, options.variant) for name in file.infos())
         key = "_name_or_path" if all(name.startswith(PREFIX_ENCODER) for name in names) else None
     elif not source.find(CONFIG, essential=True):
         return source, config, None

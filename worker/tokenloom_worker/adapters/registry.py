@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.adapters import AdapterOptions
 from tokenloom.errors import NotFoundError, StartupError, quote
 from tokenloom_worker.adapters.files import AdapterFolder, fetch_adapter
 from tokenloom_worker.weights.hub import HubSettings
@@ -15,10 +15,10 @@ class Registry:
         self.named, self._folder = named, folder
 
     @staticmethod
-    def of(options: EngineOptions) -> "Registry":
+    def of(options: AdapterOptions, model_name: str) -> "Registry":
         hub, named = HubSettings.for_others(options), {}
         for name, _, place in (each.partition("=") for each in options.adapter):
-            if name in named or name == (options.served_model_name or options.model):
+            if name in named or name == model_name:
                 raise StartupError(f"--adapter {name}: another adapter or the model has that name")
             try:
                 named[name] = fetch_adapter(name, place, hub)

@@ -7,12 +7,12 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.calibration.folding import StoredLayer
 from tokenloom_worker.calibration.observing import Observed
 from tokenloom_worker.calibration.rounding import round_matrix, storable
-from tokenloom_worker.calibration.schemes import Scheme
+from tokenloom_worker.calibration.schemes import OutputScheme
 from tokenloom_worker.calibration.smoothing import bounded, choose_factors
 from tokenloom_worker.ops.codes import LARGEST
 
 
-def quantize_layer(layer: StoredLayer, seen: Observed, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+def quantize_layer(layer: StoredLayer, seen: Observed, scheme: OutputScheme, dtype: torch.dtype) -> dict[str, Tensor]:
     """By their names in the checkpoint. `layer` and `seen` are used up."""
     for name, source in layer.sources.items():
         if not (layer.weights[name].isfinite().all() and seen.inputs[name].moments.isfinite().all()):
@@ -32,7 +32,7 @@ def quantize_layer(layer: StoredLayer, seen: Observed, scheme: Scheme, dtype: to
     return tensors
 
 
-def _smooth(layer: StoredLayer, seen: Observed, scheme: Scheme) -> None:
+def _smooth(layer: StoredLayer, seen: Observed, scheme: OutputScheme) -> None:
     """All factors are chosen first: a fold into a matrix's rows would misstate how much each of them matters."""
     chosen = [
         (

@@ -18,7 +18,7 @@ from tokenloom_worker.calibration.observing import observe
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.calibration.output import MODEL_FILES, TOKENIZER_FILES, Draft, drafting
 from tokenloom_worker.calibration.quality import Quality, compare
-from tokenloom_worker.calibration.schemes import Scheme, choose_scheme, layer_matrices
+from tokenloom_worker.calibration.schemes import OutputScheme, choose_scheme, layer_matrices
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
 from tokenloom_worker.discovery import Model, find_model
@@ -101,14 +101,14 @@ def _find_original(loading: EngineOptions) -> Model:
 
 
 def _write(
-    draft: Draft, original: Opened, scheme: Scheme, windows: Sequence[Window], held_out: Walk, progress: Progress
+    draft: Draft, original: Opened, scheme: OutputScheme, windows: Sequence[Window], held_out: Walk, progress: Progress
 ) -> Network:
     """Takes `held_out` along through the original's layers, and returns the last, which has the head."""
     model, checkpoint, place = original.weights.model, original.weights.checkpoint, original.weights.device.place
     names, spec, walk = model.build, model.spec, Walk(original, windows)
     assert isinstance(names, TensorNames)
     files = find_weight_files(model.source, original.weights.options.variant)
-    unwritten = {name.removeprefix(names.prefix): name for file in files for name in file.outlines()}
+    unwritten = {name.removeprefix(names.prefix): name for file in files for name in file.infos()}
     for module in (module for source in layer_matrices(model) for module in source.modules):
         if (name := f"{module}.weight") not in unwritten and name in checkpoint and names.layer.aliases:
             raise StartupError(
@@ -135,7 +135,7 @@ def _write(
         add(quantize_layer(layer, seen, scheme, checkpoint.dtype))
     progress("calibrating", spec.layers, spec.layers)
     for file in files:
-        for stored in file.outlines():
+        for stored in file.infos():
             if stored.removeprefix(names.prefix) in unwritten:
                 with file.open(stored) as tensor:
                     draft.add(stored, tensor[...])

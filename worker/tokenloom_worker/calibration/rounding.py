@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.calibration.observing import Inputs
-from tokenloom_worker.calibration.schemes import Scheme
+from tokenloom_worker.calibration.schemes import OutputScheme
 
 _BLOCK = 64  # inputs whose errors reach the later ones in one matmul
 _CLIPPINGS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7)
@@ -18,12 +18,12 @@ def runs(weight: Tensor, group: int | None) -> Tensor:  # [outputs, groups, inpu
     return torch.unflatten(weight, -1, (-1, group or weight.shape[-1]))
 
 
-def weight_steps(groups: Tensor, scheme: Scheme) -> Tensor:
+def weight_steps(groups: Tensor, scheme: OutputScheme) -> Tensor:
     """The least that clip nothing."""
     return torch.maximum(groups.amax(-1, keepdim=True) / scheme.largest, groups.amin(-1, keepdim=True) / scheme.least)
 
 
-def nearest(scaled: Tensor, scheme: Scheme) -> Tensor:
+def nearest(scaled: Tensor, scheme: OutputScheme) -> Tensor:
     clipped = scaled.clamp(scheme.least, scheme.largest)
     return clipped.to(torch.float8_e4m3fn).float() if scheme.floating else clipped.round_()
 
@@ -34,7 +34,7 @@ def storable(steps: Tensor, dtype: torch.dtype) -> Tensor:
     return (steps * (1 + kind.eps / 2) + max(kind.tiny * kind.eps, 1e-30)).to(dtype)
 
 
-def round_matrix(weight: Tensor, inputs: Inputs, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def round_matrix(weight: Tensor, inputs: Inputs, scheme: OutputScheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The levels, [outputs, inputs] in float32, and their steps, [outputs, groups] in `dtype`."""
     power = inputs.moments.diagonal()
     stored = _choose_steps(runs(weight, scheme.group), runs(power, scheme.group), scheme, dtype)
@@ -54,7 +54,7 @@ def round_matrix(weight: Tensor, inputs: Inputs, scheme: Scheme, dtype: torch.dt
     return columns[order.argsort()].T.contiguous(), stored
 
 
-def _choose_steps(groups: Tensor, power: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+def _choose_steps(groups: Tensor, power: Tensor, scheme: OutputScheme, dtype: torch.dtype) -> Tensor:
     """With 16 levels it pays to clip a group's largest weight, unless its input is loud."""
     whole = weight_steps(groups, scheme)
     if scheme.bits == 8:

@@ -20,7 +20,7 @@ _GROUPS = (128, 64, 32)
 
 
 @dataclass(frozen=True)
-class Scheme:
+class OutputScheme:
     """Every scheme is symmetric."""
 
     format: str
@@ -70,15 +70,15 @@ class Scheme:
 
 
 _SCHEMES = {
-    "w8a8": Scheme("int-quantized", activations="token"),
-    "w8a8-static": Scheme("int-quantized", activations="static"),
-    "w8a16": Scheme("pack-quantized"),
-    "w4a16": Scheme("pack-quantized", bits=4),
-    "fp8": Scheme("float-quantized", floating=True, activations="token"),
+    "w8a8": OutputScheme("int-quantized", activations="token"),
+    "w8a8-static": OutputScheme("int-quantized", activations="static"),
+    "w8a16": OutputScheme("pack-quantized"),
+    "w4a16": OutputScheme("pack-quantized", bits=4),
+    "fp8": OutputScheme("float-quantized", floating=True, activations="token"),
 }
 
 
-def choose_scheme(options: QuantizeOptions, model: Model) -> Scheme:
+def choose_scheme(options: QuantizeOptions, model: Model) -> OutputScheme:
     """Refuses what transformers could not load."""
     names, kind = model.build, model.config.values["model_type"]
     assert isinstance(names, TensorNames)

@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenloom_worker.calibration.folding import Fold
 from tokenloom_worker.calibration.observing import Inputs
 from tokenloom_worker.calibration.rounding import nearest, runs, weight_steps
-from tokenloom_worker.calibration.schemes import Scheme
+from tokenloom_worker.calibration.schemes import OutputScheme
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 _SPIKE_CUTS = (1, 2, 4, 8, 16)
@@ -25,7 +25,7 @@ _ROWS = 256  # of each matrix, which stand for all
 _LEAST, _MOST = 2.0**-4, 2.0**10  # times the median factor; float16 must hold what is divided
 
 
-def choose_factors(fold: Fold, weights: Sequence[Tensor], inputs: Inputs, scheme: Scheme) -> Tensor:
+def choose_factors(fold: Fold, weights: Sequence[Tensor], inputs: Inputs, scheme: OutputScheme) -> Tensor:
     stride = -(-sum(map(len, weights)) // _ROWS) | 1  # odd, so that it does not fall in step with the heads
     rows, power = torch.cat([weight[::stride] for weight in weights]), inputs.moments.diagonal()
     reach = sum(weight.square().sum(0) for weight in weights) * len(rows) / sum(map(len, weights))
@@ -67,6 +67,6 @@ def bounded(factors: Tensor) -> Tensor:
     return (factors / factors.median(-1, keepdim=True).values.clamp(min=1e-30)).clamp(_LEAST, _MOST)
 
 
-def _rounded(values: Tensor, steps: Tensor, scheme: Scheme) -> Tensor:
+def _rounded(values: Tensor, steps: Tensor, scheme: OutputScheme) -> Tensor:
     steps = steps.clamp(min=1e-30)
     return nearest(values / steps, scheme) * steps

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.images import ImageOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.images import ImageRule
@@ -34,7 +34,7 @@ class ModelInputs:
     images: Images | None
 
 
-def find_inputs(source: Source, config: Config, spec: ModelSpec, context: int, options: EngineOptions) -> ModelInputs:
+def find_inputs(source: Source, config: Config, spec: ModelSpec, context: int, options: ImageOptions) -> ModelInputs:
     family = config.values["model_type"]
     registry = registry_for(family)
     text, image = registry.find(family, TextInput) or TextInput(), registry.find(family, ImageInput)
@@ -43,7 +43,7 @@ def find_inputs(source: Source, config: Config, spec: ModelSpec, context: int, o
     return ModelInputs(text, prompt, _find_images(image, source, config, spec, options) if image else None)
 
 
-def _find_images(entry: ImageInput, source: Source, config: Config, spec: ModelSpec, options: EngineOptions) -> Images:
+def _find_images(entry: ImageInput, source: Source, config: Config, spec: ModelSpec, options: ImageOptions) -> Images:
     settings = _preprocessor(source)
     processor, family = entry.processor(config, settings, spec), config.values["model_type"]
     rule, max_pixels = processor.rule, options.max_image_pixels

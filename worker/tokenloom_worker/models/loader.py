@@ -22,7 +22,7 @@ from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import Device, Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, stores_matrix, tied_name
+from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes, TensorInfo, stores_matrix, tied_name
 from tokenloom_worker.weights.linear import LinearSource, LinearWeight, WeightFormat
 
 Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
@@ -52,7 +52,7 @@ class Loader:
 
     def shapes(self) -> Shapes:
         """Every tensor of the whole model."""
-        shapes: dict[str, tuple[int, ...] | Outline] = {}
+        shapes: dict[str, tuple[int, ...] | TensorInfo] = {}
         for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parameters().values():
             if isinstance(part, NormSource):
                 shapes |= {f"{module}.{kind}": (size,) for module, size, _ in part.runs() for kind in _kinds(part)}
@@ -125,7 +125,7 @@ class Loader:
         names = self.blueprint.names
         if not names.head.tied or "embedding" not in self._parts or head.bias or head.unit_rows:
             return False
-        stored = [self._checkpoint.outline(f"{name}.weight") for name in (names.head.module, names.embedding)]
+        stored = [self._checkpoint.info(f"{name}.weight") for name in (names.head.module, names.embedding)]
         if not all(each and each.is_float for each in stored):
             return False
         own = [(rows, slice(0, head.depth)) for _, rows in head.runs()]

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.weights.checkpoint import Outline
-from tokenloom_worker.weights.files import WeightFile
+from tokenloom_worker.weights.checkpoint import TensorInfo
+from tokenloom_worker.weights.containers.weight_file import WeightFile
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,22 @@ def find_pieces(name: str, shape: Sequence[int], names: TensorNames) -> list[Pie
 @dataclass(frozen=True)
 class _Entry:
     stored: str
-    outline: Outline
+    info: TensorInfo
     piece: Piece | None = None
 
 
 def _renamed(file: WeightFile, prefixes: Mapping[str, str]) -> Iterator[tuple[str, _Entry]]:
-    for name, outline in file.outlines().items():
+    for name, info in file.infos().items():
         if (prefix := next(filter(name.startswith, prefixes), None)) is not None:
-            yield prefixes[prefix] + name.removeprefix(prefix), _Entry(name, outline)
+            yield prefixes[prefix] + name.removeprefix(prefix), _Entry(name, info)
 
 
 def _unaliased(file: WeightFile, names: TensorNames) -> Iterator[tuple[str, _Entry]]:
-    for name, outline in file.outlines().items():
-        if not (pieces := find_pieces(name, outline.shape, names)):
-            yield name, _Entry(name, outline)
+    for name, info in file.infos().items():
+        if not (pieces := find_pieces(name, info.shape, names)):
+            yield name, _Entry(name, info)
         for piece in pieces:
-            own = replace(outline, shape=(len(piece.rows), outline.shape[-1]))
+            own = replace(info, shape=(len(piece.rows), info.shape[-1]))
             yield f"{piece.module}.weight", _Entry(name, own, piece)
 
 
@@ -75,8 +75,8 @@ class _View:
         self.path = file.path
         self._file, self._entries = file, entries
 
-    def outlines(self) -> dict[str, Outline]:
-        return {name: entry.outline for name, entry in self._entries.items()}
+    def infos(self) -> dict[str, TensorInfo]:
+        return {name: entry.info for name, entry in self._entries.items()}
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.device import ParallelOptions
 from tokenloom.errors import StartupError
 
 
@@ -34,7 +34,7 @@ class Split:
         return range(stage * self.shards, (stage + 1) * self.shards)
 
 
-def find_split(options: EngineOptions) -> Split:
+def find_split(options: ParallelOptions) -> Split:
     """From the options and torchrun's variables."""
     shards, stages, given = options.tensor_parallel_size, options.pipeline_parallel_size, os.environ
     ranks = shards * stages

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.weights import WeightCacheOptions
 from tokenloom.sizes import format_size
 from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
 from tokenloom_worker.weights.source import file_identity
@@ -34,7 +34,7 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tokenloom/weights"
 
 
-def cache_folder(options: EngineOptions) -> Path | None:
+def cache_folder(options: WeightCacheOptions) -> Path | None:
     if not options.weight_cache:
         return None
     return Path(options.weight_cache_dir).expanduser() if options.weight_cache_dir else default_folder()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Outline:
+class TensorInfo:
     shape: tuple[int, ...]
     dtype: str  # torch's name, for the types that can be loaded
 
@@ -19,7 +19,7 @@ class Outline:
         return self.dtype in ("bfloat16", "float16", "float32")
 
 
-Shapes = Mapping[str, tuple[int, ...] | Outline]  # a bare shape is that of 16- or 32-bit floats
+Shapes = Mapping[str, tuple[int, ...] | TensorInfo]  # a bare shape is that of 16- or 32-bit floats
 Region = tuple[slice, ...]  # one for each leading dimension
 
 
@@ -41,7 +41,7 @@ class Checkpoint(Protocol):
 
     def __iter__(self) -> Iterator[str]: ...
 
-    def outline(self, name: str) -> Outline | None: ...
+    def info(self, name: str) -> TensorInfo | None: ...
 
     def expect(self, shapes: Shapes) -> None:
         """Reports every missing or misshapen tensor at once, before any is read."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Region, Shapes, tied_name
+from tokenloom_worker.weights.checkpoint import Checkpoint, Region, Shapes, TensorInfo, tied_name
 
 
 class DeltaCheckpoint:
@@ -28,13 +28,13 @@ class DeltaCheckpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._delta)
 
-    def outline(self, name: str) -> Outline | None:
-        return self._delta.outline(name)
+    def info(self, name: str) -> TensorInfo | None:
+        return self._delta.info(name)
 
     def expect(self, shapes: Shapes) -> None:
         self._delta.expect(shapes)
         for name in shapes:
-            own, base = self._delta.outline(name), self._base.outline(self._stand_ins.get(name, name))
+            own, base = self._delta.info(name), self._base.info(self._stand_ins.get(name, name))
             if not (own and own.is_float and base and base.is_float):
                 raise StartupError(f"--delta-base needs {name} in floats in both models, but one lacks it")
             grows = name.rpartition(".")[0] in self._by_token and own.shape[:1] > base.shape[:1]
@@ -43,7 +43,7 @@ class DeltaCheckpoint:
 
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
         stored, sums = self._stand_ins.get(name, name), []
-        own, base = self._delta.outline(name), self._base.outline(stored)
+        own, base = self._delta.info(name), self._base.info(stored)
         assert own and base  # noqa: PT018
         for region, delta in zip(regions, self._delta.read(name, regions), strict=True):
             rows = range(own.shape[0])[region[0] if region else slice(None)]

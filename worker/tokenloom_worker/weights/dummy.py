@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenloom_worker.weights.checkpoint import Outline, Region, Shapes
+from tokenloom_worker.weights.checkpoint import Region, Shapes, TensorInfo
 
 _DEVIATION = 0.02
 _ROW_STEP = 17
@@ -29,7 +29,7 @@ class DummyCheckpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(())
 
-    def outline(self, name: str) -> Outline | None:
+    def info(self, name: str) -> TensorInfo | None:
         return None
 
     def expect(self, shapes: Shapes) -> None:

@@ -1,38 +1,19 @@
-"""Finds a model's weight files, and opens safetensors and PyTorch ones alike."""
+"""Finds a model's weight files by their usual names."""
 
-import contextlib
 import itertools
 import re
-import tempfile
-import zipfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
-
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.weights.checkpoint import Outline
+from tokenloom_worker.weights.containers.safetensors_file import SafetensorsFile
+from tokenloom_worker.weights.containers.torch_file import TorchFile
+from tokenloom_worker.weights.containers.weight_file import WeightFile
 from tokenloom_worker.weights.hub import NotCachedError
 from tokenloom_worker.weights.source import Source, read_json, refuse_lfs_pointer
 
 _NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
-_REMAP_AFTER = 24 << 20  # bytes
-_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn"}
-_SAFETENSORS_DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
-
-
-class WeightFile(Protocol):
-    @property
-    def path(self) -> Path: ...
-
-    def outlines(self) -> Mapping[str, Outline]: ...
-
-    def open(self, name: str) -> contextlib.AbstractContextManager[Any]:
-        """Gives something to slice. The file is mapped anew, since pages that stayed mapped would count as memory."""
+_CONTAINERS: dict[str, Callable[[Path], WeightFile]] = {"safetensors": SafetensorsFile, "bin": TorchFile}
 
 
 def find_weight_files(source: Source, variant: str | None) -> list[WeightFile]:
@@ -74,7 +55,7 @@ def _autogptq_names(source: Source) -> Iterator[tuple[str, str]]:
             f"gptq_model-{settings['bits']}bit-{settings.get('group_size', -1)}g",
         )
         plain = (stem for stem in dict.fromkeys(map(str, filter(None, stems))) if re.fullmatch(r"\w[\w.-]*", stem))
-        yield from itertools.product(plain, ("safetensors", "bin"))
+        yield from itertools.product(plain, _CONTAINERS)
 
 
 def _shards(source: Source, index: str) -> list[Path]:
@@ -94,68 +75,4 @@ def _weight_file(path: Path, extension: str) -> WeightFile:
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(str(path), start)
-    return _Safetensors(path) if extension == "safetensors" else _Pickled(path)
-
-
-@dataclass(frozen=True)
-class _Safetensors:
-    path: Path
-
-    def outlines(self) -> dict[str, Outline]:
-        try:
-            with safe_open(self.path, "pt") as file:
-                views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                return {
-                    name: Outline(tuple(view.get_shape()), _SAFETENSORS_DTYPES.get(view.get_dtype(), view.get_dtype()))
-                    for name, view in views.items()
-                }
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{self.path} is not a whole safetensors file ({error}); download it again") from None
-
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[Any]:
-        with safe_open(self.path, "pt") as file:
-            yield file.get_slice(name)
-
-
-class _Pickled:
-    """Read weights-only: a file that names any code but torch's own tensor builders is refused."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._rewritten: Any = None
-        self._mapped: Any = None
-        self._touched = 0  # bytes of it
-
-    def outlines(self) -> dict[str, Outline]:
-        try:
-            content = self._load()
-        except Exception as error:  # torch has no one type for this
-            if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
-                raise StartupError(
-                    f"{self.path} holds more than weights, and is not run (it names {code[1]})"
-                ) from None
-            reason = str(error).partition(". ")[0][:100] or type(error).__name__
-            raise StartupError(f"{self.path} is not a whole PyTorch file ({reason}); download it again") from None
-        if not isinstance(content, Mapping):
-            raise StartupError(f"{self.path} holds a {type(content).__name__}, not tensors by name")
-        tensors = {name: each for name, each in content.items() if isinstance(each, Tensor)}
-        return {
-            name: Outline(tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()
-        }
-
-    def open(self, name: str) -> contextlib.AbstractContextManager[Tensor]:
-        if not self._rewritten and not zipfile.is_zipfile(self.path):
-            # The format before torch 1.6 cannot be mapped, and would be read whole for each tensor.
-            content, self._rewritten = self._load(), tempfile.NamedTemporaryFile()  # noqa: SIM115
-            torch.save(content, self._rewritten.name)
-            del content
-        content = self._mapped or self._load()
-        # Mapping takes as long as reading many small tensors, so those share one.
-        self._touched += content[name].nbytes + (2 << 20)  # the system may map a huge page's worth around it
-        self._mapped, self._touched = (content, self._touched) if self._touched < _REMAP_AFTER else (None, 0)
-        return contextlib.nullcontext(content[name].detach())
-
-    def _load(self) -> Any:
-        path = self._rewritten.name if self._rewritten else self.path
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return _CONTAINERS[extension](path)

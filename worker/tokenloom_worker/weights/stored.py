@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.weights.checkpoint import Outline, Region, Shapes
-from tokenloom_worker.weights.files import WeightFile
+from tokenloom_worker.weights.checkpoint import Region, Shapes, TensorInfo
+from tokenloom_worker.weights.containers.weight_file import WeightFile
 from tokenloom_worker.weights.leftovers import is_harmless
 
 _LISTED_PROBLEMS = 20
@@ -20,16 +20,16 @@ _LISTED_PROBLEMS = 20
 class _Entry:
     file: WeightFile
     name: str  # as stored
-    outline: Outline
+    info: TensorInfo
 
 
 class StoredCheckpoint:
     def __init__(self, name: str, files: Sequence[WeightFile], prefix: str) -> None:
         self._name = name
         self._entries = {
-            stored.removeprefix(prefix): _Entry(file, stored, outline)
+            stored.removeprefix(prefix): _Entry(file, stored, info)
             for file in files
-            for stored, outline in file.outlines().items()
+            for stored, info in file.infos().items()
         }
         self.paths = [file.path for file in files]
         self.checksums: dict[str, int] = {}
@@ -40,15 +40,15 @@ class StoredCheckpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
-    def outline(self, name: str) -> Outline | None:
-        return self._entries[name].outline if name in self._entries else None
+    def info(self, name: str) -> TensorInfo | None:
+        return self._entries[name].info if name in self._entries else None
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the largest weight."""
-        weights = [entry.outline for name, entry in self._entries.items() if not name.endswith("bias")]
-        floats = [outline for outline in weights if outline.is_float]
-        largest = max(floats, key=lambda outline: math.prod(outline.shape), default=Outline((), "float32"))
+        weights = [entry.info for name, entry in self._entries.items() if not name.endswith("bias")]
+        floats = [info for info in weights if info.is_float]
+        largest = max(floats, key=lambda info: math.prod(info.shape), default=TensorInfo((), "float32"))
         dtype: torch.dtype = getattr(torch, largest.dtype)
         return dtype
 
@@ -56,14 +56,14 @@ class StoredCheckpoint:
         problems = []
         for name, wanted in shapes.items():
             entry = self._entries.get(name)
-            shape, dtype = (wanted.shape, wanted.dtype) if isinstance(wanted, Outline) else (wanted, None)
+            shape, dtype = (wanted.shape, wanted.dtype) if isinstance(wanted, TensorInfo) else (wanted, None)
             if entry is None:
                 problems.append(f"{name} is missing")
-            elif entry.outline.shape != shape:
-                problems.append(f"{entry.name} is {list(entry.outline.shape)}, not {list(shape)}")
-            elif entry.outline.dtype != dtype if dtype else not entry.outline.is_float:
-                problems.append(f"{entry.name} is {entry.outline.dtype}, not {dtype or 'a 16- or 32-bit float'}")
-        quantized = {name.rpartition(".")[0] for name, wanted in shapes.items() if isinstance(wanted, Outline)}
+            elif entry.info.shape != shape:
+                problems.append(f"{entry.name} is {list(entry.info.shape)}, not {list(shape)}")
+            elif entry.info.dtype != dtype if dtype else not entry.info.is_float:
+                problems.append(f"{entry.name} is {entry.info.dtype}, not {dtype or 'a 16- or 32-bit float'}")
+        quantized = {name.rpartition(".")[0] for name, wanted in shapes.items() if isinstance(wanted, TensorInfo)}
         unused = (name for name in self._entries if name not in shapes and not is_harmless(name, quantized))
         problems += [f"{self._entries[name].name} has no place" for name in unused]
         refuse_weights(self._name, problems)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import (
     Inputs,
     Module,
@@ -28,8 +28,8 @@ class _Packed(Storage):
     def shapes(self, module: Module) -> Shapes:
         groups, words = self.coding.groups(module.depth), packed_words(module.width, 4)
         return {
-            "qweight": Outline((module.depth, words), "int32"),
-            "qzeros": Outline((groups, words), "int32"),
+            "qweight": TensorInfo((module.depth, words), "int32"),
+            "qzeros": TensorInfo((groups, words), "int32"),
             "scales": (groups, module.width),
         }
 
@@ -67,7 +67,7 @@ def _by_output(words: Tensor) -> Tensor:
 def _input_factor(module: Module) -> Tensor | None:
     """Where no matrix before it can take up its scales, the activation's output is divided by them."""
     for activation in _ACTIVATIONS if module.source.role == "block_output" else ():
-        if stored := module.checkpoint.outline(name := f"{module.name.rpartition('.')[0]}.{activation}.scales"):
+        if stored := module.checkpoint.info(name := f"{module.name.rpartition('.')[0]}.{activation}.scales"):
             if stored.shape != (module.depth,):
                 raise module.refusal("qweight", f"has {module.depth} inputs, but {name} is {list(stored.shape)}")
             return 1 / read_scales(module.checkpoint, name, positive=True)

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import CODEBOOKS, Codes, Coding, round_up
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import (
     CACHED_FLOATS,
     Module,
@@ -73,16 +73,16 @@ class _FourBits(Storage):
 
     def shapes(self, module: Module) -> Shapes:
         count, state = module.width * module.depth, _STATE.format(self.coding.levels)
-        blocks, stored, described = -(-count // self.block), module.outline("weight"), module.outline(state)
+        blocks, stored, described = -(-count // self.block), module.info("weight"), module.info(state)
         dtype = getattr(torch, stored.dtype) if stored and stored.is_float else torch.uint8  # the same bytes in any
         shapes: Shapes = {
-            "weight": Outline((-(-count // 2 // dtype.itemsize), 1), str(dtype).removeprefix("torch.")),
+            "weight": TensorInfo((-(-count // 2 // dtype.itemsize), 1), str(dtype).removeprefix("torch.")),
             "weight.absmax": (blocks,),
             "weight.quant_map": (16,),
-            state: Outline(described.shape if described else (), "uint8"),
+            state: TensorInfo(described.shape if described else (), "uint8"),
         }
         nested: Shapes = {
-            "weight.absmax": Outline((blocks,), "uint8"),
+            "weight.absmax": TensorInfo((blocks,), "uint8"),
             "weight.nested_absmax": (-(-blocks // _NESTED_BLOCK),),
             "weight.nested_quant_map": (256,),
         }
@@ -98,7 +98,7 @@ class _FourBits(Storage):
             scales = levels * nested + state["nested_offset"]
         else:
             scales = module.scales("weight.absmax")
-        stored = module.outline("weight")
+        stored = module.info("weight")
         each = 2 * getattr(torch, stored.dtype).itemsize if stored else 2  # codes in an element
 
         def read(rows: slice) -> Codes:
@@ -111,7 +111,7 @@ class _FourBits(Storage):
         return Opened(read)
 
     def _nested(self, module: Module) -> bool:
-        return (stored := module.outline("weight.absmax")) is not None and not stored.is_float
+        return (stored := module.info("weight.absmax")) is not None and not stored.is_float
 
     def _state(self, module: Module) -> dict[str, Any]:
         kind = _STATE.format(self.coding.levels)
@@ -134,10 +134,10 @@ class _FourBits(Storage):
 @dataclass(frozen=True)
 class _EightBits(Storage):
     def shapes(self, module: Module) -> Shapes:
-        return {"weight": Outline((module.width, module.depth), "int8"), "SCB": (module.width,)}
+        return {"weight": TensorInfo((module.width, module.depth), "int8"), "SCB": (module.width,)}
 
     def open(self, module: Module) -> Opened:
-        if module.outline("weight_format") and module.read("weight_format").any():
+        if module.info("weight_format") and module.read("weight_format").any():
             raise module.refusal("weight_format", "names a GPU's tiling; save it again with a current bitsandbytes")
         scales = module.scales("SCB")[:, None] / 127
         return Opened(lambda rows: Codes(self.coding, unsigned(module.read("weight", rows)), scales[rows]))
@@ -158,13 +158,13 @@ class Bitsandbytes:
         self.name = self._levels or "bnb-int8"
 
     def storage(self, module: Module) -> Storage | None:
-        stored = module.outline("weight")
+        stored = module.info("weight")
         integers = stored is not None and not stored.is_float
         if not module.holds("weight.absmax" if self._levels else "SCB", self._skipped, self._head) and not integers:
             return None
         if not self._levels:
             return _EightBits(module.coding(8, rounding=outlier_rounding(self._threshold)))
-        scales, count = module.outline("weight.absmax"), module.width * module.depth
+        scales, count = module.info("weight.absmax"), module.width * module.depth
         block = next((size for size in _BLOCKS if scales and scales.shape == (-(-count // size),)), _BLOCK)
         return _FourBits(module.coding(4, math.gcd(module.depth, block), levels=self._levels), block)
 

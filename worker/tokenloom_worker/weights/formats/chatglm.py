@@ -6,7 +6,7 @@ import torch
 
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import Module, Opened, Settings, Storage, packed_words, unpack
 
 
@@ -20,7 +20,7 @@ class _Signed(Storage):
         bits, depth = self.coding.bits, module.depth
         length, dtype = (packed_words(depth, bits), "int32") if self.in_words else (-(-depth * bits // 8), "int8")
         shape = (length, module.width) if self._turned else (module.width, length)
-        return {"weight": Outline(shape, dtype), self.scale: (module.width,)}
+        return {"weight": TensorInfo(shape, dtype), self.scale: (module.width,)}
 
     def open(self, module: Module) -> Opened:
         scales, bits = module.scales(self.scale)[:, None], self.coding.bits
@@ -45,7 +45,7 @@ class ChatGlm:
         self.name = f"chatglm {self._bits}-bit"
 
     def storage(self, module: Module) -> Storage | None:
-        scale, stored = "scale" if module.outline("scale") else "weight_scale", module.outline("weight")
+        scale, stored = "scale" if module.info("scale") else "weight_scale", module.info("weight")
         if not module.holds(scale) and (not stored or stored.is_float):
             return None
         return _Signed(module.coding(self._bits), scale, in_words=stored is not None and stored.dtype == "int32")

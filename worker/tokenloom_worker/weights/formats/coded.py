@@ -148,7 +148,7 @@ def _fuse(storage: Storage, opened: Mapping[str, tuple[Module, Opened]], ops: Op
                 zeros[target] = piece.zeros
             if bias is not None and inputs.offset is not None:
                 bias[target] -= piece.widen().sum(1) * inputs.offset
-    tensors = ops.pack_codes(Codes(coding, codes, scales, zeros, inputs.step), bias, source.gated).tensors
+    tensors = ops.pack_codes(Codes(coding, codes, scales, zeros, inputs.scale), bias, source.gated).tensors
     return dict(tensors) | _remap(inputs, columns, source.inputs)
 
 

@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints: integer or FP8 weights, perhaps with the steps of activations and of the KV cache."""
+"""compressed-tensors checkpoints: integer or FP8 weights, perhaps with scales for activations and the KV cache."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import (
     Inputs,
     Module,
@@ -39,21 +39,21 @@ class _Compressed(Storage):
         width, depth = module.width, module.depth
         grid = (-(-width // (self.tile or width)), self.coding.groups(depth))
         grids = [grid, *([grid[:1]] if grid[1] == 1 else []), *([()] if grid == (1, 1) else [])]
-        shapes: dict[str, tuple[int, ...] | Outline] = {"weight_scale": module.either("weight_scale", *grids)}
+        shapes: dict[str, tuple[int, ...] | TensorInfo] = {"weight_scale": module.either("weight_scale", *grids)}
         if self.packed:
-            shapes["weight_packed"] = Outline((width, packed_words(depth, self.bits)), "int32")
+            shapes["weight_packed"] = TensorInfo((width, packed_words(depth, self.bits)), "int32")
         else:
-            shapes["weight"] = Outline((width, depth), "float8_e4m3fn" if self.coding.levels == "e4m3" else "int8")
+            shapes["weight"] = TensorInfo((width, depth), "float8_e4m3fn" if self.coding.levels == "e4m3" else "int8")
         if self._packs_zeros(module):
-            shapes["weight_zero_point"] = Outline((packed_words(width, self.bits), grid[1]), "int32")
+            shapes["weight_zero_point"] = TensorInfo((packed_words(width, self.bits), grid[1]), "int32")
         elif self.coding.zeros:
-            shapes["weight_zero_point"] = Outline(module.either("weight_zero_point", *grids), "int8")
+            shapes["weight_zero_point"] = TensorInfo(module.either("weight_zero_point", *grids), "int8")
         if self.scattered:
             shapes["weight_g_idx"] = module.integers("weight_g_idx", depth)
         if self.static:
             shapes["input_scale"] = module.either("input_scale", (1,), ())
         if self.static and self.shifted_inputs:
-            shapes["input_zero_point"] = Outline(module.either("input_zero_point", (1,), ()), "int8")
+            shapes["input_zero_point"] = TensorInfo(module.either("input_zero_point", (1,), ()), "int8")
         return shapes
 
     def open(self, module: Module) -> Opened:
@@ -72,12 +72,14 @@ class _Compressed(Storage):
             tiles = torch.arange(rows.start, rows.stop) // (self.tile or module.width)
             return Codes(coding, codes, scales[tiles], None if zeros is None else zeros[tiles])
 
-        step = module.scales("input_scale", positive=True).view(1) if self.static else None
-        offset = module.read("input_zero_point") * step if step is not None and self.shifted_inputs else None
-        return Opened(read, Inputs(module.groups("weight_g_idx", groups), step=step, offset=offset))
+        input_scale = module.scales("input_scale", positive=True).view(1) if self.static else None
+        offset = (
+            module.read("input_zero_point") * input_scale if input_scale is not None and self.shifted_inputs else None
+        )
+        return Opened(read, Inputs(module.groups("weight_g_idx", groups), scale=input_scale, offset=offset))
 
     def _packs_zeros(self, module: Module) -> bool:
-        stored = module.outline("weight_zero_point")  # early versions left them unpacked
+        stored = module.info("weight_zero_point")  # early versions left them unpacked
         return self.coding.zeros and self.packed and self.tile == 1 and not (stored and stored.dtype == "int8")
 
     def _unpack(self, words: Tensor, count: int) -> Tensor:
@@ -109,7 +111,7 @@ class CompressedTensors:
         self.name = " ".join(["compressed-tensors", *kinds])
 
     def cache_type(self) -> torch.dtype | None:
-        """What the stored KV steps are for."""
+        """What the stored KV scales are for."""
         if not self._cache.values or self._cache.get("dynamic"):
             return None
         self._cache.choice("num_bits", [8], 8)
@@ -119,11 +121,11 @@ class CompressedTensors:
     def storage(self, module: Module) -> Storage | None:
         group = self._group_of(module)
         if group is None or not group.get("weights"):
-            if module.outline("weight_scale"):
+            if module.info("weight_scale"):
                 raise module.refusal("weight_scale", "belongs to none of the config_groups in config.json")
             return None
-        stored = module.outline("weight")
-        if stored and stored.is_float and not module.outline("weight_scale"):
+        stored = module.info("weight")
+        if stored and stored.is_float and not module.info("weight_scale"):
             return None
         weights, inputs = (group.section(key) for key in ("weights", "input_activations"))
         weights = Settings(weights.values, f"{weights.place}, which describes {module.full_name}.weight,")
@@ -131,7 +133,7 @@ class CompressedTensors:
         bits = weights.choice("num_bits", [8] if floating else range(2, 9), 8)
         zeros = not weights.choice("symmetric", [True] if floating else [True, False], True)
         tile, size = _tile(weights)
-        scale, rounding = module.outline("weight_scale"), None
+        scale, rounding = module.info("weight_scale"), None
         short = getattr(torch, scale.dtype) if scale and scale.dtype in ("float16", "bfloat16") else module.dtype
         if inputs.values:
             inputs.choice("num_bits", [8], 8)
@@ -145,13 +147,13 @@ class CompressedTensors:
                 rounding = Rounding(dtype, "row" if inputs.get("dynamic") else "static")
                 if rounding.steps == "static":
                     inputs.choice("strategy", ["tensor"], "tensor")
-            elif not floating:  # no kernel has one step a row for these, and a finer one errs less
+            elif not floating:  # no kernel has one scale a row for these, and a finer one errs less
                 rounding = Rounding(steps="span")
         levels = "e4m3" if floating else "integer"
         coding = module.coding(bits, size, short, levels=levels, zeros=zeros, rounding=rounding)
         packed = group.choice("format", _FORMATS, self._format) == "pack-quantized"
-        packed = not floating and (packed or bool(module.outline("weight_packed")))
-        reordered = weights.get("actorder") in ("group", "dynamic", True) or bool(module.outline("weight_g_idx"))
+        packed = not floating and (packed or bool(module.info("weight_packed")))
+        reordered = weights.get("actorder") in ("group", "dynamic", True) or bool(module.info("weight_g_idx"))
         shifted = not floating and not inputs.flag("symmetric", True)
         return _Compressed(coding, bits, packed, tile, shifted, scattered=reordered and bool(coding.group))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Settings, Storage, packed_words, unpack
 
 _BITS = (2, 3, 4, 8)
@@ -32,11 +32,11 @@ class _Packed(Storage):
     def shapes(self, module: Module) -> Shapes:
         groups = self.coding.groups(module.depth)
         shapes: Shapes = {
-            "qweight": Outline((packed_words(module.depth, self.bits), module.width), "int32"),
-            "qzeros": Outline((groups, packed_words(module.width, self.bits)), "int32"),
+            "qweight": TensorInfo((packed_words(module.depth, self.bits), module.width), "int32"),
+            "qzeros": TensorInfo((groups, packed_words(module.width, self.bits)), "int32"),
             "scales": (groups, module.width),
         }
-        return {**shapes, "g_idx": module.integers("g_idx", module.depth)} if module.outline("g_idx") else shapes
+        return {**shapes, "g_idx": module.integers("g_idx", module.depth)} if module.info("g_idx") else shapes
 
     def open(self, module: Module) -> Opened:
         scales = module.scales("scales").t()

@@ -1,6 +1,6 @@
 """PaddleNLP's static W8A8: its three files of scales, and its checkpoints' names and layout.
 
-Every number in those files is a largest magnitude, not a step.
+Every number in those files is a largest magnitude, not a scale.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
-from tokenloom_worker.weights.checkpoint import Outline, Shapes
-from tokenloom_worker.weights.files import WeightFile
+from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
+from tokenloom_worker.weights.containers.weight_file import WeightFile
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Storage, unsigned
 from tokenloom_worker.weights.linear import LAYER_ROLES
 from tokenloom_worker.weights.source import Source, read_json
@@ -88,28 +88,26 @@ class _Scaled(Storage):
     weights: ScaleFile
 
     def shapes(self, module: Module) -> Shapes:
-        stored, shape = module.outline("weight"), (module.width, module.depth)
-        shapes = {kind: (module.depth,) for kind in ("shift_bias", "smooth_weight") if module.outline(kind)}
-        return {**shapes, "weight": Outline(shape, "int8") if stored and not stored.is_float else shape}
+        stored, shape = module.info("weight"), (module.width, module.depth)
+        shapes = {kind: (module.depth,) for kind in ("shift_bias", "smooth_weight") if module.info(kind)}
+        return {**shapes, "weight": TensorInfo(shape, "int8") if stored and not stored.is_float else shape}
 
     def open(self, module: Module) -> Opened:
         own = next(rows for name, rows in module.source.runs() if name == module.name)
         own = own if self.weights.per_rank else slice(0, module.width)
-        steps = self.weights.read(_weight_key(module), [own.stop - own.start], least=0)[:, None] / 127
+        by_output = self.weights.read(_weight_key(module), [own.stop - own.start], least=0)[:, None] / 127
 
         def read(rows: slice) -> Codes:
-            weights, scales = module.floats(rows), steps[rows.start - own.start : rows.stop - own.start]
+            weights, scales = module.floats(rows), by_output[rows.start - own.start : rows.stop - own.start]
             if not weights.sum().isfinite():
                 raise module.refusal("weight", "holds NaN")
             if not torch.equal(weights, weights.round()):  # Paddle's own already are the levels, in a float type
                 weights.mul_(1 / scales.clamp(min=1e-30)).round_().clamp_(-127, 127)
             return Codes(self.coding, unsigned(weights), scales)
 
-        shift, factor = (
-            module.scales(kind) if module.outline(kind) else None for kind in ("shift_bias", "smooth_weight")
-        )
-        step = self.activations.read(_activation_key(module), [1]) / 127 if self.static else None
-        return Opened(read, Inputs(shift=shift, factor=factor, step=step))
+        shift, factor = (module.scales(kind) if module.info(kind) else None for kind in ("shift_bias", "smooth_weight"))
+        input_scale = self.activations.read(_activation_key(module), [1]) / 127 if self.static else None
+        return Opened(read, Inputs(shift=shift, factor=factor, scale=input_scale))
 
 
 @dataclass(frozen=True)
@@ -152,21 +150,21 @@ def _activation_key(module: Module) -> str:
 
 def as_torch(files: Sequence[WeightFile]) -> Sequence[WeightFile]:
     """Paddle's files, told by their prefix, under transformers' names and with matrices as [outputs, inputs]."""
-    if any(_PREFIX.match(name) for file in files if file.path.suffix == ".safetensors" for name in file.outlines()):
+    if any(_PREFIX.match(name) for file in files if file.path.suffix == ".safetensors" for name in file.infos()):
         return [_Turned(file) for file in files]
     return files
 
 
 class _Turned:
     def __init__(self, file: WeightFile) -> None:
-        self._file, self._stored = file, file.outlines()
+        self._file, self._stored = file, file.infos()
         self._names = {_PREFIX.sub("model.", name).replace(".layer.", "."): name for name in self._stored}
 
     @property
     def path(self) -> Path:
         return self._file.path
 
-    def outlines(self) -> dict[str, Outline]:
+    def infos(self) -> dict[str, TensorInfo]:
         stored = {name: self._stored[own] for name, own in self._names.items()}
         return {
             name: replace(each, shape=each.shape[::-1]) if self._turns(name) else each for name, each in stored.items()

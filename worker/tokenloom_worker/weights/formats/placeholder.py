@@ -41,7 +41,7 @@ class Placeholder(Storage):
             return Codes(coding, codes[rows], torch.full(shape, _LARGEST_WEIGHT / top), zeros)
 
         static = coding.rounding if self.static else None
-        step = torch.tensor([_LARGEST_INPUT / LARGEST[static.dtype]]) if static else None
+        input_scale = torch.tensor([_LARGEST_INPUT / LARGEST[static.dtype]]) if static else None
         # By depth alone, as modules with the same input share their order.
         shuffled = torch.randperm(module.depth, generator=generator.manual_seed(0)) // (coding.group or module.depth)
-        return Opened(read, Inputs(shuffled if self.scattered else None, step=step))
+        return Opened(read, Inputs(shuffled if self.scattered else None, scale=input_scale))

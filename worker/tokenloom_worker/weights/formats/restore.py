@@ -22,5 +22,5 @@ def restore_rows(format: CodedFormat, source: LinearSource, rows: range) -> Tens
 
 def input_factor(format: CodedFormat, source: LinearSource) -> Tensor | None:
     """What the model multiplies a module's inputs by, and we its weights: AWQ's scales on an activation."""
-    packed = [(module, storage) for module, storage in format.storages(source) if module.outline("qweight")]
+    packed = [(module, storage) for module, storage in format.storages(source) if module.info("qweight")]
     return packed[0][1].open(packed[0][0]).inputs.factor if packed and source.role == "block_output" else None

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Codes, Coding, Rounding
-from tokenloom_worker.weights.checkpoint import Checkpoint, Outline, Shapes, read_floats
+from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes, TensorInfo, read_floats
 from tokenloom_worker.weights.linear import LAYER_ROLES, LinearSource
 
 T = TypeVar("T")
@@ -51,19 +51,19 @@ class Module:
         name, within = self.full_name, (self.within or {}).items()
         return [name, *(outer + name.removeprefix(inner) for outer, inner in within if name.startswith(inner))]
 
-    def outline(self, kind: str) -> Outline | None:
-        return self.checkpoint.outline(f"{self.name}.{kind}")
+    def info(self, kind: str) -> TensorInfo | None:
+        return self.checkpoint.info(f"{self.name}.{kind}")
 
     def holds(self, kind: str, skipped: Sequence[str] = (), head: bool = False) -> bool:
         """Whether it is quantized: by the tensor that says so, or with no files by the names that a config skips."""
         if self.checkpoint.paths:
-            return self.outline(kind) is not None
+            return self.info(kind) is not None
         named = any(f".{name}." in f".{own}." for name in skipped for own in self.spellings)
         return self.source.role in (*LAYER_ROLES, "projection", *["head"] * head) and not named
 
     def either(self, kind: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         """The stored shape if it is one of these, else the first."""
-        return stored.shape if (stored := self.outline(kind)) and stored.shape in shapes else shapes[0]
+        return stored.shape if (stored := self.info(kind)) and stored.shape in shapes else shapes[0]
 
     def coding(self, bits: int, group: int | None = None, short: torch.dtype = torch.float16, **others: Any) -> Coding:
         """Narrower codes go into the next width. Group scales are of type `short` in a 16-bit model."""
@@ -84,13 +84,13 @@ class Module:
     def scales(self, kind: str, positive: bool = False) -> Tensor:
         return read_scales(self.checkpoint, f"{self.name}.{kind}", positive)
 
-    def integers(self, kind: str, length: int) -> Outline:
-        stored = self.outline(kind)
-        return Outline((length,), "int64" if stored and stored.dtype == "int64" else "int32")
+    def integers(self, kind: str, length: int) -> TensorInfo:
+        stored = self.info(kind)
+        return TensorInfo((length,), "int64" if stored and stored.dtype == "int64" else "int32")
 
     def groups(self, kind: str, count: int) -> Tensor | None:
         """Each input's group, if that is stored."""
-        if count == 1 or not self.outline(kind):
+        if count == 1 or not self.info(kind):
             return None
         groups = self.read(kind).clone()
         if groups.min() < 0 or groups.max() >= count:
@@ -116,7 +116,7 @@ class Inputs:
     groups: Tensor | None = None  # [depth] each one's group, where they may be out of order
     shift: Tensor | None = None  # [depth] as in `Remap`
     factor: Tensor | None = None
-    step: Tensor | None = None  # [1] for static rounding
+    scale: Tensor | None = None  # [1] for static rounding
     offset: Tensor | None = None  # [1] added before that rounding, and taken out again by the bias
 
     def same_as(self, other: "Inputs") -> bool:

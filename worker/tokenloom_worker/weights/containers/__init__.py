@@ -1,0 +1,1 @@
+"""The kinds of file that hold tensors by name, each as a `WeightFile`."""
