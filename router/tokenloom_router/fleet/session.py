@@ -126,7 +126,7 @@ class Session(Member):
             return await method(request, timeout=timeout)
         except grpc.aio.AioRpcError as error:
             refusals = {kind.status: kind for kind in (NotFoundError, InvalidArgumentError)}
-            raise refusals.get(error.code().name, UnavailableError)(error.details()) from None
+            raise refusals.get(error.code().name, UnavailableError)(error.details() or "") from None
         except (asyncio.CancelledError, grpc.aio.UsageError):
             # Closing a lost worker's channel cancels its calls, which gRPC reports as if this task were cancelled.
             if (task := asyncio.current_task()) and task.cancelling():

@@ -64,7 +64,7 @@ def approximate(pattern: str) -> list[str]:
 
 def integer_range(low: int | None, high: int | None) -> str:
     """Matches the integers from `low` to `high`, however large. None is no bound."""
-    parts = []
+    parts: list[str] = []
     if high is None or high >= 0:
         parts += _naturals(max(low or 0, 0), high)
     if low is None or low < 0:
