@@ -66,7 +66,7 @@ def main() -> None:
     # guidellm takes much CPU time, so it gets one process, and a core that the worker leaves alone.
     os.environ.setdefault("GUIDELLM__MAX_WORKER_PROCESSES", "1")
     rows = ["| at once | | tokenloom bench | guidellm | ratio |", "|--:|---|--:|--:|--:|"]
-    flags = f"--threads={max(1, usable_threads() - 1)}", "--speculate=off"  # the two get different answers to guess
+    flags = f"--threads={max(1, usable_threads() - 1)}", "--speculate=off"  # the two get different answers to draft
     with serve(given.model, *flags) as server:
         _bench(server, 4, 4, 16)
         for level in given.concurrency:

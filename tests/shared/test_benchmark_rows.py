@@ -89,6 +89,21 @@ def test_peers_run_at_their_best_settings_until_they_cannot_win_and_trials_are_r
     assert tried == {"good": 1, "best": 1, "behind": 1, "outclassed": 1}
 
 
+def test_an_engine_that_cannot_start_is_tried_once_and_is_an_error_in_every_row():
+    starts = []
+
+    def start():
+        starts.append(1)
+        raise RuntimeError("no kernel for this CPU")
+
+    engines = EnginePool()
+    for name in ("solo", "batch"):
+        compared = Comparison(WORKLOADS[name], PROMPTS, engines)
+        assert compared.choose([Setup("peer", "1", "W4A16", start)]) == []
+        assert compared.left_out == {"peer": "failed: no kernel for this CPU"}
+    assert starts == [1]
+
+
 def test_the_page_judges_kept_rows_by_the_fastest_peer_or_the_ceiling_and_names_losses_and_gaps(tmp_path):
     for format, own, ceiling in (("16-bit", 130, 1000), ("int8", 110, 125), ("int4", 90, 1000)):
         rates = {"tokenloom": own, "slow": 50, "fast": 100}

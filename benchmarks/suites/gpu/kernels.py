@@ -90,6 +90,17 @@ def check_dense(run: Run) -> None:
     _check(run, [*_dense()][:: run.sized(1, 5)])
 
 
+def check_invariant(run: Run) -> None:
+    """What stage 2 serves with, in case it has no cache from stage 1."""
+    _check(run, [*(each for each in _others() if each.invariant and not each.coding), *_dense()][:: run.sized(1, 9)])
+
+
+def check_quantized(run: Run) -> None:
+    """Likewise for stage 3."""
+    coded = [_Variant(("coded_linear", "coded_embed"), coding) for coding in ("fp8", "int4", "int8")]
+    _check(run, [*coded, _Variant(("mix_experts",)), *_dense()][:: run.sized(1, 9)])
+
+
 def check_all(run: Run) -> None:
     _check(run, [*_others(), *_dense()][:: run.sized(1, 3)])
 

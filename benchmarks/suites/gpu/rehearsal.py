@@ -26,6 +26,19 @@ def shrink() -> None:
         (doctor, "open_device", lambda *arguments: small(open_device(*arguments))),
     ):
         mock.patch.object(module, name, value).start()
+    _forbid_forks_after_cuda()
+
+
+def _forbid_forks_after_cuda() -> None:
+    """Once a process has asked for the GPU, its forks cannot use it. On a CPU nothing else would show that."""
+    asked, fork = mock.patch.object(torch.cuda, "is_available", return_value=False).start(), os.fork
+
+    def checked_fork() -> int:
+        if asked.called:
+            raise RuntimeError("this process has asked for the GPU, and so must not fork")
+        return fork()
+
+    mock.patch.object(os, "fork", checked_fork).start()
 
 
 def small(device: Device) -> Device:

@@ -48,7 +48,7 @@ def _parse() -> argparse.Namespace:
 
 def _has_room(weights: int) -> bool:
     """To load one more engine in float32, with its cache."""
-    return psutil.virtual_memory().available >= 8 * weights + (4 << 30)
+    return psutil.virtual_memory().available >= 4 * weights + (3 << 30)
 
 
 def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
