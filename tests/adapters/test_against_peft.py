@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import chatglm1
 from tests.support.adapters import With, lora, prefix_tuning, prompt_tuning, save_adapter, save_by_names, using
@@ -17,6 +18,7 @@ from tests.support.engines import assert_matches_oracle, engine_for, random_toke
 from tests.support.instruction_sets import needs_kernels
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
+from tokenloom_worker.adapters import reading
 
 PROMPTS = [random_tokens(length, length) for length in (1, 45)]
 TABLES, NORMS = ["embed_tokens", "lm_head"], ["input_layernorm", "norm"]
@@ -240,6 +242,24 @@ def test_chatglm2s_prefix_takes_no_positions(tmp_path, projected):
     torch.save({name: each.clone() for name, each in whole.items()}, tmp_path / "a/pytorch_model.bin")
     shutil.rmtree(base)
     assert_matches_oracle(engine_for(tmp_path / "a"), oracle, PROMPTS)
+
+
+@pytest.mark.parametrize("container", ["safetensors", "zip", "before torch 1.6"])
+def test_a_prefix_in_a_large_file_is_the_same_and_leaves_nothing_mapped(tmp_path, monkeypatch, container):
+    FAMILIES["chatglm2"](base := tmp_path / "base")
+    save_p_tuning(folder := tmp_path / "a", base, 21, 128, projected=True)
+    expected = engine_for(base, adapter=(f"a={folder}",)).adapters.describe("a").version
+    tensors = {"first": torch.ones(5)} | torch.load(file := folder / "pytorch_model.bin")
+    file.unlink()
+    if container == "safetensors":
+        save_file(tensors, folder / "model.safetensors")
+    else:
+        torch.save(tensors, file, _use_new_zipfile_serialization=container == "zip")
+    catalog, mapped = engine_for(base, adapter=(f"a={folder}",)).adapters, []
+    monkeypatch.setattr(reading, "_READ_WHOLE", 0)
+    monkeypatch.setattr(reading, "_sound", lambda own: mapped.append(Path("/proc/self/maps").read_text()) or own)
+    assert catalog.describe("a").version == expected
+    assert [str(folder) in each for each in mapped] == [False]
 
 
 def test_chatglm1s_prefix_is_seen_by_its_open_prompt(tmp_path):

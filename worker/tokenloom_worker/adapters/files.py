@@ -1,9 +1,7 @@
-"""An adapter's folder. Files are read, not mapped: one that is overwritten while mapped would kill the worker."""
+"""An adapter's folder: which files it has, and whether they have changed."""
 
 import contextlib
 import hashlib
-import io
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.text.files import READERS, TOOL_TEMPLATE
 from tokenloom_worker.weights.hub import HubSettings
-from tokenloom_worker.weights.source import Folder, open_source, read_json, refuse_lfs_pointer
+from tokenloom_worker.weights.source import Folder, open_source, read_json
 
 CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -26,8 +24,6 @@ TEMPLATES = ("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE)
 TOKENIZER = (*VOCABULARY, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEXT = (*TOKENIZER, *TEMPLATES, "generation_config.json")
 _ALL = (CONFIG, "config.json", *PEFT_WEIGHTS, *MODEL_WEIGHTS, *TEXT)
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_LONGEST_HEADER = 16 << 20
 
 State = dict[str, tuple[int, int, int, int]]  # of each file that exists; the first number is its size
 
@@ -69,37 +65,6 @@ class AdapterFolder:
             content = at_hand[file] if file in at_hand else self.read(file)
             digest.update(file.encode() + hashlib.sha256(content.numpy().data).digest())
         return digest.hexdigest()[:32]
-
-
-def parse_tensors(file: str, content: Tensor) -> dict[str, Tensor]:
-    """A pickle is read weights-only, so it runs no code."""
-    refuse_lfs_pointer(file, content[:64].numpy().tobytes())
-    try:
-        if file.endswith(".safetensors"):
-            return _view_safetensors(content)
-        tensors = torch.load(io.BytesIO(content.numpy().data), "cpu", weights_only=True)
-    except Exception as error:  # the libraries have no one type for this
-        reason = str(error).partition(". ")[0][:100] or type(error).__name__
-        raise StartupError(f"{file} is cut short, or holds more than weights ({reason})") from None
-    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-        raise StartupError(f"{file} must hold tensors by name")
-    return {str(name): tensor.detach() for name, tensor in tensors.items()}
-
-
-def _view_safetensors(content: Tensor) -> dict[str, Tensor]:
-    """The library maps a file, or else copies it while it holds the GIL, which would stop every stream."""
-    start = 8 + int.from_bytes(content[:8].numpy().tobytes(), "little")
-    if start > min(len(content), _LONGEST_HEADER):
-        raise ValueError("no whole header")
-    header, data, tensors = json.loads(content[8:start].numpy().tobytes()), content[start:], {}
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        (first, end), dtype = entry["data_offsets"], _DTYPES.get(entry["dtype"])
-        if not 0 <= first <= end <= len(data):
-            raise ValueError(f"{name} lies past its end")
-        own = data[first:end] if (start + first) % 8 == 0 else data[first:end].clone()
-        tensors[name] = own.view(dtype).view(entry["shape"]) if dtype else own  # others are refused as bytes
-    return tensors
 
 
 def fetch_adapter(name: str, place: str, hub: HubSettings, subfolder: str | None = None) -> AdapterFolder:

@@ -18,15 +18,14 @@ from tokenloom_worker.adapters.files import (
     TEXT,
     AdapterFolder,
     State,
-    parse_tensors,
 )
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.peft_tensors import as_prefix, read_tuning, require_shape
+from tokenloom_worker.adapters.tensor_files import parse_tensors, pick_tensors
 from tokenloom_worker.adapters.tuning import Tuning
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.source import read_json
-from tokenloom_worker.weights.stored import StoredCheckpoint
 
 _READ_WHOLE = 256 << 20  # a larger P-tuning file holds a model or a projection too, so its tensors are picked out
 
@@ -87,8 +86,8 @@ def _read_prefix(folder: AdapterFolder, file: str | None, settings: Config, modu
     if file:
         stored = parse_tensors(file, folder.read(file))
     else:
-        checkpoint = StoredCheckpoint(folder.name, find_weight_files(folder.source, None), "")
-        stored = {name: checkpoint.read(name)[0] for name in checkpoint if name.startswith(PREFIX_ENCODER)}
+        picked = (pick_tensors(each.path, PREFIX_ENCODER) for each in find_weight_files(folder.source, None))
+        stored = {name: tensor for tensors in picked for name, tensor in tensors.items()}
     own = _sound({name: tensor for name, tensor in stored.items() if name.startswith(PREFIX_ENCODER)})
 
     def tensor(name: str, dimensions: int) -> Tensor:
