@@ -50,6 +50,11 @@ def test_a_template_gets_each_content_in_a_form_that_it_shows_in_full(template, 
     assert all(word in expected for word in ("Rules", "One", "Two", "Yes"))
 
 
+def test_a_template_that_only_mentions_developers_gets_their_message_as_the_systems():
+    template = "You help a developer. {% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    assert prompt(template, Message("developer", "Be brief.")) == "You help a developer. Be brief."
+
+
 def test_tools_and_results_that_become_text_keep_the_parts_around_them():
     result = Message("tool", parts=["a", "b"], tool_call_id="1")
     written = prompt(ONLY_PARTS, Message("system", parts=["One", "Two"]), result, tools=[Tool("f", "", "")])

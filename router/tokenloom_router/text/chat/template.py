@@ -112,6 +112,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], image_token: str = "") -> None:
         self._image_token = image_token
         self._source = source
+        self._knows_developer = "'developer'" in source or '"developer"' in source
         self._special_tokens = special_tokens
         self._takes: dict[str, _Takes] = {}
 
@@ -131,7 +132,7 @@ class ChatTemplate:
         return " ".join((self._source, *(self._probe(role, self._content(Message(role, "?"))) for role in _AROUND)))
 
     def render(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
-        if "developer" not in self._source:  # OpenAI's newer name for the role, which a template may silently drop
+        if not self._knows_developer:  # OpenAI's newer name for the role, which a template may silently drop
             messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
         return self._render([_turn(message, self._content(message)) for message in messages], list(tools) or None)
 
