@@ -66,7 +66,7 @@ class RouterMetrics:
         """What a scrape with this tenant's key, or with none, may read."""
         if tenant is None:
             return self.registry
-        visible = CollectorRegistry()
+        visible = CollectorRegistry(support_collectors_without_names=True)  # for scrapes with ?name[]=
         visible.register(_TenantCollector(tenant, self.registry, [self._key_requests, self._key_tokens]))
         return visible
 

@@ -51,6 +51,8 @@ def test_all_but_health_and_metrics_need_a_key(strict):
         client.models.list()
     assert call(strict, "/health").status == call(strict, "/metrics").status == 200
     assert strict.metric("tokenloom_router_requests_total", outcome="unauthenticated") >= 4
+    one = call(strict, "/metrics?name[]=tokenloom_router_workers_ready", None, KEYED).text
+    assert [line for line in one.splitlines() if line[0] != "#"] == ["tokenloom_router_workers_ready 1.0"]
 
 
 def test_a_web_page_is_served_only_if_its_origin_is_allowed_and_can_then_read_answers_and_errors(worker):
