@@ -18,7 +18,7 @@ from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.tokens import Sampling
 from tokenloom_worker.ops.cpu.ops import CpuOps
 from tokenloom_worker.runner.runner import Runner
-from tokenloom_worker.scheduling.plan import Draw, Slice, StepPlan
+from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
 from tokenloom_worker.startup import start_engine
 
 _ROW = "{:<28} {:>6} {:>10} {:>6} {:>7} {:>8}"
@@ -60,7 +60,7 @@ def _plan(runner: Runner, shape: Shape) -> StepPlan:
     for cache in runner.stage.cache_tensors:  # untouched memory is one page of zeros, which is always in the cache
         for stored in cache.by_block:
             stored[: shape.sequences * each].fill_(1)
-    draw, tokens = Draw(Sampling(max_tokens=1, temperature=0), 0, end, end), range(vocabulary)
+    draw, tokens = SamplingMetadata(Sampling(max_tokens=1, temperature=0), 0, end, end), range(vocabulary)
     blocks = [range(index, each * shape.sequences, shape.sequences) for index in range(shape.sequences)]
     tables = [[array("i", own[group::groups]) for group in range(groups)] for own in blocks]
     return StepPlan(0, [Slice(shape.cached, random.choices(tokens, k=shape.tokens), own, draw) for own in tables])

@@ -20,6 +20,7 @@ from tests.support.tokenizers import CHAT_TEMPLATE, EOS, byte_level
 from tokenloom.cli.main import main
 from tokenloom.errors import InvalidArgumentError, NotFoundError
 from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
+from tokenloom_worker.scheduling.plan import Limits
 from tokenloom_worker.scheduling.scheduler import Totals
 
 PROGRAM = (sys.executable, "-m", "tests.support.stand_in_worker")
@@ -104,7 +105,7 @@ class _Engine:
         )
         self.adapters = _Catalog(options.adapter_dir, self.card) if options.adapter_dir else None
         self.scheduler = self
-        self.limits = SimpleNamespace(blocks=4096, host_blocks=0, block_size=16)
+        self.limits = Limits(4096, 16, self.card.max_model_len, 384, self.card.max_batch_size)
         self.totals = Totals()
         self._choices = {}  # by (priority, key, index): state, tokens so far, and the most
         self._refusals = []

@@ -14,7 +14,7 @@ from tokenloom.tokens import FinishReason
 from tokenloom_worker.metrics import WorkerMetrics
 from tokenloom_worker.ops.interface import Scores
 from tokenloom_worker.runner.batch import build_step, view_batch
-from tokenloom_worker.scheduling.plan import Draw, Slice
+from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice
 
 PROMPTS = [random_tokens(3), random_tokens(70)]
 
@@ -98,7 +98,7 @@ def test_a_full_step_of_prompt_logprobs_holds_logits_for_few_rows_at_a_time(tiny
 
 def test_the_decoder_runs_a_range_of_layers_on_given_embeddings(tiny):
     stage, each = engine_for(tiny).runner.stage, request(PROMPTS[0])
-    piece = Slice(0, each.prompt, [[0]], Draw(each.sampling, 0, 3, 3))
+    piece = Slice(0, each.prompt, [[0]], SamplingMetadata(each.sampling, 0, 3, 3))
     step = build_step(0, [piece], each.prompt, [0], stage.limits, [])
     batch, _ = view_batch(torch.from_numpy(step.indices), step.extent)
     halfway = stage.decoder.forward(batch, stage.caches, range(1))

@@ -12,7 +12,7 @@ from tests.support.instruction_sets import INSTRUCTION_SETS
 from tests.worker.test_cpu_kernels import TWINS, open_ops
 from tokenloom.tokens import Sampling
 from tokenloom_worker.runner.sampling import build_sampling, uniform
-from tokenloom_worker.scheduling.plan import Draw
+from tokenloom_worker.scheduling.plan import SamplingMetadata
 from tokenloom_worker.scheduling.token_counts import TokenCounts
 
 
@@ -24,7 +24,7 @@ def ops(request):
 
 def sweep(ops, logits, points, prompt=(), answer=(), **settings):
     """The tokens that evenly spread uniform numbers choose. Their shares are the distribution."""
-    draw = Draw(
+    draw = SamplingMetadata(
         Sampling(max_tokens=99, **settings), 0, len(prompt) + len(answer), len(prompt), TokenCounts.of(prompt, answer)
     )
     batch = build_sampling([draw] * points)

@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import llguidance
 import pytest
 
 from tests.support.drafting import eager
@@ -95,3 +96,15 @@ def test_slow_masks_get_a_quarter_of_a_core_while_others_run(monkeypatch, second
             account.charge(seconds)
             clock.now += seconds
     assert account.used / clock.now == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize("slow", [1, -1], ids=["quick", "slow"])
+def test_a_mask_that_fails_in_mid_answer_ends_its_request_with_an_error_and_never_as_a_whole_answer(
+    tiny, monkeypatch, slow
+):
+    monkeypatch.setattr(guide, "SLOW", slow)
+    limits = llguidance.LLParserLimits
+    monkeypatch.setattr(llguidance, "LLParserLimits", lambda **given: limits(**given, step_max_items=300))
+    ambiguous = replace(matching("", logit_bias={1: -100}), grammar="start: s\ns: s s | s s s | /[a-z ]/")
+    [answer] = run(engine_for(tiny), ambiguous)
+    assert (answer.finish_reason, "Too many items" in answer.error, len(answer.tokens) > 2) == (None, True, True)

@@ -78,7 +78,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         metrics.watch(engine)
         if adapters is not None:
             metrics.watch_adapters(engine.card.name, lambda: adapters.use)
-        cache_tokens = (limits.blocks + limits.host_blocks) * limits.block_size if options.prefix_cache else 0
+        cache_tokens = limits.tokens_in(limits.blocks + limits.host_blocks) if options.prefix_cache else 0
         service.open(engine.card, cache_tokens, adapters)
         await health.report(ready=True)
         tell_supervisor(READY)

@@ -43,7 +43,7 @@ class SchedulerOptions:
 class SpeculationOptions:
     speculate: str = option(
         "auto",
-        "Guess tokens ahead, which changes no answer: ngram (prompt lookup), a small draft model, off, "
+        "Draft tokens ahead, which changes no answer: ngram (prompt lookup), a small draft model, off, "
         "or auto for ngram on a CPU.",
         _not_empty,
         "ngram|MODEL",

@@ -86,9 +86,9 @@ def _batch(windows: Sequence[Window], spec: ModelSpec, place: torch.device) -> F
     """Every row is a logit row, so that the last layer sees them all."""
     slices, tokens, blocks = [], [token for window in windows for token in window], 0
     for window in windows:
-        anchor, open_tokens = spec.read_prompt(window)
+        rope_length, bidirectional_prefix = spec.read_prompt(window)
         own = range(blocks, blocks := blocks - (-len(window) // _BLOCK_SIZE))
-        slices.append(Slice(0, window, [own], anchor=anchor, open_tokens=open_tokens))
+        slices.append(Slice(0, window, [own], rope_length=rope_length, bidirectional_prefix=bidirectional_prefix))
     step = build_step(0, slices, tokens, [], Limits(blocks, _BLOCK_SIZE, len(tokens), len(tokens), len(windows)), [])
     batch, _ = view_batch(torch.from_numpy(step.indices).to(place), step.extent)
     return batch._replace(logit_rows=torch.arange(len(tokens), dtype=torch.int32, device=place))

@@ -50,7 +50,7 @@ class GrammarGuide:
         self._unread = len(answer)  # tokens from another worker that the matcher has yet to pass
         self._scout: LLMatcher | None = None  # a copy that is further on, by these tokens:
         self._scouted: list[int] = []
-        self._bits: dict[tuple[int, ...], bytes] = {}  # masks that are made already, by the tokens ahead
+        self._bits: dict[tuple[int, ...], bytes | None] = {}  # masks that are made, by the tokens ahead
         self._faults: list[tuple[list[int], str]] = []  # answers that nothing can follow; a wrong draft may find one
         self._borrower: Future[Any] | None = None
         self._drawn: int | None = None  # a token that it has yet to be moved past
@@ -151,11 +151,9 @@ class GrammarGuide:
             raise MaskPostponedError
         if path and self._timed(self._current().validate_tokens, list(path)) < len(path):
             return None
-        bits, matcher = bytearray(self._bits_after(path)), self._after(path)
-        may_end = matcher.is_accepting()
-        if matcher.is_error():
-            self._faults.append(([*self._answer, *ahead], reason(matcher)))
+        if (made := self._bits_after(path)) is None:
             return None
+        bits, may_end = bytearray(made), self._after(path).is_accepting()
         for token in (self._compiled.result().end, *self._stop_ids):
             bits[token >> 3] &= ~(1 << (token & 7))
         # Where nothing else can follow, the end of the grammar outweighs `min_tokens`.
@@ -180,12 +178,16 @@ class GrammarGuide:
     def _is_prepared(self) -> bool:
         return () in self._bits and self._drawn is None
 
-    def _bits_after(self, ahead: tuple[int, ...]) -> bytes:
+    def _bits_after(self, ahead: tuple[int, ...]) -> bytes | None:
+        """None if the matcher fails there. `accept` then says why."""
         if ahead not in self._bits:
             matcher, began = self._after(ahead), time.thread_time()
             self._bits[ahead] = matcher.compute_bitmask()
             self.budget.charge(seconds := time.thread_time() - began)
             self._slow = self.budget.slow = seconds > SLOW
+            if matcher.is_error():
+                self._bits[ahead] = None
+                self._faults.append(([*self._answer, *ahead], reason(matcher)))
         return self._bits[ahead]
 
     def _after(self, ahead: tuple[int, ...]) -> LLMatcher:

@@ -9,6 +9,7 @@ from tokenloom_worker.memory.needs import Needs, Rank
 
 _FRACTION = 0.9
 _MODEST_CACHE = 1 << 30
+_QUEUED_IMAGES = 512 << 20  # the files that a router lets wait by default
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def size_cache(rank: Rank, needs: Needs, free: int) -> CacheSize:
         )
     budget = asked or room
     if rank.traits.on_host and not asked and not options.memory_fraction:  # the machine's memory has other uses
-        budget = min(room, max(_MODEST_CACHE, whole if options.max_model_len else min(whole, room // 2)))
+        images = rank.model.inputs.images
+        queued = min(_QUEUED_IMAGES, max(room - whole, 0)) if images and images.max_images else 0
+        budget = min(room - queued, max(_MODEST_CACHE, whole if options.max_model_len else min(whole, room // 2)))
     blocks = budget // block_bytes
     if (longest := rank.context_in(blocks)) == context:
         return CacheSize(blocks, context)

@@ -19,7 +19,7 @@ from tokenloom_worker.ops.interface import Device, SamplingBatch
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step
 from tokenloom_worker.runner.stage import Stage
-from tokenloom_worker.scheduling.plan import Draw, Features, Limits, Scoring, Slice
+from tokenloom_worker.scheduling.plan import Features, Limits, SamplingMetadata, Scoring, Slice
 from tokenloom_worker.weights.cache import cache_folder
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def run_largest_step(stage: Stage) -> None:
         length = 1 + min(spare, context - 1)
         spare -= length - 1
         tokens, start = list(prompt[:length]), context - length if index < long else 0
-        draw = Draw(Sampling(max_tokens=1, logprobs=ALTERNATIVES), 0, length, length)
+        draw = SamplingMetadata(Sampling(max_tokens=1, logprobs=ALTERNATIVES), 0, length, length)
         features = [Features(row, 0, 1) for row in range(length)] if images and images.max_images else []
         opened = start + length if spec.open_prompt else 0
         slices.append(Slice(start, tokens, tables, draw, Scoring(0, tokens[1:], ALTERNATIVES), 0, opened, features))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.spec import ANCHOR_BITS, ModelSpec, RotarySpec
+from tokenloom_worker.models.spec import MASK_BITS, ModelSpec, RotarySpec
 from tokenloom_worker.ops.interface import ForwardBatch, Ops
 
 
@@ -22,12 +22,12 @@ class Rotation:
         """The positions and the table for `Ops.rotary`."""
         if self._table is not None:
             return batch.positions, self._table
-        return None, ops.call(self._rows, self._rotary.size, batch.positions, batch.anchors)
+        return None, ops.call(self._rows, self._rotary.size, batch.positions, batch.rope_lengths)
 
-    def _rows(self, positions: Tensor, anchors: Tensor) -> Tensor:
+    def _rows(self, positions: Tensor, rope_lengths: Tensor) -> Tensor:
         if not self._open:
-            return self._turn(positions[:, None] * self._levels.index_select(0, anchors))
-        length, mask = anchors >> ANCHOR_BITS, anchors & ((1 << ANCHOR_BITS) - 1)
+            return self._turn(positions[:, None] * self._levels.index_select(0, rope_lengths))
+        length, mask = rope_lengths >> MASK_BITS, rope_lengths & ((1 << MASK_BITS) - 1)
         both = torch.stack([torch.where(positions < length, positions, mask), (positions - length + 1).clamp(min=0)], 1)
         return self._turn((both[:, :, None] * self._levels.view(2, -1)).flatten(1))
 

@@ -10,7 +10,7 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.interface import Activation
 
-ANCHOR_BITS = 16  # an open prompt's anchor is its length, shifted by this, plus the position of its mask
+MASK_BITS = 16  # an open prompt's rope length is its length, shifted by this, plus the position of its mask
 
 
 class BlockSpec:
@@ -165,7 +165,7 @@ class ModelSpec:
             mask = next((head.index(token) for token in rule.masks if token in head), None)
             if mask is None:
                 raise InvalidArgumentError(f"this model's prompts need token {rule.masks[0]}, and later {rule.start}")
-            return len(head) << ANCHOR_BITS | mask, len(head)
+            return len(head) << MASK_BITS | mask, len(head)
         return self.rotary.stretch.level(len(prompt)) if self.rotary and self.rotary.stretch else 0, 0
 
 

@@ -53,7 +53,7 @@ class ForwardBatch(NamedTuple):
     slot_mapping: Tensor  # [tokens] block * block size + offset; this and the next are the first cache group's
     sequences: Sequences
     logit_rows: Tensor  # [rows whose logits are wanted]
-    anchors: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
+    rope_lengths: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
     adapters: AdapterRows | None = None  # None on a worker without adapters
     other_groups: tuple[GroupIndices, ...] = ()

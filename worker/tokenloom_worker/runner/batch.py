@@ -88,7 +88,7 @@ def build_step(
 ) -> Step:
     """Padding rows are sequences of one token in a block past those of the pool."""
     positions: list[int] = []
-    anchors: list[int] = []
+    rope_lengths: list[int] = []
     scored_rows: list[int] = []
     image_rows: list[int] = []
     cached_rows: list[int] = []
@@ -104,14 +104,14 @@ def build_step(
         span = range(piece.start, piece.start + length)
         spans.append(span)
         positions += _positions(span, piece.adaptation.traits) if piece.adaptation else span
-        anchors += [piece.anchor] * length
+        rope_lengths += [piece.rope_length] * length
         if piece.continues and not padded:  # as rows of one sequence, they read its keys once
             query_counts[-1] += length
             key_counts[-1] = span.stop
         else:
             query_counts.append(length)
             key_counts.append(span.stop)
-            opened.append(piece.open_tokens)
+            opened.append(piece.bidirectional_prefix)
         last_rows.append(row + length - 1)
         for run in piece.features:
             image_rows += range(row + run.offset, row + run.offset + run.count)
@@ -127,7 +127,7 @@ def build_step(
     logit_rows = [last_rows[index] for index in order] + scored_rows
     wanted = Wanted(unscored, len(order), len(logit_rows), min(alternatives, vocab_size))
 
-    columns = [token_ids, positions, anchors, query_counts, key_counts, opened, logit_rows, targets]
+    columns = [token_ids, positions, rope_lengths, query_counts, key_counts, opened, logit_rows, targets]
     block_ids = array("i")  # every block table, end to end
     for group in range(groups := len(limits.groups)):
         columns += _group_columns(slices, spans, group, limits.block_size, padded, block_ids)
@@ -189,7 +189,9 @@ def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
     """The batch, and for each logit row the token to score."""
     sizes = extent.columns
     columns = indices[: sum(sizes)].split_with_sizes(sizes)
-    ids, positions, anchors, queries, keys, opened, rows, targets, *by_group, blocks = columns
+    ids, positions, rope_lengths, queries, keys, opened, rows, targets, *by_group, blocks = columns
     first, *others = map(GroupIndices, by_group[::2], by_group[1::2])
     sequences = Sequences(queries, keys, first.block_starts, blocks, opened)
-    return ForwardBatch(ids, positions, first.slot_mapping, sequences, rows, anchors, other_groups=(*others,)), targets
+    return ForwardBatch(
+        ids, positions, first.slot_mapping, sequences, rows, rope_lengths, other_groups=(*others,)
+    ), targets

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenloom_worker.scheduling.plan import Draw, Slice, SliceResult
+from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, SliceResult
 
 
 def spread_drafts(slices: Sequence[Slice]) -> list[Slice]:
@@ -13,12 +13,12 @@ def spread_drafts(slices: Sequence[Slice]) -> list[Slice]:
         spread.append(piece)
         if not (draw := piece.draw) or not piece.draft_tokens:
             continue
-        seen, traits = draw.seen, (piece.anchor, piece.open_tokens, (), piece.adaptation)
+        seen, traits = draw.seen, (piece.rope_length, piece.bidirectional_prefix, (), piece.adaptation)
         for count, token in enumerate(piece.draft_tokens, 1):
             if seen:
                 (seen := seen.copy()).add(token)
             after = (draw.position + count, draw.prompt_length, seen, draw.guide, piece.draft_tokens[:count])
-            own = Draw(draw.sampling, draw.choice, *after)
+            own = SamplingMetadata(draw.sampling, draw.choice, *after)
             spread.append(Slice(piece.start + count, (token,), piece.block_tables, own, None, *traits, continues=True))
     return spread
 

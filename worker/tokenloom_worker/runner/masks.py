@@ -12,7 +12,7 @@ from concurrent import futures
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom_worker.scheduling.plan import Draw, Guide, MaskPostponedError
+from tokenloom_worker.scheduling.plan import Guide, MaskPostponedError, SamplingMetadata
 
 _PATIENCE = 0.01  # seconds that a step waits for one mask
 _THREADS = 4  # one at a time, but for those that are still on a mask that an earlier step gave up on
@@ -23,12 +23,12 @@ class Masks:
         self._width = 4 * -(-vocabulary // 32)  # bytes
         self._threads = futures.ThreadPoolExecutor(_THREADS, "masks")
 
-    def start(self, draws: Sequence[Draw]) -> "MaskJob":
+    def start(self, draws: Sequence[SamplingMetadata]) -> "MaskJob":
         return MaskJob(draws, self._width, self._threads)
 
 
 class MaskJob:
-    def __init__(self, draws: Sequence[Draw], width: int, threads: futures.Executor) -> None:
+    def __init__(self, draws: Sequence[SamplingMetadata], width: int, threads: futures.Executor) -> None:
         self.postponed: list[int] = []  # the draws that got no mask, once the job has ended
         self._draws, self._width = draws, width
         self._masks: dict[int, bytes | None] = {}  # by draw

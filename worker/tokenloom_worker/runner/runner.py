@@ -18,7 +18,14 @@ from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.runner.swap import flatten_transfers
 from tokenloom_worker.scheduling.adapter_queue import Upload
-from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Draw, InFlight, Slice, SliceResult, StepPlan
+from tokenloom_worker.scheduling.plan import (
+    MAX_OUTSTANDING_PLANS,
+    InFlight,
+    SamplingMetadata,
+    Slice,
+    SliceResult,
+    StepPlan,
+)
 
 Results = Callable[[], list[SliceResult]]  # waits for them
 
@@ -93,7 +100,9 @@ class Runner:
         edited, plain = Sampling(max_tokens=1, logit_bias={0: 1}, logprobs=1), Sampling(max_tokens=1)
         tables = [[0]] * len(self.stage.limits.groups)
         for tokens, sampling in ((prompt, edited), ([0], plain)):
-            self.start(StepPlan(-1, [Slice(0, tokens, tables, Draw(sampling, 0, len(tokens), len(tokens)))]))()
+            self.start(
+                StepPlan(-1, [Slice(0, tokens, tables, SamplingMetadata(sampling, 0, len(tokens), len(tokens)))])
+            )()
 
     def recover(self, error: Exception) -> None:
         """After `start` has raised: returns if later steps can run, and otherwise raises."""
@@ -122,7 +131,7 @@ class Runner:
             if job:
                 job.end()
 
-    def _draw(self, piece: Slice) -> Draw:
+    def _draw(self, piece: Slice) -> SamplingMetadata:
         draw, tokens = piece.draw, piece.tokens
         assert draw
         if not isinstance(tokens, InFlight) or not (draw.seen or draw.guide):
@@ -130,7 +139,7 @@ class Runner:
         ahead = self._recent[tokens.plan].results()[tokens.slice].token_ids
         if draw.seen and ahead:
             draw.seen.add(ahead[0])
-        return replace(draw, ahead=ahead) if draw.guide else draw
+        return draw._replace(ahead=ahead) if draw.guide else draw
 
 
 def _read_results(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom_worker.ops.interface import SamplingBatch
-from tokenloom_worker.scheduling.plan import Draw
+from tokenloom_worker.scheduling.plan import SamplingMetadata
 
 _GREEDY_BELOW = 1e-5  # temperatures; dividing by less could overflow
 _NO_EDITS = (np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.bool_))
@@ -22,7 +22,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def build_sampling(draws: Sequence[Draw], masks: NDArray[np.int32] | None = None) -> SamplingBatch:
+def build_sampling(draws: Sequence[SamplingMetadata], masks: NDArray[np.int32] | None = None) -> SamplingBatch:
     """Presence and frequency count the answer alone; the repetition penalty counts the prompt too."""
     settings, starts = [], [0]
     ids, counts = array("i"), array("i")  # a count is -1 for a token that is only biased
@@ -59,7 +59,7 @@ def build_sampling(draws: Sequence[Draw], masks: NDArray[np.int32] | None = None
     return SamplingBatch(np.array(settings, np.float64), *edits, masks)
 
 
-def _biases(draw: Draw) -> Mapping[int, float]:
+def _biases(draw: SamplingMetadata) -> Mapping[int, float]:
     sampling = draw.sampling
     if sampling.min_tokens and not draw.may_stop and not draw.guide:  # a mask sees to that itself
         return {**sampling.logit_bias, **dict.fromkeys(sampling.stop_token_ids, -math.inf)}

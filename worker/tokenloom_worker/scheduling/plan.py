@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenloom.errors import TokenloomError
 from tokenloom.tokens import AdapterVersion, Sampling, TokenScore
@@ -14,8 +14,8 @@ from tokenloom_worker.scheduling.token_counts import TokenCounts
 
 MAX_OUTSTANDING_PLANS = 8
 
-# From a prompt, two numbers that its keys depend on: an anchor, which only the model reads, and how many of its first
-# tokens are open, which is to say see each other. It may raise `InvalidArgumentError`.
+# From a prompt, two numbers that its keys depend on: its rope length, which only the position encoding reads, and its
+# bidirectional prefix, which is how many of its first tokens see each other. It may raise `InvalidArgumentError`.
 PromptRule = Callable[[Sequence[int]], tuple[int, int]]
 
 
@@ -82,8 +82,7 @@ class Guide(Protocol):
         """Notes that another thread uses it until the job is done."""
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingMetadata(NamedTuple):
     """Everything that the next token depends on, apart from the logits."""
 
     sampling: Sampling
@@ -143,17 +142,16 @@ class Adaptation:
     traits: AdapterTraits
 
 
-@dataclass(frozen=True, slots=True)
-class Slice:
+class Slice(NamedTuple):
     """Consecutive tokens of one sequence to compute. The cache holds all before `start`."""
 
     start: int
     tokens: Sequence[int] | InFlight
     block_tables: Sequence[Sequence[int]]  # by cache group; entries before a window's first block mean nothing
-    draw: Draw | None = None
+    draw: SamplingMetadata | None = None
     scoring: Scoring | None = None
-    anchor: int = 0  # these two as `PromptRule` gives them
-    open_tokens: int = 0
+    rope_length: int = 0  # these two as `PromptRule` gives them
+    bidirectional_prefix: int = 0
     features: Sequence[Features] = ()
     adaptation: Adaptation | None = None
     draft_tokens: Sequence[int] = ()  # what `draw` and the next draws may be; each right one yields a further token

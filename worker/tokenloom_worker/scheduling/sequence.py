@@ -14,11 +14,11 @@ from tokenloom_worker.kv_cache.manager import Allocation
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
-    Draw,
     Features,
     Guide,
     InFlight,
     PromptRule,
+    SamplingMetadata,
     Scoring,
     Slice,
     SliceResult,
@@ -79,7 +79,7 @@ class Sequence:
     ) -> None:
         self.tiles, self.adaptation, self.guide = tiles, adaptation, guide
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
-        self.anchor, self.open_tokens = traits
+        self.rope_length, self.bidirectional_prefix = traits
         self.key = key
         self.choice = choice
         self.rank = Rank(request.priority, arrival, choice)
@@ -100,7 +100,7 @@ class Sequence:
         # Blocks of virtual tokens alone hold nothing of the request's, so the salt enters only after them.
         self._salt, root = hashlib.sha256(salt).digest(), adaptation.version.digest if adaptation else ""
         if adaptation and not adaptation.traits.ready_made:
-            root += f" {traits} {self.tokens[: self.open_tokens]}"
+            root += f" {traits} {self.tokens[: self.bidirectional_prefix]}"
         self._hashes, self._block_size = [hashlib.sha256(root.encode()).digest()], block_size
 
         # How many tokens may be in flight while it goes on. The runner can add one to a draw's counts or guide.
@@ -146,7 +146,7 @@ class Sequence:
     @property
     def indivisible(self) -> int:
         """How many of those must be computed in one step, since they attend to each other."""
-        return self.open_tokens - self.planned if self.open_tokens > self.planned else 0
+        return self.bidirectional_prefix - self.planned if self.bidirectional_prefix > self.planned else 0
 
     @property
     def left(self) -> int:
@@ -189,11 +189,11 @@ class Sequence:
                 prompt = self.tokens[self.virtual : self.prompt_length]
                 self._seen = TokenCounts.of(prompt, self.tokens[self.prompt_length :])
             seen = self._seen and self._seen.copy()
-            draw = Draw(self.sampling, self.choice, end, self.prompt_length, seen, self.guide)
+            draw = SamplingMetadata(self.sampling, self.choice, end, self.prompt_length, seen, self.guide)
             self.in_flight += 1
             self._last_draw = place
         self.planned = end
-        traits = (self.anchor, self.open_tokens, features, self.adaptation)
+        traits = (self.rope_length, self.bidirectional_prefix, features, self.adaptation)
         return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits)
 
     def accept(self, piece: Slice, result: SliceResult) -> TokenEvent | None:
@@ -242,8 +242,8 @@ def sequences_of(
 ) -> dict[int, Sequence]:
     """By choice. Their blocks' hashes cover all else that the keys depend on, which `rule` reads off the prompt."""
     virtual, skipped = (adaptation.traits.virtual, adaptation.traits.skipped) if adaptation else (0, 0)
-    anchor, opened = rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
-    traits = anchor, opened and opened + skipped
+    rope_length, opened = rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
+    traits = rope_length, opened and opened + skipped
     salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
     common = (arrival, salt.encode(), traits, block_size, runs_ahead, tiles, adaptation)
     return {choice: Sequence(key, request, choice, *common, guides.get(choice)) for choice in request.choices}

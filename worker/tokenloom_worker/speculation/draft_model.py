@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tokenloom.tokens import Sampling
 from tokenloom_worker.kv_cache.manager import Allocation, KVCacheManager
 from tokenloom_worker.runner.runner import Runner
-from tokenloom_worker.scheduling.plan import Draw, Slice, StepPlan
+from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
 from tokenloom_worker.scheduling.sequence import Sequence
 from tokenloom_worker.speculation.policy import AcceptanceRate
 
@@ -22,7 +22,7 @@ _HORIZON = 256  # tokens; an answer may end long before its limit
 @dataclass
 class _Draft:
     sampling: Sampling
-    anchor: int
+    rope_length: int
     rate: AcceptanceRate = field(default_factory=AcceptanceRate)
     allocation: Allocation | None = None
     computed: int = 0  # of the sequence's tokens
@@ -98,7 +98,7 @@ class DraftModel:
 
     def _time(self, rows: int) -> float:
         tables, times = [[0]] * len(self._limits.groups), []
-        piece = Slice(0, [0] * rows, tables, Draw(Sampling(max_tokens=1), 0, rows, rows))
+        piece = Slice(0, [0] * rows, tables, SamplingMetadata(Sampling(max_tokens=1), 0, rows, rows))
         for _ in range(3):
             started = time.perf_counter()
             self._runner.start(StepPlan(next(self._plans), [piece]))()
@@ -109,8 +109,8 @@ class DraftModel:
         filters = {
             name: getattr(sequence.sampling, name) for name in ("seed", "temperature", "top_p", "top_k", "min_p")
         }
-        anchor, _ = self._spec.read_prompt(sequence.tokens[: sequence.prompt_length])
-        draft = self._drafts[sequence] = _Draft(Sampling(max_tokens=1, **filters), anchor)
+        rope_length, _ = self._spec.read_prompt(sequence.tokens[: sequence.prompt_length])
+        draft = self._drafts[sequence] = _Draft(Sampling(max_tokens=1, **filters), rope_length)
         return draft
 
     def _place(self, sequence: Sequence) -> bool:
@@ -128,10 +128,10 @@ class DraftModel:
         assert draft.allocation
         if (end := self.cache.extend(draft.allocation, start + len(tokens))) <= start:
             return None
-        draw = Draw(draft.sampling, sequence.choice, end, sequence.prompt_length)
+        draw = SamplingMetadata(draft.sampling, sequence.choice, end, sequence.prompt_length)
         known = [token if token < self._spec.vocab_size else 0 for token in tokens[: end - start]]
         tables = draft.allocation.block_tables
-        return Slice(start, known, tables, draw if end >= len(sequence.tokens) else None, None, draft.anchor)
+        return Slice(start, known, tables, draw if end >= len(sequence.tokens) else None, None, draft.rope_length)
 
     def _step(self, slices: dict[Sequence, Slice], counts: abc.Mapping[Sequence, int]) -> dict[Sequence, Slice]:
         """Runs these, and returns those of the next step."""

@@ -7,7 +7,6 @@ drafts decide how many tokens a step yields, and never which.
 import heapq
 import itertools
 from collections import abc
-from dataclasses import replace
 from typing import Protocol
 
 from tokenloom_worker.kv_cache.manager import KVCacheManager
@@ -76,7 +75,7 @@ class Speculator:
         for each, drafts in self._propose(owners, rows).items():
             if drafts := drafts[: cache.extend(each.blocks, each.planned + len(drafts)) - each.planned]:
                 index, each.drafting = owners.index(each), True
-                slices[index] = replace(slices[index], block_tables=each.blocks.block_tables, draft_tokens=drafts)
+                slices[index] = slices[index]._replace(block_tables=each.blocks.block_tables, draft_tokens=drafts)
                 added += len(drafts)
         return added
 
