@@ -167,6 +167,17 @@ def test_a_number_in_a_schema_comes_out_as_it_went_in(number):
         assert [json.loads(text) for text in Shape(schema).answers(2)] == [value, value]
 
 
+def test_a_large_number_among_many_definitions_does_not_multiply_the_grammar():
+    def links(start):
+        return {f"p{step}": {"$ref": f"#/$defs/d{(start + step) % 300}"} for step in (1, 2, 3)}
+
+    definitions = {f"d{n}": {"type": "object", "properties": links(n)} for n in range(300)}
+    schema = {"properties": {"id": {"const": BIG}, **links(0)}, "additionalProperties": True, "$defs": definitions}
+    shape = Shape(schema)
+    assert len(shape.compiled.grammar) < 10 * len(json.dumps(schema))
+    assert shape.allows({"id": BIG, "p2": {"p1": {}}, "more": 1})
+
+
 bounds = st.none() | st.integers(-(10**25), 10**25) | st.integers(-150, 150)
 
 

@@ -2,6 +2,7 @@
 
 Nearly always that is one `%json` rule, which llguidance expands. But `%json` rounds numbers to doubles and cannot keep
 items distinct. So such a value gets a rule of its own, and so do the objects, arrays and unions on the way to it.
+Each definition then becomes a rule too, since every `%json` would else need its own copy.
 """
 
 import json
@@ -26,10 +27,14 @@ class Rules:
         self._name, self._layout = name, layout
         self._definitions: dict[str, Schema] = schema["$defs"]
         self._references: dict[str, str] = {}
+        self._pending: list[str] = []  # definitions that have a name, and no rule yet
         self._count = 0
         self.has_own_rules = own_rules and any(map(self._is_special, nodes(schema)))
         root = {key: value for key, value in schema.items() if key != "$defs"}
         self.lines.insert(0, f"{name}: {self._body(root)}")
+        while self._pending:
+            definition = self._pending.pop()
+            self.lines.append(f"{self._references[definition]}: {self._body(self._definitions[definition])}")
 
     def _new_name(self) -> str:
         self._count += 1
@@ -43,7 +48,7 @@ class Rules:
         return self._define(self._body(schema))
 
     def _body(self, node: Schema) -> str:
-        if not (self.has_own_rules and any(map(self._is_special, nodes(standalone(node, self._definitions))))):
+        if not (self.has_own_rules and any("$ref" in each or self._is_special(each) for each in nodes(node))):
             return self._json(node)
         if (values := _listed(node)) is not None:
             return " | ".join(map(_literal, values))
@@ -80,25 +85,27 @@ class Rules:
 
     def _reference(self, name: str) -> str:
         if name not in self._references:
-            rule = self._references[name] = self._new_name()
-            self.lines.append(f"{rule}: {self._body(self._definitions[name])}")
+            self._references[name] = self._new_name()
+            self._pending.append(name)
         return self._references[name]
 
     def _object(self, node: dict[str, Any]) -> str:
-        """Properties come in the schema's order. Others are written only where it lists none."""
+        """The listed properties come in the schema's order, and any others after them."""
         required, other = node.get("required", []), node.get("additionalProperties", True)
         listed = node.get("properties", {})
         listed = listed | {name: other for name in required if name not in listed}
-        if not listed:
-            keyed = [({"pattern": key}, value) for key, value in node.get("patternProperties", {}).items()]
-            pairs = [
-                f"{self._rule({'type': 'string', **key})} {_COLON} {self._rule(value)}"
-                for key, value in keyed or [({}, other)]
-                if value is not False
-            ]
-            least, most = node.get("minProperties", 0), node.get("maxProperties")
-            return f'"{{" {_repeated(self._define(" | ".join(pairs)), least, most) if pairs else ""} "}}"'
-        first = rest = self._define('""')  # all properties from here on: with none before them, and with some
+        keyed = [({"pattern": key}, value) for key, value in node.get("patternProperties", {}).items()]
+        pairs = [
+            f"{self._rule({'type': 'string', **key})} {_COLON} {self._rule(value)}"
+            for key, value in keyed or [({}, other)]
+            if value is not False
+        ]
+        # All properties from here on: with none before them, and with some.
+        first = rest = self._define('""')
+        if pairs:
+            unlisted = self._define(" | ".join(pairs))
+            counts = (0, None) if listed else (node.get("minProperties", 0), node.get("maxProperties"))
+            first, rest = self._define(_repeated(unlisted, *counts) or '""'), self._define(f"({_COMMA} {unlisted})*")
         for name, value in reversed(listed.items()):
             if value is False and name not in required:
                 continue
