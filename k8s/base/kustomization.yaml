@@ -18,6 +18,7 @@ configMapGenerator:
     literals:
       - TOKENLOOM_WORKER=dns:///tokenloom-workers:50061
       - TOKENLOOM_LOG_FORMAT=json
+      - TOKENLOOM_DRAIN_DELAY=2 # the preStop hook has given proxies 5 seconds already
       - TOKENLOOM_DRAIN_TIMEOUT=3580 # a stream that outlasts the grace period gets an error, not a broken connection
       # A Service balances connections, not calls, so old clients would never find a new router.
       - TOKENLOOM_MAX_CONNECTION_AGE=300

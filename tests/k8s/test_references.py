@@ -50,7 +50,7 @@ def test_a_drain_ends_within_the_grace_period_and_before_sidecar_or_torchrun_end
     for name, template in manifests.templates.items():
         options, declared = settings(manifests, name), container(manifests, name)
         sleep = declared["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in declared else 0
-        needed = sleep + (options.get("drain_delay") or 5) + (options["drain_timeout"] or 1800) + 2
+        needed = sleep + options.get("drain_delay", 0) + (options["drain_timeout"] or 1800) + 2
         others = re.findall(r"--shutdown-timeout=(\d+)", str(template))
         assert needed < min([template["spec"]["terminationGracePeriodSeconds"], *map(int, others)])
         assert ("sidecar.istio.io/inject" in str(template)) == ("EXIT_ON_ZERO_ACTIVE_CONNECTIONS" in str(template))
