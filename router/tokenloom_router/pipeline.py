@@ -16,7 +16,7 @@ from tokenloom.tokens import TokenRequest
 from tokenloom_router import validate
 from tokenloom_router.fleet.adapters import ServedModel, list_adapters
 from tokenloom_router.fleet.admission import Admission
-from tokenloom_router.fleet.catalog import Catalog
+from tokenloom_router.fleet.catalog import ModelCatalog
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import Quarantine
 from tokenloom_router.fleet.session import Session
@@ -43,7 +43,7 @@ class Pipeline:
     def __init__(
         self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions
     ) -> None:
-        self._catalog = Catalog(fleet)
+        self._catalog = ModelCatalog(fleet)
         self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
         self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
         self._keys = keys

@@ -13,7 +13,7 @@ from tokenloom.serving.tracing import Span
 from tokenloom.tokens import ModelCard, SlotDemand, TokenRequest
 from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.line import Claim
+from tokenloom_router.fleet.line import Ticket
 from tokenloom_router.fleet.pool import Needs
 from tokenloom_router.fleet.quarantine import Crashes, Loss
 from tokenloom_router.fleet.session import Listener, Session, Submission
@@ -134,9 +134,9 @@ class Placement:
                 log.info("a request goes on at worker %s", session.address, extra=fields)
 
         line, order = self._fleet.models[model.card.name].line, (request.priority, not resumed, *self._order)
-        claim = Claim(origin.tenant, len(request.choices), order, pool, needs, answer)
-        self._leave_line = partial(line.leave, claim)
-        line.enter(claim)
+        ticket = Ticket(origin.tenant, len(request.choices), order, pool, needs, answer)
+        self._leave_line = partial(line.leave, ticket)
+        line.enter(ticket)
         return True
 
     def end_choice(self, index: int) -> None:

@@ -16,7 +16,7 @@ from tokenloom.serving.tracing import Tracer
 from tokenloom.tokens import FinishReason
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.fleet.line import Claim, Line
+from tokenloom_router.fleet.line import Line, Ticket
 from tokenloom_router.fleet.pool import Member, Needs, Pool
 from tokenloom_router.fleet.quarantine import Loss
 from tokenloom_router.fleet.session import Session
@@ -264,7 +264,7 @@ def test_a_backlog_for_the_only_worker_with_an_adapter_keeps_no_request_from_the
         for worker in workers:
             pool.add(worker)
         for order, adapter in enumerate(["tuned"] * 500 + [""]):
-            line.enter(Claim(ANYONE, 1, (order,), pool, Needs(adapter=adapter), placed.append))
+            line.enter(Ticket(ANYONE, 1, (order,), pool, Needs(adapter=adapter), placed.append))
         await settle()
         assert [worker for worker, _ in placed] == workers[1:]
 

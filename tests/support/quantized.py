@@ -42,7 +42,7 @@ def loaded_weight(engine, role="mlp_out", layer=0):
     return (weight.apply(torch.eye(depth)) - bias).T
 
 
-def outlook(folder, split=None, bare=False, **options):
+def estimate(folder, split=None, bare=False, **options):
     split = split or Split()
     options = EngineOptions(str(folder), tensor_parallel_size=split.shards, **options)
     model, dtype = find_model(options, split), getattr(torch, options.dtype.replace("auto", "float32"))
@@ -72,7 +72,7 @@ def assert_serves(folder, oracle, tolerance=1e-3, **options):
         assert_matches_oracle(halves, oracle, PROMPTS, 3, tolerance)
     splits = [Split(), Split(2, 1, 0), Split(2, 1, 1)]
     for bare in (False, True):
-        foreseen = [outlook(folder, split, bare, **options).weight_bytes for split in splits]
+        foreseen = [estimate(folder, split, bare, **options).weight_bytes for split in splits]
         assert foreseen == [*engine.weight_bytes, *halves.weight_bytes]
     return engine
 

@@ -19,10 +19,10 @@ from tests.support.quantized import (
     assert_serves,
     awq_words,
     edit_quantization,
+    estimate,
     fetch,
     gptq_packer,
     loaded_weight,
-    outlook,
     pack_awq,
     repack,
     rounded_in_groups,
@@ -60,7 +60,7 @@ def assert_runs_from_its_config(folder):
     engine = engine_for(folder, load_format="dummy", threads=1)
     [answer] = run(engine, request(PROMPTS[0], 3, logprobs=0))
     assert [math.isfinite(score.logprob) for score in answer.logprobs] == [True] * 3
-    assert engine.weight_bytes == [outlook(folder, bare=True).weight_bytes]
+    assert engine.weight_bytes == [estimate(folder, bare=True).weight_bytes]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def assert_runs_from_its_config(folder):
 def test_compressed_tensors_weights_are_the_librarys(tmp_path, groups, roundings):
     oracle, _ = save_compressed(save_floats(tmp_path), *groups)
     assert_weights_equal(assert_serves(tmp_path, oracle), oracle)
-    assert {coding.rounding for coding in outlook(tmp_path).codings} == roundings
+    assert {coding.rounding for coding in estimate(tmp_path).codings} == roundings
     assert_runs_from_its_config(tmp_path)
 
 
@@ -160,7 +160,7 @@ def test_skipped_modules_stay_floats_and_nothing_is_quantized_twice(tmp_path):
     assert "model.layers.10.mlp.up_proj.weight.absmax" in load_file(tmp_path / "model.safetensors")
     engine = assert_serves(tmp_path, oracle, tolerance=5e-3, quantize="nf4")
     assert engine.card.quantization == "nf4"
-    for start in (engine_for, outlook):
+    for start in (engine_for, estimate):
         with pytest.raises(StartupError, match=r"--quantize is int4, but .* already \(nf4\); leave --quantize out"):
             start(tmp_path, quantize="int4")
 

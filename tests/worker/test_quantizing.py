@@ -15,9 +15,9 @@ from tests.support.quantized import (
     FLOATS,
     PROMPTS,
     assert_serves,
+    estimate,
     layer_linears,
     loaded_weight,
-    outlook,
     save_bitsandbytes,
     save_floats,
 )
@@ -92,7 +92,7 @@ def test_any_family_is_quantized_alike_on_one_rank_and_two(tmp_path, name, mode)
     engine = engine_for(tmp_path, **options)
     with two_ranks(tmp_path, **options) as halves:
         torch.testing.assert_close(prompt_scores(halves), prompt_scores(engine), rtol=0, atol=2e-3)
-    foreseen = [outlook(tmp_path, Split(2, 1, rank), **options).weight_bytes for rank in range(2)]
+    foreseen = [estimate(tmp_path, Split(2, 1, rank), **options).weight_bytes for rank in range(2)]
     assert foreseen == halves.weight_bytes
     plain, fine = (prompt_scores(engine_for(tmp_path, quantize=each, threads=1)) for each in (None, "int8"))
     assert 0 < (fine - plain).abs().mean() < (prompt_scores(engine) - plain).abs().mean() < 2
@@ -142,7 +142,9 @@ def test_every_mode_runs_from_a_config_alone(tmp_path, floats, mode):
 def test_an_8b_model_is_within_5_percent_of_its_formats_size(mode, bits):
     options = {"quantize": mode, "quantize_head": mode, "quantize_embeddings": mode, "dtype": "bfloat16"}
     assert (
-        1 <= outlook(ROOT / "benchmarks/llama-3.1-8b", bare=True, **options).weight_bytes / (8.0299e9 * bits / 8) < 1.05
+        1
+        <= estimate(ROOT / "benchmarks/llama-3.1-8b", bare=True, **options).weight_bytes / (8.0299e9 * bits / 8)
+        < 1.05
     )
 
 
@@ -191,14 +193,14 @@ def test_a_tied_table_stays_one_copy(tmp_path):
     ],
 )
 def test_activations_are_rounded_as_the_mode_and_the_options_say(floats, mode, options, roundings):
-    codings = outlook(floats, quantize=mode, quantize_head="none", quantize_embeddings="none", **options).codings
+    codings = estimate(floats, quantize=mode, quantize_head="none", quantize_embeddings="none", **options).codings
     assert [coding.rounding for coding in codings] == roundings
 
 
 @pytest.mark.skipif(torch.int16 not in cpu_traits().fast_roundings, reason="these kernels keep floats")
 def test_a_16_bit_model_rounds_finely_what_a_weight_only_format_would_keep_as_floats(floats):
     options = {"quantize": "nf4", "dtype": "bfloat16", "prefix_cache": False}
-    assert [coding.rounding for coding in outlook(floats, **options).codings] == [Rounding(torch.int16, "span")]
+    assert [coding.rounding for coding in estimate(floats, **options).codings] == [Rounding(torch.int16, "span")]
     fine, chunked, plain = (
         prompt_scores(engine_for(floats, **options | more))
         for more in ({}, {"max_batch_tokens": 1, "threads": 1}, {"activation_rounding": "off"})
@@ -241,7 +243,7 @@ def test_amx_stays_near_floats_and_gives_the_same_scores_in_any_chunks(
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
     save_floats(tmp_path, head_dim=32)
     options = options | {"dtype": "bfloat16", "prefix_cache": False}
-    assert {coding.rounding for coding in outlook(tmp_path, **options).codings} == roundings
+    assert {coding.rounding for coding in estimate(tmp_path, **options).codings} == roundings
     engines = [
         engine_for(tmp_path, **options | more)
         for more in ({}, {"max_batch_tokens": 1, "threads": 1}, {"activation_rounding": "off"})
@@ -256,7 +258,7 @@ def test_amx_stays_near_floats_and_gives_the_same_scores_in_any_chunks(
 def test_rounding_for_amx_moves_only_4_bit_weights_and_dummy_ones_take_it_too(floats, monkeypatch, kernels):
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
     for mode in ("w8a8", "bnb-int8", "fp8"):
-        usual, asked = (outlook(floats, quantize=mode, activation_rounding=each).codings for each in ("auto", "amx"))
+        usual, asked = (estimate(floats, quantize=mode, activation_rounding=each).codings for each in ("auto", "amx"))
         assert usual == asked
     engine = engine_for(floats, quantize="int4", activation_rounding="amx", load_format="dummy")
     assert prompt_scores(engine).isfinite().all()

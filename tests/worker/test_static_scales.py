@@ -10,7 +10,7 @@ import torch
 from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import edit_json, edit_tensors, load_oracle
 from tests.support.engines import assert_matches_oracle, engine_for, request, run
-from tests.support.quantized import PROMPTS, fetch, layer_linears, outlook, save_floats
+from tests.support.quantized import PROMPTS, estimate, fetch, layer_linears, save_floats
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.interface import CacheKind
@@ -37,12 +37,12 @@ def test_each_rank_gets_its_own_heads_steps(tmp_path, shape):
     keys = (torch.arange(math.prod(shape)) + 1.0).view(shape)
     store_cache_scales(save_floats(tmp_path), "model.layers.{}.self_attn", keys, keys / 2)
     expected = torch.stack([keys.expand(2, 1, 32), keys.expand(2, 1, 32) / 2])[:, :, 0]
-    assert torch.equal(fetch(tmp_path, kv_cache_dtype="int8").cache_steps[1], expected)
-    last = fetch(tmp_path, Split(4, 2, 6), kv_cache_dtype="fp8").cache_steps
+    assert torch.equal(fetch(tmp_path, kv_cache_dtype="int8").kv_scales[1], expected)
+    last = fetch(tmp_path, Split(4, 2, 6), kv_cache_dtype="fp8").kv_scales
     assert list(last) == [1]
     torch.testing.assert_close(last[1], expected[:, 1:] * 127 / 448)
     kinds = [
-        outlook(tmp_path, bare=True, kv_cache_dtype="int8", kv_cache_scales=each).cache for each in ("auto", "dynamic")
+        estimate(tmp_path, bare=True, kv_cache_dtype="int8", kv_cache_scales=each).cache for each in ("auto", "dynamic")
     ]
     assert kinds == [CacheKind(torch.int8, static=True), CacheKind(torch.int8)]
 
@@ -115,7 +115,7 @@ def test_paddles_files_give_its_arithmetic(scaled):
     torch.testing.assert_close(
         fetched.network.layers[1].weights.matrices["qkv"].apply(x), paddle_product(x, weight, 5.0), rtol=0, atol=1e-3
     )
-    torch.testing.assert_close(fetched.cache_steps[1][:, :, 0] * 127, torch.tensor([[10.0, 11], [12, 13]]))
+    torch.testing.assert_close(fetched.kv_scales[1][:, :, 0] * 127, torch.tensor([[10.0, 11], [12, 13]]))
     card = engine_for(folder, **A8W8C8).card
     assert (card.quantization, card.kv_cache_dtype) == ("w8a8 static", "int8")
 

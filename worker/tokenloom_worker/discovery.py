@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
@@ -42,7 +43,7 @@ _MOST_OF_A_KIND = 2048
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelDescription:
     source: Source
     config: Config
     spec: ModelSpec
@@ -53,7 +54,7 @@ class Model:
     added_tokens: int | None = None  # that adapters may add; None on a worker without adapters
     own_adapter: AdapterFolder | None = None  # MODEL, if the rest is its base
     merge: Merge | None = None
-    draft: tuple[EngineOptions, Model] | None = None
+    draft: tuple[EngineOptions, ModelDescription] | None = None
 
     @property
     def adapted(self) -> bool:
@@ -75,12 +76,12 @@ class Model:
             spell(self.spec) if isinstance(self.build, TensorNames) else json.dumps(self.config.values, sort_keys=True)
         )
 
-    def on(self, split: Split) -> Model:
+    def on(self, split: Split) -> ModelDescription:
         require_divisible(self.spec, split)
         return replace(self, share=share_of(self.spec, split, self.added_tokens or 0))
 
-    def text(self, options: EngineOptions, preset: Preset | None = None) -> TextReader:
-        def read(source: Source, options: EngineOptions, added: bool) -> TextFiles:
+    def text(self, options: TextOptions, preset: Preset | None = None) -> TextReader:
+        def read(source: Source, options: TextOptions, added: bool) -> TextFiles:
             tokens = self.spec.vocab_size + (self.added_tokens or 0) * added
             return self.inputs.text.processor(source, self.config, tokens, options, preset)
 
@@ -90,7 +91,7 @@ class Model:
         return reader
 
 
-def find_model(options: EngineOptions, split: Split) -> Model:
+def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     source, config, own_adapter = open_model(options)
     if not config.values:
         raise StartupError(f"model {source.name!r} has no config.json")
@@ -107,11 +108,13 @@ def find_model(options: EngineOptions, split: Split) -> Model:
     inputs = find_inputs(source, config, spec, context, options)
     if inputs.images and not family:
         raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
-    model = Model(source, config, spec, build, share_of(spec, split), context, inputs, own_adapter=own_adapter)
+    model = ModelDescription(
+        source, config, spec, build, share_of(spec, split), context, inputs, own_adapter=own_adapter
+    )
     return replace(_tuned(model, options), draft=_find_draft(options)).on(split)
 
 
-def _find_draft(options: EngineOptions) -> tuple[EngineOptions, Model] | None:
+def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription] | None:
     if options.speculate in ("auto", "ngram", "off"):
         return None
     own = EngineOptions(options.speculate, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
@@ -134,7 +137,7 @@ def _require_plausible(spec: ModelSpec) -> None:
             raise StartupError(f"config.json makes for {size} {name}; there must be 1 to {_MOST_OF_A_KIND}")
 
 
-def _tuned(model: Model, options: EngineOptions) -> Model:
+def _tuned(model: ModelDescription, options: EngineOptions) -> ModelDescription:
     named = bool(options.adapter or options.adapter_dir)
     if not (named or model.own_adapter or options.merge_adapter or options.delta_base):
         return model

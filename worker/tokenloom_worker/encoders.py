@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.config.images import ImageOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.inputs.cutter import cutter_bytes
 from tokenloom_worker.inputs.model_inputs import Images
 from tokenloom_worker.inputs.tower import load_tower, outline_tower
@@ -30,7 +31,7 @@ class EncoderMemory:
     host: int = 0  # the peak of decoding and cutting images
 
 
-def encoder_memory(model: Model, options: EngineOptions, dtype: torch.dtype, split: Split) -> EncoderMemory:
+def encoder_memory(model: ModelDescription, options: ImageOptions, dtype: torch.dtype, split: Split) -> EncoderMemory:
     """From config files alone. The peaks are estimates that err on the high side."""
     if not (images := _images(model, split)):
         return EncoderMemory()
@@ -42,7 +43,7 @@ def encoder_memory(model: Model, options: EngineOptions, dtype: torch.dtype, spl
 
 
 def load_encoder(
-    model: Model, options: EngineOptions, dtype: torch.dtype, split: Split, device: Device
+    model: ModelDescription, options: EngineOptions, dtype: torch.dtype, split: Split, device: Device
 ) -> Encoder | None:
     if not (images := _images(model, split)):
         return None
@@ -59,12 +60,12 @@ def load_encoder(
     return Encoder(images, tower.module, features, device, repr((images.settings, sorted(checksums.items()))))
 
 
-def _images(model: Model, split: Split) -> Images | None:
+def _images(model: ModelDescription, split: Split) -> Images | None:
     images = model.inputs.images
     return images if images and images.max_images and split.rank == 0 else None
 
 
-def _cache_shape(model: Model, images: Images, options: EngineOptions, dtype: torch.dtype) -> torch.Size:
+def _cache_shape(model: ModelDescription, images: Images, options: ImageOptions, dtype: torch.dtype) -> torch.Size:
     tile = torch.Size((images.rule.tile_tokens, model.spec.embedding_size or model.spec.hidden_size))
     tile_bytes, asked = tile.numel() * dtype.itemsize, options.encoder_cache_memory
     if asked is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenloom.errors import InvalidArgumentError, context_exceeded
 from tokenloom.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
-from tokenloom_worker.adapters.catalog import Catalog
+from tokenloom_worker.adapters.catalog import AdapterCatalog
 from tokenloom_worker.grammars.compiler import Compiler
 from tokenloom_worker.runner.runner import Results, Runner
 from tokenloom_worker.scheduling.plan import AdapterTraits, SliceResult, StepPlan
@@ -26,7 +26,7 @@ class Engine:
     fallbacks: tuple[str, ...]
     weight_bytes: Sequence[int]  # by rank
     close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
-    adapters: Catalog | None = None  # those that a request may name
+    adapters: AdapterCatalog | None = None  # those that a request may name
     own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
     _started: deque[tuple[StepPlan, Results, float]] = field(default_factory=deque, init=False)
     _last_ended: float = field(default=0.0, init=False)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import ModelOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.merging import MergedCheckpoint
-from tokenloom_worker.discovery import Model
-from tokenloom_worker.models.cache_steps import read_cache_steps
+from tokenloom_worker.discovery import ModelDescription
+from tokenloom_worker.models.kv_scales import read_kv_scales
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
@@ -47,7 +48,7 @@ _CACHE_SIZE = 32 << 30
 
 
 @dataclass(frozen=True)
-class Outlook:
+class WeightEstimate:
     """What a rank will hold."""
 
     weight_bytes: int
@@ -60,27 +61,31 @@ class Outlook:
 class Fetched:
     network: Network
     checksums: Mapping[str, int]  # of what it was made from
-    cache_steps: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, as `LayerCache.static_steps`
+    kv_scales: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, as `LayerCache.static_steps`
     format: CodedFormat | None = None  # None for a transformers module
 
 
 def foresee(
-    options: EngineOptions, model: Model, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
-) -> Outlook:
+    options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
+) -> WeightEstimate:
     """It reads no tensor. With a `DummyCheckpoint` it goes by the config alone."""
     if options.activation_rounding == "amx" and not traits.has_unit:
         raise StartupError("--activation-rounding is amx, but this device has no AMX, or these kernels do not use it")
     quantization = _quantization(options, model, checkpoint, traits)
-    cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.cache_steps is not None)
+    cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.kv_scales is not None)
     if not isinstance(model.build, TensorNames):
         from tokenloom_worker.models.fallback.loader import count_weights
 
-        return Outlook(count_weights(model.build, model.share, options.tensor_parallel_size) * dtype.itemsize, cache)
+        return WeightEstimate(
+            count_weights(model.build, model.share, options.tensor_parallel_size) * dtype.itemsize, cache
+        )
     loader, _ = _loader(model, model.build, quantization, dtype)
-    return Outlook(loader.nbytes(), cache, loader.codings(), quantization.name)
+    return WeightEstimate(loader.nbytes(), cache, loader.codings(), quantization.name)
 
 
-def _quantization(options: EngineOptions, model: Model, checkpoint: Checkpoint, traits: Traits) -> Quantization:
+def _quantization(
+    options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, traits: Traits
+) -> Quantization:
     build, config = model.build, Settings(model.config.values, "config.json")
     tied = isinstance(build, TensorNames) and build.head.tied
     quantization = Quantization(
@@ -92,7 +97,7 @@ def _quantization(options: EngineOptions, model: Model, checkpoint: Checkpoint, 
 
 
 def _loader(
-    model: Model, names: TensorNames, quantization: Quantization, dtype: torch.dtype
+    model: ModelDescription, names: TensorNames, quantization: Quantization, dtype: torch.dtype
 ) -> tuple[Loader, CodedFormat]:
     checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
     format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage, names.within)
@@ -102,7 +107,7 @@ def _loader(
 @dataclass(frozen=True)
 class Weights:
     options: EngineOptions
-    model: Model
+    model: ModelDescription
     checkpoint: Checkpoint
     dtype: torch.dtype
     device: Device
@@ -135,12 +140,12 @@ class Weights:
         recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
         recipe += f" {forms}" if forms else ""
         converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
-        checksums, shard = dict(converted.checksums), model.share.shard  # before the cache's steps are read
-        steps = read_cache_steps(loader.blueprint, quantization.cache_steps) if quantization.cache_steps else {}
+        checksums, shard = dict(converted.checksums), model.share.shard  # before the cache's scales are read
+        kv_scales = read_kv_scales(loader.blueprint, quantization.kv_scales) if quantization.kv_scales else {}
         checksums |= {f"form of {name} {shard}": zlib.crc32(form.encode()) for name, form in forms.items()}
-        checksums |= {f"cache steps {index} {shard}": checksum(each) for index, each in steps.items()}
+        checksums |= {f"cache steps {index} {shard}": checksum(each) for index, each in kv_scales.items()}
         network = loader.build(device, converted.tensors, model.context, self.peers)
-        return Fetched(network, checksums | _marks(quantization), steps, format)
+        return Fetched(network, checksums | _marks(quantization), kv_scales, format)
 
     def _forms(self, names: TensorNames) -> dict[str, str]:
         """How each quantized module is held, said alike on every x86 CPU, so that a mixed fleet has one fingerprint."""
@@ -182,7 +187,7 @@ def _marks(quantization: Quantization) -> dict[str, int]:
     return marks | ({"floats": 0} if quantization.options.activation_rounding == "off" else {})
 
 
-def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
+def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoint:
     names = model.build if isinstance(model.build, TensorNames) else None
 
     def stored(source: Source, variant: str | None) -> Checkpoint:
@@ -202,6 +207,6 @@ def open_checkpoint(options: EngineOptions, model: Model) -> Checkpoint:
     return MergedCheckpoint(checkpoint, model.merge) if model.merge else checkpoint
 
 
-def declared_dtype(model: Model) -> torch.dtype:
+def declared_dtype(model: ModelDescription) -> torch.dtype:
     declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
     return getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32

@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
+from tokenloom.config.adapters import AdapterOptions
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import digest
 from tokenloom_worker.adapters import budget
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.encoders import load_encoder
-from tokenloom_worker.fetching import Outlook, Weights, foresee, open_checkpoint
+from tokenloom_worker.fetching import WeightEstimate, Weights, foresee, open_checkpoint
 from tokenloom_worker.memory.needs import Rank
 from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.blueprint import Blueprint
@@ -49,9 +50,11 @@ class Loaded:
     format: CodedFormat | None
 
 
-def load_stage(options: EngineOptions, model: Model, world: World, colocated: int, progress: Progress) -> Loaded:
+def load_stage(
+    options: EngineOptions, model: ModelDescription, world: World, colocated: int, progress: Progress
+) -> Loaded:
     split, checkpoint = world.split, open_checkpoint(options, model)
-    dtype, outlook, device = open_for(options, model, checkpoint, split, colocated)
+    dtype, estimate, device = open_for(options, model, checkpoint, split, colocated)
     _require_equal(
         world,
         {
@@ -60,8 +63,8 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
             "--block-size": str(options.block_size),
             "--device": device.place.type,
             "--load-format": options.load_format,
-            "--quantize": outlook.quantization,
-            "--kv-cache-dtype": str(outlook.cache),
+            "--quantize": estimate.quantization,
+            "--kv-cache-dtype": str(estimate.cache),
             "--tensor-parallel-size": str(split.shards),
             "the adapter options": str((model.added_tokens, options.max_loaded_adapters, options.max_lora_rank)),
         },
@@ -76,14 +79,14 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     fetched = weights.load(progress)
     network, checksums = fetched.network, fetched.checksums
 
-    pool = _pool_shape(options, model, dtype, min(world.collect(outlook.weight_bytes)))
+    pool = _pool_shape(options, model, dtype, min(world.collect(estimate.weight_bytes)))
 
     def build(limits: Limits, pool: PoolShape | None) -> Stage:
-        cache = (outlook.cache.dtype, fetched.cache_steps)
+        cache = (estimate.cache.dtype, fetched.kv_scales)
         return Stage(network, device, limits, *cache, split, links, model.inputs, encoder, pool)
 
     trial = partial(build, pool=pool and replace(pool, lines=1))  # the real one is a reserve, not part of a step
-    stage = build(find_limits(Rank(options, model, split, dtype, outlook, device), device, world, trial), pool)
+    stage = build(find_limits(Rank(options, model, split, dtype, estimate, device), device, world, trial), pool)
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
@@ -97,11 +100,21 @@ def load_stage(options: EngineOptions, model: Model, world: World, colocated: in
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
     reproducible = reproducible and network.recordable
     return Loaded(
-        stage, dtype, content, reproducible, tuple(sorted(fallbacks)), sizes, outlook.quantization, pool, fetched.format
+        stage,
+        dtype,
+        content,
+        reproducible,
+        tuple(sorted(fallbacks)),
+        sizes,
+        estimate.quantization,
+        pool,
+        fetched.format,
     )
 
 
-def _pool_shape(options: EngineOptions, model: Model, dtype: torch.dtype, weight_bytes: int) -> PoolShape | None:
+def _pool_shape(
+    options: AdapterOptions, model: ModelDescription, dtype: torch.dtype, weight_bytes: int
+) -> PoolShape | None:
     if model.added_tokens is None or not isinstance(model.build, TensorNames):
         return None
     places, known = Blueprint(model.spec, model.build, model.share).sites(), model.spec.vocab_size
@@ -110,8 +123,8 @@ def _pool_shape(options: EngineOptions, model: Model, dtype: torch.dtype, weight
 
 
 def open_for(
-    options: EngineOptions, model: Model, checkpoint: Checkpoint, split: Split, colocated: int
-) -> tuple[torch.dtype, Outlook, Device]:
+    options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, split: Split, colocated: int
+) -> tuple[torch.dtype, WeightEstimate, Device]:
     """Opens the device, and has it check the kernels that this model will run."""
     claim = Claim(
         *(options.device, options.threads, colocated, split.local_rank, split.local_ranks),
@@ -121,15 +134,15 @@ def open_for(
         records=cache_folder(options),
     )
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    outlook = foresee(options, model, checkpoint, dtype, traits_of(claim))
-    return dtype, outlook, open_device(claim, _probe(model, dtype, outlook, options))
+    estimate = foresee(options, model, checkpoint, dtype, traits_of(claim))
+    return dtype, estimate, open_device(claim, _probe(model, dtype, estimate, options))
 
 
-def _probe(model: Model, dtype: torch.dtype, outlook: Outlook, options: EngineOptions) -> Probe:
+def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate, options: EngineOptions) -> Probe:
     sizes = Sizes(model.spec.hidden_size, vocabulary=model.spec.vocab_size + (model.added_tokens or 0))
-    narrow = outlook.cache if outlook.cache.dtype != dtype else None
+    narrow = estimate.cache if estimate.cache.dtype != dtype else None
     rank = options.max_lora_rank * model.adapted
-    probe = Probe(dtype, 0, 0, 0, 0, model.context, sizes, options.block_size, narrow, outlook.codings, rank)
+    probe = Probe(dtype, 0, 0, 0, 0, model.context, sizes, options.block_size, narrow, estimate.codings, rank)
     for layer in model.layers:
         for block in layer.blocks:
             probe = block.extend_probe(probe)

@@ -5,7 +5,7 @@ import logging
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.loading import Loaded, load_stage
 from tokenloom_worker.memory.needs import draft_rank
 from tokenloom_worker.parallel.split import Split
@@ -19,7 +19,7 @@ from tokenloom_worker.text.files import TextFiles
 log = logging.getLogger(__name__)
 
 
-def check_draft(options: EngineOptions, model: Model, text: TextFiles) -> None:
+def check_draft(options: EngineOptions, model: ModelDescription, text: TextFiles) -> None:
     """Before any weights are loaded. With other tokens, every draft token would be wrong."""
     if model.draft:
         draft_options, draft = model.draft
@@ -28,7 +28,7 @@ def check_draft(options: EngineOptions, model: Model, text: TextFiles) -> None:
             raise StartupError(f"--speculate {options.speculate} has another vocabulary than {options.model}")
 
 
-def open_proposer(options: EngineOptions, model: Model, loaded: Loaded, colocated: int) -> Proposer | None:
+def open_proposer(options: EngineOptions, model: ModelDescription, loaded: Loaded, colocated: int) -> Proposer | None:
     """A draft model runs whole on rank 0, in the memory that was set aside for it."""
     device = loaded.stage.device
     if not model.draft:

@@ -61,7 +61,8 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         world.join()  # first, so that other machines hear of whatever goes wrong
     model = find_model(options, split)
     reader = model.text(options, preset)
-    text, registry = reader.read(), find_adapters(options, model) if model.adapted else None
+    name = options.served_model_name or options.model
+    text, registry = reader.read(), find_adapters(options, model, name) if model.adapted else None
     check_draft(options, model, text)
     if not split.launched and split.ranks > 1:
         world.start(Children(options, colocated))
@@ -80,7 +81,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         per_step = options.max_batch_tiles or (1 if device.on_host else 8)
         tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
     card = ModelCard(
-        name=options.served_model_name or options.model,
+        name=name,
         fingerprint=digest_of(*identity),
         dtype=str(loaded.dtype).removeprefix("torch."),
         quantization=loaded.quantization,

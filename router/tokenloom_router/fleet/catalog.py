@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError, quote, some_of
 from tokenloom_router.fleet.adapters import Adapters, ServedModel, sample_adapters
-from tokenloom_router.fleet.fleet import Fleet, Model
+from tokenloom_router.fleet.fleet import Fleet, ServedName
 from tokenloom_router.fleet.session import Session
 
 _MOST_LISTED = 20
@@ -13,7 +13,7 @@ _MAX_NAME_CHARACTERS = 256
 _RETRY_SECONDS = 0.25
 
 
-class Catalog:
+class ModelCatalog:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._adapters = Adapters()
@@ -84,7 +84,7 @@ class Catalog:
         )
 
     async def _adapter_of(
-        self, model: Model, name: str, doubted: Collection[Session], field: str
+        self, model: ServedName, name: str, doubted: Collection[Session], field: str
     ) -> ServedModel | None:
         if len(name) > _MAX_NAME_CHARACTERS:
             return None
@@ -102,7 +102,7 @@ class Catalog:
         return None
 
 
-async def _some_adapters(models: Sequence[Model]) -> str:
+async def _some_adapters(models: Sequence[ServedName]) -> str:
     names: list[str] = []
     total = 0
     for model in models:

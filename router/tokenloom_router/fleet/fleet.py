@@ -25,7 +25,7 @@ _SETTLE_SECONDS = 2.0
 _LOADING_POLL_SECONDS = 10.0
 
 
-class Model:
+class ServedName:
     """A served name. It has several versions while one rolls out, and none while its workers are away."""
 
     def __init__(self, name: str) -> None:
@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, workers: FleetOptions, options: RouterOptions, tokens: Sequence[str] = ()) -> None:
         self.dialer = Dialer(workers, options.worker_timeout, tokens)
         self.links: dict[str, WorkerLink] = {}
-        self.models: dict[str, Model] = {}  # all that were ever here, since their workers may come back
+        self.models: dict[str, ServedName] = {}  # all that were ever here, since their workers may come back
         self.current: list[str] = []  # the names that a listed address serves, or served last
         # Until every address has had its chance, a model that is missing may only be slower to connect.
         self.settled = False
@@ -115,7 +115,7 @@ class Fleet:
 
     def joined(self, link: WorkerLink, session: Session) -> None:
         name, fingerprint = session.card.name, session.card.fingerprint
-        model = self.models.setdefault(name, Model(name))
+        model = self.models.setdefault(name, ServedName(name))
         model.serves_adapters |= session.serves_adapters
         session.join(model.pools.setdefault(fingerprint, Pool(self._options.routing, model.line.wake)))
         self._last_served[link.address] = name

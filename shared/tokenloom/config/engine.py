@@ -26,4 +26,4 @@ class EngineOptions(
     StepLoopOptions,
     ImageOptions,
 ):
-    """It declares nothing itself. Only start-up takes this class: any other code asks for its own group."""
+    """It only joins the groups. Start-up and the memory plan take it whole; other code asks for its own group."""

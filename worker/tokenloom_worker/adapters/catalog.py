@@ -61,7 +61,7 @@ class _Known:
         return state == self.state and not expired
 
 
-class Catalog:
+class AdapterCatalog:
     def __init__(
         self, registry: Registry, card: ModelCard, texts: Texts, base: Base, packing: Packing, bounds: Bounds
     ) -> None:

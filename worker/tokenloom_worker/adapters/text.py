@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import TextOptions
 from tokenloom.identity import digest
 from tokenloom_worker.adapters.files import TEMPLATES, TEXT, TOKENIZER, VOCABULARY, AdapterFolder, State
 from tokenloom_worker.text.files import TextFiles, tokenizer_source
@@ -35,8 +35,8 @@ class _Overlay:
 @dataclass(frozen=True)
 class TextReader:
     source: Source
-    options: EngineOptions
-    read_files: Callable[[Source, EngineOptions, bool], TextFiles]  # the last is `adds`
+    options: TextOptions
+    read_files: Callable[[Source, TextOptions, bool], TextFiles]  # the last is `adds`
     below: TextFiles | None = None  # those of the base
     adds: bool = False  # whether there may be tokens past the model's
 

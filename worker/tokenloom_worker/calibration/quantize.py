@@ -21,7 +21,7 @@ from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.schemes import OutputScheme, choose_scheme, layer_matrices
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
-from tokenloom_worker.discovery import Model, find_model
+from tokenloom_worker.discovery import ModelDescription, find_model
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import find_family
 from tokenloom_worker.models.network import Network
@@ -87,7 +87,7 @@ def quantize(options: QuantizeOptions, loading: EngineOptions, progress: Progres
         return Report(next(sizes), next(sizes), sum(map(len, calibration)), len(before.targets()), quality, flags)
 
 
-def _find_original(loading: EngineOptions) -> Model:
+def _find_original(loading: EngineOptions) -> ModelDescription:
     source = open_source(loading.model, HubSettings.of(loading), loading.subfolder)
     values = read_json(source, "config.json") or {}
     for key in ("quantization_config", "quantization_bit", "wbits"):

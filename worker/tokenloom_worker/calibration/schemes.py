@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.calibration.options import QuantizeOptions
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.codes import LARGEST
 from tokenloom_worker.weights.kv_scales import CACHE_TYPES
@@ -48,7 +48,7 @@ class OutputScheme:
         words = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
         return {"weight_packed": words, "weight_scale": steps, "weight_shape": torch.tensor(levels.shape)}
 
-    def config(self, model: Model) -> dict[str, Any]:
+    def config(self, model: ModelDescription) -> dict[str, Any]:
         names = model.build
         assert isinstance(names, TensorNames)
         weights = _arguments(self.bits, self.floating, "group" if self.group else "channel", self.group)
@@ -78,7 +78,7 @@ _SCHEMES = {
 }
 
 
-def choose_scheme(options: QuantizeOptions, model: Model) -> OutputScheme:
+def choose_scheme(options: QuantizeOptions, model: ModelDescription) -> OutputScheme:
     """Refuses what transformers could not load."""
     names, kind = model.build, model.config.values["model_type"]
     assert isinstance(names, TensorNames)
@@ -109,7 +109,7 @@ def choose_scheme(options: QuantizeOptions, model: Model) -> OutputScheme:
     )
 
 
-def layer_matrices(model: Model, roles: Collection[str] = LAYER_ROLES) -> list[LinearSource]:
+def layer_matrices(model: ModelDescription, roles: Collection[str] = LAYER_ROLES) -> list[LinearSource]:
     """By default, those that get quantized."""
     assert isinstance(model.build, TensorNames)
     parameters = (each for layer in model.layers for each in layer.parameters(model.build.layer).values())

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenloom.config.engine import EngineOptions
+from tokenloom.config.kv_cache import KVCacheOptions
 from tokenloom_worker.calibration.windows import Window
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.fetching import Fetched, Weights, open_checkpoint
 from tokenloom_worker.loading import open_for
 from tokenloom_worker.models.network import Network
@@ -19,7 +20,7 @@ from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step, view_batch
 from tokenloom_worker.scheduling.plan import Limits, Slice
 
-_BLOCK_SIZE = EngineOptions.block_size
+_BLOCK_SIZE = KVCacheOptions.block_size
 _BATCH_TOKENS = 2048
 _LOGIT_ROWS = 256
 
@@ -32,11 +33,11 @@ class Opened:
     cache_dtype: torch.dtype
 
     @staticmethod
-    def of(options: EngineOptions, model: Model) -> "Opened":
+    def of(options: EngineOptions, model: ModelDescription) -> "Opened":
         options, split = replace(options, weight_cache=False, cuda_graphs=False), Split()
         checkpoint, world = open_checkpoint(options, model), World(split, lambda _: None, lambda: None)
-        dtype, outlook, device = open_for(options, model, checkpoint, split, 1)
-        return Opened(Weights(options, model, checkpoint, dtype, device, world, None, 1), outlook.cache.dtype)
+        dtype, estimate, device = open_for(options, model, checkpoint, split, 1)
+        return Opened(Weights(options, model, checkpoint, dtype, device, world, None, 1), estimate.cache.dtype)
 
     def load(self, layers: range) -> Fetched:
         model = self.weights.model
@@ -62,7 +63,7 @@ class Walk:
         blocks = max(len(batch.sequences.block_ids) for batch in self._batches)
         shape = (blocks, attention.kv_heads, _BLOCK_SIZE, attention.head_size)
         for layer in network.share.layers:
-            cache = ops.allocate_cache(shape, self._opened.cache_dtype, fetched.cache_steps.get(layer))
+            cache = ops.allocate_cache(shape, self._opened.cache_dtype, fetched.kv_scales.get(layer))
             for index, batch in enumerate(self._batches):
                 hidden = network.forward(batch, {layer: cache}, range(layer, layer + 1))
                 self._batches[index] = batch._replace(embeddings=hidden)

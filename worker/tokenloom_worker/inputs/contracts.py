@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from torch import nn
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
 from tokenloom.images import MAX_ASPECT_RATIO, ImageRule
 from tokenloom_worker.models.config import Config
@@ -81,7 +81,7 @@ class TextInput:
     """The defaults suit every model whose tokenizer is in its files."""
 
     modality: ClassVar[str] = "text"
-    processor: Callable[[Source, Config, int, EngineOptions, Preset | None], TextFiles] = read_text_files
+    processor: Callable[[Source, Config, int, TextOptions, Preset | None], TextFiles] = read_text_files
     dummy: Callable[[int], Sequence[int]] = longest_prompt  # given the context
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.kv_cache import KVCacheOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
-from tokenloom_worker.memory.needs import Needs, Rank
+from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 
 _FRACTION = 0.9
 _MODEST_CACHE = 1 << 30
@@ -19,12 +19,12 @@ class CacheSize:
     warning: str | None = None  # why that is shorter than the model's
 
 
-def memory_fraction(options: EngineOptions) -> float:
+def memory_fraction(options: KVCacheOptions) -> float:
     """A cache of a stated size may take what the default would leave to others."""
     return options.memory_fraction or (_FRACTION if options.kv_cache_memory is None else 1.0)
 
 
-def size_cache(rank: Rank, needs: Needs, free: int) -> CacheSize:
+def size_cache(rank: Rank, needs: MemoryNeeds, free: int) -> CacheSize:
     """`free` is what a loaded worker may still take."""
     options, context, block_bytes = rank.options, rank.model.context, needs.block_bytes
     room, asked = free - needs.step - needs.reserves, options.kv_cache_memory

@@ -10,9 +10,9 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters import budget
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.encoders import encoder_memory
-from tokenloom_worker.fetching import Outlook, declared_dtype, foresee
+from tokenloom_worker.fetching import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.kv_cache.groups import CacheGroups, group_layers
 from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
@@ -34,7 +34,7 @@ _DRAFTED = 16  # sequences at once; with more, drafting seldom pays
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """In bytes, but for the last two."""
 
     runtime: int  # these three are held once the model is loaded
@@ -69,10 +69,10 @@ class Rank:
     """All that its needs depend on."""
 
     options: EngineOptions
-    model: Model
+    model: ModelDescription
     split: Split
     dtype: torch.dtype
-    outlook: Outlook
+    estimate: WeightEstimate
     traits: Traits
 
     @cached_property
@@ -84,7 +84,7 @@ class Rank:
 
     @property
     def block_bytes(self) -> int:
-        share, head = self.model.share, self.outlook.cache.head_bytes(self.model.spec.attention.head_size)
+        share, head = self.model.share, self.estimate.cache.head_bytes(self.model.spec.attention.head_size)
         heads = len(share.part_or_copy(self.model.spec.attention.kv_heads))
         return self.groups.tensors(share.layers) * heads * self.options.block_size * head
 
@@ -108,7 +108,7 @@ class Rank:
             )
         return tokens, min(size, tokens)
 
-    def needs(self, host_memory: int) -> Needs:
+    def needs(self, host_memory: int) -> MemoryNeeds:
         """`host_memory` is this rank's share of it."""
         options, model, on_host = self.options, self.model, self.traits.on_host
         tokens, size = self.batch_limits(model.context)
@@ -121,9 +121,9 @@ class Rank:
         )
         imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
         swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
-        return Needs(
+        return MemoryNeeds(
             runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and imports),
-            weights=self.outlook.weight_bytes + images.weights,
+            weights=self.estimate.weight_bytes + images.weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),
             logits=self._logits(tokens, size) if model.share.layers.stop == model.spec.layers else 0,
@@ -143,8 +143,9 @@ class Rank:
         return own.loaded - self.traits.runtime_bytes + own.step + own.reserves + (rank.options.kv_cache_memory or 0)
 
     def _adapters(self) -> int:
-        weights, hosts = self.outlook.weight_bytes, self.traits.on_host and not self.split.rank
-        return budget.device_bytes(self.options, weights) + budget.host_bytes(self.options, weights) * hosts
+        weights, hosts = self.estimate.weight_bytes, self.traits.on_host and not self.split.rank
+        on_host = budget.host_bytes(self.options, weights, self.split.ranks) if hosts else 0
+        return budget.device_bytes(self.options, weights) + on_host
 
     def _row(self, width: int) -> int:
         return width * (4 if self.traits.on_host else self.dtype.itemsize)
@@ -185,15 +186,15 @@ class Rank:
         return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0
 
 
-def draft_rank(model: Model, dtype: torch.dtype, traits: Traits) -> Rank:
+def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> Rank:
     """The draft model of `model`, with a cache for a few whole contexts."""
     assert model.draft
     options, draft = model.draft
     options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
-    outlook = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
+    estimate = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
 
     def with_context(context: int) -> Rank:
-        return Rank(options, replace(draft, context=context), Split(), dtype, outlook, traits)
+        return Rank(options, replace(draft, context=context), Split(), dtype, estimate, traits)
 
     def one_context(context: int) -> int:
         rank = with_context(context)

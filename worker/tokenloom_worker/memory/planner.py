@@ -10,11 +10,11 @@ import torch
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
-from tokenloom_worker.discovery import Model
+from tokenloom_worker.discovery import ModelDescription
 from tokenloom_worker.fetching import declared_dtype, foresee
 from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
-from tokenloom_worker.memory.needs import Needs, Rank
+from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.devices import default_dtype, traits_of
 from tokenloom_worker.ops.interface import Claim
@@ -40,7 +40,7 @@ class MemoryPlan:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     budget: int  # of each rank
-    ranks: Sequence[Needs]
+    ranks: Sequence[MemoryNeeds]
     block_size: int
     batch_size: int
     groups: CacheGroups
@@ -52,7 +52,7 @@ class MemoryPlan:
     def host_blocks(self) -> int:
         return min(needs.host_blocks for needs in self.ranks)
 
-    def peak(self, needs: Needs) -> int:
+    def peak(self, needs: MemoryNeeds) -> int:
         return needs.loaded + needs.step + needs.reserves + self.blocks * needs.block_bytes
 
     @property
@@ -68,7 +68,7 @@ class MemoryPlan:
         return min(self.batch_size, self.blocks // self.blocks_for(length))
 
 
-def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> MemoryPlan:
+def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machine) -> MemoryPlan:
     """All ranks are taken to be on one machine."""
     claim, checkpoint = Claim(machine.device), DummyCheckpoint(declared_dtype(model))
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
@@ -81,11 +81,11 @@ def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> Memor
         ranks.append(Rank(options, own, each, dtype, foresee(options, own, checkpoint, dtype, traits), traits))
     needs = [rank.needs(host) for rank in ranks]
     if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy
-        shared = (rank.outlook.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
+        shared = (rank.estimate.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
         needs = [replace(each, weights=each.weights - size) for each, size in zip(needs, shared, strict=True)]
     batch_size = ranks[0].batch_limits(model.context)[1]
     plan = MemoryPlan(
-        dtype, ranks[0].outlook.cache.dtype, budget, needs, options.block_size, batch_size, ranks[0].groups
+        dtype, ranks[0].estimate.cache.dtype, budget, needs, options.block_size, batch_size, ranks[0].groups
     )
 
     if (loaded := max(each.loaded for each in needs)) > budget:
@@ -99,7 +99,7 @@ def plan_memory(options: EngineOptions, model: Model, machine: Machine) -> Memor
 
 
 def find_remedies(
-    options: EngineOptions, model: Model, machine: Machine, plan: MemoryPlan
+    options: EngineOptions, model: ModelDescription, machine: Machine, plan: MemoryPlan
 ) -> list[tuple[Changes, MemoryPlan]]:
     """The fewest changes that serve the whole context, or failing that, a longer one. The mildest come first."""
     found: list[tuple[Changes, MemoryPlan]] = []
@@ -122,7 +122,7 @@ def find_remedies(
 
 
 def _attempts(
-    options: EngineOptions, model: Model, machine: Machine, ladders: Sequence[list[Changes]]
+    options: EngineOptions, model: ModelDescription, machine: Machine, ladders: Sequence[list[Changes]]
 ) -> Iterator[tuple[Changes, MemoryPlan]]:
     for steps in itertools.product(*ladders):
         changes = {field: value for step in steps for field, value in step.items()}

@@ -12,14 +12,14 @@ from tokenloom.config.worker import PlanOptions
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.sizes import format_size
 from tokenloom_worker.discovery import find_model
-from tokenloom_worker.memory.needs import Needs
+from tokenloom_worker.memory.needs import MemoryNeeds
 from tokenloom_worker.memory.planner import Changes, Machine, MemoryPlan, find_remedies, plan_memory
 from tokenloom_worker.ops.devices import memory_sizes, resolve
 from tokenloom_worker.ops.interface import Claim
 from tokenloom_worker.parallel.split import Split
 
 _BAR = 64  # characters
-_PARTS = {  # by field of `Needs`: its letter in the picture, and its name
+_PARTS = {  # by field of `MemoryNeeds`: its letter in the picture, and its name
     "runtime": ("r", "runtime"),
     "weights": ("W", "weights"),
     "image_cache": ("i", "image cache"),
@@ -58,7 +58,7 @@ def _machine(options: EngineOptions, given: PlanOptions) -> Machine:
     return Machine(device, own, given.host_memory or host, given.colocated)
 
 
-def _parts(plan: MemoryPlan, needs: Needs) -> dict[str, int]:
+def _parts(plan: MemoryPlan, needs: MemoryNeeds) -> dict[str, int]:
     sizes = asdict(needs) | {"kv_cache": plan.blocks * needs.block_bytes}
     return {field: sizes[field] for field in _PARTS}
 

@@ -31,7 +31,7 @@ class Stage:
         device: Device,
         limits: Limits,
         cache_dtype: torch.dtype,
-        cache_steps: Mapping[int, Tensor],
+        kv_scales: Mapping[int, Tensor],
         split: Split,
         links: Links,
         inputs: ModelInputs,
@@ -53,7 +53,7 @@ class Stage:
         tensors: dict[int, LayerCache] = {}  # that layers of different cache groups share
         self.caches: dict[int, LayerCache] = {}  # by layer
         for layer, index in limits.groups.tensor_of(share.layers).items():
-            scales = cache_steps[layer].to(place).contiguous() if layer in cache_steps else None
+            scales = kv_scales[layer].to(place).contiguous() if layer in kv_scales else None
             if index not in tensors:
                 tensors[index] = ops.allocate_cache(shape, cache_dtype, scales)
             self.caches[layer] = replace(tensors[index], static_steps=scales, group=limits.groups.of_layer[layer])

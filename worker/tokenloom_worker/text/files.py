@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError, quote
 from tokenloom.identity import spelled
@@ -68,7 +68,7 @@ class TextFiles:
 
 
 def read_text_files(
-    source: Source, config: Config, vocab_size: int, options: EngineOptions, preset: Preset | None = None
+    source: Source, config: Config, vocab_size: int, options: TextOptions, preset: Preset | None = None
 ) -> TextFiles:
     """Chat follows the first of: --chat-template, the checkpoint's template, the preset, what the files imply."""
     generation = read_generation_config(source)
@@ -145,7 +145,7 @@ def _chat_option(given: str | None) -> tuple[str, str]:
     return "", template
 
 
-def tokenizer_source(source: Source, options: EngineOptions) -> Source:
+def tokenizer_source(source: Source, options: TextOptions) -> Source:
     hub = HubSettings.for_others(options)
     try:
         return open_source(options.tokenizer, hub, marks=["tokenizer_config.json"]) if options.tokenizer else source
@@ -153,7 +153,7 @@ def tokenizer_source(source: Source, options: EngineOptions) -> Source:
         raise StartupError(f"--tokenizer cannot be opened: {error}") from None
 
 
-def _tokenizer_files(source: Source, config: Config, options: EngineOptions, chat_format: str) -> TokenizerFiles:
+def _tokenizer_files(source: Source, config: Config, options: TextOptions, chat_format: str) -> TokenizerFiles:
     if options.tokenizer:
         source = tokenizer_source(source, options)
         config = Config(read_json(source, "config.json") or config.values)

@@ -80,11 +80,11 @@ class Quantization:
             return f"a quantized checkpoint ({self._stored.name})"
         if self._mode or self._mode_of("head") or self._mode_of("embedding"):
             return "--quantize, --quantize-head or --quantize-embeddings"
-        return "static KV scales; see --kv-cache-scales" if self.cache_steps else None
+        return "static KV scales; see --kv-cache-scales" if self.kv_scales else None
 
     def check(self) -> None:
         options = self.options
-        if options.scales_dir and not isinstance(self.scheme, Paddle) and not self.cache_steps:
+        if options.scales_dir and not isinstance(self.scheme, Paddle) and not self.kv_scales:
             raise StartupError(
                 f"--scales-dir is {options.scales_dir}, but nothing there is used: act_scales.json serves "
                 "--quantize w8a8, and cachekv_scales.json an 8-bit --kv-cache-dtype"
@@ -103,7 +103,7 @@ class Quantization:
         return Placeholder(coding, scattered=storage.scattered) if self._dummy else replace(storage, coding=coding)
 
     @cached_property
-    def cache_steps(self) -> StaticKVScales | None:
+    def kv_scales(self) -> StaticKVScales | None:
         promised = self._paddle_type.endswith("c8")
         return find_kv_scales(self.options, self.checkpoint, self._stored, self._scales, promised)
 

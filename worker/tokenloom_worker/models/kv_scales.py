@@ -1,4 +1,4 @@
-"""Static steps of an 8-bit KV cache, for a rank's heads and in the order that loading gives their elements."""
+"""Static scales of an 8-bit KV cache, for a rank's heads and in the order that loading gives their elements."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from tokenloom_worker.models.parameters import LayerPaths
 from tokenloom_worker.weights.kv_scales import StaticKVScales
 
 
-def read_cache_steps(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
+def read_kv_scales(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
     """By layer, as `LayerCache.static_steps`."""
     return {
         layer.index: _read(layer.mixer, LayerPaths(blueprint.names.layer, layer.index), stored)
@@ -23,11 +23,11 @@ def _read(attention: Attention, paths: LayerPaths, stored: StaticKVScales) -> Te
     heads, kv_heads = (len(attention.heads), len(own)) if stored.per_rank else (spec.heads, spec.kv_heads)
 
     def read(part: str) -> Tensor:
-        steps = stored.read(attention.module(paths), part, [1, kv_heads, heads, kv_heads * spec.head_size])
-        if len(steps) != kv_heads * spec.head_size:  # a list by query head repeats each KV head's
-            steps = steps[:: heads // kv_heads if len(steps) == heads else 1].expand(kv_heads)
-        steps = steps.reshape(kv_heads, -1).expand(kv_heads, spec.head_size)
-        steps = steps if stored.per_rank else steps[own.start : own.stop]
-        return steps[:, order[: spec.head_size]] if part == "k" and order is not None else steps
+        scales = stored.read(attention.module(paths), part, [1, kv_heads, heads, kv_heads * spec.head_size])
+        if len(scales) != kv_heads * spec.head_size:  # a list by query head repeats each KV head's
+            scales = scales[:: heads // kv_heads if len(scales) == heads else 1].expand(kv_heads)
+        scales = scales.reshape(kv_heads, -1).expand(kv_heads, spec.head_size)
+        scales = scales if stored.per_rank else scales[own.start : own.stop]
+        return scales[:, order[: spec.head_size]] if part == "k" and order is not None else scales
 
     return torch.stack([read("k"), read("v")])
