@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import save_tiny, save_windowed
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, error_line, eventually, gone, joined, run_command
@@ -64,6 +64,14 @@ def test_ranks_give_the_answers_of_one_process(tmp_path, family, shape, shards, 
         server.process.terminate()
         assert (server.process.wait(30), "ERROR" in server.log) == (0, False)
         eventually(lambda: all(map(gone, processes)), 10)
+
+
+def test_pipeline_stages_free_the_blocks_of_their_sliding_windows(tmp_path):
+    model, block = save_windowed(tmp_path, "wwfwwf"), 4096  # bytes, of one layer
+    cache = f"--kv-cache-memory={56 * block}"  # for each stage; 512 tokens of its three layers would take 96 blocks
+    with Server("serve", model, PIPELINE, 2, "--max-batch-tokens=64", cache, "--device=cpu") as server:
+        assert server.ready().client.list_models()[0].max_model_len == 512
+        assert_matches_one_process(server, model)
 
 
 def test_each_of_four_ranks_holds_a_quarter_of_the_weights(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.architectures import ARCHITECTURES, prompts_for
-from tests.support.checkpoints import load_oracle, save_tiny
+from tests.support.checkpoints import load_oracle, save_tiny, save_windowed
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tokenloom.errors import StartupError
 from tokenloom_worker.memory.profiler import run_largest_step
@@ -53,6 +53,22 @@ def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked,
     engine = on_gpu(tmp_path, max_batch_tokens=300, max_batch_size=2, kv_cache_memory=1 << 20)
     assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), name != "vaultgemma")
     assert_matches_oracle(engine, oracle, prompts_for(name, [random_tokens(22)]), new_tokens=3)
+
+
+def test_cache_groups_run_in_graphs_and_read_no_block_that_a_window_has_freed(tmp_path, on_gpu, unchecked, monkeypatch):
+    engine = on_gpu(save_windowed(tmp_path, "wf", window=8), max_batch_size=1, max_batch_tokens=80, swap_space=0)
+    stage, cache, spoiled = engine.runner.stage, engine.scheduler.cache, []
+    release = cache.pool.release
+
+    def spoil(blocks):
+        spoiled.append(len(blocks))
+        for part in (part for each in stage.cache_tensors for part in each.by_block):
+            part[list(blocks)] = math.nan
+        release(blocks)
+
+    monkeypatch.setattr(cache.pool, "release", spoil)
+    assert_matches_oracle(engine, load_oracle(tmp_path), [random_tokens(78)], new_tokens=5)
+    assert (stage.limits.groups.windows, list(stage.graphs), spoiled[0]) == ((None, 8), [1], 4)
 
 
 def prompt_scores(engine):

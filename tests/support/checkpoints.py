@@ -38,6 +38,14 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", auto=transformers.AutoMo
     return folder
 
 
+def save_windowed(folder, kinds, window=24, context=512):
+    """`kinds` has a letter for each layer: w if it has the window, and f if not."""
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+    layer_types = [{"w": "sliding_attention", "f": "full_attention"}[kind] for kind in kinds]
+    windows = {"use_sliding_window": True, "sliding_window": window, "layer_types": layer_types}
+    return save_tiny(folder, "qwen2", **shape, **windows, num_hidden_layers=len(kinds), max_position_embeddings=context)
+
+
 def edit_json(path, drop=(), **changes):
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))

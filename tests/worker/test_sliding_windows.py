@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.checkpoints import load_oracle, save_tiny
+from tests.support.checkpoints import load_oracle, save_windowed
 from tests.support.drafting import eager
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
@@ -23,7 +23,6 @@ from tokenloom_worker.memory.report import report
 from tokenloom_worker.scheduling.plan import Limits, SliceResult
 from tokenloom_worker.scheduling.scheduler import Scheduler
 
-SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
 LAYER_BLOCK = 2 * 2 * 16 * 16 * 4  # bytes: keys and values, heads, tokens, head size, float32
 FEW = dict.fromkeys(range(40, 43), 30.0)  # an answer of so few tokens repeats itself
 REQUESTS = [
@@ -32,12 +31,6 @@ REQUESTS = [
     request(random_tokens(7, 3), 170, seed=6, logprobs=0),
     request(random_tokens(230, 1)[:190], 20, seed=7, logprobs=0),
 ]
-
-
-def save_windowed(folder, kinds, window=24, context=512):
-    layer_types = [{"w": "sliding_attention", "f": "full_attention"}[kind] for kind in kinds]
-    windows = {"use_sliding_window": True, "sliding_window": window, "layer_types": layer_types}
-    return save_tiny(folder, "qwen2", **SHAPE, **windows, num_hidden_layers=len(kinds), max_position_embeddings=context)
 
 
 def keeping_everything(model, **options):

@@ -3,7 +3,7 @@
 import time
 from collections import abc
 from concurrent import futures
-from typing import cast
+from typing import Any, cast
 
 from tokenloom_worker.grammars.compiler import Compiler
 from tokenloom_worker.grammars.guide import GrammarGuide
@@ -35,8 +35,9 @@ class BackgroundMasks:
         return held
 
     def wait(self, seconds: float) -> None:
-        if jobs := [job for job in (self._job, *self._compiler.jobs) if job and not job.done()]:
-            futures.wait(jobs, seconds, futures.FIRST_COMPLETED)  # type: ignore[arg-type]
+        jobs: list[futures.Future[Any]] = [*self._compiler.jobs, *([self._job] if self._job else [])]
+        if jobs := [job for job in jobs if not job.done()]:
+            futures.wait(jobs, seconds, futures.FIRST_COMPLETED)
         else:  # a request rests, or its mask is still on the thread of the step that gave up on it
             time.sleep(seconds / 10)
 
