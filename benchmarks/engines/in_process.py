@@ -5,8 +5,8 @@ import time
 
 from benchmarks.harness.interface import Answer, Traffic
 from tokenloom.config.engine import EngineOptions
-from tokenloom.tokens import Sampling, TokenRequest
-from tokenloom_worker.startup import start_engine
+from tokenloom.protocol.tokens import Sampling, TokenRequest
+from tokenloom_worker.startup.engine import start_engine
 
 
 class InProcess:

@@ -7,10 +7,10 @@ import time
 from collections import Counter, deque
 
 from benchmarks.fleet.stand_in import VOCAB_SIZE, stand_in_card
-from tokenloom import wire
 from tokenloom.load import random_prompts
-from tokenloom.prefixes import prefix_marks
-from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom.protocol import wire
+from tokenloom.protocol.prefixes import prefix_marks
+from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_router.fleet.pool import Member, Needs, Pool
 
 _TARGET = 100e-6
@@ -33,7 +33,7 @@ def _times(workers: int, fullness: float, requests: int) -> tuple[list[float], l
         chosen = pool.choose(Needs(context=_SHARED + _OWN + 32, marks=marks))
         assert chosen
         placed.append(member := chosen[0])
-        pool.note_marks(member, marks, ())
+        pool.note_prefix_hashes(member, marks, ())
         member.own[0] += 1
         pool.refresh(member)
         choosing.append(time.perf_counter() - hashed)

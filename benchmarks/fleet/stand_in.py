@@ -20,8 +20,8 @@ from huggingface_hub import hf_hub_download
 from benchmarks.harness.processes import Process
 from tokenloom.cli.serve import free_ports
 from tokenloom.config.model import DEFAULT_MODEL
+from tokenloom.protocol.transport import server_options
 from tokenloom.serving.health import Health
-from tokenloom.transport import server_options
 from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH
 from tokenloom.worker.v1 import worker_pb2 as pb
 

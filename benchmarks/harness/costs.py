@@ -11,7 +11,7 @@ from benchmarks.harness.interface import Traffic
 from benchmarks.harness.workloads import DECODE_RATE, PROMPT_RATE, RATE, Figures
 from tokenloom_worker.models.layer import plan_layers
 from tokenloom_worker.models.layers.experts import ExpertsSpec
-from tokenloom_worker.models.share import share_of
+from tokenloom_worker.models.shard import shard_of
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.timing import Ceilings
@@ -92,7 +92,7 @@ class Costs:
     @cached_property
     def _body(self) -> int:
         """The weights in the layers that one token is multiplied by."""
-        layers = plan_layers(self.spec, share_of(self.spec, Split()))
+        layers = plan_layers(self.spec, shard_of(self.spec, Split()))
         return sum(block.weights_per_token() for layer in layers for block in layer.blocks)
 
     @property

@@ -27,7 +27,7 @@ from tokenizers import Tokenizer
 from benchmarks.harness.processes import Node, peak_memory
 from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.kserve.v2 import kserve_pb2 as kserve
-from tokenloom.transport import CHANNEL_OPTIONS, server_options
+from tokenloom.protocol.transport import CHANNEL_OPTIONS, server_options
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.worker.v1 import worker_pb2
 

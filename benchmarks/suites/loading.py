@@ -20,9 +20,9 @@ def _status(name: str) -> int:
 
 def _start(options: EngineOptions, tiny: str) -> str:
     """In a new process. The base is its peak once a model of no size has started."""
-    from tokenloom_worker.discovery import find_model
+    from tokenloom_worker.loading.model import find_model
     from tokenloom_worker.parallel.split import Split
-    from tokenloom_worker.startup import start_engine
+    from tokenloom_worker.startup.engine import start_engine
     from tokenloom_worker.weights.files import find_weight_files
 
     start_engine(replace(options, model=tiny, load_format="dummy"))

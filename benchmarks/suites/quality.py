@@ -25,7 +25,7 @@ from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.quantize import quantize
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window
-from tokenloom_worker.discovery import find_model
+from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.ops.cpu.limits import usable_threads
 from tokenloom_worker.parallel.split import Split
 
@@ -62,7 +62,7 @@ def _addresses(years: Sequence[str], cache: Path) -> list[str]:
 def _ours(options: EngineOptions, windows: Sequence[Window]) -> tuple[int, Iterator[Tensor]]:
     model = find_model(options, Split())
     opened = Opened.of(options, model)
-    walk, fetched = Walk(opened, windows), opened.load(model.share.layers)
+    walk, fetched = Walk(opened, windows), opened.load(model.shard.layers)
     walk.advance(fetched)
     return fetched.network.nbytes, walk.logits(fetched.network)
 

@@ -4,7 +4,7 @@ import argparse
 import math
 import random
 
-from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_worker.scheduling.plan import Limits, SliceResult
 from tokenloom_worker.scheduling.scheduler import Scheduler
 

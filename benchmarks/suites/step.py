@@ -15,11 +15,11 @@ from typing import NamedTuple
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import add_flags, integer, option, read_flags
 from tokenloom.errors import StartupError, TokenloomError
-from tokenloom.tokens import Sampling
+from tokenloom.protocol.tokens import Sampling
 from tokenloom_worker.ops.cpu.ops import CpuOps
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
-from tokenloom_worker.startup import start_engine
+from tokenloom_worker.startup.engine import start_engine
 
 _ROW = "{:<28} {:>6} {:>10} {:>6} {:>7} {:>8}"
 

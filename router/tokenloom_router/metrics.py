@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from tokenloom.request import Usage
+from tokenloom.protocol.request import Usage
 from tokenloom.serving.gateway import lora_info
 from tokenloom.serving.latency import latency_histograms
 from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse

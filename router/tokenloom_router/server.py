@@ -8,17 +8,17 @@ import math
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.kserve.v2 import kserve_pb2
+from tokenloom.protocol.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.serving.endpoints import Endpoints
 from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, start_heartbeat, tell_supervisor
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.ports import is_loopback, stop_listening
 from tokenloom.serving.tracing import start_tracer
-from tokenloom.transport import MAX_REQUEST_BYTES, server_options
 from tokenloom.v1 import inference_pb2
 from tokenloom_router.fleet.fleet import Fleet
-from tokenloom_router.frontends.grpc import InferenceService
-from tokenloom_router.frontends.grpc_calls import add_service
+from tokenloom_router.frontends.grpc.calls import add_service
+from tokenloom_router.frontends.grpc.service import InferenceService
 from tokenloom_router.frontends.http.app import App
 from tokenloom_router.frontends.http.listener import Listener
 from tokenloom_router.frontends.http.origins import Origins
@@ -26,7 +26,7 @@ from tokenloom_router.frontends.kserve.service import KServeService
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 

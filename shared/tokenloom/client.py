@@ -11,8 +11,8 @@ from typing import Any, NotRequired, Self, TypedDict, Unpack
 import grpc
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError, refusal
+from tokenloom.protocol.transport import CHANNEL_OPTIONS, CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, GrpcOptions
 from tokenloom.tls import ClientTls
-from tokenloom.transport import CHANNEL_OPTIONS, CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, GrpcOptions
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenloom.errors import StartupError, quote
-from tokenloom.request import Message
+from tokenloom.protocol.request import Message
 from tokenloom.text_files import decode_text
 
 Content = str | tuple[Message, ...]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.images import MAX_ASPECT_RATIO
+from tokenloom.protocol.images import MAX_ASPECT_RATIO
 
 PEAK_BYTES_PER_PIXEL = 16  # of a WebP: its decoder's two canvases, the frame that it hands over, and the image
 _MAX_READS = 1 << 17  # Pillow walks a file's chunks in Python, with about three reads for each

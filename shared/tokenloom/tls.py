@@ -9,7 +9,7 @@ from typing import NoReturn
 import grpc
 
 from tokenloom.errors import StartupError
-from tokenloom.transport import GrpcOptions
+from tokenloom.protocol.transport import GrpcOptions
 
 File = str | os.PathLike[str]
 

@@ -27,7 +27,7 @@ from tests.support.vision import picture
 from tokenloom.cli.main import parse
 from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.config.presets import PRESETS
-from tokenloom_worker.startup import start_engine
+from tokenloom_worker.startup.engine import start_engine
 
 NOT_RUN = {
     "it installs or builds, as test_install.py does": r"pip |scripts/(serve|setup|fleet-tools)",

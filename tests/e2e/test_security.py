@@ -20,7 +20,7 @@ from tokenloom.v1.inference_pb2 import ListModelsRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 from tokenloom.worker.v1 import worker_pb2
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
-from tokenloom_worker.access import require_credentials
+from tokenloom_worker.server.access import require_credentials
 
 ANY_PORTS = ("--port=0", "--http-port=0")
 

@@ -14,7 +14,7 @@ from tests.support.servers import Server, joined
 from tests.support.tokenizers import EOS
 from tokenloom.errors import InvalidArgumentError, SchemaViolationError
 from tokenloom.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from tokenloom_router.grammars import Grammars
+from tokenloom_router.pipeline.constraints import Grammars
 from tokenloom_router.text.grammars.constraint import Constraint
 
 LINKED = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "boolean"}]}, "minItems": 1, "maxItems": 1}

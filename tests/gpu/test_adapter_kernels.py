@@ -1,4 +1,4 @@
-"""The Triton kernels of adapters, against a formula in float64 and against their twins."""
+"""The Triton kernels of adapters, against a formula in float64 and against their reference ops."""
 
 import math
 from dataclasses import replace
@@ -26,10 +26,10 @@ def check_adapt(kit, effects, widths, x, slots, first=None, margin=5):
     room = kit.rows(len(slots) + 1, sum(widths) + margin).contiguous()
     before, y = room.clone(), room[:-1, : sum(widths)]
     expected = by_formula(y, x, slots, effects, widths, first).to(kit.place)
-    twin = kit.twins.adapt(y.to(torch.float32, copy=True), x, slots, site)
+    expected = kit.reference.adapt(y.to(torch.float32, copy=True), x, slots, site)
     assert kit.ops().adapt(y, x, slots, site) is y
     kit.close(y, expected, ulps=4)
-    kit.close(y, twin, ulps=4)
+    kit.close(y, expected, ulps=4)
     kept = torch.ones_like(room, dtype=torch.bool)
     kept[:-1, : sum(widths)] = expected == before[:-1, : sum(widths)]
     assert torch.equal(room[kept], before[kept])
@@ -81,7 +81,7 @@ def test_an_adapter_may_lie_past_what_32_bits_count(kit):
     effects = [effect(widths, 16, kit.dtype, (4, WHOLE), scale=True, shift=True)]
     near = lone_site(effects, widths, kit.dtype, kit.place)
     try:  # on the host, pages that nobody touches take no memory
-        far = replace(near, pool=kit.twins.allocate_words(lines * LINE + len(near.pool)))
+        far = replace(near, pool=kit.reference.allocate_words(lines * LINE + len(near.pool)))
     except RuntimeError:
         pytest.skip("needs 8 GiB of addresses")
     far.pool[lines * LINE :], far.entries[:, BASE] = near.pool, lines
@@ -92,21 +92,21 @@ def test_an_adapter_may_lie_past_what_32_bits_count(kit):
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", get_args(Activation))
-def test_activate_matches_its_twin(kit, activation, gated):
+def test_activate_matches_its_reference(kit, activation, gated):
     y = kit.rows(2, 1030 * (1 + gated))
-    kit.close(kit.ops().activate(y, activation, gated), kit.twins.activate(y.float(), activation, gated))
+    kit.close(kit.ops().activate(y, activation, gated), kit.reference.activate(y.float(), activation, gated))
 
 
 def test_the_start_up_check_passes_the_kernels_and_fails_wrong_ones(place, monkeypatch):
-    tuned, twins = Kit(place, HALF).ops(), ReferenceOps(place, HALF)
+    tuned, reference = Kit(place, HALF).ops(), ReferenceOps(place, HALF)
     given = check.Inputs(Probe(HALF, 1, 1, 16, 0, 512, max_lora_rank=8), place, HALF)
     monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in ("adapt", "activate")})
-    assert check.failing_ops(tuned, twins, given, TOLERANCES[HALF]) == []
-    tuned.adapt = lambda y, x, slots, site: twins.adapt(y, x, slots.clamp(min=0), site)
-    tuned.activate = lambda y, activation, gated: twins.activate(y, "silu", gated)
-    assert check.failing_ops(tuned, twins, given, TOLERANCES[HALF]) == ["adapt", "activate"]
+    assert check.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == []
+    tuned.adapt = lambda y, x, slots, site: reference.adapt(y, x, slots.clamp(min=0), site)
+    tuned.activate = lambda y, activation, gated: reference.activate(y, "silu", gated)
+    assert check.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == ["adapt", "activate"]
     without = replace(given, probe=replace(given.probe, max_lora_rank=0))
-    assert check.failing_ops(tuned, twins, without, TOLERANCES[HALF]) == []
+    assert check.failing_ops(tuned, reference, without, TOLERANCES[HALF]) == []
 
 
 def test_an_adapter_kernel_that_depends_on_the_batch_is_noticed(place, monkeypatch):

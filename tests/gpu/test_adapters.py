@@ -70,7 +70,7 @@ def test_with_batch_invariance_other_adapters_change_no_bit(serving, place, fail
     assert ask(engine, ["lora", None, "dora"], 2)[2:] == ask(engine, ["dora"], 2)
 
 
-def test_if_the_kernel_fails_its_check_the_twin_answers_without_graphs(serving, place, failing, monkeypatch):
+def test_if_the_kernel_fails_its_check_the_reference_answers_without_graphs(serving, place, failing, monkeypatch):
     failing += ["adapt"]
     monkeypatch.delattr("tokenloom_worker.ops.cuda.kernels.adapters.adapt")
     engine = serving(device="cuda", max_batch_size=2)

@@ -80,17 +80,22 @@ def prompt_scores(engine):
     ("quantize", "cache"),
     [("int4", "int8"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("nf4", "fp8"), ("w8a8", "auto")])],
 )
-def test_a_quantized_model_answers_as_on_the_reference_ops(tiny, on_gpu, unchecked, monkeypatch, quantize, cache):
+def test_a_quantized_model_answers_as_on_the_references(tiny, on_gpu, unchecked, monkeypatch, quantize, cache):
     options = {"quantize": quantize, "kv_cache_dtype": cache, "max_batch_size": 1}
     engine = on_gpu(tiny, **options)
     assert (engine.fallbacks, bool(engine.runner.stage.graphs)) == ((), True)
     monkeypatch.setenv("TOKENLOOM_CUDA_KERNELS", "reference")
-    (tokens, scores), (twins_tokens, twins_scores) = prompt_scores(engine), prompt_scores(on_gpu(tiny, **options))
-    assert tokens == twins_tokens
-    assert (scores - twins_scores).abs().median() < 5e-3  # after a value has rounded the other way, some differ more
+    (tokens, scores), (reference_tokens, reference_scores) = (
+        prompt_scores(engine),
+        prompt_scores(on_gpu(tiny, **options)),
+    )
+    assert tokens == reference_tokens
+    assert (
+        scores - reference_scores
+    ).abs().median() < 5e-3  # after a value has rounded the other way, some differ more
 
 
-def test_if_one_coded_op_fails_both_twins_answer_without_graphs(tiny, on_gpu, monkeypatch):
+def test_if_one_coded_op_fails_both_references_answer_without_graphs(tiny, on_gpu, monkeypatch):
     monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: ["coded_embed"])
     engine = on_gpu(tiny, quantize="int4")
     assert (engine.fallbacks, engine.runner.stage.graphs) == (("coded_embed",), {})
@@ -164,7 +169,7 @@ def test_invariance_that_the_device_does_not_give_is_not_claimed(tiny, on_gpu, u
     assert "can depend on the load" in caplog.text
 
 
-def test_wrong_kernels_are_caught_at_start_up_and_their_twins_answer(tiny, on_gpu, monkeypatch, caplog):
+def test_wrong_kernels_are_caught_at_start_up_and_their_references_answer(tiny, on_gpu, monkeypatch, caplog):
     def spoil(method, change):
         sound = getattr(CudaOps, method)
         monkeypatch.setattr(CudaOps, method, lambda *arguments: change(sound(*arguments)), raising=False)
@@ -216,7 +221,7 @@ def test_a_fatal_error_ends_the_engine_and_fails_no_request(tiny, on_gpu, unchec
         engine.step()
 
 
-def test_without_triton_the_reference_ops_serve_and_say_so(tiny, on_gpu, monkeypatch, caplog):
+def test_without_triton_the_references_serve_and_say_so(tiny, on_gpu, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "triton", None)
         engine = on_gpu(tiny)

@@ -22,7 +22,7 @@ def placed_routes(kit, *sizes):
 def test_routing_matches_the_reference_in_ties_and_in_logits_that_are_not_finite(kit, count, top_k, renormalize):
     logits, rule = kit.rows(5, count).mul_(3).round_(), RoutingRule(top_k, renormalize, 2.5)
     logits[3], logits[4, count // 2] = -math.inf, math.nan
-    got, expected = kit.ops().route(logits, rule), kit.twins.route(logits, rule)
+    got, expected = kit.ops().route(logits, rule), kit.reference.route(logits, rule)
     assert got.experts.tolist() == expected.experts.tolist()
     torch.testing.assert_close(got.weights, expected.weights, equal_nan=True)
 

@@ -39,7 +39,7 @@ def test_attention_with_capped_scores_and_with_open_prompts(kit, invariant):
 def test_norm_of_each_head_copies_the_heads_past_its_weight(kit, heads, size, center):
     x, width = kit.rows(3, (heads + 2) * size).add_(1), heads * size
     norm = Norm(kit.floats(width), kit.floats(width) if center else None, 1e-5, center, size)
-    kit.close(result := kit.ops().norm(x, norm), kit.twins.norm(x.float(), norm))
+    kit.close(result := kit.ops().norm(x, norm), kit.reference.norm(x.float(), norm))
     assert torch.equal(result[:, width:], x[:, width:])
 
 
@@ -88,8 +88,8 @@ def test_norm_alone_and_fused_with_the_residual(kit, width, center):
     norm = Norm(kit.floats(width), kit.floats(width) if center else None, 1e-5, center)
     total, normed = kit.ops().add_norm(x, update, norm)
     assert torch.equal(total, x + update)
-    kit.close(normed, kit.twins.norm(total.float(), norm))
-    kit.close(kit.ops().norm(x, norm), kit.twins.norm(x.float(), norm))
+    kit.close(normed, kit.reference.norm(total.float(), norm))
+    kit.close(kit.ops().norm(x, norm), kit.reference.norm(x.float(), norm))
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_norm_alone_and_fused_with_the_residual(kit, width, center):
 def test_rotary_turns_queries_and_keys_and_writes_only_its_slots(kit, heads, kv_heads, size, turning):
     ops, qkv = kit.ops(), kit.rows(4, (heads + 2 * kv_heads) * size)
     rest = (kit.ints([8, 0, 3, 3]), kit.ints([17, 47, 0, 16]), kit.floats(9, turning) if turning else None)
-    ours, theirs = caches = [each.allocate_cache((3, kv_heads, 16, size), kit.dtype) for each in (ops, kit.twins)]
+    ours, theirs = caches = [each.allocate_cache((3, kv_heads, 16, size), kit.dtype) for each in (ops, kit.reference)]
     for cache in caches:
         cache.keys.fill_(7)
         cache.values.fill_(7)
-    kit.close(ops.rotary(qkv, *rest, ours), kit.twins.rotary(qkv.float(), *rest, theirs))
+    kit.close(ops.rotary(qkv, *rest, ours), kit.reference.rotary(qkv.float(), *rest, theirs))
     kit.close(ours.keys, theirs.keys)
     assert torch.equal(ours.values, theirs.values)
 
@@ -112,7 +112,7 @@ def test_rotary_turns_queries_and_keys_and_writes_only_its_slots(kit, heads, kv_
 def test_activations_are_accurate_over_their_whole_range(kit, activation):
     x = torch.cat([torch.linspace(-12, 12, 1501), torch.tensor([-1e4, -90, 0, 90, 1e4])]).to(kit.dtype)[:, None]
     ops, one = kit.ops(), torch.ones(1, 1, dtype=kit.dtype, device=kit.place)
-    expected = kit.twins.linear(one.float(), kit.twins.pack(x.float()), activation)
+    expected = kit.reference.linear(one.float(), kit.reference.pack(x.float()), activation)
     kit.close(ops.linear(one, ops.pack(x), activation), expected)
 
 
@@ -126,7 +126,9 @@ def test_linear_with_bias_gate_and_residual(kit, width, depth, invariant):
         bias = torch.randn(len(weight)).to(kit.dtype).float()
         matrix = ops.pack(weight, bias, gated)
         whole = ops.linear(x, matrix, activation, added)
-        kit.close(whole, kit.twins.linear(x.float(), kit.twins.pack(weight, bias, gated), activation, added), ulps=4)
+        kit.close(
+            whole, kit.reference.linear(x.float(), kit.reference.pack(weight, bias, gated), activation, added), ulps=4
+        )
         assert ops.linear(x[:0], matrix, activation).shape == (0, width)
         if invariant:
             assert torch.equal(
@@ -158,16 +160,18 @@ def test_sampling_draws_the_reference_tokens(kit, vocabulary):
     before = logits.clone()
     edits = [(token, token % 5 - 2, token % 3 == 0) for token in range(0, min(vocabulary, 600), 2)]
     for batch in (settings(*rows), settings(*rows, edits=edits)):
-        assert kit.ops().sample(logits, batch).tolist() == kit.twins.sample(logits, batch).tolist()
+        assert kit.ops().sample(logits, batch).tolist() == kit.reference.sample(logits, batch).tolist()
     assert torch.equal(logits, before)  # logprobs are read from these next
 
 
 def test_a_mask_decides_which_tokens_can_be_drawn(kit):
     logits, allowed = kit.rows(4, 1000), np.random.default_rng(0).random((4, 1024)) < 0.1
     batch = settings((0, 0, 1, 0, 1, 0), *[(1, 0, 1, 0, 1, uniform) for uniform in (0.1, 0.5, 0.9)])
-    expected = kit.twins.sample(logits.masked_fill(torch.from_numpy(~allowed[:, :1000]).to(logits.device), -1e4), batch)
+    expected = kit.reference.sample(
+        logits.masked_fill(torch.from_numpy(~allowed[:, :1000]).to(logits.device), -1e4), batch
+    )
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
-    for ops in (kit.ops(), kit.twins):
+    for ops in (kit.ops(), kit.reference):
         assert ops.sample(logits, SamplingBatch(**vars(batch) | {"masks": masks})).tolist() == expected.tolist()
 
 
@@ -188,9 +192,9 @@ def test_sampling_at_the_edges(kit):
 
 
 @pytest.mark.parametrize(("vocabulary", "count"), [(1, 1), (21, 20), (21, 0), (20_011, 5)])
-def test_scores_match_their_twin_and_break_ties_by_token_id(kit, vocabulary, count):
+def test_scores_match_their_reference_and_break_ties_by_token_id(kit, vocabulary, count):
     logits, tokens = kit.rows(3, vocabulary).mul_(4).round_(), kit.ints([0, vocabulary - 1, vocabulary // 2])
-    got, expected = kit.ops().score(logits, tokens, count), kit.twins.score(logits, tokens, count)
+    got, expected = kit.ops().score(logits, tokens, count), kit.reference.score(logits, tokens, count)
     torch.testing.assert_close(got[::2], expected[::2], rtol=1e-5, atol=1e-5)
     assert torch.equal(got.top_ids, logits.argsort(descending=True, stable=True)[:, :count].int())
     assert kit.ops().score(logits.fill_(math.nan), tokens, count).logprobs.isnan().all()

@@ -43,7 +43,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: capturable(launch))
     monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
     monkeypatch.setattr("tokenloom_worker.runner.stage.Stage.replays_rightly", lambda _: True)
-    monkeypatch.setattr("tokenloom_worker.fetching.Weights._cache", lambda *_, **__: None)
+    monkeypatch.setattr("tokenloom_worker.loading.weights.Weights._cache", lambda *_, **__: None)
     monkeypatch.setattr(CudaQueue, "download", download)
     return downloads
 

@@ -17,13 +17,15 @@ every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 @every_kind
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "block_size"), [(9, 3, 64, 16), (2, 2, 20, 64)])
-def test_rotary_writes_the_twins_codes_and_steps_and_only_to_its_slots(kit, kind, heads, kv_heads, size, block_size):
+def test_rotary_writes_the_references_codes_and_steps_and_only_to_its_slots(
+    kit, kind, heads, kv_heads, size, block_size
+):
     kit.narrow_cache, kit.block_size = kind, block_size
     ops, qkv = kit.ops(), kit.rows(4, (heads + 2 * kv_heads) * size)
     qkv[2] = 0
     rest = (kit.ints([8, 0, 3, 3]), kit.ints([17, 3 * block_size - 1, 0, 16]), kit.floats(9, 10).bfloat16().float())
-    ours, theirs = (kit.cache(each, 3, kv_heads, size) for each in (ops, kit.twins))
-    kit.close(ops.rotary(qkv, *rest, ours), kit.twins.rotary(qkv, *rest, theirs))
+    ours, theirs = (kit.cache(each, 3, kv_heads, size) for each in (ops, kit.reference))
+    kit.close(ops.rotary(qkv, *rest, ours), kit.reference.rotary(qkv, *rest, theirs))
     for got, expected in zip(ours.by_block, theirs.by_block, strict=True):
         assert ((got.float() - expected.float()).abs() > 1e-6).float().mean() < 1e-3  # ties aside
         assert torch.equal(got.float().isnan(), expected.float().isnan())

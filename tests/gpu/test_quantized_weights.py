@@ -30,14 +30,14 @@ def check_product(kit, coding, rows, width, depth, gated=False, activation="none
     bias = given.rows(len(codes.codes)).float().cpu() if extras else None
     x, residual = kit.rows(rows, depth).copy_(given.rows_for(codes, rows)), kit.rows(rows, width) if extras else None
     matrix = ops.pack_codes(codes, bias, gated)
-    expected = kit.twins.coded_linear(x.float(), kit.twins.pack_codes(codes, bias, gated), activation, residual)
+    expected = kit.reference.coded_linear(x.float(), kit.reference.pack_codes(codes, bias, gated), activation, residual)
     unit = 2 ** int(expected.abs().max().log2())
     kit.close(ops.coded_linear(x, matrix, activation, residual) / unit, expected / unit, ulps=3)
     return matrix
 
 
 @every_coding
-def test_a_product_matches_its_twin_whole_and_split_among_programs(kit, coding):
+def test_a_product_matches_its_reference_whole_and_split_among_programs(kit, coding):
     kit.chip = replace(kit.chip, multiprocessors=8)
     check_product(kit, coding, 3, 7, 778, gated=True, activation="silu", extras=True)
     check_product(kit, coding, 67 if kit.dtype.itemsize == 2 else 17, 37, 141, True, "gelu", extras=True)
@@ -126,7 +126,7 @@ def test_with_batch_invariance_a_row_gets_the_same_bits_alone(place, name):
 
 def test_remapping_gathers_shifts_and_scales(kit):
     x, how = kit.rows(3, 70), Remap(torch.randint(70, (601,)).int().to(kit.place), kit.floats(601), kit.floats(601))
-    kit.close(kit.ops().remap(x, how), kit.twins.remap(x.float(), how))
+    kit.close(kit.ops().remap(x, how), kit.reference.remap(x.float(), how))
 
 
 class Allocations(TorchDispatchMode):

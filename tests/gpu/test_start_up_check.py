@@ -34,13 +34,13 @@ def failing(monkeypatch, narrow, trial, dtype, **probed):
                 with monkeypatch.context() as patch:
                     for module in (codes, ops):
                         patch.setattr(module, "narrow", narrow)
-                    return getattr(twins, name)(*arguments, **options)
+                    return getattr(reference, name)(*arguments, **options)
 
             return method
 
     monkeypatch.setattr(check, "TRIALS", {trial: check.TRIALS[trial]})
-    twins, given = ops.ReferenceOps(CPU, dtype), check.Inputs(Probe(dtype, 8, 4, 64, 64, 512, **probed), CPU, dtype)
-    return check.failing_ops(Other(CPU, dtype), twins, given, TOLERANCES[dtype])
+    reference, given = ops.ReferenceOps(CPU, dtype), check.Inputs(Probe(dtype, 8, 4, 64, 64, 512, **probed), CPU, dtype)
+    return check.failing_ops(Other(CPU, dtype), reference, given, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("name", ROUNDED)

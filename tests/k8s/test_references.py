@@ -10,7 +10,7 @@ from tests.support.manifests import images
 from tokenloom.cli.main import commands
 from tokenloom.config.flags import add_flags, options_of, read_flags
 from tokenloom.sizes import parse_size
-from tokenloom_router import grammars
+from tokenloom_router.pipeline import constraints as grammars
 
 _GROUP = {"LWS_GROUP_SIZE": "2", "LWS_WORKER_INDEX": "0", "LWS_LEADER_ADDRESS": "leader"}
 ROUTER, WORKER = "tokenloom-router", "tokenloom-worker"

@@ -3,9 +3,9 @@ import pytest
 from tests.support.checkpoints import edit_json, save_tiny
 from tests.support.engines import engine_for
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import Message, Request
+from tokenloom.protocol.request import Message, Request
+from tokenloom_router.pipeline.validate import resolve_sampling
 from tokenloom_router.text.model_text import ModelText
-from tokenloom_router.validate import resolve_sampling
 
 
 @pytest.fixture

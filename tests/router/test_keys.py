@@ -6,8 +6,8 @@ import pytest
 from tokenloom.errors import ResourceExhaustedError, StartupError, UnauthenticatedError
 from tokenloom.serving import watched
 from tokenloom_router.fleet.admission import Admission
-from tokenloom_router.key_limits import KeyLimits
 from tokenloom_router.keys import ApiKeys, Tenant
+from tokenloom_router.pipeline.key_limits import KeyLimits
 
 
 def keys_of(folder, content):

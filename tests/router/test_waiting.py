@@ -11,9 +11,9 @@ import pytest
 from tests.support.stand_in_worker import CARD
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from tokenloom.request import Caller, Request
+from tokenloom.protocol.request import Caller, Request
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom.serving.tracing import Tracer
-from tokenloom.tokens import FinishReason
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.line import Line, Ticket
@@ -22,7 +22,7 @@ from tokenloom_router.fleet.quarantine import Loss
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.keys import ANYONE, ApiKeys
 from tokenloom_router.metrics import RouterMetrics
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.pipeline import Pipeline
 from tokenloom_router.text.model_text import ModelText
 
 

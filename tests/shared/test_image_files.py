@@ -12,7 +12,7 @@ from transformers.models.idefics3 import image_processing_pil_idefics3 as theirs
 from tests.support.vision import picture, their_pixels
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.image_files import decode_image, measure_image
-from tokenloom.images import ImageRule
+from tokenloom.protocol.images import ImageRule
 
 LIMIT = 10_000
 KINDS = [

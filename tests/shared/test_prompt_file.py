@@ -6,7 +6,7 @@ import pytest
 
 from tokenloom.cli.prompt_file import read_prompts
 from tokenloom.errors import StartupError
-from tokenloom.request import Message
+from tokenloom.protocol.request import Message
 
 
 def read(path, content, encoding=None):

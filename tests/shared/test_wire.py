@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tokenloom import wire
-from tokenloom.images import PlacedImage
-from tokenloom.tokens import AdapterVersion, FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
+from tokenloom.protocol import wire
+from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.tokens import AdapterVersion, FinishReason, Sampling, TokenEvent, TokenRequest, TokenScore
 
 
 def across(message):

@@ -22,14 +22,14 @@ from triton.backends.compiler import GPUTarget
 from tests.support.kernel_kit import CODINGS, E4M3
 from tests.support.simulated_gpu import simulate_gpu
 from tokenloom.config.engine import EngineOptions
-from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_worker.ops.check import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, Probe, RoutingRule, Sizes
 from tokenloom_worker.ops.lone_site import Effect
-from tokenloom_worker.startup import start_engine
+from tokenloom_worker.startup.engine import start_engine
 
 META = torch.device("meta")
 HEAD_SHAPES = [(9, 3, 64), (32, 32, 80), (48, 1, 128), (32, 32, 96), (16, 8, 256)]
@@ -106,7 +106,7 @@ def main():
     compiler, chip = Compiler(patch, int(sys.argv[1])), Chip(int(sys.argv[1]), 132)
     simulate_gpu(patch, META, chip.capability)
 
-    def run_trials(tuned, twins, inputs, tolerance):
+    def run_trials(tuned, reference, inputs, tolerance):
         for trial in TRIALS.values():
             trial(tuned, inputs)
         compiler.phase = "unchecked"

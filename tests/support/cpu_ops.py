@@ -5,7 +5,7 @@ import torch
 from tokenloom_worker.ops.codes import FINE, RUNS, Coding, Rounding
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
-TWINS = ReferenceOps(torch.device("cpu"), torch.float32)
+REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
 SPANS = Rounding(steps="span")
 CODINGS = {
     "nf4": Coding(4, "nf4", 64, torch.float16),

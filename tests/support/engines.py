@@ -8,8 +8,8 @@ import torch
 
 from tests.support.checkpoints import VOCAB_SIZE, oracle_logprobs
 from tokenloom.config.engine import EngineOptions
-from tokenloom.tokens import Sampling, TokenRequest
-from tokenloom_worker.startup import start_engine
+from tokenloom.protocol.tokens import Sampling, TokenRequest
+from tokenloom_worker.startup.engine import start_engine
 
 _keys = itertools.count()
 _MODEST = {"device": "cpu", "kv_cache_memory": 64 << 20, "swap_space": 0}

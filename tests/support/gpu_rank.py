@@ -11,9 +11,9 @@ from tests.support.checkpoints import load_oracle
 from tests.support.engines import assert_matches_oracle, random_tokens
 from tests.support.simulated_gpu import mend_interpreter, simulate_gpu
 from tokenloom.config.engine import EngineOptions
-from tokenloom_worker.follower import run_rank
 from tokenloom_worker.parallel.split import find_split
-from tokenloom_worker.startup import start_engine
+from tokenloom_worker.startup.engine import start_engine
+from tokenloom_worker.startup.follower import run_rank
 
 model, shards, stages = sys.argv[1:]
 if not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""The CUDA ops beside their twins in float32, and inputs that show a stray read."""
+"""The CUDA ops beside their reference ops in float32, and inputs that show a stray read."""
 
 import itertools
 import math
@@ -35,7 +35,7 @@ CODINGS = {
 
 class Kit:
     def __init__(self, place, dtype):
-        self.place, self.dtype, self.twins = place, dtype, ReferenceOps(place, torch.float32)
+        self.place, self.dtype, self.reference = place, dtype, ReferenceOps(place, torch.float32)
         properties = torch.cuda.get_device_properties(place)
         # So few multiprocessors make each program take several items.
         self.chip = Chip(10 * properties.major + properties.minor, multiprocessors=1)
@@ -83,7 +83,7 @@ class Kit:
         for (_, keys), start in zip(lengths, starts, strict=False):
             index = torch.arange(keys, device=self.place)
             slots = blocks[start + index // self.block_size] * self.block_size + index % self.block_size
-            self.twins.rotary(self.floats(keys, 3 * kv_heads * size) * self.magnitude, None, slots, None, cache)
+            self.reference.rotary(self.floats(keys, 3 * kv_heads * size) * self.magnitude, None, slots, None, cache)
         queries, keys = zip(*lengths, strict=True)
         return cache, Sequences(self.ints(queries), self.ints(keys), self.ints(starts[:-1]), blocks)
 
@@ -99,7 +99,7 @@ def check_attention(
     cache, sequences = kit.paged(ops, kv_heads, size, lengths)
     queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
     rule = AttentionRule(size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap)
-    sequences = sequences._replace(open_counts=opened and kit.ints(opened))
+    sequences = sequences._replace(bidirectional_counts=opened and kit.ints(opened))
     with sdpa_kernel(SDPBackend.MATH):
-        expected = kit.twins.attention(queries.float().contiguous(), cache, sequences, rule)
+        expected = kit.reference.attention(queries.float().contiguous(), cache, sequences, rule)
     kit.close(attend(ops, queries, cache, sequences, rule) / kit.magnitude, expected / kit.magnitude)

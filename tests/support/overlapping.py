@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tokenloom_worker import loading
+from tokenloom_worker.startup import stage as loading
 
 
 def overlap(patch, depth=2):

@@ -1,7 +1,7 @@
 """Memory plans, and what a loaded engine really holds."""
 
 from tokenloom.config.engine import EngineOptions
-from tokenloom_worker.discovery import find_model
+from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.planner import Machine, plan_memory
 from tokenloom_worker.parallel.split import Split
 

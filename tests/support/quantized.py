@@ -10,8 +10,8 @@ from tests.support.checkpoints import edit_json, edit_tensors, load_oracle, save
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.config.engine import EngineOptions
-from tokenloom_worker.discovery import find_model
-from tokenloom_worker.fetching import Weights, foresee, open_checkpoint
+from tokenloom_worker.loading.model import find_model
+from tokenloom_worker.loading.weights import Weights, foresee, open_checkpoint
 from tokenloom_worker.ops.devices import accelerator, traits_of
 from tokenloom_worker.ops.interface import Claim
 from tokenloom_worker.parallel.split import Split

@@ -6,7 +6,7 @@ from dataclasses import astuple
 import pytest
 
 from tests.support.engines import Answer
-from tokenloom.tokens import Load, TokenScore
+from tokenloom.protocol.tokens import Load, TokenScore
 from tokenloom_worker.kv_cache import policies
 from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.scheduling.plan import InFlight, Limits, SliceResult

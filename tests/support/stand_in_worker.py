@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from tests.support.tokenizers import CHAT_TEMPLATE, EOS, byte_level
 from tokenloom.cli.main import main
 from tokenloom.errors import InvalidArgumentError, NotFoundError
-from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
+from tokenloom.protocol.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
 from tokenloom_worker.scheduling.plan import Limits
 from tokenloom_worker.scheduling.scheduler import Totals
 
@@ -155,7 +155,7 @@ class _Engine:
 
 
 if __name__ == "__main__":
-    from tokenloom_worker import server
+    from tokenloom_worker.server import process as server
 
     server._load = lambda options, *_: _Engine(options)
     main()

@@ -11,14 +11,14 @@ from unittest import mock
 import torch
 
 from tokenloom.config.engine import EngineOptions
-from tokenloom_worker import startup
-from tokenloom_worker.discovery import find_model
-from tokenloom_worker.loading import load_stage
+from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.models.fallback import loader
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links, World
 from tokenloom_worker.runner.relay import follow
+from tokenloom_worker.startup import engine as startup
+from tokenloom_worker.startup.stage import load_stage
 
 
 class ThreadWorld(World):

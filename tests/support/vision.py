@@ -11,8 +11,8 @@ from transformers.image_transforms import convert_to_rgb
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.tokenizers import BOS, EOS, byte_level
-from tokenloom.request import Message
-from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom.protocol.request import Message
+from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_router.text.chat.images import check_images, place_images
 from tokenloom_router.text.model_text import ModelText
 

@@ -10,10 +10,10 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tokenloom import wire
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import PRESETS
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol import wire
+from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.files import read_text_files

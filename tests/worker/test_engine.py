@@ -10,11 +10,11 @@ from tests.support.checkpoints import edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.tokens import FinishReason
-from tokenloom_worker.metrics import WorkerMetrics
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom_worker.ops.interface import Scores
 from tokenloom_worker.runner.batch import build_step, view_batch
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice
+from tokenloom_worker.server.metrics import WorkerMetrics
 
 PROMPTS = [random_tokens(3), random_tokens(70)]
 

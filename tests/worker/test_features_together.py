@@ -20,9 +20,9 @@ from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.threaded_ranks import two_ranks
 from tests.support.vision import ask, image_request, picture
-from tests.worker.test_grammars import matching
+from tests.worker.scheduling.test_grammars import matching
 from tokenloom.errors import StartupError
-from tokenloom.tokens import FinishReason
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom_worker.ops.cpu.device import KERNELS_VARIABLE
 
 pytestmark = needs_kernels

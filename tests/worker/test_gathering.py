@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.engines import engine_for, random_tokens, request
 from tests.support.overlapping import overlap
-from tokenloom.request import FinishReason
-from tokenloom.tokens import TokenEvent, TokenScore
-from tokenloom_worker.gathering import Gatherer
+from tokenloom.protocol.request import FinishReason
+from tokenloom.protocol.tokens import TokenEvent, TokenScore
+from tokenloom_worker.server.token_batching import Gatherer
 
 
 def sizes(interval, step, count=8):

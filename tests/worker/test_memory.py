@@ -173,7 +173,7 @@ def test_two_workers_on_a_gpu_get_the_same_cache_whichever_starts_first(tiny, mo
 
     simulate_gpu(monkeypatch, "meta")
     monkeypatch.setenv("TOKENLOOM_CUDA_KERNELS", "reference")
-    monkeypatch.setattr("tokenloom_worker.fetching.Weights._cache", lambda *_, **__: None)
+    monkeypatch.setattr("tokenloom_worker.loading.weights.Weights._cache", lambda *_, **__: None)
     monkeypatch.setattr("tokenloom_worker.runner.runner.Runner.warm_up", lambda _: None)
     assert cache(69 * GIB) == cache(37 * GIB) == pytest.approx((32 - 10 - 1 - 3) * GIB, rel=0.02)
     assert cache(10 * GIB) == pytest.approx((9.5 - 3) * GIB, rel=0.05)  # another process holds the rest

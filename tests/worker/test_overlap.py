@@ -9,7 +9,7 @@ from tests.support.engines import Answer, engine_for, random_tokens, request, ru
 from tests.support.instruction_sets import needs_kernels
 from tests.support.overlapping import overlap
 from tests.worker.test_same_answer import MINE, others
-from tokenloom.tokens import FinishReason
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom_worker.runner.batch import bucket_sizes
 
 pytestmark = needs_kernels

@@ -10,7 +10,7 @@ from tests.support.engines import engine_for
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.cpu import device, limits
-from tokenloom_worker.startup import start_engine
+from tokenloom_worker.startup.engine import start_engine
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # keys and values, layers, KV heads, head size, tokens, float32
 

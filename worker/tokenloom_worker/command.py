@@ -30,12 +30,12 @@ def _work(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions)
         engine = replace(engine, threads=engine.threads or threads)
     configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level, process.log_format)
     if split.rank:
-        from tokenloom_worker.follower import run_rank
+        from tokenloom_worker.startup.follower import run_rank
 
         return run_rank(engine, split, worker.colocated)
     import uvloop
 
-    from tokenloom_worker.server import serve
+    from tokenloom_worker.server.process import serve
 
     return uvloop.run(serve(engine, process, worker))
 

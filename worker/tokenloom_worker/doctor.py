@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cases import Case, Cases, Shape, common_codings
-from tokenloom_worker.ops.devices import open_device, resolve, traits_of, twins_of
+from tokenloom_worker.ops.devices import open_device, reference_of, resolve, traits_of
 from tokenloom_worker.ops.interface import CacheKind, Capturable, Claim, Device
 from tokenloom_worker.ops.timing import measure_ceilings, seconds
 
@@ -53,14 +53,17 @@ def _report(device: Device, cases: Iterable[Case]) -> list[str]:
     problems = list(device.fallbacks)
     for case in cases:
         taken = _time(device, case, problems)
-        calls = case.prepare(twins_of(device))
-        twin = seconds(device, partial(_run, calls)) / len(calls)
+        calls = case.prepare(reference_of(device))
+        on_reference = seconds(device, partial(_run, calls)) / len(calls)
         check = "FAILED" if case.op in device.fallbacks else "-" if device.kernels == "reference" else "ok"
         rates = (
             f"{case.nbytes / taken / 1e9:,.1f}",
             f"{case.operations / taken / 1e9:,.0f}" if case.operations else "",
         )
-        print(_ROW.format(case.op, case.size, check, f"{taken * 1e6:,.1f}", *rates, f"{twin * 1e6:,.1f}"), flush=True)
+        print(
+            _ROW.format(case.op, case.size, check, f"{taken * 1e6:,.1f}", *rates, f"{on_reference * 1e6:,.1f}"),
+            flush=True,
+        )
     return problems
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tokenloom.errors import InvalidArgumentError, context_exceeded
-from tokenloom.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
+from tokenloom.protocol.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
 from tokenloom_worker.adapters.catalog import AdapterCatalog
 from tokenloom_worker.grammars.compiler import Compiler
 from tokenloom_worker.runner.runner import Results, Runner

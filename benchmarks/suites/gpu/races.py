@@ -17,7 +17,7 @@ from benchmarks.suites.gpu.kernels import CODINGS, coding_of, llama_shape, open_
 from benchmarks.suites.gpu.run import Run
 from tokenloom_worker.ops.check import Inputs
 from tokenloom_worker.ops.cuda.device import TOLERANCES
-from tokenloom_worker.ops.devices import twins_of
+from tokenloom_worker.ops.devices import reference_of
 from tokenloom_worker.ops.interface import Activation, Device
 
 _DISTINCT = 509  # rows of a weight or of the inputs, which then repeat; drawing them all would be slow
@@ -47,7 +47,7 @@ def _repeat(run: Run, name: str, note: str = "") -> None:
     shape, coding = llama_shape(run), coding_of(run, name)
     probe = replace(shape.probe(torch.bfloat16), codings=(coding,))
     device, hidden = open_checking(run, probe), shape.heads * shape.head_size
-    given, reference = Inputs(probe, device.place, device.activation_dtype), twins_of(device)
+    given, reference = Inputs(probe, device.place, device.activation_dtype), reference_of(device)
     traffic = torch.zeros((2, run.sized(32 << 20, 16)), dtype=torch.uint8, device=device.place)
     counts, repeats = run.sized((1, 32, 64, 256, 4096), (1, 5)), run.sized(200, 3)
     matrices: dict[str, tuple[int, int, Activation]] = {

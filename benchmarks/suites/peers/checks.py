@@ -30,7 +30,7 @@ from tokenloom.cli.bench import percentile
 from tokenloom.client import AsyncClient, Client
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import TokenloomError
-from tokenloom.tokens import Sampling, TokenRequest
+from tokenloom.protocol.tokens import Sampling, TokenRequest
 
 _STREAMS, _ARRIVING, _ARRIVALS = Shape(4, 4, 32, 256), Shape(3, 1, 1500, 1), (1 / 8, 3 / 8, 5 / 8)
 _WITH_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # it is one of the caches

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, NotFoundError, TokenloomError, UnavailableError
-from tokenloom.tokens import AdapterCard, AdapterVersion, ModelCard
+from tokenloom.protocol import wire
+from tokenloom.protocol.tokens import AdapterCard, AdapterVersion, ModelCard
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.pool import Pool
 from tokenloom_router.fleet.session import Session

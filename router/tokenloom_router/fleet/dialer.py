@@ -8,9 +8,9 @@ import grpc
 
 from tokenloom.config.router import FleetOptions
 from tokenloom.errors import StartupError
+from tokenloom.protocol.transport import CHANNEL_OPTIONS, GrpcOptions
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import ClientTls
-from tokenloom.transport import CHANNEL_OPTIONS, GrpcOptions
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
 
 _OPTIONS: GrpcOptions = [

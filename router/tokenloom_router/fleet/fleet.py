@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import UnavailableError
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.fleet.dialer import Dialer
 from tokenloom_router.fleet.discovery import DNS_SCHEME, follow_name, split_address
 from tokenloom_router.fleet.line import Line

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import grpc
 
-from tokenloom import wire
-from tokenloom.tokens import ModelCard
-from tokenloom.transport import LOADING_KEY
+from tokenloom.protocol import wire
+from tokenloom.protocol.tokens import ModelCard
+from tokenloom.protocol.transport import LOADING_KEY
 from tokenloom_router.fleet.dialer import Dialer
 from tokenloom_router.fleet.quarantine import Loss
 from tokenloom_router.fleet.session import Session

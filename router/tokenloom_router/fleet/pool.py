@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
-from tokenloom.images import PlacedImage
-from tokenloom.prefixes import MARK_LENGTHS
-from tokenloom.tokens import ModelCard, SlotDemand
+from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.prefixes import PREFIX_LENGTHS
+from tokenloom.protocol.tokens import ModelCard, SlotDemand
 from tokenloom_router.fleet.sharing import is_owed_slots
 
 # What a warm worker is worth, in choices: it is taken until it is that much busier than the least busy one.
@@ -118,7 +118,7 @@ class Pool(Generic[M]):
 
     def remove(self, member: M, marks: Iterable[int] = (), adapters: Iterable[str] = ()) -> None:
         """Takes all the marks and adapters that it has been noted to hold."""
-        self.note_marks(member, (), marks)
+        self.note_prefix_hashes(member, (), marks)
         self.note_adapters(member, (), adapters)
         bit = self._leave(member)
         self._all &= ~bit
@@ -132,7 +132,7 @@ class Pool(Generic[M]):
         if self.choices < before or self._suspected < suspected:
             self._on_room()
 
-    def note_marks(self, member: M, added: Iterable[int], dropped: Iterable[int]) -> None:
+    def note_prefix_hashes(self, member: M, added: Iterable[int], dropped: Iterable[int]) -> None:
         _note(self._by_mark, self._standings[member].bit, added, dropped)
 
     def note_adapters(self, member: M, added: Iterable[str], dropped: Iterable[str]) -> None:
@@ -272,7 +272,7 @@ def _offers(holders: Sequence[int], loaded: int, able: int) -> Iterator[tuple[in
         yield loaded & able, _ADAPTER_CHOICES
     for index, warm in enumerate(holders):
         if warm & able and (index + 1 == len(holders) or holders[index + 1] != warm):
-            worth = MARK_LENGTHS[index] / _TOKENS_PER_CHOICE
+            worth = PREFIX_LENGTHS[index] / _TOKENS_PER_CHOICE
             yield warm & able, worth
             if warm & able & loaded:
                 yield warm & able & loaded, worth + _ADAPTER_CHOICES

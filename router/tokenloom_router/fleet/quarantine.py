@@ -7,7 +7,7 @@ from array import array
 from dataclasses import dataclass, replace
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.tokens import TokenRequest
+from tokenloom.protocol.tokens import TokenRequest
 
 MAX_CRASHES = 3
 MAX_SILENCES = 10

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError
-from tokenloom.tokens import Load, ModelCard, SlotDemand, TokenEvent, TokenRequest, count_demand
+from tokenloom.protocol import wire
+from tokenloom.protocol.tokens import Load, ModelCard, SlotDemand, TokenEvent, TokenRequest, count_demand
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.pool import Member, Needs, Pool
 from tokenloom_router.fleet.quarantine import Loss
@@ -39,7 +39,7 @@ class Submission:
     request_id: str
     trace: Mapping[str, str]
     # Ask first whether the worker is alive. If it was lost with the last one, that must not count against the request.
-    wary: bool
+    suspected: bool
 
 
 @dataclass(slots=True)
@@ -91,8 +91,8 @@ class Session(Member):
         if needs.marks and self._caches_prefixes and self._pool:
             message.marks.extend(needs.marks)
             self._marks.update(needs.marks)
-            self._pool.note_marks(self, needs.marks, ())  # at once, for the rest of a burst
-        if submission.wary:
+            self._pool.note_prefix_hashes(self, needs.marks, ())  # at once, for the rest of a burst
+        if submission.suspected:
             self._held[key] = message
             self.ping()
         else:
@@ -110,7 +110,7 @@ class Session(Member):
             self._outbox.abort.add(key=key, choice=choice)
             self._due.set()
 
-    def acquit(self, key: int) -> None:
+    def clear_suspicion(self, key: int) -> None:
         if (request := self._open.get(key)) and request.suspect:
             request.suspect = False
             self.suspects -= 1
@@ -154,7 +154,7 @@ class Session(Member):
         if self._pool and (update.marks_added or update.marks_dropped):
             self._marks.update(update.marks_added)
             self._marks.difference_update(update.marks_dropped)
-            self._pool.note_marks(self, update.marks_added, update.marks_dropped)
+            self._pool.note_prefix_hashes(self, update.marks_added, update.marks_dropped)
         if update.HasField("adapters"):
             if self._pool:
                 before, after = set(self.adapters.loaded), set(update.adapters.loaded)

@@ -7,7 +7,7 @@ only do that for the requests that it has, so these must not wait in the router.
 from collections import Counter
 from collections.abc import Mapping
 
-from tokenloom.tokens import SlotDemand
+from tokenloom.protocol.tokens import SlotDemand
 
 
 def is_owed_slots(newcomer: SlotDemand, present: Mapping[SlotDemand, int], excess: int, batch_size: int) -> bool:

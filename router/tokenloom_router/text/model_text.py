@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message, Tool
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol.request import Message, Tool
+from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.text.chat.images import CheckedImage
 from tokenloom_router.text.chat.prompt import ChatPrompt, has_tools
 from tokenloom_router.text.chat.template import ChatTemplate

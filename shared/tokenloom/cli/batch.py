@@ -14,7 +14,7 @@ from tokenloom.cli.prompt_file import Entry
 from tokenloom.cli.target import Target
 from tokenloom.client import AsyncClient
 from tokenloom.errors import ResourceExhaustedError, TokenloomError, UnauthenticatedError, UnavailableError
-from tokenloom.tokens import FinishReason
+from tokenloom.protocol.tokens import FinishReason
 
 Row = dict[str, Any]
 

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom import dialects
 from tokenloom.documents import Content, content_of, holds_json, read_text, records
 from tokenloom.errors import InvalidArgumentError, StartupError, quote
-from tokenloom.request import Message
+from tokenloom.protocol import dialects
+from tokenloom.protocol.request import Message
 from tokenloom.v1.inference_pb2 import GenerateRequest
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")

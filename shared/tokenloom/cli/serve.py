@@ -12,8 +12,8 @@ from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.config.worker import WorkerOptions
 from tokenloom.numa import deal_workers
+from tokenloom.protocol.transport import LOOPBACK
 from tokenloom.serving.logs import configure_logging
-from tokenloom.transport import LOOPBACK
 
 # Seconds after which a frozen child is replaced. A worker's streams wait for the next one, but a router's are lost.
 _WORKER_PATIENCE, _ROUTER_PATIENCE = 10.0, 60.0

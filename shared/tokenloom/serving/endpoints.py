@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from tokenloom.config.process import ProcessOptions
 from tokenloom.errors import StartupError
+from tokenloom.protocol.transport import GrpcOptions, server_options
 from tokenloom.serving.health import Health
 from tokenloom.serving.ports import listen_grpc
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import read_authorities, read_identity
-from tokenloom.transport import GrpcOptions, server_options
 
 
 class Endpoints:

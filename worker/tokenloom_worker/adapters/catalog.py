@@ -10,8 +10,8 @@ from concurrent import futures
 from dataclasses import dataclass, replace
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError, StartupError, TokenloomError, quote
+from tokenloom.protocol.tokens import AdapterCard, AdapterUse, AdapterVersion, ModelCard
 from tokenloom.sizes import format_size
-from tokenloom.tokens import AdapterCard, AdapterUse, AdapterVersion, ModelCard
 from tokenloom_worker.adapters.base import Base
 from tokenloom_worker.adapters.effects import find_effects
 from tokenloom_worker.adapters.files import AdapterFolder, State

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 
-from tokenloom.tokens import AdapterVersion
+from tokenloom.protocol.tokens import AdapterVersion
 from tokenloom_worker.scheduling.adapter_queue import Packed
 
 

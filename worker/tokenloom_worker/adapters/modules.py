@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.parameters import NormSource
-from tokenloom_worker.models.share import share_of
+from tokenloom_worker.models.shard import shard_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.linear import LinearSource
@@ -37,7 +37,7 @@ class Modules:
     @staticmethod
     def of(spec: ModelSpec, names: TensorNames) -> "Modules":
         shapes: dict[str, Shape] = {}
-        for part in Blueprint(spec, names, share_of(spec, Split())).parameters().values():
+        for part in Blueprint(spec, names, shard_of(spec, Split())).parameters().values():
             if isinstance(part, NormSource):
                 shapes |= {module: Shape("norm", size, 1, part.bias, norm=part) for module, size, _ in part.runs()}
                 continue

@@ -1,4 +1,4 @@
-"""Cuts an adapter into each rank's share, in the order in which that rank holds the base."""
+"""Cuts an adapter into each rank's shard, in the order in which that rank holds the base."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from tokenloom_worker.adapters.tuning import Tuning
 from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.parameters import AdapterSite, NormSource
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.ops.adapters import FIELDS, LINE, Change, Packer
 from tokenloom_worker.scheduling.adapter_queue import Packed
 from tokenloom_worker.scheduling.plan import AdapterTraits
@@ -25,9 +25,9 @@ _Entry = tuple[Sequence[Change | None], Tensor | None, Tensor | None]  # the arg
 
 
 class Packing:
-    def __init__(self, modules: Modules, shares: Sequence[Share], dtype: torch.dtype) -> None:
+    def __init__(self, modules: Modules, shards: Sequence[Shard], dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._ranks = [_Rank.of(modules, share) for share in shares]
+        self._ranks = [_Rank.of(modules, shard) for shard in shards]
 
     def pack(self, tuning: Tuning, effects: Mapping[str, Effect], traits: AdapterTraits) -> Packed:
         ranks = [rank.pack(tuning, effects, self.dtype) for rank in self._ranks]
@@ -38,17 +38,17 @@ class Packing:
 @dataclass(frozen=True)
 class _Rank:
     modules: Modules
-    share: Share
+    shard: Shard
     blueprint: Blueprint
     places: Mapping[str, AdapterSite]
     members: Mapping[str, Sequence[tuple[str, Rows]]]  # of each place with a matrix or a table
 
     @staticmethod
-    def of(modules: Modules, share: Share) -> "_Rank":
-        blueprint = Blueprint(modules.spec, modules.names, share)
+    def of(modules: Modules, shard: Shard) -> "_Rank":
+        blueprint = Blueprint(modules.spec, modules.names, shard)
         places = blueprint.sites()
         sources = {name: place.source for name, place in places.items() if isinstance(place.source, LinearSource)}
-        return _Rank(modules, share, blueprint, places, {name: _members(source) for name, source in sources.items()})
+        return _Rank(modules, shard, blueprint, places, {name: _members(source) for name, source in sources.items()})
 
     def pack(self, tuning: Tuning, effects: Mapping[str, Effect], dtype: torch.dtype) -> tuple[Any, Any]:
         packer, entries = Packer(dtype), np.zeros((len(self.places), FIELDS), np.int32)
@@ -79,10 +79,10 @@ class _Rank:
                 parts.append(None)
         if source.role == "head":
             effect, known = members[0][0], self.modules.spec.vocab_size
-            added = self.share.vocabulary[len(members[0][1]) :]
+            added = self.shard.vocabulary[len(members[0][1]) :]
             rows = range(added.start - known, added.stop - known)
             parts.append(Change(_take(effect.added, rows)) if effect.added is not None and added else None)
-            members = [(effect, self.share.vocabulary)]
+            members = [(effect, self.shard.vocabulary)]
         scale = _joined([(effect.scale, rows) for effect, rows in members], 1)
         # Ranks that divide the inputs sum their results, so only the first of them shifts.
         shift = _joined([(effect.shift, rows) for effect, rows in members], 0) if columns.start == 0 else None
@@ -105,7 +105,7 @@ class _Rank:
         return [] if rows is None else [Change(rows.T)], None, None
 
     def _prefix(self, prefix: Tensor, layer: int) -> Tensor:  # [virtual tokens, keys and values]
-        attention = self.blueprint.layers[layer - self.share.layers.start].mixer
+        attention = self.blueprint.layers[layer - self.shard.layers.start].mixer
         assert isinstance(attention, Attention)
         return attention.arrange_prefix(prefix[:, layer])
 
@@ -119,7 +119,7 @@ def _members(source: LinearSource) -> list[tuple[str, Rows]]:
         else:
             rows = torch.cat([torch.arange(each.start, each.stop) for each in member.outputs])
             members.append((module, rows if member.order is None else rows[member.order]))
-    return members or [(next(iter(source.modules)), range(0))]  # a share of added tokens alone
+    return members or [(next(iter(source.modules)), range(0))]  # a shard of added tokens alone
 
 
 def _norm(place: AdapterSite, source: NormSource, effects: Mapping[str, Effect]) -> _Entry:

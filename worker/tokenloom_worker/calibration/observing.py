@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.calibration.walk import Walk
-from tokenloom_worker.fetching import Fetched
+from tokenloom_worker.loading.weights import Fetched
 from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.ops.interface import Activation, LayerCache
 from tokenloom_worker.weights.linear import LinearWeight

@@ -21,7 +21,7 @@ from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.schemes import OutputScheme, choose_scheme, layer_matrices
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
-from tokenloom_worker.discovery import ModelDescription, find_model
+from tokenloom_worker.loading.model import ModelDescription, find_model
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import find_family
 from tokenloom_worker.models.network import Network

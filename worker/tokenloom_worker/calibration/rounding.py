@@ -18,7 +18,7 @@ def runs(weight: Tensor, group: int | None) -> Tensor:  # [outputs, groups, inpu
     return torch.unflatten(weight, -1, (-1, group or weight.shape[-1]))
 
 
-def weight_steps(groups: Tensor, scheme: OutputScheme) -> Tensor:
+def weight_scales(groups: Tensor, scheme: OutputScheme) -> Tensor:
     """The least that clip nothing."""
     return torch.maximum(groups.amax(-1, keepdim=True) / scheme.largest, groups.amin(-1, keepdim=True) / scheme.least)
 
@@ -56,7 +56,7 @@ def round_matrix(weight: Tensor, inputs: Inputs, scheme: OutputScheme, dtype: to
 
 def _choose_steps(groups: Tensor, power: Tensor, scheme: OutputScheme, dtype: torch.dtype) -> Tensor:
     """With 16 levels it pays to clip a group's largest weight, unless its input is loud."""
-    whole = weight_steps(groups, scheme)
+    whole = weight_scales(groups, scheme)
     if scheme.bits == 8:
         return storable(whole, dtype)[..., 0]
     tried = torch.stack([storable(whole * clipping, dtype).float() for clipping in _CLIPPINGS])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.calibration.options import QuantizeOptions
-from tokenloom_worker.discovery import ModelDescription
+from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.codes import LARGEST
 from tokenloom_worker.weights.kv_scales import CACHE_TYPES

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tokenloom_worker.calibration.folding import Fold
 from tokenloom_worker.calibration.observing import Inputs
-from tokenloom_worker.calibration.rounding import nearest, runs, weight_steps
+from tokenloom_worker.calibration.rounding import nearest, runs, weight_scales
 from tokenloom_worker.calibration.schemes import OutputScheme
 
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
@@ -34,7 +34,7 @@ def choose_factors(fold: Fold, weights: Sequence[Tensor], inputs: Inputs, scheme
     def error(factors: Tensor) -> Tensor:
         each = factors[fold.channels]
         scaled = runs(rows * each, scheme.group)
-        noise = (_rounded(scaled, weight_steps(scaled, scheme), scheme) - scaled).flatten(1).square().sum(0)
+        noise = (_rounded(scaled, weight_scales(scaled, scheme), scheme) - scaled).flatten(1).square().sum(0)
         total = (noise * power / each**2).sum()
         if scheme.activations:
             x = inputs.sample / each

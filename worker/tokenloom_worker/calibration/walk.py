@@ -9,9 +9,8 @@ from torch import Tensor
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.kv_cache import KVCacheOptions
 from tokenloom_worker.calibration.windows import Window
-from tokenloom_worker.discovery import ModelDescription
-from tokenloom_worker.fetching import Fetched, Weights, open_checkpoint
-from tokenloom_worker.loading import open_for
+from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.loading.weights import Fetched, Weights, open_checkpoint
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
@@ -19,6 +18,7 @@ from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step, view_batch
 from tokenloom_worker.scheduling.plan import Limits, Slice
+from tokenloom_worker.startup.stage import open_for
 
 _BLOCK_SIZE = KVCacheOptions.block_size
 _BATCH_TOKENS = 2048
@@ -41,7 +41,7 @@ class Opened:
 
     def load(self, layers: range) -> Fetched:
         model = self.weights.model
-        part = replace(model, share=replace(model.share, layers=layers))
+        part = replace(model, shard=replace(model.shard, layers=layers))
         return replace(self.weights, model=part).load(lambda done, total: None)
 
 
@@ -62,7 +62,7 @@ class Walk:
         network, attention, ops = fetched.network, self._spec.attention, self._opened.weights.device.ops
         blocks = max(len(batch.sequences.block_ids) for batch in self._batches)
         shape = (blocks, attention.kv_heads, _BLOCK_SIZE, attention.head_size)
-        for layer in network.share.layers:
+        for layer in network.shard.layers:
             cache = ops.allocate_cache(shape, self._opened.cache_dtype, fetched.kv_scales.get(layer))
             for index, batch in enumerate(self._batches):
                 hidden = network.forward(batch, {layer: cache}, range(layer, layer + 1))

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from tokenloom.cli.entry_points import provided
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.request import Message
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol.request import Message
+from tokenloom.protocol.tokens import ModelCard
 from tokenloom_worker.calibration.documents import Document
 from tokenloom_worker.calibration.options import QuantizeOptions
 from tokenloom_worker.models.spec import ModelSpec

@@ -10,7 +10,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import InternalError, InvalidArgumentError, NotFoundError, TokenloomError, quote
-from tokenloom.tokens import AdapterCard, AdapterVersion, ModelCard, TokenRequest
+from tokenloom.protocol.tokens import AdapterCard, AdapterVersion, ModelCard, TokenRequest
 from tokenloom_worker.grammars.budget import MaskBudget
 from tokenloom_worker.grammars.guide import Compiled, GrammarGuide, reason
 from tokenloom_worker.scheduling.adapter_queue import StaleAdapterError

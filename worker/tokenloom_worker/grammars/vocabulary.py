@@ -7,7 +7,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenloom.cli.entry_points import provided
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol.tokens import ModelCard
 
 _LOOK_AHEAD = 1024  # bytes of forced text; it is spelled again for every token, and only its start is used
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
-from tokenloom.images import MAX_ASPECT_RATIO, ImageRule
+from tokenloom.protocol.images import MAX_ASPECT_RATIO, ImageRule
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.text.files import TextFiles, read_text_files

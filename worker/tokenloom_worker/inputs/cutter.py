@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 
 from tokenloom.errors import InternalError, TokenloomError
-from tokenloom.images import PlacedImage
+from tokenloom.protocol.images import PlacedImage
 from tokenloom_worker.inputs.model_inputs import Images
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenloom.config.images import ImageOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
-from tokenloom.images import ImageRule
+from tokenloom.protocol.images import ImageRule
 from tokenloom_worker.inputs.contracts import ImageInput, ImageProcessor, Size, TextInput
 from tokenloom_worker.inputs.registry import registry_for
 from tokenloom_worker.models.config import Config

@@ -10,10 +10,10 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters import budget
-from tokenloom_worker.discovery import ModelDescription
-from tokenloom_worker.encoders import encoder_memory
-from tokenloom_worker.fetching import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.kv_cache.groups import CacheGroups, group_layers
+from tokenloom_worker.loading.encoder import encoder_memory
+from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.interface import Traits
@@ -79,14 +79,14 @@ class Rank:
     def groups(self) -> CacheGroups:
         """The same on every rank."""
         model, split = self.model, self.split
-        stages = [model.on(replace(split, rank=stage * split.shards)).share.layers for stage in range(split.stages)]
+        stages = [model.on(replace(split, rank=stage * split.shards)).shard.layers for stage in range(split.stages)]
         return group_layers(cache_specs(model.spec), model.context, stages)
 
     @property
     def block_bytes(self) -> int:
-        share, head = self.model.share, self.estimate.cache.head_bytes(self.model.spec.attention.head_size)
-        heads = len(share.part_or_copy(self.model.spec.attention.kv_heads))
-        return self.groups.tensors(share.layers) * heads * self.options.block_size * head
+        shard, head = self.model.shard, self.estimate.cache.head_bytes(self.model.spec.attention.head_size)
+        heads = len(shard.part_or_copy(self.model.spec.attention.kv_heads))
+        return self.groups.tensors(shard.layers) * heads * self.options.block_size * head
 
     def blocks_for(self, tokens: int) -> int:
         """The most that a sequence needs on its way to this length."""
@@ -117,7 +117,7 @@ class Rank:
         module = not isinstance(model.build, TensorNames)
         buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
         graphs = sum(
-            _GRAPH_LAYER * len(model.share.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
+            _GRAPH_LAYER * len(model.shard.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
         )
         imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
         swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
@@ -126,7 +126,7 @@ class Rank:
             weights=self.estimate.weight_bytes + images.weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),
-            logits=self._logits(tokens, size) if model.share.layers.stop == model.spec.layers else 0,
+            logits=self._logits(tokens, size) if model.shard.layers.stop == model.spec.layers else 0,
             image_work=images.working + images.host * on_host,
             graphs=graphs + self._activations(buckets[-1], buckets[-1]) + self.block_bytes if buckets else 0,
             swapping=swapped * self.block_bytes,
@@ -153,7 +153,7 @@ class Rank:
     def _activations(self, tokens: int, size: int) -> int:
         """A layer's results live until the next layer's replace them."""
         spec, on_host = self.model.spec, self.traits.on_host
-        queries = len(self.model.share.part(spec.attention.heads)) * spec.attention.head_size
+        queries = len(self.model.shard.part(spec.attention.heads)) * spec.attention.head_size
         # The CPU kernels apply the activation as they go, unless an adapter must come first.
         fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
         widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)

@@ -10,9 +10,9 @@ import torch
 from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
-from tokenloom_worker.discovery import ModelDescription
-from tokenloom_worker.fetching import declared_dtype, foresee
 from tokenloom_worker.kv_cache.groups import CacheGroups
+from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.loading.weights import declared_dtype, foresee
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 from tokenloom_worker.models.spec import TensorNames

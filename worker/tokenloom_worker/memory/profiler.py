@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from tokenloom.errors import StartupError
+from tokenloom.protocol.tokens import Sampling
 from tokenloom.sizes import format_size
-from tokenloom.tokens import Sampling
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import ALTERNATIVES, LISTED_TOKENS, Rank
 from tokenloom_worker.ops.interface import Device, SamplingBatch
@@ -72,7 +72,7 @@ def run_largest_step(stage: Stage) -> None:
     if stage.encoder:
         stage.encoder.run_dummies()
     tables = [[index % limits.blocks for index in range(-(-context // limits.block_size))]] * len(limits.groups)
-    # Long keys cost a CPU seconds. Its kernel's memory does not depend on them, and the twin's only on the longest.
+    # Long keys cost a CPU seconds. Its kernel's memory does not depend on them, the reference's only on the longest.
     long = int(device.kernels == "reference" or "attention" in device.fallbacks) if device.on_host else size
     slices, token_ids, spare = [], [], limits.max_batch_tokens - size
     for index in range(size):
@@ -107,7 +107,7 @@ def _record_path(rank: Rank, device: Device, limits: Limits) -> Path | None:
         return None
     software = (torch.__version__, Path(__file__).stat().st_mtime_ns, device.name, device.kernels, device.fallbacks)
     inputs = images and (images.settings, images.max_images, images.max_pixels)
-    facts = (software, model.config.values, model.share, rank.split.shards, rank.dtype, rank.estimate, limits, inputs)
+    facts = (software, model.config.values, model.shard, rank.split.shards, rank.dtype, rank.estimate, limits, inputs)
     return folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.peak"
 
 

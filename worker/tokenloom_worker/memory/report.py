@@ -11,7 +11,7 @@ from tokenloom.config.presets import apply_preset
 from tokenloom.config.worker import PlanOptions
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.sizes import format_size
-from tokenloom_worker.discovery import find_model
+from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.needs import MemoryNeeds
 from tokenloom_worker.memory.planner import Changes, Machine, MemoryPlan, find_remedies, plan_memory
 from tokenloom_worker.ops.devices import memory_sizes, resolve

@@ -10,7 +10,7 @@ from tokenloom_worker.models.embedding import Embedding
 from tokenloom_worker.models.heads.language_model import LanguageModelHead
 from tokenloom_worker.models.layer import LayerPlan, plan_layers
 from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameter, Parameters
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 T = TypeVar("T")
@@ -20,22 +20,22 @@ T = TypeVar("T")
 class Blueprint:
     spec: ModelSpec
     names: TensorNames
-    share: Share
+    shard: Shard
     stores_head: bool = True  # whether the checkpoint has a weight under the head's name
     has_bias: Callable[[str], bool] | None = None  # for formats that give modules a bias where the model has none
     adapted: bool = False  # adapters come between a matmul and its gate
 
     @cached_property
     def layers(self) -> list[LayerPlan]:
-        return plan_layers(self.spec, self.share)
+        return plan_layers(self.spec, self.shard)
 
     def parameters(self) -> Parameters:
         """Those of a layer have its index and a dot before their names."""
         parameters: Parameters = {}
-        if self.share.layers.start == 0:
-            parameters |= Embedding(self.spec, self.share).parameters(self.names)
-        if self.share.layers.stop == self.spec.layers:
-            parameters |= LanguageModelHead(self.spec, self.share).parameters(self.names, self.stores_head)
+        if self.shard.layers.start == 0:
+            parameters |= Embedding(self.spec, self.shard).parameters(self.names)
+        if self.shard.layers.stop == self.spec.layers:
+            parameters |= LanguageModelHead(self.spec, self.shard).parameters(self.names, self.stores_head)
         for layer in self.layers:
             parameters |= _in_layer(layer.index, layer.parameters(self.names.layer))
         return {name: self._as_loaded(parameter) for name, parameter in parameters.items()}
@@ -43,8 +43,8 @@ class Blueprint:
     def sites(self) -> dict[str, AdapterSite]:
         """Named as the parameters are."""
         sites = {name: self._site(each) for name, each in replace(self, adapted=True).parameters().items()}
-        if self.share.layers.start == 0:
-            sites |= Embedding(self.spec, self.share).extra_sites()
+        if self.shard.layers.start == 0:
+            sites |= Embedding(self.spec, self.shard).extra_sites()
         for layer in self.layers:
             for block in layer.blocks:
                 sites |= _in_layer(layer.index, block.extra_sites())
@@ -58,7 +58,7 @@ class Blueprint:
         return parameter
 
     def _site(self, source: Parameter) -> AdapterSite:
-        vocabulary = self.share.vocabulary
+        vocabulary = self.shard.vocabulary
         if isinstance(source, NormSource):
             return AdapterSite((source.row_width or source.size,), source=source)
         if source.is_table:

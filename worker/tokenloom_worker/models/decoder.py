@@ -12,7 +12,7 @@ from tokenloom_worker.models.heads.language_model import LanguageModelHead
 from tokenloom_worker.models.layer import Layer
 from tokenloom_worker.models.rotation import Rotation
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.models.weights import Weights
 from tokenloom_worker.ops.adapters import Site
@@ -21,12 +21,12 @@ from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
 
 @dataclass(frozen=True)
 class Decoder:
-    """One rank's share, as a `Network`. Its methods are pure functions of tensors, made of op calls alone."""
+    """One rank's shard, as a `Network`. Its methods are pure functions of tensors, made of op calls alone."""
 
     recordable: ClassVar[bool] = True
 
     spec: ModelSpec
-    share: Share
+    shard: Shard
     runtime: Runtime
     rotations: Sequence[Rotation]
     layers: Mapping[int, Layer]
@@ -46,10 +46,10 @@ class Decoder:
 
     def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None) -> Tensor:
         """The first layer's input. `overwrite` may change the tokens' embeddings, but not in a recording."""
-        return Embedding(self.spec, self.share).forward(self.weights, self.runtime, batch, overwrite)
+        return Embedding(self.spec, self.shard).forward(self.weights, self.runtime, batch, overwrite)
 
     def logits(self, hidden: Tensor, slots: Tensor | None = None) -> Tensor:
-        return LanguageModelHead(self.spec, self.share).forward(self.weights, self.runtime, hidden, slots)
+        return LanguageModelHead(self.spec, self.shard).forward(self.weights, self.runtime, hidden, slots)
 
     def with_sites(self, sites: Mapping[str, Site]) -> "Decoder":
         """The same weights, open to adapters. The names are those of `Blueprint.sites`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameters
 from tokenloom_worker.models.runtime import Runtime
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.interface import ForwardBatch
@@ -18,7 +18,7 @@ from tokenloom_worker.weights.linear import LinearSource, Role
 @dataclass(frozen=True)
 class Embedding:
     spec: ModelSpec
-    share: Share
+    shard: Shard
 
     @property
     def width(self) -> int:
@@ -26,7 +26,7 @@ class Embedding:
 
     def table(self, module: str, role: Role) -> LinearSource:
         """This rank's rows of a module with one for each token."""
-        rows = [self.share.vocabulary]
+        rows = [self.shard.vocabulary]
         return LinearSource({module: self.spec.vocab_size}, self.width, rows, range(self.width), role=role)
 
     def parameters(self, names: TensorNames) -> Parameters:
@@ -49,7 +49,7 @@ class Embedding:
     def forward(
         self, weights: Weights, runtime: Runtime, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None
     ) -> Tensor:
-        ops, spec, ids, vocabulary = runtime.ops, self.spec, batch.token_ids, self.share.vocabulary
+        ops, spec, ids, vocabulary = runtime.ops, self.spec, batch.token_ids, self.shard.vocabulary
         slots, virtual, _ = batch.adapters or (None, None, None)
         rows, tokens = Rows(ops, weights, slots), weights.matrices["embedding"]
 

@@ -10,7 +10,7 @@ from tokenloom_worker.weights.kv_scales import StaticKVScales
 
 
 def read_kv_scales(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
-    """By layer, as `LayerCache.static_steps`."""
+    """By layer, as `LayerCache.static_scales`."""
     return {
         layer.index: _read(layer.mixer, LayerPaths(blueprint.names.layer, layer.index), stored)
         for layer in blueprint.layers

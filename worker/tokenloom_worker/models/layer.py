@@ -12,7 +12,7 @@ from tokenloom_worker.models.layers import FEED_FORWARDS, MIXERS
 from tokenloom_worker.models.layers.kind import Block, FeedForward, Mixer
 from tokenloom_worker.models.parameters import LayerPaths, NormSource, Parameters
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
-from tokenloom_worker.models.share import Share, share_of
+from tokenloom_worker.models.shard import Shard, shard_of
 from tokenloom_worker.models.spec import LayerNames, ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.parallel.split import Split
@@ -72,23 +72,23 @@ class LayerPlan:
             yield f"{prefix}_post_norm", norm(paths.module(module))
 
 
-def plan_layers(model: ModelSpec, share: Share) -> list[LayerPlan]:
+def plan_layers(model: ModelSpec, shard: Shard) -> list[LayerPlan]:
     plans = []
-    for index in share.layers:
+    for index in shard.layers:
         spec = model.layer(index)
-        mixer = MIXERS[type(spec.mixer)](spec.mixer, model, index, share)
-        feed_forward = FEED_FORWARDS[type(spec.feed_forward)](spec.feed_forward, model, index, share)
+        mixer = MIXERS[type(spec.mixer)](spec.mixer, model, index, shard)
+        feed_forward = FEED_FORWARDS[type(spec.feed_forward)](spec.feed_forward, model, index, shard)
         plans.append(LayerPlan(model, index, mixer, feed_forward))
     return plans
 
 
 def cache_specs(model: ModelSpec) -> list[CacheSpec]:
     """For each layer of the whole model."""
-    return [plan.mixer.cache for plan in plan_layers(model, share_of(model, Split()))]
+    return [plan.mixer.cache for plan in plan_layers(model, shard_of(model, Split()))]
 
 
 def require_divisible(model: ModelSpec, split: Split) -> None:
-    blocks = [block for plan in plan_layers(model, share_of(model, Split())) for block in plan.blocks]
+    blocks = [block for plan in plan_layers(model, shard_of(model, Split())) for block in plan.blocks]
     if split.stages <= model.layers and all(block.divides_among(split.shards) for block in blocks):
         return
     sizes = ", ".join(dict.fromkeys(block.describe_sizes() for block in blocks))

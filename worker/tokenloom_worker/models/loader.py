@@ -1,4 +1,4 @@
-"""Builds a rank's share of the decoder in two steps, so that a cache can keep what lies between them."""
+"""Builds a rank's shard of the decoder in two steps, so that a cache can keep what lies between them."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ from tokenloom_worker.models.layer import Layer
 from tokenloom_worker.models.parameters import NormSource
 from tokenloom_worker.models.rotation import Rotation
 from tokenloom_worker.models.runtime import Runtime
-from tokenloom_worker.models.share import Share, share_of
+from tokenloom_worker.models.shard import Shard, shard_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.models.weights import Weights
 from tokenloom_worker.ops.codes import Coding
@@ -33,7 +33,7 @@ class Loader:
         self,
         spec: ModelSpec,
         names: TensorNames,
-        share: Share,
+        shard: Shard,
         checkpoint: Checkpoint,
         format: WeightFormat,
         spare_biases: bool = False,
@@ -45,7 +45,7 @@ class Loader:
             tables = (names.embedding, names.head.module)
             names = replace(names, embedding=tied_name(checkpoint, names.embedding, tables))
         has_bias = (lambda module: f"{module}.bias" in checkpoint) if spare_biases else None
-        self.blueprint = Blueprint(spec, names, share, stores_head, has_bias, adapted)
+        self.blueprint = Blueprint(spec, names, shard, stores_head, has_bias, adapted)
         self._parts = self.blueprint.parameters()
         if self._parts.get("head") == self._parts.get("embedding", False):
             del self._parts["head"]
@@ -53,7 +53,7 @@ class Loader:
     def shapes(self) -> Shapes:
         """Every tensor of the whole model."""
         shapes: dict[str, tuple[int, ...] | TensorInfo] = {}
-        for part in replace(self.blueprint, share=share_of(self.blueprint.spec, Split())).parameters().values():
+        for part in replace(self.blueprint, shard=shard_of(self.blueprint.spec, Split())).parameters().values():
             if isinstance(part, NormSource):
                 shapes |= {f"{module}.{kind}": (size,) for module, size, _ in part.runs() for kind in _kinds(part)}
             else:
@@ -61,7 +61,7 @@ class Loader:
         return shapes
 
     def nbytes(self) -> int:
-        """Of the matrices in this share, at most."""
+        """Of the matrices in this shard, at most."""
         return sum(map(self._nbytes, self._parts))
 
     def codings(self) -> tuple[Coding, ...]:
@@ -75,7 +75,7 @@ class Loader:
         return json.dumps({name: _described(part) for name, part in self._parts.items()}, sort_keys=True, default=spell)
 
     def convert(self, device: Device, progress: Progress) -> dict[str, Tensor]:
-        """Reads the share, and lays it out on the device. Each name is a part's, a slash, and the tensor's own."""
+        """Reads the shard, and lays it out on the device. Each name is a part's, a slash, and the tensor's own."""
         tensors: dict[str, Tensor] = {}
         done, total = 0, self.nbytes()
         # The largest first, so that what is yet to come leaves room for each one's temporary copies.
@@ -91,7 +91,7 @@ class Loader:
         return tensors
 
     def build(self, device: Device, tensors: Mapping[str, Tensor], context: int, peers: Peers | None) -> Decoder:
-        spec, share, place = self.blueprint.spec, self.blueprint.share, device.place
+        spec, shard, place = self.blueprint.spec, self.blueprint.shard, device.place
         grouped: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             name, _, kind = key.partition("/")
@@ -105,7 +105,7 @@ class Loader:
                 norms[name] = Norm(gain, grouped[name].get("bias"), spec.norm.eps, spec.norm.center, head_size)
             elif grouped[name]:
                 matrices[name] = self._format.build(part, grouped[name], device.ops)
-        if share.layers.stop == spec.layers and "head" not in matrices:
+        if shard.layers.stop == spec.layers and "head" not in matrices:
             matrices["head"] = matrices["embedding"]
 
         runtime, own_matrices, own_norms = (
@@ -118,7 +118,7 @@ class Loader:
             for plan in self.blueprint.layers
         }
         rotations = [Rotation(spec, rotary, context, place) for rotary in spec.rotaries]
-        return Decoder(spec, share, runtime, rotations, layers, Weights(own_matrices[None], own_norms[None]))
+        return Decoder(spec, shard, runtime, rotations, layers, Weights(own_matrices[None], own_norms[None]))
 
     def _copies_embedding(self, head: LinearSource) -> bool:
         """A head that is declared tied but stored too often does. If it differs, it was trained apart."""

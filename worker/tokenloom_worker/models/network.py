@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
 
@@ -17,7 +17,7 @@ class Network(Protocol):
     def spec(self) -> ModelSpec: ...
 
     @property
-    def share(self) -> Share: ...
+    def shard(self) -> Shard: ...
 
     @property
     def nbytes(self) -> int: ...

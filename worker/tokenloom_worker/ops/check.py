@@ -1,4 +1,4 @@
-"""Holds tuned ops to their reference twins at start-up, on the real device and in the model's head shape."""
+"""Holds tuned ops to their reference ops at start-up, on the real device and in the model's head shape."""
 
 import logging
 from collections.abc import Callable
@@ -95,8 +95,8 @@ class Inputs:
             values = self.normal(*shape)
             if kind.dtype in LARGEST:
                 values, steps = narrow(values, kind.dtype, None if static is None else static[part, :, None])
-            if cache.token_steps is not None:
-                cache.token_steps[:, :, part].copy_(steps[..., 0].to(self.place)[repeated])
+            if cache.token_scales is not None:
+                cache.token_scales[:, :, part].copy_(steps[..., 0].to(self.place)[repeated])
             stored.copy_(values.to(self.place)[repeated])
         return cache
 
@@ -127,29 +127,29 @@ class Inputs:
     def site(self, widths: tuple[int, ...], *effects: Effect, first: int | None = None) -> Site:
         return lone_site(effects, widths, self.probe.dtype, self.place, first)
 
-    def sequences(self, ops: Ops, *lengths: tuple[int, int], open_count: int = 0) -> Sequences:
+    def sequences(self, ops: Ops, *lengths: tuple[int, int], bidirectional_count: int = 0) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
         queries, keys = zip(*lengths, strict=True)
         blocks = self.indices(*((7 * block + 1) % self.blocks for block in range(self.blocks)))
         listed = blocks.repeat(len(keys))
         starts = self.indices(*range(0, len(listed), self.blocks))
-        opened = self.indices(*(min(count, open_count) for count in keys))
+        opened = self.indices(*(min(count, bidirectional_count) for count in keys))
         return ops.schedule(
             Sequences(self.indices(*queries), self.indices(*keys), starts, listed, opened), sum(queries)
         )
 
 
-def failing_ops(tuned: Ops, twins: Ops, inputs: Inputs, tolerance: float) -> list[str]:
+def failing_ops(tuned: Ops, reference: Ops, inputs: Inputs, tolerance: float) -> list[str]:
     """`tolerance` is a share of a result's largest value."""
     failing = []
     for name, trial in TRIALS.items():
         with sdpa_kernel(SDPBackend.MATH):  # the plainest, so that a difference is the tuned op's
-            expected = trial(twins, replace(inputs))
+            expected = trial(reference, replace(inputs))
         try:
             for got, wanted in zip(trial(tuned, replace(inputs)), expected, strict=True):
                 _compare(got, wanted, tolerance)
         except Exception as error:
-            log.error("the tuned %s op failed its check, so its slow reference twin runs instead: %s", name, error)
+            log.error("the tuned %s op failed its check, so its slow reference op runs instead: %s", name, error)
             failing.append(name)
     return failing
 
@@ -349,7 +349,7 @@ def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     opened, causal = (
-        given.sequences(ops, (1, 83), (41, LONGEST - 9), (1, LONGEST), open_count=count) for count in (340, 0)
+        given.sequences(ops, (1, 83), (41, LONGEST - 9), (1, LONGEST), bidirectional_count=count) for count in (340, 0)
     )
     queries, scale = given.rows(43, probe.heads * probe.head_size) * 2, probe.head_size**-0.5
     cases = (
@@ -375,7 +375,7 @@ def _sample(ops: Ops, given: Inputs) -> list[Tensor]:
 def _score(ops: Ops, given: Inputs) -> list[Tensor]:
     last = max(given.probe.sizes.vocabulary, 5) - 1
     logits = given.normal(3, last + 1)
-    # Far apart, since twins may break a tie either way.
+    # Far apart, since reference ops may break a tie either way.
     logits[:, [last * index // 4 for index in range(5)]] = torch.tensor([8.0, 10, 7, 9, 11])
     return list(ops.score(given.as_logits(logits), given.indices(0, last, last // 3), 5))
 

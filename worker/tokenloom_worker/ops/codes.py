@@ -72,7 +72,7 @@ class Coding:
         return self.bits == 8 and not self.group and not self.zeros
 
     @property
-    def unit_rounding(self) -> Rounding:
+    def amx_rounding(self) -> Rounding:
         """What a CPU's matrix unit needs to take these weights."""
         return SPLIT if self.plain and self.levels == "integer" else BFLOAT16
 

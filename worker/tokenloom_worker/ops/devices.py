@@ -87,7 +87,7 @@ def open_device(claim: Claim, probe: Probe) -> Device:
     return device
 
 
-def twins_of(device: Device) -> Ops:
+def reference_of(device: Device) -> Ops:
     return ReferenceOps(device.place, device.activation_dtype)
 
 

@@ -26,7 +26,7 @@ class Sequences(NamedTuple):
     block_starts: Tensor  # [sequences] into block_ids
     block_ids: Tensor  # [blocks of all sequences]
     # [sequences] how many of its first keys all its tokens see, causal or not; never with a window or slopes
-    open_counts: Tensor | None = None
+    bidirectional_counts: Tensor | None = None
     work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 
 
@@ -148,13 +148,13 @@ class LayerCache:
 
     keys: Tensor  # [blocks, KV heads, block size, head size]
     values: Tensor
-    token_steps: Tensor | None = None  # [blocks, KV heads, 2, block size] float32, dynamic: the keys', the values'
-    static_steps: Tensor | None = None  # [2, KV heads, head size] float32
+    token_scales: Tensor | None = None  # [blocks, KV heads, 2, block size] float32, dynamic: the keys', the values'
+    static_scales: Tensor | None = None  # [2, KV heads, head size] float32
     group: int = 0  # whose block tables it follows; layers of different groups share their tensors
 
     @property
     def by_block(self) -> list[Tensor]:
-        return [each for each in (self.keys, self.values, self.token_steps) if each is not None]
+        return [each for each in (self.keys, self.values, self.token_scales) if each is not None]
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class Ops(Protocol):
         """Copies no weight. Raises `ValueError` if they differ in shape or coding."""
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
     ) -> LayerCache: ...
 
     def allocate_words(self, count: int) -> Tensor:
@@ -393,7 +393,7 @@ class Traits:
     def fine_rounding(self, coding: Coding) -> Rounding | None:
         """What suits the other weight-only formats in a 16-bit model."""
         if self.has_unit and coding.bits == 8:  # few rows would wait for 4 bits to be widened
-            return coding.unit_rounding
+            return coding.amx_rounding
         if torch.int16 not in self.fast_roundings or coding.levels == "e4m3":
             return None
         return RUNS if coding.plain else FINE
@@ -416,7 +416,7 @@ class Device(Traits):
     kernels: str  # for people: which implementation `ops` is
     layout: str  # names how `ops.pack` lays weights out
     reproducible: bool
-    fallbacks: Collection[str]  # tuned ops that failed their check, and run as their twins
+    fallbacks: Collection[str]  # tuned ops that failed their check, and run as their reference ops
     free_memory: FreeMemory
     host_memory: Callable[[], int]  # what this process may still take there
     peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs

@@ -12,9 +12,9 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import secret_variables, to_arguments
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.worker import WorkerOptions
+from tokenloom.protocol.transport import LOOPBACK
 from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE, describe_exit
 from tokenloom.serving.logs import log_format
-from tokenloom.transport import LOOPBACK
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tokenloom.errors import StartupError
-from tokenloom.transport import LOOPBACK
+from tokenloom.protocol.transport import LOOPBACK
 from tokenloom_worker.parallel.channel import Channel
 from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.heartbeat import STOP, Heartbeat

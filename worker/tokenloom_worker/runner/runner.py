@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.tokens import Sampling, TokenScore
+from tokenloom.protocol.tokens import Sampling, TokenScore
 from tokenloom_worker.ops.interface import SamplingBatch
 from tokenloom_worker.runner.batch import Step, Wanted, build_step, draw_order
 from tokenloom_worker.runner.draft_rows import first_places, spread_drafts, verify_drafts

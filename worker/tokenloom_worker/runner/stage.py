@@ -42,21 +42,21 @@ class Stage:
         if self.adapters:
             assert isinstance(decoder, Decoder)
             decoder = decoder.with_sites(self.adapters.sites)
-        spec, share, ops, place = decoder.spec, decoder.share, device.ops, device.place
+        spec, shard, ops, place = decoder.spec, decoder.shard, device.ops, device.place
         self.decoder, self.device, self.limits, self.split, self.links = decoder, device, limits, split, links
         self.inputs, self.encoder = inputs, encoder
         self.last = split.stage == split.stages - 1
         self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
         self.graphs: dict[int, Replay] = {}  # by bucket
         blocks = limits.blocks + (device.capture is not None)  # one for padding
-        shape = (blocks, len(share.part_or_copy(spec.attention.kv_heads)), limits.block_size, spec.attention.head_size)
+        shape = (blocks, len(shard.part_or_copy(spec.attention.kv_heads)), limits.block_size, spec.attention.head_size)
         tensors: dict[int, LayerCache] = {}  # that layers of different cache groups share
         self.caches: dict[int, LayerCache] = {}  # by layer
-        for layer, index in limits.groups.tensor_of(share.layers).items():
+        for layer, index in limits.groups.tensor_of(shard.layers).items():
             scales = kv_scales[layer].to(place).contiguous() if layer in kv_scales else None
             if index not in tensors:
                 tensors[index] = ops.allocate_cache(shape, cache_dtype, scales)
-            self.caches[layer] = replace(tensors[index], static_steps=scales, group=limits.groups.of_layer[layer])
+            self.caches[layer] = replace(tensors[index], static_scales=scales, group=limits.groups.of_layer[layer])
         self.cache_tensors = list(tensors.values())
         self._swap = Swap(self.cache_tensors, limits.host_blocks, device) if limits.host_blocks else None
 
@@ -71,7 +71,7 @@ class Stage:
         self._runs_ahead = device.queue.depth > 1
         self._drawn = self._indices.new_zeros(MAX_OUTSTANDING_PLANS * limits.max_batch_size)
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
-            decoder.forward, caches=self.caches, layers=share.layers
+            decoder.forward, caches=self.caches, layers=shard.layers
         )
         self._logits: Callable[[Any], Tensor] = lambda inputs: decoder.logits(*inputs)
         if decoder.recordable:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from tokenloom.errors import TokenloomError
-from tokenloom.tokens import AdapterUse, AdapterVersion, TokenRequest
+from tokenloom.protocol.tokens import AdapterUse, AdapterVersion, TokenRequest
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits, Guide
 

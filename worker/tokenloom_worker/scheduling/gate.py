@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenloom.errors import TokenloomError
-from tokenloom.tokens import AdapterVersion, TokenRequest
+from tokenloom.protocol.tokens import AdapterVersion, TokenRequest
 from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, Upload
 from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits, Encode, Features
 from tokenloom_worker.scheduling.sequence import Sequence, Tile, tiles_of

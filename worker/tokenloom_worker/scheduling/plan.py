@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tokenloom.errors import TokenloomError
-from tokenloom.tokens import AdapterVersion, Sampling, TokenScore
+from tokenloom.protocol.tokens import AdapterVersion, Sampling, TokenScore
 from tokenloom_worker.kv_cache.connectors.host import Transfers
 from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.kv_cache.policies import CachePolicy

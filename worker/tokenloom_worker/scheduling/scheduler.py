@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
-from tokenloom.tokens import Load, TokenEvent, TokenRequest
+from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.kv_cache.manager import KVCacheManager
 from tokenloom_worker.scheduling.adapter_queue import Held, StaleAdapterError
 from tokenloom_worker.scheduling.budget import Backlog, PrefillBudget

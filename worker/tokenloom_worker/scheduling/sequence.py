@@ -7,8 +7,8 @@ from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenloom.images import PlacedImage
-from tokenloom.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
+from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.kv_cache.block_pool import hash_block
 from tokenloom_worker.kv_cache.manager import Allocation
 from tokenloom_worker.scheduling.plan import (

@@ -4,7 +4,7 @@ from collections import OrderedDict, abc
 from typing import Protocol
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
-from tokenloom.images import PlacedImage
+from tokenloom.protocol.images import PlacedImage
 from tokenloom_worker.scheduling.plan import Encode, Features
 from tokenloom_worker.scheduling.sequence import Sequence, Tile
 

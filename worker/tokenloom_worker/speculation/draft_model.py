@@ -6,7 +6,7 @@ import time
 from collections import abc
 from dataclasses import dataclass, field
 
-from tokenloom.tokens import Sampling
+from tokenloom.protocol.tokens import Sampling
 from tokenloom_worker.kv_cache.manager import Allocation, KVCacheManager
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan

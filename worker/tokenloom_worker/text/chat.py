@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tokenloom.text_rules import ChatFormat
+from tokenloom.protocol.text_rules import ChatFormat
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.formats import FORMATS
 from tokenloom_worker.text.sentencepiece_files import chatglm_generation

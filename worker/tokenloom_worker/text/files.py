@@ -12,8 +12,8 @@ from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
 from tokenloom.errors import StartupError, quote
 from tokenloom.identity import spelled
+from tokenloom.protocol.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom.text_files import decode_text
-from tokenloom.text_rules import ChatFormat, Infilling, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.text.chat import Binding, implied_format
 from tokenloom_worker.text.formats import FORMATS, LLAMA_FORMATS

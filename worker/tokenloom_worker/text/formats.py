@@ -7,7 +7,7 @@ that token, too.
 
 from dataclasses import replace
 
-from tokenloom.text_rules import ChatFormat
+from tokenloom.protocol.text_rules import ChatFormat
 
 _ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 _CURIOUS = (

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.byte_alphabet import BYTE_OF
-from tokenloom.text_rules import AddedToken
+from tokenloom.protocol.text_rules import AddedToken
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary, is_id
 from tokenloom_worker.weights.source import read_bytes, read_json, read_text
 

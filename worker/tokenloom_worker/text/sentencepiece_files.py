@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tokenloom.text_rules import AddedToken, SentencePieceRules
+from tokenloom.protocol.text_rules import AddedToken, SentencePieceRules
 from tokenloom_worker.text.vocabulary import LLAMA_NAMES, TokenizerFiles, Vocabulary, is_id
 from tokenloom_worker.weights.source import read_bytes
 

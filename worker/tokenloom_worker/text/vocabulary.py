@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.errors import StartupError
-from tokenloom.text_rules import AddedToken, SentencePieceRules
+from tokenloom.protocol.text_rules import AddedToken, SentencePieceRules
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.weights.source import Source, read_json
 

@@ -28,7 +28,7 @@ def choose_rounding(
     if own and own.dtype == torch.float8_e4m3fn and own.dtype not in traits.fast_roundings and wanted != "static":
         own = None  # where it is no faster, it only loses accuracy
     if wanted == "amx":
-        own = coding.unit_rounding
+        own = coding.amx_rounding
     elif coding.levels == "integer" and wanted == "span":
         own = Rounding(steps="span")
     elif coding.levels == "integer" and wanted == "token" and coding.plain and module.source.role in LAYER_ROLES:

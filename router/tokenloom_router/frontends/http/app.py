@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from tokenloom.errors import UnavailableError, quote
-from tokenloom_router.frontends.grpc_calls import for_client
+from tokenloom_router.frontends.grpc.calls import for_client
 from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send, Uploads
 from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.keys import ApiKeys

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError
-from tokenloom.request import Caller
-from tokenloom.transport import MAX_REQUEST_BYTES, status_details
+from tokenloom.protocol.request import Caller
+from tokenloom.protocol.transport import MAX_REQUEST_BYTES, status_details
 from tokenloom_router.frontends.http.connection import Connection
-from tokenloom_router.validate import MAX_LABEL_CHARACTERS
+from tokenloom_router.pipeline.validate import MAX_LABEL_CHARACTERS
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]

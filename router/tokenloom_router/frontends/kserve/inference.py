@@ -8,12 +8,12 @@ from typing import Any
 
 from tokenloom.errors import DeadlineExceededError, InvalidArgumentError
 from tokenloom.kserve.v2 import kserve_pb2 as pb
-from tokenloom.request import Caller, ChoiceDelta, Request
-from tokenloom.tokens import FinishReason, TokenScore
+from tokenloom.protocol.request import Caller, ChoiceDelta, Request
+from tokenloom.protocol.tokens import FinishReason, TokenScore
 from tokenloom_router.frontends.kserve import tensors
 from tokenloom_router.frontends.kserve.parameters import read_parameters, read_timeout
-from tokenloom_router.generation import Generation
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.generation import Generation
+from tokenloom_router.pipeline.pipeline import Pipeline
 
 FINAL = "triton_final_response"
 _MAX_PARAMETERS = 256

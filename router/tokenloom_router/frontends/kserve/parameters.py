@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from tokenloom.dialects import ALIASES, UNSUPPORTED
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom_router.grammars import regex_for_any_of
-from tokenloom_router.validate import MAX_LISTED_TOKENS
+from tokenloom.protocol.dialects import ALIASES, UNSUPPORTED
+from tokenloom_router.pipeline.constraints import regex_for_any_of
+from tokenloom_router.pipeline.validate import MAX_LISTED_TOKENS
 
 _DEFAULT_MAX_TOKENS = 16  # vLLM's
 _MAX_JSON_CHARACTERS = 1 << 20

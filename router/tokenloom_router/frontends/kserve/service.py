@@ -9,13 +9,13 @@ from tokenloom.errors import NotFoundError, UnavailableError, quote, some_of
 from tokenloom.kserve.v2 import kserve_pb2 as pb
 from tokenloom.kserve.v2.kserve_pb2_grpc import GRPCInferenceServiceServicer
 from tokenloom.serving.health import Health
-from tokenloom_router.frontends.grpc_calls import caller_of, statuses
+from tokenloom_router.frontends.grpc.calls import caller_of, statuses
 from tokenloom_router.frontends.kserve import tensors
 from tokenloom_router.frontends.kserve.inference import infer
 from tokenloom_router.frontends.kserve.statistics import statistics
 from tokenloom_router.frontends.kserve.stream import RequestStream
 from tokenloom_router.metrics import RouterMetrics
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.pipeline import Pipeline
 
 _MOST_LISTED = 20
 

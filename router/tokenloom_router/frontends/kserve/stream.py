@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenloom.errors import UnauthenticatedError
 from tokenloom.kserve.v2 import kserve_pb2 as pb
-from tokenloom.transport import status_details
-from tokenloom_router.frontends.grpc_calls import caller_of, for_client, write
+from tokenloom.protocol.transport import status_details
+from tokenloom_router.frontends.grpc.calls import caller_of, for_client, write
 from tokenloom_router.frontends.kserve.inference import infer, reply_to
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.pipeline import Pipeline
 
 # With this many in progress the stream is not read, so a client that sends a whole data set waits, and is not refused.
 MAX_OPEN_REQUESTS = 512

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenloom import dialects
 from tokenloom.errors import InvalidArgumentError
+from tokenloom.protocol import dialects
 
 _MAX_MARKS = 1 << 20  # brackets and quotes. A short list or string is 20 times as large in memory as in a body.
 # Fields that would change the answer, each with the values that change nothing. A route that has one takes it.

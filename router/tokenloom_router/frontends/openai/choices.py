@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tokenloom.request import ChoiceDelta, Delta, Request, ToolCall
-from tokenloom.tokens import FinishReason
+from tokenloom.protocol.request import ChoiceDelta, Delta, Request, ToolCall
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom_router.frontends.openai import bodies, logprobs
-from tokenloom_router.generation import Prepared
+from tokenloom_router.pipeline.generation import Prepared
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tokenloom.tokens import TokenScore
+from tokenloom.protocol.tokens import TokenScore
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity

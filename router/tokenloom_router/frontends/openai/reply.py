@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError
-from tokenloom.request import Request, Usage
+from tokenloom.protocol.request import Request, Usage
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.frontends.openai.choices import ChatChoices, CompletionChoices, Json
-from tokenloom_router.generation import Generation
-from tokenloom_router.pipeline import Pipeline
-from tokenloom_router.validate import MAX_CHOICES
+from tokenloom_router.pipeline.generation import Generation
+from tokenloom_router.pipeline.pipeline import Pipeline
+from tokenloom_router.pipeline.validate import MAX_CHOICES
 
 _MAX_ENTRIES = 1 << 21  # echoed or scored tokens and their alternatives; a small body could ask for gigabytes
 _NO_USAGE = Usage(0, 0, 0)

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from tokenloom import wire
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message, Request, Tool, ToolCall
+from tokenloom.protocol import wire
+from tokenloom.protocol.request import Message, Request, Tool, ToolCall
 from tokenloom_router.frontends.openai import bodies
-from tokenloom_router.grammars import regex_for_any_of
+from tokenloom_router.pipeline.constraints import regex_for_any_of
+from tokenloom_router.pipeline.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
 from tokenloom_router.text.tools.checks import MODES
-from tokenloom_router.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
 
 _MAX_CHOICES = 2048  # over all the prompts of a body
 _COMPLETION_TOKENS = 16  # OpenAI's default

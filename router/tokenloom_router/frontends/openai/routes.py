@@ -11,7 +11,7 @@ from tokenloom_router.frontends.http.app import Route
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies, params, requests
 from tokenloom_router.frontends.openai.reply import Reply
-from tokenloom_router.pipeline import Pipeline
+from tokenloom_router.pipeline.pipeline import Pipeline
 
 
 class OpenAiRoutes:

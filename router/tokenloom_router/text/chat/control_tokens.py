@@ -5,7 +5,7 @@ import os.path
 import re
 from collections.abc import Collection, Iterable
 
-from tokenloom.text_rules import AddedToken
+from tokenloom.protocol.text_rules import AddedToken
 from tokenloom_router.text.tokenizers.tokenizer import Piece, Tokenizer
 
 _BARS = "|\N{FULLWIDTH VERTICAL LINE}"

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import Message
-from tokenloom.text_rules import ChatFormat
+from tokenloom.protocol.request import Message
+from tokenloom.protocol.text_rules import ChatFormat
 from tokenloom_router.text.tools.spelling import python_call
 
 _FIELD = re.compile(r"\{(text|stripped|round|\||\d+)\}")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenloom.errors import ContextLengthExceededError, InvalidArgumentError
-from tokenloom.images import ImageRule, PlacedImage
-from tokenloom.request import Message
+from tokenloom.protocol.images import ImageRule, PlacedImage
+from tokenloom.protocol.request import Message
 
 
 @dataclass(frozen=True)

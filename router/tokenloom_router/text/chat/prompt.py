@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cached_property
 
-from tokenloom.images import ImageRule
-from tokenloom.request import Message, Tool
-from tokenloom.text_rules import AddedToken, ChatFormat
-from tokenloom.tokens import ModelCard
+from tokenloom.protocol.images import ImageRule
+from tokenloom.protocol.request import Message, Tool
+from tokenloom.protocol.text_rules import AddedToken, ChatFormat
+from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.text.chat.control_tokens import ControlTokens
 from tokenloom_router.text.chat.format import lay_out
 from tokenloom_router.text.chat.images import CheckedImage, check_images_fit, spell_images

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.request import Message, ToolCall
+from tokenloom.protocol.request import Message, ToolCall
 from tokenloom_router.text.tools.spelling import arguments_of
 
 

@@ -15,8 +15,8 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import Message, Tool, ToolCall
-from tokenloom.text_rules import ChatFormat
+from tokenloom.protocol.request import Message, Tool, ToolCall
+from tokenloom.protocol.text_rules import ChatFormat
 from tokenloom_router.text.chat.template import ChatTemplate
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 from tokenloom_router.text.tools.checks import parameters_of

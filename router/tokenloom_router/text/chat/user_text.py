@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import Message, Tool
-from tokenloom.text_rules import AddedToken
+from tokenloom.protocol.request import Message, Tool
+from tokenloom.protocol.text_rules import AddedToken
 from tokenloom_router.text.tools.checks import read_object
 
 _THINKING = ("<think>", "</think>")  # templates look for these even where they are no tokens

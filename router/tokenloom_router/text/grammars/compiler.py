@@ -1,4 +1,4 @@
-"""Compiles a constraint with llguidance. That may take any time or crash, so only `grammar_trial.py` calls it."""
+"""Compiles a constraint with llguidance. That may take any time or crash, so only `helper_process.py` calls it."""
 
 import json
 import re

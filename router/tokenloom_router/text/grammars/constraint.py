@@ -1,4 +1,4 @@
-"""The jobs that the router gives `grammar_trial.py`, and their results."""
+"""The jobs that the router gives `helper_process.py`, and their results."""
 
 from msgspec import Struct
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import Request, Tool
+from tokenloom.protocol.request import Request, Tool
 from tokenloom_router.text.grammars.constraint import Constraint, NamedSchema
 from tokenloom_router.text.tools import forms
 from tokenloom_router.text.tools.checks import MODES, is_forced, parameters_of, read_object

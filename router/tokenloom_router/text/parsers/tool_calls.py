@@ -10,7 +10,7 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tokenloom.request import ToolCall
+from tokenloom.protocol.request import ToolCall
 from tokenloom_router.text.tools.checks import MAX_NAME_CHARACTERS, NAME_CHARACTER
 from tokenloom_router.text.tools.forms import ARGUMENTS, CALL_ID, CLOSE_TAG, PYTHON_CLOSE, PYTHON_OPEN, CallForm, Syntax
 from tokenloom_router.text.tools.spelling import python_arguments

@@ -1,7 +1,7 @@
 """Encodes a prompt with a gap in it, for a model that fills in the middle."""
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.text_rules import Infilling
+from tokenloom.protocol.text_rules import Infilling
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 
 _LEAD = "☺"  # joins with nothing, so it takes the space that SentencePiece puts before a text

@@ -11,7 +11,7 @@ import tokenizers
 
 from tokenloom.byte_alphabet import BYTE_OF
 from tokenloom.errors import InvalidArgumentError, quote
-from tokenloom.text_rules import AddedToken
+from tokenloom.protocol.text_rules import AddedToken
 from tokenloom_router.text.tokenizers.tokenizer import Piece, PieceEncoder, Tokenizer
 
 _FLAGS = ("special", "single_word", "lstrip", "rstrip")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from sentencepiece import SentencePieceProcessor
 
-from tokenloom.text_rules import AddedToken, SentencePieceRules
+from tokenloom.protocol.text_rules import AddedToken, SentencePieceRules
 from tokenloom_router.text.tokenizers.tokenizer import Piece, PieceEncoder, Tokenizer
 
 _SPACE = "▁"

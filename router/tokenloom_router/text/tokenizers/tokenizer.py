@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 
-from tokenloom.text_rules import AddedToken
+from tokenloom.protocol.text_rules import AddedToken
 
 Piece = str | AddedToken
 PieceEncoder = Callable[[Sequence[Piece], bool], list[int]]  # the second argument is `add_special_tokens`

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenloom.errors import InvalidArgumentError, quote, some_of
-from tokenloom.request import Message, Request, Tool
+from tokenloom.protocol.request import Message, Request, Tool
 
 MODES = ("auto", "none", "required")
 NAME_CHARACTER = re.compile(r"[\w.:/-]")

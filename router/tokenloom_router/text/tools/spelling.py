@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.request import ToolCall
+from tokenloom.protocol.request import ToolCall
 from tokenloom_router.text.tools.checks import read_object
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, PYTHON_CLOSE, PYTHON_OPEN
 

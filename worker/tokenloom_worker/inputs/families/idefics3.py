@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from tokenloom.images import ImageRule, scale_to_edge
+from tokenloom.protocol.images import ImageRule, scale_to_edge
 from tokenloom_worker.inputs.contracts import Normalization, Tower
 from tokenloom_worker.inputs.vision import live_values, read_resampling, transformers_config
 from tokenloom_worker.models.config import Config

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from tokenloom.images import MAX_ASPECT_RATIO, ImageRule
+from tokenloom.protocol.images import MAX_ASPECT_RATIO, ImageRule
 from tokenloom_worker.inputs.contracts import Normalization, Tower
 from tokenloom_worker.inputs.vision import live_values, read_resampling, transformers_config
 from tokenloom_worker.models.config import Config

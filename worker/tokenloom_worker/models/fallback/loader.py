@@ -15,9 +15,9 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.models.fallback.architecture import Architecture
 from tokenloom_worker.models.fallback.module import ATTENTION, ModuleNetwork, UnsupportedError
-from tokenloom_worker.models.fallback.sharding import shard
+from tokenloom_worker.models.fallback.sharding import divide_module
 from tokenloom_worker.models.layers.attention import Attention
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.ops.interface import Device, ForwardBatch, Sequences
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.weights.leftovers import is_harmless
@@ -44,18 +44,18 @@ def _in_one_line(architecture: Architecture) -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def count_weights(architecture: Architecture, share: Share, shards: int) -> int:
-    """In one rank's share."""
+def count_weights(architecture: Architecture, shard: Shard, shards: int) -> int:
+    """In one rank's shard."""
     with _in_one_line(architecture), torch.random.fork_rng(devices=[]), torch.device("meta"):
         outline = architecture.module_class._from_config(
             copy.deepcopy(architecture.config), attn_implementation="eager"
         )
         if shards > 1:  # an outline never runs, so its peers need no group
             peers = Peers(cast("Any", None), shards, ordered=False)
-            shard(
+            divide_module(
                 outline.get_decoder(),
-                Attention(architecture.spec.attention, architecture.spec, 0, share),
-                share.shard,
+                Attention(architecture.spec.attention, architecture.spec, 0, shard),
+                shard.index,
                 peers,
             )
     return sum(parameter.numel() for parameter in outline.parameters())
@@ -102,12 +102,12 @@ def checksums(module: Any) -> dict[str, int]:
 
 
 def serve_module(
-    architecture: Architecture, module: Any, share: Share, device: Device, rank: int, peers: Peers | None
+    architecture: Architecture, module: Any, shard: Shard, device: Device, rank: int, peers: Peers | None
 ) -> ModuleNetwork:
-    network = ModuleNetwork(architecture.spec, share, device, module)
+    network = ModuleNetwork(architecture.spec, shard, device, module)
     with _in_one_line(architecture):
         if peers:
-            shard(module.get_decoder(), network.attention, rank, peers)
+            divide_module(module.get_decoder(), network.attention, rank, peers)
             for block in module.modules():
                 if hasattr(block, "num_key_value_groups"):
                     block.num_key_value_groups = len(network.attention.heads) // len(network.attention.kv_heads)
@@ -118,7 +118,7 @@ def serve_module(
 
 def _check(network: ModuleNetwork) -> None:
     """Two sequences in two steps. That shows state outside attention, and positions that ignore the caller's."""
-    module, device, layers, half = network.module, network.device, network.share.layers, _TRIAL_TOKENS // 2
+    module, device, layers, half = network.module, network.device, network.shard.layers, _TRIAL_TOKENS // 2
     ids = (torch.arange(2 * _TRIAL_TOKENS).view(2, -1) * 37 + 11).remainder(network.spec.vocab_size).to(device.place)
     expected = module(input_ids=ids, use_cache=False).logits[:, -1].float()
     module.set_attn_implementation({"text_config": ATTENTION} if hasattr(module.config, "text_config") else ATTENTION)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from tokenloom_worker.models.layers.attention import Attention
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.codes import ALIGNED
 from tokenloom_worker.ops.interface import AttentionRule, Device, ForwardBatch, LayerCache, Sequences
@@ -74,7 +74,7 @@ class ModuleNetwork:
     recordable: ClassVar[bool] = False
 
     spec: ModelSpec
-    share: Share
+    shard: Shard
     device: Device
     module: Any
     _output_type: Any = field(default=None, init=False)
@@ -82,7 +82,7 @@ class ModuleNetwork:
     @cached_property
     def attention(self) -> Attention:
         """This rank's heads, which are the same in every layer."""
-        return Attention(self.spec.attention, self.spec, 0, self.share)
+        return Attention(self.spec.attention, self.spec, 0, self.shard)
 
     @cached_property
     def _attending(self) -> list[Any]:

@@ -11,7 +11,7 @@ from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.parallel.peers import Peers
 
 
-def shard(decoder: Any, attention: Attention, rank: int, peers: Peers) -> None:
+def divide_module(decoder: Any, attention: Attention, rank: int, peers: Peers) -> None:
     """Attention must divide. Any other block that does not stays whole on every rank, as the vocabulary does."""
     plan = decoder.config.base_model_tp_plan or {}
     for path, block in decoder.named_modules():

@@ -8,7 +8,7 @@ from tokenloom_worker.models.embedding import Embedding
 from tokenloom_worker.models.layer import norm_after
 from tokenloom_worker.models.parameters import NormSource, Parameters
 from tokenloom_worker.models.runtime import Runtime
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.weights.linear import LinearSource
@@ -17,11 +17,11 @@ from tokenloom_worker.weights.linear import LinearSource
 @dataclass(frozen=True)
 class LanguageModelHead:
     spec: ModelSpec
-    share: Share
+    shard: Shard
 
     def parameters(self, names: TensorNames, stored: bool) -> Parameters:
         """`stored` says whether the checkpoint has a weight under the head's name."""
-        spec, head, embedding = self.spec, names.head, Embedding(self.spec, self.share)
+        spec, head, embedding = self.spec, names.head, Embedding(self.spec, self.shard)
         module = head.module if stored or not head.tied else names.embedding
         table = embedding.table(module, "embedding" if module == names.embedding else "head")
         parameters: Parameters = {"head": replace(table, bias=head.bias, unit_rows=head.unit_rows)}

@@ -31,11 +31,11 @@ class Attention(Mixer[AttentionSpec]):
 
     @property
     def heads(self) -> range:
-        return self.share.part(self.spec.heads)
+        return self.shard.part(self.spec.heads)
 
     @property
     def kv_heads(self) -> range:
-        return self.share.part_or_copy(self.spec.kv_heads)
+        return self.shard.part_or_copy(self.spec.kv_heads)
 
     @property
     def query_width(self) -> int:
@@ -155,7 +155,7 @@ class Attention(Mixer[AttentionSpec]):
         queries, keys, values = qkv.tensor_split([self.query_width, self.query_width + self.key_width], dim=1)
         squares = torch.stack([each.double().square().sum(1) for each in (queries, keys)], dim=1)
         squares = peers.sum(squares) if peers else squares
-        key_heads = max(self.spec.kv_heads, self.share.shards)  # ranks that hold the same one all count it
+        key_heads = max(self.spec.kv_heads, self.shard.count)  # ranks that hold the same one all count it
         means = (squares[:, :1] / self.spec.heads, squares[:, 1:] / key_heads)
         factors = ((mean / self.spec.head_size + norm.eps).rsqrt().float() for mean in means)
         normed = torch.cat([each * factor for each, factor in zip((queries, keys), factors, strict=True)], dim=1)

@@ -53,7 +53,7 @@ def with_experts(names: LayerNames, router: str, first: Sequence[str], second: s
 class MixtureOfExperts(FeedForward[ExpertsSpec]):
     @property
     def held(self) -> range:
-        return self.share.part(self.spec.count)
+        return self.shard.part(self.spec.count)
 
     def parameters(self, paths: LayerPaths) -> Parameters:
         spec, hidden, stored = self.spec, self.model.hidden_size, paths.names.matrices

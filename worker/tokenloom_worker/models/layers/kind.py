@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom_worker.kv_cache.spec import CacheSpec
 from tokenloom_worker.models.parameters import AdapterSite, LayerPaths, Parameters, SmoothingPair
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
-from tokenloom_worker.models.share import Share
+from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.interface import Probe
@@ -28,7 +28,7 @@ class Block(ABC, Generic[Spec]):
     spec: Spec
     model: ModelSpec
     index: int  # of its layer
-    share: Share
+    shard: Shard
 
     @abstractmethod
     def parameters(self, paths: LayerPaths) -> Parameters:

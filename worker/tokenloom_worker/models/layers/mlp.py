@@ -18,7 +18,7 @@ from tokenloom_worker.weights.linear import LinearSource
 class Mlp(FeedForward[MlpSpec]):
     @property
     def channels(self) -> range:
-        return self.share.part(self.spec.width)
+        return self.shard.part(self.spec.width)
 
     def parameters(self, paths: LayerPaths) -> Parameters:
         stored = (paths.names.mlp_in, paths.names.mlp_out)

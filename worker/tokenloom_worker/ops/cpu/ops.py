@@ -41,7 +41,7 @@ _MASKED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), n
 
 
 class CpuOps:
-    """The ops named in `fallbacks` run as their reference twins, in a recording too.
+    """The ops named in `fallbacks` run as their reference ops, in a recording too.
 
     With `rounds`, activations are rounded to 16 bits where they meet bfloat16: on a matrix unit to bfloat16, in
     attention too, and otherwise to integers, with the weights held as native/kernels/words.h says.
@@ -49,7 +49,7 @@ class CpuOps:
 
     def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = (), rounds: bool = False) -> None:
         self.machine, self._rounds, self.holds_words = machine, rounds, rounds and not machine.has_unit
-        self._twins = ReferenceOps(torch.device("cpu"), torch.float32)
+        self._reference = ReferenceOps(torch.device("cpu"), torch.float32)
         self._fallbacks = set(fallbacks)
         if self._fallbacks & PANEL_OPS:
             self._fallbacks |= PANEL_OPS
@@ -58,7 +58,7 @@ class CpuOps:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         if "linear" in self._fallbacks:
-            return self._twins.pack(weight, bias, gated)
+            return self._reference.pack(weight, bias, gated)
         matrix = pack_panels(weight, bias, gated, self.machine.panel_width, self._arena)
         if not self.holds_words or weight.dtype != torch.bfloat16 or matrix.depth % SPAN:
             return matrix
@@ -70,21 +70,21 @@ class CpuOps:
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
         if "linear" in self._fallbacks:
-            return self._twins.pack_codes(codes, bias, gated)
+            return self._reference.pack_codes(codes, bias, gated)
         return pack_coded_panels(codes, bias, gated, self.machine.panel_width, self._arena)
 
     def group_experts(self, weights: Sequence[ExpertWeight]) -> ExpertGroup:
-        return self._twins.group_experts(weights)
+        return self._reference.group_experts(weights)
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
     ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
         keys = self._cache_arena.zeros((blocks, heads, head_size, block_size), dtype)
-        dynamic = dtype.itemsize == 1 and static_steps is None
+        dynamic = dtype.itemsize == 1 and static_scales is None
         steps = self._cache_arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
-        static_steps = None if static_steps is None else static_steps.contiguous()
-        return LayerCache(keys.mT, self._cache_arena.zeros(shape, dtype), steps, static_steps)
+        static_scales = None if static_scales is None else static_scales.contiguous()
+        return LayerCache(keys.mT, self._cache_arena.zeros(shape, dtype), steps, static_scales)
 
     def allocate_words(self, count: int) -> Tensor:
         return Arena().zeros((count,), torch.int32)
@@ -111,13 +111,13 @@ class CpuOps:
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
     ) -> Tensor:
-        rest, twin = (
+        rest, on_reference = (
             (matrix.bias, _native.Activation[activation], matrix.gated, residual),
             (x, matrix, activation, residual),
         )
         if matrix.scales is None:
-            return self._call("linear", x, matrix.width, (x, matrix.data, *rest, self._rounds), twin)
-        return self._call("coded_linear", x, matrix.width, (x, _words(matrix), *rest), twin)
+            return self._call("linear", x, matrix.width, (x, matrix.data, *rest, self._rounds), on_reference)
+        return self._call("coded_linear", x, matrix.width, (x, _words(matrix), *rest), on_reference)
 
     def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
         native = (ids, self._coded(table), table.width, residual)
@@ -135,7 +135,7 @@ class CpuOps:
 
     def adapt(self, y: Tensor, x: Tensor | None, slots: Tensor, site: Site) -> Tensor:
         if "adapt" in self._fallbacks:
-            self._tape.add_torch(self._twins.adapt, (y, x, slots, site), y)
+            self._tape.add_torch(self._reference.adapt, (y, x, slots, site), y)
             return y
         inputs = (x, None) if site.first is None else (None, x)
         self._tape.add_native("adapt", y, (y, *inputs, slots, _site(site)))
@@ -148,8 +148,8 @@ class CpuOps:
     def route(self, logits: Tensor, rule: RoutingRule) -> Routes:
         routes = Routes(self._tape.output(logits, rule.top_k, torch.int32), self._tape.output(logits, rule.top_k))
         if "route" in self._fallbacks:
-            self._tape.add_torch(lambda rows: self._twins.route(rows, rule).experts, (logits,), routes.experts)
-            self._tape.add_torch(lambda rows: self._twins.route(rows, rule).weights, (logits,), routes.weights)
+            self._tape.add_torch(lambda rows: self._reference.route(rows, rule).experts, (logits,), routes.experts)
+            self._tape.add_torch(lambda rows: self._reference.route(rows, rule).weights, (logits,), routes.weights)
         else:
             self._tape.add_native("route", logits, (logits, rule.renormalize, float(rule.scale), *routes))
         return routes
@@ -189,8 +189,8 @@ class CpuOps:
             rule.cap or 0.0,
             self._rounds,
         )
-        twin = (queries, cache, sequences, rule)
-        return self._call("attention", queries, queries.shape[1], native, twin, sequences.query_counts)
+        on_reference = (queries, cache, sequences, rule)
+        return self._call("attention", queries, queries.shape[1], native, on_reference, sequences.query_counts)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
@@ -204,7 +204,7 @@ class CpuOps:
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         if "sample" in self._fallbacks:
-            return self._twins.sample(logits, batch)
+            return self._reference.sample(logits, batch)
         tokens = np.empty(len(batch.settings), np.int32)
         edits = (batch.edit_starts, batch.edit_ids, batch.edit_offsets, batch.edit_repeated)
         values = logits.numpy()
@@ -218,7 +218,7 @@ class CpuOps:
 
     def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
         if "score" in self._fallbacks:
-            return self._twins.score(logits, tokens, alternatives)
+            return self._reference.score(logits, tokens, alternatives)
         shape = (len(tokens), alternatives)
         results = (np.empty(shape[0], np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32))
         program = _native.Program(self.machine)
@@ -266,12 +266,12 @@ class CpuOps:
         like: Tensor,  # has as many rows as the result
         width: int,
         native: Sequence[object],
-        twin: Sequence[object],
+        on_reference: Sequence[object],
         counted: Tensor | None = None,  # what the kernel loops over, if not the result's rows
     ) -> Tensor:
         out = self._tape.output(like, width)
         if op in self._fallbacks:
-            self._tape.add_torch(getattr(self._twins, op), twin, out)
+            self._tape.add_torch(getattr(self._reference, op), on_reference, out)
         else:
             self._tape.add_native(op, like if counted is None else counted, (*native, out))
         return out
@@ -292,4 +292,4 @@ def _arrays(cache: LayerCache) -> _native.CacheArrays:
     keys, values = (
         each.view(torch.uint8) if each.dtype == torch.float8_e4m3fn else each for each in cache.by_block[:2]
     )
-    return _native.CacheArrays(keys.mT, values, cache.token_steps, cache.static_steps)
+    return _native.CacheArrays(keys.mT, values, cache.token_scales, cache.static_scales)

@@ -56,7 +56,7 @@ def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
     reproducible = claim.batch_invariant and not fallbacks and ignores_batch(ops, inputs)
     if claim.batch_invariant and not reproducible:
         log.error("despite --batch-invariant, answers on this GPU can depend on the load")
-    # The twins of attention, adapters and experts read indices back, and those of the coded ops upload codebooks.
+    # The reference's attention, adapters and experts read indices back, and its coded ops upload codebooks.
     capturable = claim.graphs and not {"attention", "adapt", "mix_experts", *CODED_OPS} & {*fallbacks}
     return replace(
         plain,

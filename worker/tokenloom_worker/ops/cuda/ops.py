@@ -58,10 +58,10 @@ class CudaOps(ReferenceOps):
         self._attention = Attention(probe, chip, invariant)
 
     def fall_back(self, ops: Collection[str]) -> None:
-        """From now on these run as their reference twins."""
-        twins = ReferenceOps(self._place, self._dtype)
+        """From now on these run as their reference ops."""
+        reference = ReferenceOps(self._place, self._dtype)
         for method in (method for op in ops for method in _METHODS.get(op, (op,))):
-            setattr(self, method, getattr(twins, method))
+            setattr(self, method, getattr(reference, method))
         if {"mix_experts", *CODED_OPS} & {*ops}:  # it then runs on the dense ops, which know the weights' layout
             self.mix_experts = partial(ReferenceOps.mix_experts, self)  # type: ignore[method-assign]
 

@@ -69,11 +69,11 @@ class ReferenceOps:
         return group_experts(weights)
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_steps: Tensor | None = None
+        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
     ) -> LayerCache:
         keys, values = (torch.empty(shape, dtype=dtype, device=self._place) for _ in range(2))
-        if static_steps is not None:
-            return LayerCache(keys, values, static_steps=static_steps.to(self._place).contiguous())
+        if static_scales is not None:
+            return LayerCache(keys, values, static_scales=static_scales.to(self._place).contiguous())
         steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype.itemsize == 1 else None
         return LayerCache(keys, values, steps)
 
@@ -164,11 +164,11 @@ class ReferenceOps:
             if stored.itemsize > 1:
                 stored[blocks, :, offsets] = new.to(stored.dtype)
                 continue
-            static = None if cache.static_steps is None else cache.static_steps[part]
+            static = None if cache.static_scales is None else cache.static_scales[part]
             new, steps = narrow(new.float(), stored.dtype, static)
             stored.view(torch.uint8)[blocks, :, offsets] = new.view(torch.uint8)
-            if cache.token_steps is not None:
-                cache.token_steps[:, :, part][blocks, :, offsets] = steps[..., 0]
+            if cache.token_scales is not None:
+                cache.token_scales[:, :, part][blocks, :, offsets] = steps[..., 0]
         return rotated[:, :-kv_heads].flatten(1)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
@@ -193,8 +193,8 @@ class ReferenceOps:
                 keys, values = keys.masked_fill(expired, 0), values.masked_fill(expired, 0)
             ages = positions[key_count - len(rows) :, None] - positions
             mask = (ages >= 0) & (ages < (rule.window or key_count))
-            if sequences.open_counts is not None:
-                mask = mask | (positions < sequences.open_counts[index])
+            if sequences.bidirectional_counts is not None:
+                mask = mask | (positions < sequences.bidirectional_counts[index])
             if rule.slopes is not None:
                 mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
             heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
@@ -232,10 +232,10 @@ def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
     if stored.itemsize > 1:
         return stored[blocks]
     levels = stored.view(torch.uint8)[blocks].view(stored.dtype).float()
-    if cache.static_steps is not None:
-        return levels * cache.static_steps[part, :, None]
-    assert cache.token_steps is not None
-    return levels * cache.token_steps[blocks][:, :, part, :, None]
+    if cache.static_scales is not None:
+        return levels * cache.static_scales[part, :, None]
+    assert cache.token_scales is not None
+    return levels * cache.token_scales[blocks][:, :, part, :, None]
 
 
 def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:

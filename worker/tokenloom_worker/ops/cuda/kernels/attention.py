@@ -44,8 +44,8 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    token_steps: tl.tensor,  # or None
-    static_steps: tl.tensor,  # or None
+    token_scales: tl.tensor,  # or None
+    static_scales: tl.tensor,  # or None
     block_ids: tl.tensor,
     slopes: tl.tensor,  # or None
     out: tl.tensor,
@@ -71,8 +71,8 @@ def _attend(
     head, columns = kv_head * GROUP + member, tl.arange(0, PADDED)[None, :]
     PER_WORD: tl.constexpr = 1 if READER is None else 2
     words = tl.arange(0, PADDED // PER_WORD)[None, :]
-    if static_steps is not None:
-        key_steps = tl.load(static_steps + kv_head * SIZE + columns, columns < SIZE, 0.0)
+    if static_scales is not None:
+        key_steps = tl.load(static_scales + kv_head * SIZE + columns, columns < SIZE, 0.0)
         widest = tl.maximum(tl.max(key_steps), 1e-30)
         scale *= widest
 
@@ -86,7 +86,7 @@ def _attend(
             begin = tl.maximum(begin, position + 1 - window)
         inside = used[:, None] & (columns < SIZE)
         query = tl.load(queries + (row * stride + head * SIZE)[:, None] + columns, inside, 0.0)
-        if static_steps is not None:
+        if static_scales is not None:
             query = (query * (key_steps / widest)).to(query.dtype)
         if READER is not None:
             query = deinterleave(query)
@@ -103,8 +103,8 @@ def _attend(
             loaded = present[:, None] & (words < SIZE // PER_WORD)
             seen = _read(keys + stored, loaded, query.dtype, READER, E4M3)
             scores = tl.dot(query, tl.trans(seen), input_precision="ieee") * scale
-            if token_steps is not None:
-                steps = token_steps + page * (2 * BLOCK_SIZE) + key % BLOCK_SIZE
+            if token_scales is not None:
+                steps = token_scales + page * (2 * BLOCK_SIZE) + key % BLOCK_SIZE
                 scores *= tl.load(steps, present, 0.0)[None, :]
             if cap is not None:
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
@@ -120,16 +120,16 @@ def _attend(
             weights, rescale = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
             peak, total = new_peak, total * rescale + tl.sum(weights, 1)
             value = _read(values + stored, loaded, query.dtype, READER, E4M3)
-            if token_steps is not None:
+            if token_scales is not None:
                 weights *= (tl.load(steps + BLOCK_SIZE, present, 0.0) * largest(E4M3))[None, :]
             mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # a split before the window; its peak gives it no weight
-        mixed *= (1 / (total if token_steps is None else total * largest(E4M3)))[:, None]
+        mixed *= (1 / (total if token_scales is None else total * largest(E4M3)))[:, None]
         if READER is not None:
             mixed = interleave(mixed)
-        if static_steps is not None:
-            mixed *= tl.load(static_steps + (KV_HEADS + kv_head) * SIZE + columns, columns < SIZE, 0.0)
+        if static_scales is not None:
+            mixed *= tl.load(static_scales + (KV_HEADS + kv_head) * SIZE + columns, columns < SIZE, 0.0)
         if parts is not None:
             whole, part = tl.load(item + 6) != 0, (head + index * (KV_HEADS * GROUP)).to(tl.int64)
             tl.store(parts + (part * SIZE)[:, None] + columns, mixed, inside & ~whole)
@@ -214,7 +214,7 @@ class Attention:
         def attend(items: Tensor, programs: int, tile: _Tile, parts: Tensor | None, masses: Tensor | None) -> None:
             tile_heads = min(self._group, tile.rows)
             _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
-                *(items, queries, keys, values, cache.token_steps, cache.static_steps),
+                *(items, queries, keys, values, cache.token_scales, cache.static_scales),
                 *(sequences.block_ids, rule.slopes, out, parts, masses),
                 *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
                 *(queries.stride(0), probe.kv_heads, self._group),

@@ -64,7 +64,7 @@ def _write(
     begin: tl.tensor,  # keys
     end: tl.tensor,
     whole: tl.tensor,  # whether those are all the keys that the queries see
-    open_count: tl.tensor,
+    bidirectional_count: tl.tensor,
 ) -> None:
     tl.store(item, row, wanted)
     tl.store(item + 1, tokens, wanted)
@@ -73,15 +73,15 @@ def _write(
     tl.store(item + 4, begin, wanted)
     tl.store(item + 5, end, wanted)
     tl.store(item + 6, whole, wanted)
-    tl.store(item + 7, open_count, wanted)
+    tl.store(item + 7, bidirectional_count, wanted)
 
 
-@triton.jit(do_not_specialize=["query_counts", "key_counts", "block_starts", "open_counts"])
+@triton.jit(do_not_specialize=["query_counts", "key_counts", "block_starts", "bidirectional_counts"])
 def _list_work(
     query_counts: tl.tensor,
     key_counts: tl.tensor,
     block_starts: tl.tensor,
-    open_counts: tl.tensor,  # or None
+    bidirectional_counts: tl.tensor,  # or None
     tiles: tl.tensor,
     splits: tl.tensor,
     merges: tl.tensor,
@@ -102,14 +102,14 @@ def _list_work(
 
     queries, keys = tl.load(query_counts + sequence), tl.load(key_counts + sequence)
     block_start = tl.load(block_starts + sequence)
-    open_count = 0 if open_counts is None else tl.load(open_counts + sequence)
+    bidirectional_count = 0 if bidirectional_counts is None else tl.load(bidirectional_counts + sequence)
     tile_count, split_count = _count_items(queries, keys, TOKENS, SPLIT)
     for first in range(0, tile_count, _AT_ONCE):
         tile = first + lanes
         skipped = (tile_count - 1 - tile) * TOKENS  # later queries see more keys, so they start first
         tokens, position = tl.minimum(queries - skipped, TOKENS), keys - queries + skipped
-        item, seen = tiles + (1 + first_tile + tile) * FIELDS, tl.maximum(position + tokens, open_count)
-        _write(item, tile < tile_count, row + skipped, tokens, position, block_start, 0, seen, 1, open_count)
+        item, seen = tiles + (1 + first_tile + tile) * FIELDS, tl.maximum(position + tokens, bidirectional_count)
+        _write(item, tile < tile_count, row + skipped, tokens, position, block_start, 0, seen, 1, bidirectional_count)
     split = tl.maximum(split_count - 1 - lanes, 0)  # the longest start first
     begin, end = _split_start(split), tl.minimum(_split_start(split + 1), keys)
     item = splits + (1 + first_split + lanes) * FIELDS
@@ -133,5 +133,5 @@ def list_work(sequences: Sequences, tokens: int, tile_tokens: int, split: bool, 
         capacities = [capacities[0] if tokens > count else 0, most, count if count_splits(context) > 1 else 0]
     place = sequences.block_ids.device
     work = Work(*(torch.empty((1 + size, FIELDS.value), dtype=torch.int32, device=place) for size in capacities))
-    _list_work[(count,)](*sequences[:3], sequences.open_counts, *work, tile_tokens, split)
+    _list_work[(count,)](*sequences[:3], sequences.bidirectional_counts, *work, tile_tokens, split)
     return work

@@ -45,7 +45,7 @@ def with_table(group: ExpertGroup) -> ExpertGroup:
         raise ValueError(f"the tensors of experts must be aligned to {unit} bytes")
     table = torch.tensor([[*(distance // unit for distance in row), 0] for row in distances]).to(first["codes"].device)
     if "input_step" in first:
-        _static_steps(table).copy_(torch.cat([own["input_step"] for own in tensors]))
+        _static_scales(table).copy_(torch.cat([own["input_step"] for own in tensors]))
     return replace(group, table=table)
 
 
@@ -58,7 +58,7 @@ def _tensors(weight: ExpertWeight) -> dict[str, Tensor]:
     return own | (vars(remap) if remap else {})
 
 
-def _static_steps(table: Tensor) -> Tensor:
+def _static_scales(table: Tensor) -> Tensor:
     return table.view(torch.float32)[:, -2]
 
 
@@ -235,7 +235,7 @@ def _multiply(
 ) -> Tensor:
     assert group.table is not None
     (matrix, remap), tensors, coding = group.weights[0], _tensors(group.weights[0]), _coding(group)
-    rows, static_steps = len(pairs.tokens), None
+    rows, static_scales = len(pairs.tokens), None
     if remap:
         remapped = x.new_empty((rows, round_up(matrix.depth, ALIGNED)))
         _remap_pairs[rows, triton.cdiv(remapped.shape[1], _COLUMNS.value)](
@@ -244,13 +244,13 @@ def _multiply(
         )
         x, gathers = remapped, False
     if "input_step" in tensors:  # each expert has its own, so a token is rounded for each
-        static_steps = _static_steps(group.table).index_select(0, pairs.experts)
+        static_scales = _static_scales(group.table).index_select(0, pairs.experts)
         x, gathers = x.index_select(0, pairs.tokens) if gathers else x, False
     x = coded.aligned(x)
     rounded = Rounded(x)
     if coding and coding.rounding:
         to_bytes = _takes_bytes(coding, x.dtype, chip)
-        rounded = round_rows(x, coding.rounding, static_steps, to_bytes, tile.rows)
+        rounded = round_rows(x, coding.rounding, static_scales, to_bytes, tile.rows)
 
     depth, outputs = (x.shape[1], tensors["codes"].shape[1]) if coding else (matrix.depth, len(tensors["codes"]))
     out = x.new_empty((rows, outputs // (1 + matrix.gated)))

@@ -24,8 +24,8 @@ def _rotary(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    token_steps: tl.tensor,  # or None
-    static_steps: tl.tensor,  # or None
+    token_scales: tl.tensor,  # or None
+    static_scales: tl.tensor,  # or None
     stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -56,11 +56,13 @@ def _rotary(
     page = slot // BLOCK_SIZE * KV_HEADS + heads % KV_HEADS  # KV_HEADS divides HEADS
     cached = (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + columns
     kept, part = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS), (heads - HEADS) // KV_HEADS
-    if static_steps is not None:
-        x = narrow(x.to(tl.float32), tl.load(static_steps + (heads - HEADS) * SIZE + columns, inside & kept, 1.0), E4M3)
-    if token_steps is not None:
+    if static_scales is not None:
+        x = narrow(
+            x.to(tl.float32), tl.load(static_scales + (heads - HEADS) * SIZE + columns, inside & kept, 1.0), E4M3
+        )
+    if token_scales is not None:
         step = step_for(tl.max(magnitude(x.to(tl.float32)), 1, keep_dims=True), E4M3)
-        tl.store(token_steps + (page * 2 + part) * BLOCK_SIZE + slot % BLOCK_SIZE, step, kept)
+        tl.store(token_scales + (page * 2 + part) * BLOCK_SIZE + slot % BLOCK_SIZE, step, kept)
         x = narrow(x.to(tl.float32), step, E4M3)
     tl.store(keys + cached, x, inside & kept & (part == 0))
     tl.store(values + cached, x, inside & (part == 1))
@@ -73,7 +75,7 @@ def rotary(qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor |
     queries = torch.empty((len(qkv), heads * size), dtype=qkv.dtype, device=qkv.device)
     _rotary[len(qkv), triton.cdiv(all_heads, tile_heads)](
         *(qkv, positions, slots, table, queries, as_stored(cache.keys), as_stored(cache.values)),
-        *(cache.token_steps, cache.static_steps, qkv.stride(0)),
+        *(cache.token_scales, cache.static_scales, qkv.stride(0)),
         *(heads, kv_heads, size, 0 if table is None else table.shape[1] // 2, block_size, tile_heads, padded),
         cache.keys.dtype == torch.float8_e4m3fn,
     )

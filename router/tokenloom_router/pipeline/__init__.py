@@ -1,0 +1,1 @@
+"""The one path that every request takes, whichever frontend it came by."""

@@ -1,0 +1,236 @@
+"""The one path that every request takes, whichever frontend it came by."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from tokenloom.config.router import RouterOptions
+from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
+from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.request import Caller, Message, Request, Tool
+from tokenloom.protocol.tokens import TokenRequest
+from tokenloom.serving.tracing import Tracer
+from tokenloom_router.fleet.adapters import ServedModel, list_adapters
+from tokenloom_router.fleet.admission import Admission
+from tokenloom_router.fleet.catalog import ModelCatalog
+from tokenloom_router.fleet.fleet import Fleet
+from tokenloom_router.fleet.quarantine import Quarantine
+from tokenloom_router.fleet.session import Session
+from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
+from tokenloom_router.metrics import RouterMetrics
+from tokenloom_router.pipeline import validate
+from tokenloom_router.pipeline.constraints import Grammars
+from tokenloom_router.pipeline.generation import Generation, Prepared, Surroundings
+from tokenloom_router.pipeline.pacer import Pacer
+from tokenloom_router.pipeline.placement import Origin
+from tokenloom_router.pipeline.reader_clock import ReaderClock
+from tokenloom_router.pipeline.record import Record
+from tokenloom_router.text.chat.images import check_images, place_images
+from tokenloom_router.text.grammars.tool_calls import call_grammar
+from tokenloom_router.text.parsers.tool_calls import CallRules
+from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
+from tokenloom_router.text.tools.checks import is_forced
+
+# A client cancels at its deadline, which passes a moment before the server's copy of it.
+_DEADLINE_SLACK = 0.1
+_INLINE_CHARACTERS = 2048  # tokenizing a prompt this short takes about as long as handing it to a thread and back
+
+
+class Pipeline:
+    def __init__(
+        self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions
+    ) -> None:
+        self._catalog = ModelCatalog(fleet)
+        self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
+        self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
+        self._keys = keys
+        self._grammars = Grammars()
+        self._metrics = metrics
+        self._tracer = tracer
+        self._options = options
+        # Long texts take turns, which bounds their memory and keeps short ones from waiting behind them.
+        self._long_texts = ThreadPoolExecutor(1)
+        self._images = ThreadPoolExecutor(1)  # so do images, and so only one is ever decoded
+        self._records: set[Record] = set()
+        metrics.watch(lambda: [(record.model, record.started) for record in list(self._records)])
+
+    @contextlib.contextmanager
+    def reading(self, caller: Caller) -> Iterator[None]:
+        """Goes around a frontend's reading of its own format: the key is checked first, and a refusal is counted."""
+        tenant = ANYONE
+        try:
+            tenant = self._keys.tenant_of(caller.api_key)
+            yield
+        except TokenloomError as error:
+            record = Record(Request(), caller, self._tracer)
+            record.tenant = tenant
+            record.close(error.status.lower(), self._metrics, log_prompt=False)
+            raise
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: Request, caller: Caller) -> AsyncIterator[Generation]:
+        """Leaving the block, in any way, frees the request on its worker."""
+        record, outcome = Record(request, caller, self._tracer), "internal"
+        self._records.add(record)
+        try:
+            tenant = record.tenant = self._keys.tenant_of(caller.api_key)
+            validate.check_request(request)
+            record.model, image_bytes = self._catalog.guess(request.model), validate.image_bytes(request.messages)
+            limits = self._around.limits
+            with (
+                limits.admit(tenant, request.n),
+                self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority),
+            ):
+                origin = Origin(
+                    record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
+                )
+                prepare = partial(self._prepare, request, record)
+                prepared = await prepare(())
+                limits.check_tokens(tenant)  # again, since a burst was admitted before any of it had paid
+                limits.spend(tenant, len(prepared.request.prompt))
+                with ReaderClock(self._options.reader_timeout) as clock:
+                    record.generation = Generation(origin, prepared, prepare, self._around, clock)
+                    with contextlib.closing(record.generation):
+                        yield record.generation
+            outcome = "ok"
+        except TokenloomError as error:
+            outcome = error.status.lower()
+            raise
+        except asyncio.CancelledError:
+            expired = (
+                caller.timeout is not None and time.monotonic() - record.arrived >= caller.timeout - _DEADLINE_SLACK
+            )
+            outcome = "deadline_exceeded" if expired else "cancelled"
+            raise
+        finally:
+            self._records.remove(record)
+            record.close(outcome, self._metrics, self._options.log_prompts)
+
+    async def tokenize(
+        self,
+        caller: Caller,
+        name: str,
+        adapter: str,
+        prompt: str | None,
+        messages: Sequence[Message],
+        add_special_tokens: bool,
+        tools: Sequence[Tool] = (),
+    ) -> list[int]:
+        tenant = self._keys.tenant_of(caller.api_key)
+        validate.check_tokenize(prompt, messages, tools)
+        with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(name), tenant):
+            model = await self._catalog.find(name, adapter)
+            validate.check_input(prompt, messages, model.card)
+            limit = validate.conversion_limit(model.card)
+            return (await self._encode(model, prompt, messages, limit, tools, add_special_tokens))[0]
+
+    async def detokenize(
+        self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
+    ) -> str:
+        tenant = self._keys.tenant_of(caller.api_key)
+        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
+            model = await self._catalog.find(name, adapter)
+            await asyncio.to_thread(validate.check_detokenize, token_ids, model.card)
+            return await asyncio.to_thread(
+                model.text.need_tokenizer("token_ids").decode, token_ids, skip_special_tokens
+            )
+
+    async def describe(self, caller: Caller, name: str, adapter: str) -> ServedModel:
+        tenant = self._keys.tenant_of(caller.api_key)
+        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
+            return await self._catalog.find(name, adapter)
+
+    async def list_models(self, caller: Caller) -> list[tuple[Sequence[Session], list[str]]]:
+        """The workers of each version of each model, and their adapters."""
+        self._keys.tenant_of(caller.api_key)
+        models = self._around.fleet.models.values()
+        versions = sorted(
+            (pool.members for model in models for pool in model.pools.values()), key=lambda each: each[0].number
+        )
+        return list(zip(versions, await asyncio.gather(*map(list_adapters, versions)), strict=True))
+
+    def queued(self, model: str) -> int:
+        """Choices that wait in this router for a worker with room."""
+        return self._around.fleet.models[model].line.choices
+
+    def end_all(self) -> None:
+        reason = "the router shut down before this request finished"
+        self._around.fleet.close(reason)
+        for record in self._records:
+            if record.generation:
+                record.generation.stop(UnavailableError(reason))
+
+    async def _prepare(self, request: Request, record: Record, doubted: Collection[Session]) -> Prepared:
+        model = await self._catalog.find(request.model, request.adapter, doubted)
+        record.model = model.card.name
+        validate.check_against_model(request, model.card, model.text)
+        prompt = request.prompt_token_ids[:]
+        images: Sequence[PlacedImage] = ()
+        tools, limit = () if request.tool_choice == "none" else request.tools, model.card.max_model_len
+        if not prompt:
+            prompt, images = await self._encode(model, request.prompt, request.messages, limit, tools)
+        sampling = validate.resolve_sampling(request, prompt, model.card)
+        stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
+        grammar, check, calls, constraint = "", None, None, validate.constraint_of(request)
+        # Beside a strict tool the answer may still be any text, which stop strings must end.
+        free_text = not (constraint or is_forced(request))
+        if tools:
+            form, names = model.text.tools.form, {tool.name for tool in tools}
+            constraint = await asyncio.to_thread(call_grammar, request, form)
+            salt = f"{sampling.seed} {hash(tuple(prompt))}"
+            calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt, is_forced(request))
+        if constraint:
+            sampling = validate.constrain_sampling(constraint.field, request, sampling, model.card, model.text)
+            grammar, check = await self._grammars.compile(constraint)
+        tokens = TokenRequest(
+            prompt,
+            sampling,
+            choices=dict.fromkeys(range(request.n), ()),
+            priority=record.tenant.grant(request.priority),
+            cache_salt=self._salt(record.tenant, request.cache_salt),
+            images=images,
+            adapter=model.adapter,
+            grammar=grammar,
+            tenant=record.tenant.name,
+            tenant_weight=record.tenant.weight,
+        )
+        return Prepared(
+            model,
+            tokens,
+            stops if free_text else (),
+            self._metrics.of(record.model),
+            calls,
+            constraint.field if constraint else "",
+            open_ended=not request.max_tokens,
+            check=check,
+        )
+
+    def _salt(self, tenant: Tenant, given: str) -> str:
+        """A cache hit shows in usage and timing what others have sent. No name has a space, so none can be forged."""
+        owner = "" if self._options.share_prefix_cache else tenant.name
+        return f"{owner} {given}" if owner or given else ""
+
+    async def _encode(
+        self,
+        model: ServedModel,
+        prompt: str | None,
+        messages: Sequence[Message],
+        limit: int,
+        tools: Sequence[Tool],
+        special: bool = True,
+    ) -> tuple[list[int], Sequence[PlacedImage]]:
+        try:
+            if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
+                return model.text.encode(prompt, messages, limit, special), ()
+            run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
+            threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
+            if not rule or not any(message.all_images for message in messages):
+                return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
+            images = await run(self._images, check_images, messages, model.card.max_image_pixels)
+            ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)
+            return ids, place_images(rule, ids, images)
+        except ContextLengthExceededError as error:  # workers that share a tokenizer may differ in their contexts
+            raise context_exceeded(str(error), model.card.max_model_len, "messages" if messages else "prompt") from None

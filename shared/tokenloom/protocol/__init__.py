@@ -1,0 +1,1 @@
+"""What clients, routers and workers say to each other."""

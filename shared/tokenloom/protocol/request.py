@@ -1,0 +1,134 @@
+"""A request as a client words it, and the answer's pieces. Frontends translate to and from these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from tokenloom.protocol.tokens import FinishReason, TokenScore
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream, a call's first piece has its id and name, and the later ones only more of its arguments."""
+
+    id: str
+    name: str
+    arguments: str
+    index: int = 0  # among the calls of an answer
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: str
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str = ""
+    images: Sequence[bytes] = ()
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+    name: str = ""
+    parts: Sequence[str | bytes] = ()  # texts and image files, in place of `content` and `images`
+
+    @property
+    def ordered(self) -> Sequence[str | bytes]:
+        """Its texts and images as the model sees them, in whichever of the two ways they were given."""
+        return self.parts or (*self.images, self.content)
+
+    @property
+    def all_images(self) -> Sequence[bytes]:
+        return self.images or [part for part in self.parts if isinstance(part, bytes)]
+
+    def as_text(self, image: str = "") -> str:
+        """With each part on a line of its own, and `image` in the place of each image."""
+        return "\n".join(part if isinstance(part, str) else image for part in self.ordered)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """Unchecked input, with the fields of `GenerateRequest`. None means that the client left a field out."""
+
+    model: str = ""
+    adapter: str = ""
+    prompt: str | None = None
+    prompt_token_ids: Sequence[int] = ()
+    messages: Sequence[Message] = ()
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # a protocol's own, which the context may lower
+    min_tokens: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: str | None = None
+    parallel_tool_calls: bool = True
+    priority: int = 0
+    cache_salt: str = ""
+    request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    """What a call says beside its message, unchecked."""
+
+    api_key: str = field(default="", repr=False)
+    timeout: float | None = None  # seconds to its deadline
+    request_id: str = ""
+    trace: Mapping[str, str] = field(default_factory=dict)  # W3C trace context
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str], timeout: float | None = None) -> Self:
+        """Of HTTP or gRPC, by their names in lower case."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        return cls(
+            api_key=(token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip(),
+            timeout=timeout,
+            request_id=headers.get("x-request-id", ""),
+            trace={name: headers[name] for name in ("traceparent", "tracestate") if name in headers},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceDelta:
+    index: int
+    text: str
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenScore]
+    finish_reason: FinishReason | None
+    tool_calls: Sequence[ToolCall] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What an answer has gained since the last delta. The last one has the usage."""
+
+    choices: Sequence[ChoiceDelta]
+    prompt_logprobs: Sequence[TokenScore]
+    usage: Usage | None

@@ -1,0 +1,78 @@
+"""What a model's vision tower and its cache take, and loading them. Rank 0 alone has these."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.images import ImageOptions
+from tokenloom.errors import StartupError
+from tokenloom.sizes import format_size
+from tokenloom_worker.inputs.cutter import cutter_bytes
+from tokenloom_worker.inputs.model_inputs import Images
+from tokenloom_worker.inputs.tower import load_tower, outline_tower
+from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.runner.encoder import Encoder
+from tokenloom_worker.weights.files import find_weight_files
+
+_CACHED_REQUESTS = 8  # of the largest kind, by default
+_MODEST_CACHE = 256 << 20
+
+
+@dataclass(frozen=True)
+class EncoderMemory:
+    """In bytes. On a CPU the two peaks add up, since one image is decoded while another is encoded."""
+
+    weights: int = 0
+    cache: int = 0
+    working: int = 0  # the peak on the device, while a tile is encoded
+    host: int = 0  # the peak of decoding and cutting images
+
+
+def encoder_memory(model: ModelDescription, options: ImageOptions, dtype: torch.dtype, split: Split) -> EncoderMemory:
+    """From config files alone. The peaks are estimates that err on the high side."""
+    if not (images := _images(model, split)):
+        return EncoderMemory()
+    tower = outline_tower(images.processor)
+    sizes = [weight.numel() for weight in tower.module.parameters()]
+    values = tower.live_values + max(sizes) + 4 * 3 * images.rule.tile_size**2  # a widened weight; the tile's copies
+    cache = _cache_shape(model, images, options, dtype).numel() * dtype.itemsize
+    return EncoderMemory(sum(sizes) * dtype.itemsize, cache, 4 * values, cutter_bytes(images))
+
+
+def load_encoder(
+    model: ModelDescription, options: EngineOptions, dtype: torch.dtype, split: Split, device: Device
+) -> Encoder | None:
+    if not (images := _images(model, split)):
+        return None
+    shape, tower = _cache_shape(model, images, options, dtype), outline_tower(images.processor)
+    needed = (shape.numel() + sum(weight.numel() for weight in tower.module.parameters())) * dtype.itemsize
+    if needed > (free := device.free_memory()):
+        raise StartupError(
+            f"the vision tower and its cache need {format_size(needed)}, but {device.place} has {format_size(free)} "
+            "free; lower --encoder-cache-memory, or serve text alone with --limit-images-per-request 0"
+        )
+    files = [] if options.load_format == "dummy" else find_weight_files(model.source, options.variant)
+    checksums = load_tower(tower, model.source.name, files, dtype, device)
+    features = torch.zeros(shape, dtype=dtype, device=device.place)
+    return Encoder(images, tower.module, features, device, repr((images.settings, sorted(checksums.items()))))
+
+
+def _images(model: ModelDescription, split: Split) -> Images | None:
+    images = model.inputs.images
+    return images if images and images.max_images and split.rank == 0 else None
+
+
+def _cache_shape(model: ModelDescription, images: Images, options: ImageOptions, dtype: torch.dtype) -> torch.Size:
+    tile = torch.Size((images.rule.tile_tokens, model.spec.embedding_size or model.spec.hidden_size))
+    tile_bytes, asked = tile.numel() * dtype.itemsize, options.encoder_cache_memory
+    if asked is None:
+        largest = images.max_images * max(images.rule.count_tiles(*size) for size in images.dummies)
+        return torch.Size((max(1, min(_CACHED_REQUESTS * largest, _MODEST_CACHE // tile_bytes)), *tile))
+    if asked < tile_bytes:
+        raise StartupError(
+            f"--encoder-cache-memory is {format_size(asked)}, but one tile takes {format_size(tile_bytes)}"
+        )
+    return torch.Size((asked // tile_bytes, *tile))

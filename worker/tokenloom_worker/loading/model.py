@@ -1,0 +1,164 @@
+"""What can be known of a model before any weight is fetched."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import TextOptions
+from tokenloom.config.presets import Preset
+from tokenloom.errors import StartupError
+from tokenloom.identity import spell
+from tokenloom_worker.adapters.files import AdapterFolder
+from tokenloom_worker.adapters.merging import Merge, read_merge
+from tokenloom_worker.adapters.modules import Modules
+from tokenloom_worker.adapters.origin import open_model
+from tokenloom_worker.adapters.text import TextReader
+from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.families import FAMILIES, describe, find_family
+from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
+from tokenloom_worker.models.shard import Shard, shard_of
+from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.text.files import TextFiles
+from tokenloom_worker.weights.formats.registry import declares_quantization
+from tokenloom_worker.weights.source import Source
+
+if TYPE_CHECKING:  # transformers takes seconds to import
+    from tokenloom_worker.models.fallback.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+# The options that a draft model shares with the served one.
+_FOR_DRAFT = (
+    *("device", "threads", "cuda_graphs", "block_size", "quantize", "load_format"),
+    *("download_dir", "hub_token", "offline", "weight_cache", "weight_cache_dir", "weight_cache_size"),
+)
+_MOST_OF_A_KIND = 2048
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    source: Source
+    config: Config
+    spec: ModelSpec
+    build: TensorNames | Architecture  # for the one decoder, or for a transformers module
+    shard: Shard
+    context: int
+    inputs: ModelInputs
+    added_tokens: int | None = None  # that adapters may add; None on a worker without adapters
+    own_adapter: AdapterFolder | None = None  # MODEL, if the rest is its base
+    merge: Merge | None = None
+    draft: tuple[EngineOptions, ModelDescription] | None = None
+
+    @property
+    def adapted(self) -> bool:
+        return self.added_tokens is not None
+
+    @property
+    def rotation_bytes(self) -> int:
+        return sum(self.context * rotary.size * 4 for rotary in self.spec.rotaries)
+
+    @property
+    def layers(self) -> list[LayerPlan]:
+        """Those of its shard."""
+        return plan_layers(self.spec, self.shard)
+
+    @property
+    def arithmetic(self) -> str:
+        """What it computes from its weights. The spec of a transformers module has only its sizes."""
+        return (
+            spell(self.spec) if isinstance(self.build, TensorNames) else json.dumps(self.config.values, sort_keys=True)
+        )
+
+    def on(self, split: Split) -> ModelDescription:
+        require_divisible(self.spec, split)
+        return replace(self, shard=shard_of(self.spec, split, self.added_tokens or 0))
+
+    def text(self, options: TextOptions, preset: Preset | None = None) -> TextReader:
+        def read(source: Source, options: TextOptions, added: bool) -> TextFiles:
+            tokens = self.spec.vocab_size + (self.added_tokens or 0) * added
+            return self.inputs.text.processor(source, self.config, tokens, options, preset)
+
+        reader = TextReader(self.source, options, read)
+        if self.merge and self.merge.has_text:
+            return replace(reader.under(self.merge.folder.source, reader.read()), adds=False)
+        return reader
+
+
+def find_model(options: EngineOptions, split: Split) -> ModelDescription:
+    source, config, own_adapter = open_model(options)
+    if not config.values:
+        raise StartupError(f"model {source.name!r} has no config.json")
+    build: TensorNames | Architecture
+    if family := find_family(config):
+        spec, build = describe(config, family)
+    else:
+        config, build = _find_architecture(source, config, options)
+        spec = build.spec
+    _require_plausible(spec)
+    context = options.max_model_len or spec.max_positions
+    if context > spec.max_positions:
+        raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
+    inputs = find_inputs(source, config, spec, context, options)
+    if inputs.images and not family:
+        raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
+    model = ModelDescription(
+        source, config, spec, build, shard_of(spec, split), context, inputs, own_adapter=own_adapter
+    )
+    return replace(_tuned(model, options), draft=_find_draft(options)).on(split)
+
+
+def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription] | None:
+    if options.speculate in ("auto", "ngram", "off"):
+        return None
+    own = EngineOptions(options.speculate, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
+    try:
+        draft = find_model(own := replace(own, limit_images_per_request=0, bundled_adapter="ignore"), Split())
+        if own.quantize and declares_quantization(draft.config.values, draft.source):
+            own = replace(own, quantize=None)
+    except StartupError as error:
+        raise StartupError(f"--speculate is neither ngram, off nor a usable model: {error}") from None
+    if draft.adapted or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
+        raise StartupError(f"--speculate {options.speculate} cannot draft; that takes a causal model of a known family")
+    return own, draft
+
+
+def _require_plausible(spec: ModelSpec) -> None:
+    """Work grows with these before the weights can contradict them."""
+    sizes = {"layers": spec.layers, "heads": spec.attention.heads, "channels a head": spec.attention.head_size}
+    for name, size in sizes.items():
+        if not 0 < size <= _MOST_OF_A_KIND:
+            raise StartupError(f"config.json makes for {size} {name}; there must be 1 to {_MOST_OF_A_KIND}")
+
+
+def _tuned(model: ModelDescription, options: EngineOptions) -> ModelDescription:
+    named = bool(options.adapter or options.adapter_dir)
+    if not (named or model.own_adapter or options.merge_adapter or options.delta_base):
+        return model
+    if not isinstance(model.build, TensorNames):
+        raise model.build.refusal("such a module takes neither adapters nor a delta")
+    if named and model.own_adapter:
+        raise StartupError(f"{options.model} is an adapter; to serve others beside it, give its base as MODEL")
+    if options.merge_adapter:
+        merge = read_merge(options, Modules.of(model.spec, model.build), model.text(options))
+        model = replace(model, spec=replace(model.spec, vocab_size=merge.vocab_size), merge=merge)
+    return replace(model, added_tokens=options.max_added_tokens) if named or model.own_adapter else model
+
+
+def _find_architecture(source: Source, config: Config, options: EngineOptions) -> tuple[Config, Architecture]:
+    if not importlib.util.find_spec("transformers"):
+        raise config.error("model_type", f"one of {', '.join(FAMILIES)}, unless transformers is installed")
+    from tokenloom_worker.models.fallback.architecture import find_architecture, in_transformers_terms
+
+    config = in_transformers_terms(config)  # and so the fingerprint has what is computed
+    architecture = find_architecture(source, config, options)
+    if options.pipeline_parallel_size > 1:
+        raise architecture.refusal("such a module cannot be split with --pipeline-parallel-size")
+    log.info("%s has no family here, so it runs as its transformers module, which is slower", architecture.name)
+    return config, architecture

@@ -1,0 +1,212 @@
+"""Gets a rank's weights onto its device: from the checkpoint, from the weight cache, or as a transformers module."""
+
+import logging
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tokenloom.config.engine import EngineOptions
+from tokenloom.config.model import ModelOptions
+from tokenloom.errors import StartupError
+from tokenloom.identity import spell
+from tokenloom.sizes import format_size
+from tokenloom_worker.adapters.merging import MergedCheckpoint
+from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.models.kv_scales import read_kv_scales
+from tokenloom_worker.models.loader import Loader, Progress
+from tokenloom_worker.models.network import Network
+from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.models.views import as_named
+from tokenloom_worker.ops.codes import Coding
+from tokenloom_worker.ops.interface import CacheKind, Device, Traits
+from tokenloom_worker.parallel.peers import Peers
+from tokenloom_worker.parallel.world import World
+from tokenloom_worker.weights.cache import Converted, WeightCache, cache_folder
+from tokenloom_worker.weights.checkpoint import Checkpoint
+from tokenloom_worker.weights.delta import DeltaCheckpoint
+from tokenloom_worker.weights.dummy import DummyCheckpoint
+from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.formats.coded import CodedFormat
+from tokenloom_worker.weights.formats.dense import DenseFormat
+from tokenloom_worker.weights.formats.paddle import as_torch
+from tokenloom_worker.weights.formats.storage import Settings
+from tokenloom_worker.weights.hub import HubSettings
+from tokenloom_worker.weights.quantization import Quantization
+from tokenloom_worker.weights.source import Source, open_source
+from tokenloom_worker.weights.stored import StoredCheckpoint, checksum
+
+if TYPE_CHECKING:
+    from tokenloom_worker.models.fallback.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+_CACHE_SIZE = 32 << 30
+
+
+@dataclass(frozen=True)
+class WeightEstimate:
+    """What a rank will hold."""
+
+    weight_bytes: int
+    cache: CacheKind
+    codings: tuple[Coding, ...] = ()
+    quantization: str = ""  # for people
+
+
+@dataclass(frozen=True)
+class Fetched:
+    network: Network
+    checksums: Mapping[str, int]  # of what it was made from
+    kv_scales: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, as `LayerCache.static_scales`
+    format: CodedFormat | None = None  # None for a transformers module
+
+
+def foresee(
+    options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
+) -> WeightEstimate:
+    """It reads no tensor. With a `DummyCheckpoint` it goes by the config alone."""
+    if options.activation_rounding == "amx" and not traits.has_unit:
+        raise StartupError("--activation-rounding is amx, but this device has no AMX, or these kernels do not use it")
+    quantization = _quantization(options, model, checkpoint, traits)
+    cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.kv_scales is not None)
+    if not isinstance(model.build, TensorNames):
+        from tokenloom_worker.models.fallback.loader import count_weights
+
+        return WeightEstimate(
+            count_weights(model.build, model.shard, options.tensor_parallel_size) * dtype.itemsize, cache
+        )
+    loader, _ = _loader(model, model.build, quantization, dtype)
+    return WeightEstimate(loader.nbytes(), cache, loader.codings(), quantization.name)
+
+
+def _quantization(
+    options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, traits: Traits
+) -> Quantization:
+    build, config = model.build, Settings(model.config.values, "config.json")
+    tied = isinstance(build, TensorNames) and build.head.tied
+    quantization = Quantization(
+        options, config, model.source, checkpoint, traits, tied, model.shard.index, options.tensor_parallel_size
+    )
+    if not isinstance(build, TensorNames) and (wanted := quantization.wanted()):
+        raise build.refusal(f"such a module cannot take {wanted}")
+    return quantization
+
+
+def _loader(
+    model: ModelDescription, names: TensorNames, quantization: Quantization, dtype: torch.dtype
+) -> tuple[Loader, CodedFormat]:
+    checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
+    format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage, names.within)
+    return Loader(model.spec, names, model.shard, checkpoint, format, quantization.adds_biases, model.adapted), format
+
+
+@dataclass(frozen=True)
+class Weights:
+    options: EngineOptions
+    model: ModelDescription
+    checkpoint: Checkpoint
+    dtype: torch.dtype
+    device: Device
+    world: World
+    peers: Peers | None
+    colocated: int
+
+    def load(self, progress: Progress) -> Fetched:
+        model, checkpoint, device = self.model, self.checkpoint, self.device
+        quantization = _quantization(self.options, model, checkpoint, device)
+        quantization.check()
+        if not isinstance(model.build, TensorNames):
+            module, read = self._load_module(model.build)
+            return Fetched(module, {**read, **_marks(quantization)})
+        loader, format = _loader(model, model.build, quantization, self.dtype)
+        forms = self._forms(model.build)
+        cache = self._cache(quantized=bool(forms))
+        checkpoint.expect(loader.shapes())
+        shared = cache and cache.holds(loader.nbytes()) and self.device.on_host
+        self._require_room(loader.nbytes() // (self.colocated if shared else 1))
+        if model.rotation_bytes > device.free_memory():
+            raise StartupError(
+                f"a context of {model.context} needs {format_size(model.rotation_bytes)} for its rotary table, "
+                f"but {device.place} has {format_size(device.free_memory())} free; lower --max-model-len"
+            )
+
+        def convert() -> Converted:
+            return Converted(loader.convert(self.device, progress), checkpoint.checksums)
+
+        recipe = f"dense {self.dtype} {self.device.layout} {loader.recipe()}"
+        recipe += f" {forms}" if forms else ""
+        converted = cache.get(checkpoint.paths, recipe, convert) if cache else convert()
+        checksums, shard = dict(converted.checksums), model.shard.index  # before the cache's scales are read
+        kv_scales = read_kv_scales(loader.blueprint, quantization.kv_scales) if quantization.kv_scales else {}
+        checksums |= {f"form of {name} {shard}": zlib.crc32(form.encode()) for name, form in forms.items()}
+        checksums |= {f"cache steps {index} {shard}": checksum(each) for index, each in kv_scales.items()}
+        network = loader.build(device, converted.tensors, model.context, self.peers)
+        return Fetched(network, checksums | _marks(quantization), kv_scales, format)
+
+    def _forms(self, names: TensorNames) -> dict[str, str]:
+        """How each quantized module is held, said alike on every x86 CPU, so that a mixed fleet has one fingerprint."""
+        quantization = _quantization(self.options, self.model, self.checkpoint, replace(self.device, for_bytes=None))
+        loader, format = _loader(self.model, names, quantization, self.dtype)
+        return {module.name: spell(storage) for part in loader.sources() for module, storage in format.storages(part)}
+
+    def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
+        from tokenloom_worker.models.fallback import loader as fallback
+
+        split, shard = self.world.split, self.model.shard
+        self._require_room(fallback.count_weights(architecture, shard, split.shards) * self.dtype.itemsize)
+        module = fallback.read_module(architecture, self.checkpoint.paths, self.options.variant, self.dtype)
+        checksums = self.world.collect(fallback.checksums(module))[0]  # and so all have loaded
+        with self.world.first_steps(self.options.step_timeout):
+            return fallback.serve_module(architecture, module, shard, self.device, split.shard, self.peers), checksums
+
+    def _require_room(self, needed: int) -> None:
+        if needed > (free := self.device.free_memory()):
+            raise StartupError(
+                f"the weights need {format_size(needed)}, but {self.device.place} has {format_size(free)} free; "
+                "--tensor-parallel-size or --pipeline-parallel-size would spread them"
+            )
+
+    def _cache(self, quantized: bool) -> WeightCache | None:
+        options, paths = self.options, self.checkpoint.paths
+        # Such files are already what the cache would hold, and a device with memory of its own shares no pages.
+        ready = self.dtype == self.checkpoint.dtype and self.world.split.shards == 1 and not quantized
+        ready = ready and not (options.delta_base or options.merge_adapter)
+        ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
+        if (folder := cache_folder(options)) is None or not paths or ready:
+            return None
+        return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE, self.world.split.local_ranks)
+
+
+def _marks(quantization: Quantization) -> dict[str, int]:
+    """What else changes the answers."""
+    marks = {f"cache of {quantization.cache_dtype}": 0} if quantization.cache_dtype else {}
+    return marks | ({"floats": 0} if quantization.options.activation_rounding == "off" else {})
+
+
+def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoint:
+    names = model.build if isinstance(model.build, TensorNames) else None
+
+    def stored(source: Source, variant: str | None) -> Checkpoint:
+        files = as_torch(find_weight_files(source, variant))
+        return StoredCheckpoint(source.name, as_named(files, names) if names else files, names.prefix if names else "")
+
+    if options.load_format == "dummy":
+        log.warning("--load-format is dummy, so the weights are random and the answers mean nothing")
+        return DummyCheckpoint(declared_dtype(model))
+    checkpoint = stored(model.source, options.variant)
+    if options.delta_base and names:
+        try:
+            base = stored(open_source(options.delta_base, HubSettings.for_others(options)), None)
+        except StartupError as error:
+            raise StartupError(f"--delta-base cannot be opened: {error}") from None
+        checkpoint = DeltaCheckpoint(checkpoint, base, (names.embedding, names.head.module))
+    return MergedCheckpoint(checkpoint, model.merge) if model.merge else checkpoint
+
+
+def declared_dtype(model: ModelDescription) -> torch.dtype:
+    declared = model.config.values.get("dtype", model.config.values.get("torch_dtype"))
+    return getattr(torch, declared) if declared in ("bfloat16", "float16") else torch.float32

@@ -1,0 +1,35 @@
+"""Which part of a model a rank holds. Each layer kind says what it divides by that."""
+
+from dataclasses import dataclass
+
+from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.ops.codes import ALIGNED, round_up
+from tokenloom_worker.parallel.split import Split
+
+
+@dataclass(frozen=True)
+class Shard:
+    layers: range
+    vocabulary: range  # equally long on all ranks, so it may reach past the last token
+    index: int = 0  # this rank's place among those that divide the same layers
+    count: int = 1
+
+    def part(self, total: int) -> range:
+        return _part(total, self.index, self.count)
+
+    def part_or_copy(self, total: int) -> range:
+        """With more ranks than items, several hold the same one."""
+        own = self.part(total)
+        return own or range(own.start, own.start + 1)
+
+
+def shard_of(spec: ModelSpec, split: Split, added_tokens: int = 0) -> Shard:
+    shard, shards, tokens = split.shard, split.shards, spec.vocab_size + added_tokens
+    if shards > 1:
+        tokens = round_up(tokens, shards * ALIGNED) // shards
+    layers = _part(spec.layers, split.stage, split.stages)
+    return Shard(layers, range(shard * tokens, (shard + 1) * tokens), shard, shards)
+
+
+def _part(total: int, index: int, count: int) -> range:
+    return range(total * index // count, total * (index + 1) // count)

@@ -1,0 +1,1 @@
+"""The worker's process and its gRPC services, around the thread that steps the engine."""

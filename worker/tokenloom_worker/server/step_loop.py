@@ -1,0 +1,95 @@
+"""The thread that owns the engine. Others reach it through a queue, and it never waits for them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import TYPE_CHECKING
+
+from tokenloom.errors import InvalidArgumentError, StartupError
+from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
+from tokenloom_worker.server.token_batching import Gatherer
+
+if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
+    from tokenloom_worker.engine import Engine
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Sequence[TokenEvent], Load], None]
+
+
+class StepLoop:
+    def __init__(self, stream_interval: float = 0.0) -> None:
+        self.loaded: Future[Engine] = Future()
+        self.failure: str | None = None  # why no more steps will run
+        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
+        self._step_started: float | None = None
+        self._gatherer = Gatherer(stream_interval)
+
+    def start(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+        """`load` and `deliver` run on the loop's thread."""
+        self.loaded.set_running_or_notify_cancel()
+        threading.Thread(target=self._run, args=(load, deliver), name="steps", daemon=True).start()
+
+    def submit(self, key: int, request: TokenRequest) -> None:
+        self._inbox.put((key, request))
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        self._inbox.put((key, choice))
+
+    def fail(self, reason: str) -> None:
+        """From any thread. The loop's own may be blocked for good."""
+        self.failure = self.failure or reason
+        with contextlib.suppress(InvalidStateError):
+            self.loaded.set_exception(StartupError(reason))
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far; 0 while idle or loading."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def _run(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+        try:
+            engine = load()
+            self.loaded.set_result(engine)
+        except BaseException as error:
+            with contextlib.suppress(InvalidStateError):
+                self.loaded.set_exception(error)
+            return
+        try:
+            self._steps(engine, deliver)
+        except BaseException as error:
+            if self.failure is None:
+                log.exception("the step loop failed")
+            self.fail(f"{type(error).__name__}: {error}")
+
+    def _steps(self, engine: Engine, deliver: Deliver) -> None:
+        idle, reported = True, Load()
+        while True:
+            commands = [self._inbox.get()] if idle else []
+            self._step_started = started = time.monotonic()
+            commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
+            if self._gatherer.holds and (commands or not engine.only_decodes):  # a prompt may make this step long
+                deliver(self._gatherer.release(), reported)
+            events = []
+            for key, command in commands:
+                if not isinstance(command, TokenRequest):
+                    engine.abort(key, command)
+                    continue
+                try:
+                    engine.add(key, command)
+                except InvalidArgumentError as error:
+                    events.append(TokenEvent.failure(key, 0, error))
+            stepped = engine.step()
+            self._step_started = None
+            idle, load = stepped is None, engine.scheduler.load
+            events += self._gatherer.take(stepped or (), time.monotonic() - started)
+            if events or load != reported:
+                deliver(events, load)
+                reported = load
