@@ -44,7 +44,7 @@ def counted(server, outcome):
 def test_a_cancelled_request_leaves_the_worker(served, stub, phase, unary):
     before, aborted = counted(served, "cancelled"), served.metric("tokenloom_worker_requests_total", outcome="aborted")
     generated = served.metric("tokenloom_worker_generation_tokens_total")
-    blocker = stub.StreamGenerate(GenerateRequest(**ENDLESS, n=4)) if phase == "queued" else None
+    blocker = stub.StreamGenerate(GenerateRequest(**ENDLESS, n=4, priority=-1)) if phase == "queued" else None
     eventually(lambda: served.metric("tokenloom_worker_requests_running") == (4 if blocker else 0))
 
     long_prompt = {"prompt_token_ids": random_tokens(60_000, unary), "max_tokens": 5000}
@@ -113,8 +113,20 @@ def test_a_more_urgent_request_overtakes_a_full_batch(served, stub):
     blocker = stub.StreamGenerate(GenerateRequest(**ENDLESS, n=4))
     eventually(lambda: served.metric("tokenloom_worker_requests_running") == 4)
     with pytest.raises(DeadlineExceededError):
-        served.client.generate("Hi", max_tokens=1, timeout=0.5)
+        served.client.generate("Hi", max_tokens=1, priority=1, timeout=0.5)
     assert served.client.generate("Hi", max_tokens=1, priority=-1, timeout=10).usage.completion_tokens == 1
+    blocker.cancel()
+
+
+def test_a_request_that_fills_a_worker_many_times_over_holds_up_no_other_of_any_router(served, stub, worker_address):
+    blocker = stub.StreamGenerate(GenerateRequest(**ENDLESS, n=64))
+    next(blocker)
+    with Server("router", "--worker", worker_address) as other:
+        # A router's first request always gets a place, so the second shows that it knows of the large one.
+        next(first := other.ready().client.stream(**ENDLESS, timeout=60))
+        for router in (served, other):
+            assert router.client.generate("Hi", max_tokens=3, ignore_eos=True, timeout=30).usage.completion_tokens == 3
+        first.close()
     blocker.cancel()
 
 

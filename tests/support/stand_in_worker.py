@@ -90,8 +90,8 @@ class _Catalog:
 class _Engine:
     only_decodes = True
     fallbacks = weight_bytes = ()
-    tiles = None
-    host = SimpleNamespace(size=0, used=0, saved=0, loaded=0)
+    gate = SimpleNamespace(tiles=None)
+    cache = SimpleNamespace(host=SimpleNamespace(size=0, used=0, saved=0, loaded=0))
 
     def __init__(self, options):
         while os.path.exists(os.environ.get("LOADING", "")):
