@@ -9,7 +9,7 @@ _HARMLESS = (
     r"(^|\.)(masked_bias|causal_mask|future_mask|position_ids|embed_positions|_float_tensor)$",
     r"(^|\.)(inv_freq|original_inv_freq|cos_cached|sin_cached|logn_tensor)$",
     # A trainer's bookkeeping.
-    r"(^|\.)(_extra_state|version)$",
+    r"(^|\.)(_extra_state|version)$|^(step|global_step|iteration|epoch)$",
     # Heads beside the language model's, which its logits do not depend on; and SigLIP's pooling head.
     r"(^|\.)(v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers)\.",
     r"^vision_(tower|model)\.head\.",
