@@ -44,7 +44,7 @@ struct LinearArgs {
   Activation activation;
   bool gated;
   // Chosen by `plan_linear` for each run. They decide who computes a value, never the value.
-  long rows, block_rows, tile_panels;
+  long rows = 0, block_rows = 0, tile_panels = 0, streams = 1;
 };
 
 // These two are the records of ops/codes.py, with the arrays that go with them; see coded.h.
@@ -188,7 +188,7 @@ struct RouteArgs {
 };
 
 struct CombineArgs {
-  Rows results, out;
+  Rows results, out;  // a result is padded to a multiple of 16
   RouteRows routes;
   const int32_t* places;  // [rows, top_k] rows of `results`, or -1 for none
   long width;

@@ -101,7 +101,7 @@ LinearArgs Program::weight_args(PackedMatrix weight, const std::optional<Dense<f
   const long per_panel = kernels_->panel_width / (gated ? 2 : 1);
   require(weight.panels == (width + per_panel - 1) / per_panel, "the weight and the output differ in width");
   require(!bias || (long)bias->size() == weight.panels * kernels_->panel_width, "the bias is not padded to whole panels");
-  return {{}, {}, {}, weight, bias ? hold(*bias) : nullptr, width, activation, gated, 0, 0, 0};
+  return {{}, {}, {}, weight, bias ? hold(*bias) : nullptr, width, activation, gated};
 }
 
 Program::MatmulKernels Program::matmul_kernels(const CodedArgs& a) const {
@@ -196,7 +196,7 @@ void Program::add_matmul(Count rows, const Matrix& x, CodedArgs weight, const st
                      },
                      [a, kernel = kernels.multiply](long tile, float* scratch) { kernel(*a, tile, scratch); },
                      [=] { return Cost{(double)bytes + other_bytes, 2.0 * a->rows * depth * outputs}; },
-                     {(const char*)a->weight.data, (size_t)bytes}});
+                     {{(const char*)a->weight.data, (size_t)bytes}, &a->streams}});
 }
 
 void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {

@@ -61,7 +61,7 @@ void ThreadPool::run(const std::vector<Stage>& stages, long scratch_floats) {
     if (const long tiles = stage.plan()) planned_.push_back({&stage, tiles, total += tiles, {}}), most = std::max(most, tiles);
   if (most > (long)kCountMask || planned_.size() >> (64 - 2 * kCountBits)) throw std::length_error("too many tiles or stages for one run");
   for (long s = (long)planned_.size() - 2; s >= 0; s--)
-    planned_[s].next_weights = planned_[s + 1].stage->weights.empty() ? planned_[s + 1].next_weights : planned_[s + 1].stage->weights;
+    planned_[s].next_weights = planned_[s + 1].stage->weights.bytes.empty() ? planned_[s + 1].next_weights : planned_[s + 1].stage->weights;
 
   for (auto& lines : scratch_)
     if ((long)lines.size() * 16 < scratch_floats) lines.resize(scratch_floats / 16 + 1);
@@ -140,11 +140,13 @@ void ThreadPool::work(long thread) {
     auto over = [&] { return (long)done_.value.load(std::memory_order_acquire) >= planned.tiles_so_far; };
     if (!over()) take_team(index, team, thread, scratch);
 
-    const long share = planned.next_weights.size() / threads_;
-    if (const char* own = planned.next_weights.data() + share * thread; own != warming) warming = own, warmed = 0;
+    const auto& [weights, planned_streams] = planned.next_weights;
+    const long streams = weights.empty() ? 1 : *planned_streams, apart = weights.size() / streams, share = apart / threads_;
+    if (const char* own = weights.data() + share * thread; own != warming) warming = own, warmed = 0;
     for (long looks = 0; !over();) {
-      if (warmed < std::min(share, kWarmed)) {
-        for (const long end = warmed + kWarmedAtOnce; warmed < end; warmed += 64) __builtin_prefetch(warming + warmed, 0, 2);
+      if (warmed < std::min(share, kWarmed / streams)) {
+        for (const long end = warmed + kWarmedAtOnce / streams; warmed < end; warmed += 64)
+          for (long stream = 0; stream < streams; stream++) __builtin_prefetch(warming + stream * apart + warmed, 0, 2);
         continue;
       }
       for (long other = 1; looks == kPatience && other < teams; other++) take_team(index, (team + other) % teams, thread, scratch);

@@ -21,12 +21,18 @@ namespace tokenloom {
 // The least that a stage must read from memory and compute.
 struct Cost { double bytes, operations; };
 
+// Tiles read them in order, in so many equal streams side by side. A thread that waits fetches its first ones.
+struct StageWeights {
+  std::span<const char> bytes;
+  const long* streams;  // of the planned run
+};
+
 struct Stage {
   std::string name;
   std::function<long()> plan;  // checks this run's indices and returns its number of tiles; may throw
   std::function<void(long tile, float* scratch)> run;
-  std::function<Cost()> cost = {};       // of the planned run
-  std::span<const char> weights = {};  // which the tiles read in order; a thread that waits fetches its first ones
+  std::function<Cost()> cost = {};  // of the planned run
+  StageWeights weights = {};
 };
 
 struct Timing {
@@ -53,7 +59,7 @@ class ThreadPool {
   struct Planned {
     const Stage* stage;
     long tiles, tiles_so_far;
-    std::span<const char> next_weights;
+    StageWeights next_weights;
   };
 
   void serve(long thread);

@@ -68,18 +68,18 @@ struct Codebook {
   }
 };
 
-// Calls use(k, p, low, high) with the weights of inputs `begin` to `end`, in order, for P neighbouring panels.
+// Calls use(k, p, low, high) with the weights of inputs `begin` to `end`, in order, for P panels that lie `apart`.
 template <long Width, Levels Kind, long P, class Use>
-TL_INLINE void each_weight(const CodedArgs& a, long panel, long begin, long end, Use use) {
+TL_INLINE void each_weight(const CodedArgs& a, long panel, long apart, long begin, long end, Use use) {
   const Coding& c = a.coding;
   const Codebook book = Width == 4 ? read<Codebook>(c.codebook) : Codebook{};
-  const long stride = a.weight.panel_bytes;
+  const long stride = apart * a.weight.panel_bytes;
   const char* codes = codes_at(a, panel, begin);
   for (long k = begin, group = begin / c.group; k < end; group++) {
     Vec scale[P][2], zero[P][2];
     TL_UNROLL for (long i = 0; i < 2 * P; i++) {
-      scale[i / 2][i % 2] = scales_at(c, panel + i / 2, group, i % 2);
-      if constexpr (Kind == Levels::integer) zero[i / 2][i % 2] = floats(zeros_at(c, panel + i / 2, group, i % 2));
+      scale[i / 2][i % 2] = scales_at(c, panel + i / 2 * apart, group, i % 2);
+      if constexpr (Kind == Levels::integer) zero[i / 2][i % 2] = floats(zeros_at(c, panel + i / 2 * apart, group, i % 2));
     }
     auto weight = [&](long p, long v, long byte) __attribute__((always_inline)) {
       const Bits words = read<Bits>(codes + p * stride + (Width == 8 ? v * sizeof(Bits) : 0));
@@ -113,7 +113,7 @@ TL_INLINE void with_coding(const Coding& c, Body body) {
 // A float32 piece of a panel. `begin` is a multiple of 4.
 __attribute__((noinline)) void widen_panel(const CodedArgs& a, long panel, long begin, long end, float* out) {
   with_coding(a.coding, [&](auto width, auto kind) {
-    each_weight<width.value, kind.value, 1>(a, panel, begin, end, [=](long k, long, Vec low, Vec high) __attribute__((always_inline)) {
+    each_weight<width.value, kind.value, 1>(a, panel, 0, begin, end, [=](long k, long, Vec low, Vec high) __attribute__((always_inline)) {
       store(out + (k - begin) * kPanel, low);
       store(out + (k - begin) * kPanel + kLanes, high);
     });
@@ -121,10 +121,10 @@ __attribute__((noinline)) void widen_panel(const CodedArgs& a, long panel, long 
 }
 
 template <long R, long P, long Width, Levels Kind>
-__attribute__((noinline)) void multiply_coded(const CodedArgs& a, long panel, float* results) {
+__attribute__((noinline)) void multiply_coded(const CodedArgs& a, long panel, long apart, float* results) {
   Sums<R, P> sums(results, true);
   const Rows x = a.x;
-  each_weight<Width, Kind, P>(a, panel, 0, a.weight.depth, [&](long k, long p, Vec low, Vec high) __attribute__((always_inline)) {
+  each_weight<Width, Kind, P>(a, panel, apart, 0, a.weight.depth, [&](long k, long p, Vec low, Vec high) __attribute__((always_inline)) {
     TL_UNROLL for (long r = 0; r < R; r++) {
       const Vec input = splat(x.data[r * x.stride + k]);
       accumulate(sums.of[r][p][0], input, low);
@@ -137,17 +137,19 @@ __attribute__((noinline)) void multiply_coded(const CodedArgs& a, long panel, fl
 void coded_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
   if (a.rows <= kFewCodedRows) {
-    for (long panel = tile.first_panel, together = 1; panel < tile.end_panel; panel += together) {
-      with_count<kFewCodedRows>(a.rows, [&](auto height) {
-        constexpr long kStreams = height.value <= kLanes / 8 ? 2 : 1;  // each has its scales and zeros in registers
-        together = panel + kStreams <= tile.end_panel ? kStreams : 1;
-        with_coding(a.coding, [&](auto width, auto kind) {
-          if (together == 1) multiply_coded<height.value, 1, width.value, kind.value>(a, panel, scratch);
-          else multiply_coded<height.value, kStreams, width.value, kind.value>(a, panel, scratch);
-        });
-      });
-      for (long p = 0; p < together; p++) finish_panel(a, panel + p, 0, a.rows, scratch + p * kBlockRows * kPanel);
-    }
+    with_count<kFewCodedRows>(a.rows, [&](auto height) {
+      constexpr long kStreams = height.value <= kLanes / 8 ? 2 : 1;  // each has its scales and zeros in registers
+      const long together = lesser(kStreams, tile.streams), apart = tile.apart;
+      for (long stream = 0; stream < tile.streams; stream += together) {
+        for (long panel = tile.first_panel + stream * apart; panel < tile.end_panel + stream * apart; panel++) {
+          with_coding(a.coding, [&](auto width, auto kind) {
+            if (together == 1) multiply_coded<height.value, 1, width.value, kind.value>(a, panel, apart, scratch);
+            else multiply_coded<height.value, kStreams, width.value, kind.value>(a, panel, apart, scratch);
+          });
+          for (long p = 0; p < together; p++) finish_panel(a, panel + p * apart, 0, a.rows, scratch + p * kBlockRows * kPanel);
+        }
+      }
+    });
     return;
   }
   float* widened = scratch + kTilePanels * kBlockRows * kPanel;

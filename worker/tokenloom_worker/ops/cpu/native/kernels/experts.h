@@ -8,6 +8,8 @@
 namespace tokenloom {
 namespace {
 
+constexpr long kCombined = 16;  // columns at a time
+
 TL_INLINE bool outranks(float logit, float other) { return logit > other || (logit != logit && other == other); }
 
 // What the softmax of some logits divides by.
@@ -35,17 +37,22 @@ void route(const RouteArgs& a, long row) {
   }
 }
 
+// All of a row's results are read side by side, since they come from far caches.
 void combine(const CombineArgs& a, long row) {
   const long top_k = a.routes.top_k, width = a.width;
+  const int32_t* places = a.places + row * top_k;
+  const float* weights = a.routes.weights.data + row * a.routes.weights.stride;
+  const Rows results = a.results;
   float* out = a.out.data + row * a.out.stride;
-  memset(out, 0, width * sizeof(float));
-  for (long choice = 0; choice < top_k; choice++) {
-    const long place = a.places[row * top_k + choice];
-    if (place < 0) continue;
-    const float* result = a.results.data + place * a.results.stride;
-    const Vec weight = splat(a.routes.weights.data[row * a.routes.weights.stride + choice]);
-    for (long i = 0; i < width; i += kLanes)
-      store_up_to(out + i, madd(load_up_to(result + i, width - i), weight, load_up_to(out + i, width - i)), width - i);
+  for (long first = 0; first < width; first += kCombined) {
+    Vec sums[kCombined / kLanes] = {};
+    for (long choice = 0; choice < top_k; choice++) {
+      if (places[choice] < 0) continue;
+      const float* result = results.data + places[choice] * results.stride + first;
+      __builtin_prefetch(result + 8 * kCombined);
+      TL_UNROLL for (long v = 0; v < kCombined / kLanes; v++) sums[v] = madd(load(result + v * kLanes), splat(weights[choice]), sums[v]);
+    }
+    TL_UNROLL for (long v = 0; v < kCombined / kLanes; v++) store_up_to(out + first + v * kLanes, sums[v], width - first - v * kLanes);
   }
 }
 

@@ -31,7 +31,7 @@ TL_INLINE Vec weights_at(const BF16* panel, long pair, long odd, long vector) {
   return (Vec)(odd ? words & 0xffff0000 : words << 16);
 }
 
-// One register tile's work: `depth` inputs of some rows, times some neighbouring panels.
+// One register tile's work: `depth` inputs of some rows, times one panel of each stream.
 template <class Weight>
 struct Product {
   const float* x;
@@ -137,26 +137,36 @@ TL_INLINE void fetch_outputs(const LinearArgs& a, long panel, long first_row, lo
 // Their sums get two thirds of a full register tile, since each stream has operands of its own.
 constexpr long streams_for(long rows) { return 6 * rows <= kTileRows ? 4 : 3 * rows <= kTileRows ? 2 : 1; }
 
+// The panels are cut into equal streams, and a tile takes `tile_panels` from the same place in each. So a thread's next
+// tile goes on where this one stopped. Each panel that is left over after the last stream is a tile of its own.
+TL_INLINE long stream_tiles(const LinearArgs& a) { return ceil_div(a.weight.panels / a.streams, a.tile_panels); }
+TL_INLINE long tiles_across(const LinearArgs& a) { return stream_tiles(a) + a.weight.panels % a.streams; }
+
 long plan_linear(LinearArgs& a, long rows, long threads) {
   if (rows == 0) return 0;
   a.rows = rows;
   a.block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
-  const long row_blocks = ceil_div(rows, a.block_rows), streams = streams_for(rows);
+  a.streams = a.weight.panels < threads * streams_for(rows) ? 1 : streams_for(rows);
   // Many tiles for each thread, so that the last one to finish keeps the others waiting only briefly.
-  const long wanted = row_blocks * a.weight.panels / (16 * threads);
-  a.tile_panels = greater(1, lesser(kTilePanels, wanted) / streams) * streams;
-  if (a.weight.panels < threads * a.tile_panels) a.tile_panels = 1;
-  return row_blocks * ceil_div(a.weight.panels, a.tile_panels);
+  const long row_blocks = ceil_div(rows, a.block_rows), wanted = row_blocks * a.weight.panels / (16 * threads);
+  a.tile_panels = greater(1, lesser(kTilePanels, wanted) / a.streams);
+  if (a.weight.panels < threads * a.tile_panels * a.streams) a.tile_panels = 1;
+  return row_blocks * tiles_across(a);
 }
 
 struct Tile {
-  long first_row, rows, first_panel, end_panel;
+  long first_row, rows;
+  long first_panel, end_panel;  // in the first stream
+  long streams, apart;          // the second stream starts so many panels after the first
 
-  TL_INLINE Tile(const LinearArgs& a, long index) {
-    const long columns = ceil_div(a.weight.panels, a.tile_panels);
-    first_row = index / columns * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
-    first_panel = index % columns * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, a.weight.panels);
+  TL_INLINE Tile(const LinearArgs& a, long index) : streams(a.streams), apart(a.weight.panels / a.streams) {
+    const long column = index % tiles_across(a), extra = column - stream_tiles(a);
+    first_row = index / tiles_across(a) * a.block_rows, rows = lesser(a.block_rows, a.rows - first_row);
+    first_panel = column * a.tile_panels, end_panel = lesser(first_panel + a.tile_panels, apart);
+    if (extra >= 0) first_panel = streams * apart + extra, end_panel = first_panel + 1, streams = 1;
   }
+  // Where a panel's sums wait. Those of the other streams follow.
+  TL_INLINE float* sums(float* scratch, long panel) const { return scratch + (panel - first_panel) * streams * kBlockRows * kPanel; }
 };
 
 template <class T>
@@ -176,21 +186,20 @@ void linear_tile(const LinearArgs& a, long tile, float* scratch) {
     const bool last = k + depth == w.depth;
     const long stride = a.x.stride;
     const float* x = a.x.data + first_row * stride + k;
-    for (long panel = first_panel, together; panel < end_panel; panel += together) {
-      together = streaming && panel + streams_for(rows) <= end_panel ? streams_for(rows) : 1;
-      float* sums = scratch + (panel - first_panel) * kBlockRows * kPanel;
+    for (long panel = first_panel; panel < end_panel; panel++) {
+      float* sums = own.sums(scratch, panel);
       const T* next = panel + 1 < end_panel ? weights(panel + 1, k)
                       : last                ? weights(end_panel, 0)
                                             : weights(first_panel, k + depth);
-      const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead / together : (const char*)next;
+      const char* ahead = streaming ? (const char*)weights(panel, k) + kStreamAhead / own.streams : (const char*)next;
       for_row_tiles(rows, [&](auto height, long row, long index) {
         if (last) fetch_outputs(a, panel, first_row + row, height.value);
-        const Product<T> job = {x + row * stride, stride, weights(panel, k), panel_stride, depth, sums + row * kPanel,
+        const Product<T> job = {x + row * stride, stride, weights(panel, k), own.apart * panel_stride, depth, sums + row * kPanel,
                              k == 0, ahead + index * ahead_step * (depth / 2), ahead_step};
-        if (together == 1) multiply<height.value, 1>(job);
+        if (own.streams == 1) multiply<height.value, 1>(job);
         else multiply<height.value, streams_for(height.value)>(job);
       });
-      for (long p = 0; last && p < together; p++) finish_panel(a, panel + p, first_row, rows, sums + p * kBlockRows * kPanel);
+      for (long p = 0; last && p < own.streams; p++) finish_panel(a, panel + p * own.apart, first_row, rows, sums + p * kBlockRows * kPanel);
     }
   }
 }

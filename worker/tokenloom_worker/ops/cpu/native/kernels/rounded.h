@@ -124,9 +124,9 @@ void round_row(const CodedArgs& a, long row) {
   (a.rounding.steps == Steps::fine ? round_row_for<PairDot> : a.coding.bits == 4 ? round_row_for<Dot4> : round_row_for<Dot8>)(a, row);
 }
 
-// One register tile's work: spans `begin` to `end` of some rows and some neighbouring panels, to be added to `sums`.
+// One register tile's work: spans `begin` to `end` of some rows and one panel of each stream, to be added to `sums`.
 struct Run {
-  long panel, row, begin, end;
+  long panel, apart, row, begin, end;
   float* sums;
   const char* ahead;  // as in `Product`, with a step for each four inputs
   long ahead_step;
@@ -152,7 +152,7 @@ struct Dots {
     float* sums = job.sums;
     TL_UNROLL for (long p = 0; p < P; p++) {
       Vec scales[2] = {splat(1), splat(1)};
-      if (Grouped && c.groups > 1) both_scales(c, job.panel + p, group, scales);
+      if (Grouped && c.groups > 1) both_scales(c, job.panel + p * job.apart, group, scales);
       TL_UNROLL for (long r = 0; r < R; r++) {
         asm volatile("" : "+r"(sums), "+r"(x));
         const Vec step = splat(x[r].step);
@@ -174,7 +174,7 @@ __attribute__((noinline)) void multiply_codes(const CodedArgs& a, Run job, Ints*
   typedef RoundedSpan<typename Dot::Input> Record;
   constexpr long kParts = sizeof(typename Dot::Input), kBytes = kQuadBytes<Dot::kWidth>;
   const Coding& c = a.coding;
-  const long stride = a.weight.panel_bytes, run = BySpan ? 1 : run_spans(a);
+  const long stride = job.apart * a.weight.panel_bytes, run = BySpan ? 1 : run_spans(a);
   const bool zeros = c.zeros && a.rounding.steps != Steps::fine, grouped = c.groups > 1;
   const char *codes = codes_at(a, job.panel, job.begin * kInputSpan), *ahead = job.ahead;
   const Record* x = rounded<Record>(a, job.begin, job.row);
@@ -207,7 +207,7 @@ __attribute__((noinline)) void multiply_codes(const CodedArgs& a, Run job, Ints*
     auto settled = [](Ints dot, const Record&, long, long) __attribute__((always_inline)) { return Dot::settle(dot); };
     if (BySpan && zeros) {
       dots.template add_to<true>(job, c, group.index, first, [&](Ints dot, const Record& own, long p, long v) __attribute__((always_inline)) {
-        return Dot::settle(dot) + small_product((1 << (Dot::kWidth - 1)) - zeros_at(c, job.panel + p, group.index, v), splat_word(&own.total));
+        return Dot::settle(dot) + small_product((1 << (Dot::kWidth - 1)) - zeros_at(c, job.panel + p * job.apart, group.index, v), splat_word(&own.total));
       });
     } else if (!BySpan || (Dot::kWidth == 8 && !grouped)) {
       dots.template add_to<false>(job, c, group.index, first, settled);
@@ -221,7 +221,7 @@ __attribute__((noinline)) void multiply_codes(const CodedArgs& a, Run job, Ints*
 template <long R, long P, long Width, class Decode>
 __attribute__((noinline)) void multiply_decoding(const CodedArgs& a, Run job, Decode decode) {
   const Coding c = a.coding;
-  const long stride = a.weight.panel_bytes;
+  const long stride = job.apart * a.weight.panel_bytes;
   const char* codes = codes_at(a, job.panel, job.begin * kInputSpan);
   const PairSpan* x = rounded<PairSpan>(a, job.begin, job.row);
   Run own = job;
@@ -231,7 +231,7 @@ __attribute__((noinline)) void multiply_decoding(const CodedArgs& a, Run job, De
   for (long span = job.begin; span < job.end; span++, x += kTileRows, group.advance()) {
     _Pragma("GCC unroll 1") for (long p = 0; p < P; p++) {
       Dots<R, 1> dots = {};
-      own.panel = job.panel + p, own.sums = dots.at(job.sums, 0, p, 0);
+      own.panel = job.panel + p * job.apart, own.sums = dots.at(job.sums, 0, p, 0);
       decode.enter(c, own.panel, group.index);
       TL_UNROLL for (long line = 0; line < kInputSpan / 4 * kQuadBytes<Width>; line += 64) __builtin_prefetch(job.ahead + p * stride + line, 0, 2);
       TL_UNROLL for (long i = 0; i < kInputSpan; i += 4) {
@@ -263,26 +263,28 @@ void finish_rounded(const CodedArgs& a, long panel, const Tile& tile, float* sum
 // Calls multiply(height, panels, run) for each register tile of up to `Tallest` rows, `block` spans at a time.
 template <long Tallest, class Multiply>
 TL_INLINE void for_runs(const CodedArgs& a, const Tile& tile, long block, float* scratch, Multiply multiply) {
-  const long spans = ceil_div(a.weight.depth, kInputSpan), streams = streams_for(tile.rows);
-  const long ahead_step = ceil_div(kPanel * a.coding.bits / 2, ceil_div(tile.rows, Tallest));
-  const bool streaming = tile.rows <= Tallest && a.weight.panel_bytes >= kLongPanel;
+  const long spans = ceil_div(a.weight.depth, kInputSpan), quad_bytes = kPanel * a.coding.bits / 2;
+  const long tall_step = ceil_div(quad_bytes * Tallest, tile.rows), low_step = ceil_div(quad_bytes * (tile.rows % Tallest), tile.rows);
+  // What one register tile reads is a stream, unless it is a single short panel. Otherwise the next panel is fetched.
+  const bool streaming = tile.rows <= Tallest && (tile.streams > 1 || a.weight.panel_bytes >= kLongPanel);
   for (long begin = 0; begin < spans; begin += block) {
     const long end = lesser(begin + block, spans);
-    for (long panel = tile.first_panel, together; panel < tile.end_panel; panel += together) {
-      together = panel + streams <= tile.end_panel ? streams : 1;
-      float* sums = scratch + (panel - tile.first_panel) * kBlockRows * kPanel;
-      // A long panel that one register tile reads is a stream of its own. Otherwise the next panels are fetched.
-      const bool again = panel + together == tile.end_panel && end < spans;
-      const char* ahead = streaming ? codes_at(a, panel, begin * kInputSpan) + kStreamAhead / together
-                          : again   ? codes_at(a, tile.first_panel, end * kInputSpan)
-                                    : codes_at(a, panel + together, panel + together == tile.end_panel ? 0 : begin * kInputSpan);
-      for (long row = 0; row < tile.rows; row += Tallest, ahead += ahead_step * (end - begin) * kInputSpan / 4) {
-        with_count<Tallest>(lesser(Tallest, tile.rows - row), [&](auto height) {
+    for (long panel = tile.first_panel; panel < tile.end_panel; panel++) {
+      float* sums = tile.sums(scratch, panel);
+      const bool last = panel + 1 == tile.end_panel;
+      const char* ahead = streaming             ? codes_at(a, panel, begin * kInputSpan) + kStreamAhead / tile.streams
+                          : last && end < spans ? codes_at(a, tile.first_panel, end * kInputSpan)
+                                                : codes_at(a, panel + 1, last ? 0 : begin * kInputSpan);
+      for (long row = 0; row < tile.rows; row += Tallest) {
+        // A register tile takes as long as it is tall, and fetches that share.
+        const long rows = lesser(Tallest, tile.rows - row), ahead_step = rows == Tallest ? tall_step : low_step;
+        with_count<Tallest>(rows, [&](auto height) {
           if (end == spans) fetch_outputs(a, panel, tile.first_row + row, height.value);
-          multiply(height, together, Run{panel, tile.first_row + row, begin, end, sums + row * kPanel, ahead, ahead_step});
+          multiply(height, tile.streams, Run{panel, tile.apart, tile.first_row + row, begin, end, sums + row * kPanel, ahead, ahead_step});
         });
+        ahead += ahead_step * (end - begin) * kInputSpan / 4;
       }
-      for (long p = 0; end == spans && p < together; p++) finish_rounded(a, panel + p, tile, sums + p * kBlockRows * kPanel);
+      for (long p = 0; end == spans && p < tile.streams; p++) finish_rounded(a, panel + p * tile.apart, tile, sums + p * kBlockRows * kPanel);
     }
   }
 }
