@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tokenloom LANGUAGES NONE)
 
 option(TOKENLOOM_EMULATE "Also build the AVX-512, AMX and NEON paths on SIMDe, so that any x86 CPU with AVX2 can test them" OFF)
+set(TOKENLOOM_ONLY "" CACHE STRING "Build only these instruction sets and the portable one, such as avx2; quicker, for work on a kernel")
 
 include(CheckLanguage)
 check_language(CXX)
@@ -35,6 +36,9 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # One source, compiled once per instruction set. Contraction is off because a product that the
 # compiler fuses in one tile shape and not in another would make answers depend on the batch.
 function(add_kernels name)
+  if(TOKENLOOM_ONLY AND NOT name IN_LIST TOKENLOOM_ONLY AND NOT name STREQUAL portable)
+    return()
+  endif()
   string(REGEX MATCH "^amx" unit ${name})
   add_library(${name} OBJECT ${native}/kernels/$<$<BOOL:${unit}>:amx_>table.cpp)
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})

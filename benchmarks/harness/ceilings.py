@@ -11,8 +11,8 @@ from benchmarks.harness.interface import Subject, Traffic
 from benchmarks.harness.workloads import Figures
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe
+from tokenloom_worker.ops.checks.timing import Ceilings
 from tokenloom_worker.ops.cpu.limits import cpu_name
-from tokenloom_worker.ops.timing import Ceilings
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 

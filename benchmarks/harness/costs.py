@@ -13,8 +13,8 @@ from tokenloom_worker.models.layer import plan_layers
 from tokenloom_worker.models.layers.experts import ExpertsSpec
 from tokenloom_worker.models.shard import shard_of
 from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.ops.checks.timing import Ceilings
 from tokenloom_worker.ops.interface import CacheKind
-from tokenloom_worker.ops.timing import Ceilings
 from tokenloom_worker.parallel.split import Split
 
 # The bits of a weight in the layers, and in the head where that is quantized too.

@@ -10,11 +10,12 @@ import torch
 from tests.gpu.test_compilation import SHARED_MEMORY, kernels_of, start_compiler
 from tests.support.adapter_sites import WHOLE, by_formula, effect, in_runs, mixed_effects, sum_rows_alike
 from tests.support.kernel_kit import HALF, Kit
-from tokenloom_worker.ops import check
 from tokenloom_worker.ops.adapters import BASE, LINE, NO_ADAPTER
+from tokenloom_worker.ops.checks import trials
+from tokenloom_worker.ops.checks.lone_site import Effect, lone_site
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.cuda.device import TOLERANCES
-from tokenloom_worker.ops.interface import Activation, Probe
-from tokenloom_worker.ops.lone_site import Effect, lone_site
+from tokenloom_worker.ops.interface import Activation
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 # A slot comes back within 16 rows, and a run crosses a multiple of 16.
@@ -99,23 +100,23 @@ def test_activate_matches_its_reference(kit, activation, gated):
 
 def test_the_start_up_check_passes_the_kernels_and_fails_wrong_ones(place, monkeypatch):
     tuned, reference = Kit(place, HALF).ops(), ReferenceOps(place, HALF)
-    given = check.Inputs(Probe(HALF, 1, 1, 16, 0, 512, max_lora_rank=8), place, HALF)
-    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in ("adapt", "activate")})
-    assert check.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == []
+    given = trials.Inputs(Probe(HALF, 1, 1, 16, 0, 512, max_lora_rank=8), place, HALF)
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in ("adapt", "activate")})
+    assert trials.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == []
     tuned.adapt = lambda y, x, slots, site: reference.adapt(y, x, slots.clamp(min=0), site)
     tuned.activate = lambda y, activation, gated: reference.activate(y, "silu", gated)
-    assert check.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == ["adapt", "activate"]
+    assert trials.failing_ops(tuned, reference, given, TOLERANCES[HALF]) == ["adapt", "activate"]
     without = replace(given, probe=replace(given.probe, max_lora_rank=0))
-    assert check.failing_ops(tuned, reference, without, TOLERANCES[HALF]) == []
+    assert trials.failing_ops(tuned, reference, without, TOLERANCES[HALF]) == []
 
 
 def test_an_adapter_kernel_that_depends_on_the_batch_is_noticed(place, monkeypatch):
     sum_rows_alike(monkeypatch)
     tuned = Kit(place, HALF).ops(invariant=True)
-    given = check.Inputs(Probe(HALF, 1, 1, 16, 0, 512, max_lora_rank=8), place, HALF)
-    assert check.ignores_batch(tuned, replace(given))
+    given = trials.Inputs(Probe(HALF, 1, 1, 16, 0, 512, max_lora_rank=8), place, HALF)
+    assert trials.ignores_batch(tuned, replace(given))
     tuned.adapt = lambda y, *_: y * len(y)
-    assert not check.ignores_batch(tuned, replace(given))
+    assert not trials.ignores_batch(tuned, replace(given))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")

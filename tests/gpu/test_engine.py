@@ -13,9 +13,10 @@ from tests.support.checkpoints import load_oracle, save_tiny, save_windowed
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tokenloom.errors import StartupError
 from tokenloom_worker.memory.profiler import run_largest_step
+from tokenloom_worker.ops.batch import Scores
 from tokenloom_worker.ops.cuda.ops import CudaOps
-from tokenloom_worker.ops.devices import default_dtype
-from tokenloom_worker.ops.interface import Claim, DeviceLostError, Scores
+from tokenloom_worker.ops.device import Claim, DeviceLostError
+from tokenloom_worker.ops.registry import default_dtype
 
 PROMPTS = [random_tokens(3), random_tokens(37), random_tokens(20, 1)]
 SAMPLED = request(

@@ -7,10 +7,11 @@ import torch
 
 from tests.support.experts import Mixture, coded_experts, one_by_one, random_routes
 from tests.support.kernel_kit import CODINGS, HALF, Kit
-from tokenloom_worker.ops import check
+from tokenloom_worker.ops.checks import trials
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.cuda.device import TOLERANCES
 from tokenloom_worker.ops.cuda.kernels.routing import sort_pairs
-from tokenloom_worker.ops.interface import Probe, Routes, RoutingRule
+from tokenloom_worker.ops.interface import Routes, RoutingRule
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 
@@ -50,7 +51,7 @@ def test_the_shares_of_two_ranks_add_up_to_the_formula(kit, rows):
 @pytest.mark.parametrize("name", CODINGS)
 def test_a_quantized_expert_matches_the_dense_kernel(place, name):
     kit = Kit(place, torch.float32 if CODINGS[name].rounding else HALF)  # so that both round the same values
-    ops, given = kit.ops(), check.Inputs(Probe(kit.dtype, 1, 1, 16, 0, 1), place, kit.dtype)
+    ops, given = kit.ops(), trials.Inputs(Probe(kit.dtype, 1, 1, 16, 0, 1), place, kit.dtype)
     experts = coded_experts(ops, given, CODINGS[name], 136, 21, count=3, remapped=name in ("gptq", "static w8a8"))
     x, chosen = kit.rows(5, 136).mul_(2.5), kit.ints([2, 0, 2, 1, 2])
     got = ops.mix_experts(x, Routes(chosen[:, None], kit.floats(5, 1) * 0 + 1), experts)
@@ -80,9 +81,9 @@ def test_a_cap_bounds_scaled_logits_in_aligned_rows(kit):
 def test_the_start_up_check_passes_and_after_a_failure_the_dense_kernels_serve(place, monkeypatch):
     kit = Kit(place, HALF)
     probe = Probe(HALF, 1, 1, 16, 0, 512, codings=(CODINGS["w8a8"],), max_lora_rank=8, experts=40, top_k=6)
-    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in ("scale", "route", "mix_experts")})
-    ops, given = kit.ops(), check.Inputs(probe, place, HALF)
-    assert check.failing_ops(ops, ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in ("scale", "route", "mix_experts")})
+    ops, given = kit.ops(), trials.Inputs(probe, place, HALF)
+    assert trials.failing_ops(ops, ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []
 
     ops.fall_back(["mix_experts"])
     monkeypatch.setattr("tokenloom_worker.ops.cuda.ops.mix_experts", None)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.support.kernel_kit import Kit, attend, check_attention
+from tokenloom_worker.ops.batch import SamplingBatch, Sequences
 from tokenloom_worker.ops.cuda.kernels.attention_work import Work
-from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm, SamplingBatch, Sequences
+from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm
 
 
 @pytest.mark.parametrize(

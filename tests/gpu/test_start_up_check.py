@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tests.support.kernel_kit import CODINGS, E4M3, HALF, Kit
-from tokenloom_worker.ops import check
+from tokenloom_worker.ops.checks import trials
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.cuda.device import TOLERANCES
-from tokenloom_worker.ops.interface import CacheKind, Probe
+from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.reference import codes, ops
 
 CPU = torch.device("cpu")
@@ -38,9 +39,12 @@ def failing(monkeypatch, narrow, trial, dtype, **probed):
 
             return method
 
-    monkeypatch.setattr(check, "TRIALS", {trial: check.TRIALS[trial]})
-    reference, given = ops.ReferenceOps(CPU, dtype), check.Inputs(Probe(dtype, 8, 4, 64, 64, 512, **probed), CPU, dtype)
-    return check.failing_ops(Other(CPU, dtype), reference, given, TOLERANCES[dtype])
+    monkeypatch.setattr(trials, "TRIALS", {trial: trials.TRIALS[trial]})
+    reference, given = (
+        ops.ReferenceOps(CPU, dtype),
+        trials.Inputs(Probe(dtype, 8, 4, 64, 64, 512, **probed), CPU, dtype),
+    )
+    return trials.failing_ops(Other(CPU, dtype), reference, given, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("name", ROUNDED)
@@ -63,10 +67,10 @@ def test_the_kernels_pass_in_float16_and_a_product_that_depends_on_the_batch_is_
     kit = Kit(place, HALF)
     kit.narrow_cache, kit.block_size = CacheKind(E4M3), 256
     probe = Probe(HALF, 2, 1, 16, 16, 512, block_size=256, narrow_cache=kit.narrow_cache, codings=(CODINGS["nf4"],))
-    tuned, given = kit.ops(2, 1, 16, invariant=True), check.Inputs(probe, place, HALF)
+    tuned, given = kit.ops(2, 1, 16, invariant=True), trials.Inputs(probe, place, HALF)
     names = ("coded_embed", "coded_linear", "rotary", "attention")
-    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in names})
-    assert check.failing_ops(tuned, ops.ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []
-    assert check.ignores_batch(tuned, replace(given))
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in names})
+    assert trials.failing_ops(tuned, ops.ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []
+    assert trials.ignores_batch(tuned, replace(given))
     tuned.coded_linear = lambda x, matrix: x * len(x)
-    assert not check.ignores_batch(tuned, replace(given))
+    assert not trials.ignores_batch(tuned, replace(given))

@@ -17,11 +17,11 @@ from benchmarks.suites.gpu.speed import costs_of
 from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
 from tokenloom_worker import doctor
-from tokenloom_worker.ops.cases import Shape
-from tokenloom_worker.ops.check import TRIALS
+from tokenloom_worker.ops.checks.cases import Shape
+from tokenloom_worker.ops.checks.timing import Ceilings
+from tokenloom_worker.ops.checks.trials import TRIALS
 from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.cuda.ops import CudaOps
-from tokenloom_worker.ops.timing import Ceilings
 
 ROOT = Path(__file__).parents[2]
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -37,10 +37,10 @@ def examine(place, monkeypatch):
     monkeypatch.setattr(doctor, "open_device", open_small)
     monkeypatch.setattr(doctor, "LARGE", Shape("a toy", 2, 1, 16, 48, 100, context=300, uncached=1))
     monkeypatch.setattr(doctor, "NARROW_CACHES", doctor.NARROW_CACHES[:1])
-    for module in ("doctor", "ops.cases"):  # each coding takes the interpreter seconds
+    for module in ("doctor", "ops.checks.cases"):  # each coding takes the interpreter seconds
         monkeypatch.setattr(f"tokenloom_worker.{module}.common_codings", lambda _: {"int8": Coding(8)})
-    monkeypatch.setattr("tokenloom_worker.ops.cases._MOST_COPIES", 1)
-    monkeypatch.setattr("tokenloom_worker.ops.timing._SAMPLE", 1e-9)
+    monkeypatch.setattr("tokenloom_worker.ops.checks.cases._MOST_COPIES", 1)
+    monkeypatch.setattr("tokenloom_worker.ops.checks.timing._SAMPLE", 1e-9)
     return lambda: doctor.examine(DoctorOptions("cuda", "float16"))
 
 
@@ -55,7 +55,7 @@ def test_doctor_checks_and_times_every_op(examine, capsys):
 
 def test_doctor_fails_on_a_wrong_kernel(examine, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "NARROW_CACHES", ())
-    monkeypatch.setattr("tokenloom_worker.ops.check.TRIALS", {name: TRIALS[name] for name in ("add", "norm")})
+    monkeypatch.setattr("tokenloom_worker.ops.checks.trials.TRIALS", {name: TRIALS[name] for name in ("add", "norm")})
     monkeypatch.setattr(CudaOps, "norm", lambda ops, x, norm: x)
     with pytest.raises(TokenloomError, match=r"failed their checks: norm$"):
         examine()

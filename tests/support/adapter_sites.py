@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER, Change
-from tokenloom_worker.ops.lone_site import Effect
+from tokenloom_worker.ops.checks.lone_site import Effect
 
 WHOLE = "whole"  # in place of a rank: the part is replaced
 

@@ -23,12 +23,13 @@ from tests.support.kernel_kit import CODINGS, E4M3
 from tests.support.simulated_gpu import simulate_gpu
 from tokenloom.config.engine import EngineOptions
 from tokenloom.protocol.tokens import Sampling, TokenRequest
-from tokenloom_worker.ops.check import TRIALS, Inputs
+from tokenloom_worker.ops.checks.lone_site import Effect
+from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.trials import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, Probe, RoutingRule, Sizes
-from tokenloom_worker.ops.lone_site import Effect
+from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, RoutingRule
 from tokenloom_worker.startup.engine import start_engine
 
 META = torch.device("meta")

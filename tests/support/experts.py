@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Change
+from tokenloom_worker.ops.checks.lone_site import Effect, expert_site
 from tokenloom_worker.ops.interface import ExpertAdapters, Experts, ExpertWeight, Routes
-from tokenloom_worker.ops.lone_site import Effect, expert_site
 
 
 def random_routes(rows, experts, top_k):

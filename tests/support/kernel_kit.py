@@ -6,11 +6,13 @@ import math
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import LARGEST, Coding, Rounding
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import AttentionRule, Probe, Sequences
+from tokenloom_worker.ops.interface import AttentionRule
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 E4M3, HALF = torch.float8_e4m3fn, torch.float16

@@ -12,8 +12,8 @@ from tests.support.threaded_ranks import two_ranks
 from tokenloom.config.engine import EngineOptions
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.loading.weights import Weights, foresee, open_checkpoint
-from tokenloom_worker.ops.devices import accelerator, traits_of
-from tokenloom_worker.ops.interface import Claim
+from tokenloom_worker.ops.device import Claim
+from tokenloom_worker.ops.registry import accelerator, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.dummy import DummyCheckpoint

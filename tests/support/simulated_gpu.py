@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.inline_ptx import run_inline_ptx
-from tokenloom_worker.ops import devices
+from tokenloom_worker.ops import registry
 from tokenloom_worker.ops.cuda.device import tune_cuda
 
 
@@ -147,7 +147,7 @@ def skip_largest_step(patch):
 def simulate_gpu(patch, place="cpu", capability=90):
     """From here on, `--device cuda` opens the simulation."""
     chip = SimpleNamespace(name="Simulated GPU", major=capability // 10, minor=capability % 10, multi_processor_count=1)
-    empty, open_device = torch.empty, devices.open_device
+    empty, open_device = torch.empty, registry.open_device
     for name in ("set_device", "synchronize", "empty_cache", "graph_pool_handle", "set_sync_debug_mode"):
         patch.setattr(torch.cuda, name, lambda *_: None)
     patch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -165,7 +165,7 @@ def simulate_gpu(patch, place="cpu", capability=90):
     def open_simulation(claim, probe):
         if not claim.name.startswith("cuda"):
             return open_device(claim, probe)
-        return tune_cuda(devices.accelerator(torch.device(place), probe.dtype, claim.colocated), claim, probe)
+        return tune_cuda(registry.accelerator(torch.device(place), probe.dtype, claim.colocated), claim, probe)
 
     for module in ("loading", "doctor"):
         patch.setattr(f"tokenloom_worker.{module}.open_device", open_simulation)

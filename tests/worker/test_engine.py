@@ -11,7 +11,7 @@ from tests.support.engines import assert_matches_oracle, engine_for, random_toke
 from tests.support.instruction_sets import needs_kernels
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.tokens import FinishReason
-from tokenloom_worker.ops.interface import Scores
+from tokenloom_worker.ops.batch import Scores
 from tokenloom_worker.runner.batch import build_step, view_batch
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice
 from tokenloom_worker.server.metrics import WorkerMetrics

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tokenloom.config.worker import DoctorOptions
 from tokenloom.errors import TokenloomError
-from tokenloom_worker.ops.cases import Case, Cases, Shape, common_codings
-from tokenloom_worker.ops.devices import open_device, reference_of, resolve, traits_of
-from tokenloom_worker.ops.interface import CacheKind, Capturable, Claim, Device
-from tokenloom_worker.ops.timing import measure_ceilings, seconds
+from tokenloom_worker.ops.checks.cases import Case, Cases, Shape, common_codings
+from tokenloom_worker.ops.checks.timing import measure_ceilings, seconds
+from tokenloom_worker.ops.device import Capturable, Claim, Device
+from tokenloom_worker.ops.interface import CacheKind
+from tokenloom_worker.ops.registry import open_device, reference_of, resolve, traits_of
 
 SMALL = Shape("SmolLM2-360M", heads=15, kv_heads=5, head_size=64, mlp=2560, vocabulary=49152, context=8192)
 LARGE = Shape("Llama-3.1-8B", heads=32, kv_heads=8, head_size=128, mlp=14336, vocabulary=128256, context=32768)

@@ -16,8 +16,8 @@ from benchmarks.suites.gpu import rehearsal, speed
 from benchmarks.suites.gpu.run import LLAMA, QWEN_MOE, Run
 from tokenloom.config.engine import EngineOptions
 from tokenloom.protocol.tokens import Sampling, TokenRequest
-from tokenloom_worker.ops.interface import Device
-from tokenloom_worker.ops.timing import Ceilings, measure_ceilings
+from tokenloom_worker.ops.checks.timing import Ceilings, measure_ceilings
+from tokenloom_worker.ops.device import Device
 
 _EXPERT_LAYERS = 12  # of 48, since loading all 61 GB would take the part's whole time
 _SMALL_CACHE = 12 << 30  # room for the workloads; the default size has a part of its own

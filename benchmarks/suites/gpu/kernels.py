@@ -13,13 +13,15 @@ from benchmarks.suites.gpu.isolation import run_parallel
 from benchmarks.suites.gpu.run import LLAMA, Run
 from tokenloom.config.worker import DoctorOptions
 from tokenloom_worker import doctor
-from tokenloom_worker.ops import devices
-from tokenloom_worker.ops.cases import Shape, common_codings
-from tokenloom_worker.ops.check import TRIALS
+from tokenloom_worker.ops import registry
+from tokenloom_worker.ops.checks.cases import Shape, common_codings
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.checks.trials import TRIALS
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.interface import CacheKind, Claim, Device, Probe
+from tokenloom_worker.ops.device import Claim, Device
+from tokenloom_worker.ops.interface import CacheKind
 
-CODINGS = tuple(common_codings(devices.traits_of(Claim("cpu"))))  # their names; asking a GPU would rule out forks
+CODINGS = tuple(common_codings(registry.traits_of(Claim("cpu"))))  # their names; asking a GPU would rule out forks
 
 
 def llama_shape(run: Run) -> Shape:
@@ -30,14 +32,14 @@ def llama_shape(run: Run) -> Shape:
 
 
 def coding_of(run: Run, name: str) -> Coding:
-    return common_codings(devices.traits_of(Claim(run.device)))[name]
+    return common_codings(registry.traits_of(Claim(run.device)))[name]
 
 
 def open_checking(run: Run, probe: Probe, ops: Collection[str] = (), invariant: bool = False) -> Device:
     """The start-up check, which compiles what it checks, covers only `ops`."""
     torch.set_num_threads(1)
     with mock.patch.dict(TRIALS, {op: TRIALS[op] for op in ops}, clear=True):
-        device = devices.open_device(Claim(run.device, 1, batch_invariant=invariant), probe)
+        device = registry.open_device(Claim(run.device, 1, batch_invariant=invariant), probe)
     if device.kernels == "reference" and not run.rehearsal:
         raise SystemExit("this GPU runs on the reference ops, so no kernel was checked")
     return device

@@ -15,10 +15,11 @@ from torch import Tensor
 from benchmarks.suites.gpu.isolation import run_parallel
 from benchmarks.suites.gpu.kernels import CODINGS, coding_of, llama_shape, open_checking
 from benchmarks.suites.gpu.run import Run
-from tokenloom_worker.ops.check import Inputs
+from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.cuda.device import TOLERANCES
-from tokenloom_worker.ops.devices import reference_of
-from tokenloom_worker.ops.interface import Activation, Device
+from tokenloom_worker.ops.device import Device
+from tokenloom_worker.ops.interface import Activation
+from tokenloom_worker.ops.registry import reference_of
 
 _DISTINCT = 509  # rows of a weight or of the inputs, which then repeat; drawing them all would be slow
 

@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.harness import comparison
 from tokenloom_worker import doctor
-from tokenloom_worker.ops import timing
-from tokenloom_worker.ops.cases import Shape
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.checks import timing
+from tokenloom_worker.ops.checks.cases import Shape
+from tokenloom_worker.ops.device import Device
 
 
 def shrink() -> None:
@@ -49,7 +49,7 @@ def simulate_gpu() -> None:
     """From here on, the tests' simulated GPU is what opens, and its kernels run under Triton's interpreter."""
     import pytest
 
-    from tokenloom_worker.ops import devices
+    from tokenloom_worker.ops import registry
     from tokenloom_worker.ops.cuda.device import tune_cuda
 
     simulation, patch = importlib.import_module("tests.support.simulated_gpu"), pytest.MonkeyPatch()
@@ -58,5 +58,5 @@ def simulate_gpu() -> None:
     patch.setattr(
         devices,
         "open_device",
-        lambda claim, probe: small(tune_cuda(devices.accelerator(torch.device("cpu"), probe.dtype, 1), claim, probe)),
+        lambda claim, probe: small(tune_cuda(registry.accelerator(torch.device("cpu"), probe.dtype, 1), claim, probe)),
     )

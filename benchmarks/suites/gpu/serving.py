@@ -18,7 +18,7 @@ from benchmarks.suites.gpu.engines import TOY_CACHE, record_ceilings, record_spe
 from benchmarks.suites.gpu.isolation import run_parallel
 from benchmarks.suites.gpu.kernels import llama_shape, open_checking
 from benchmarks.suites.gpu.run import LLAMA, Run
-from tokenloom_worker.ops.timing import Ceilings
+from tokenloom_worker.ops.checks.timing import Ceilings
 
 _LOADS = (0.3, 0.6, 0.85)  # of the rate that it sustains when it is never short of requests
 _ARRIVAL_SECONDS = 8

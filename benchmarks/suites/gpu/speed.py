@@ -22,7 +22,7 @@ from tokenloom.errors import StartupError
 from tokenloom.serving.logs import configure_logging
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import describe
-from tokenloom_worker.ops.timing import Ceilings, measure_ceilings
+from tokenloom_worker.ops.checks.timing import Ceilings, measure_ceilings
 
 WORKLOADS = {name: workloads.WORKLOADS[name] for name in ("solo", "batch", "prefill")}
 WORKLOADS["batch"] = WORKLOADS["batch"].resized(256)

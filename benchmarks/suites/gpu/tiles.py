@@ -15,11 +15,11 @@ from benchmarks.suites.gpu import rehearsal
 from benchmarks.suites.gpu.isolation import run_parallel
 from benchmarks.suites.gpu.kernels import llama_shape, open_checking
 from benchmarks.suites.gpu.run import Run
-from tokenloom_worker.ops.cases import Case, Cases
+from tokenloom_worker.ops.checks.cases import Case, Cases
+from tokenloom_worker.ops.checks.timing import seconds
 from tokenloom_worker.ops.cuda.device import TOLERANCES
 from tokenloom_worker.ops.cuda.kernels import attention, coded_matmul
-from tokenloom_worker.ops.interface import Capturable
-from tokenloom_worker.ops.timing import seconds
+from tokenloom_worker.ops.device import Capturable
 
 Changes = dict[str, int]  # to the fields of today's tile
 

@@ -14,7 +14,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.models.loader import Loader
-from tokenloom_worker.ops.devices import accelerator
+from tokenloom_worker.ops.registry import accelerator
 from tokenloom_worker.parallel.split import Split, find_split
 from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.formats.dense import DenseFormat

@@ -9,10 +9,12 @@ import torch
 from tests.support.adapter_sites import WHOLE, by_formula, effect, in_runs, mixed_effects
 from tests.support.cpu_ops import REFERENCE, close, ints, open_ops
 from tests.support.instruction_sets import needs_kernels
-from tokenloom_worker.ops import check
 from tokenloom_worker.ops.adapters import BASE, DOWN, INNER, INPUTS, LINE, NO_ADAPTER, PARTS, SCALE, SHIFT
-from tokenloom_worker.ops.interface import Activation, Claim, Probe
-from tokenloom_worker.ops.lone_site import Effect, lone_site
+from tokenloom_worker.ops.checks import trials
+from tokenloom_worker.ops.checks.lone_site import Effect, lone_site
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.device import Claim
+from tokenloom_worker.ops.interface import Activation
 
 CPU = torch.device("cpu")
 # Runs of every height of a register tile, and one of several tiles.
@@ -148,9 +150,9 @@ def test_bad_slots_and_shapes_raise(ops):
 
 @every_dtype
 def test_the_start_up_check_passes(ops, dtype, monkeypatch):
-    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in ("adapt", "activate")})
-    given = check.Inputs(Probe(dtype, 1, 1, 16, 0, 512, max_lora_rank=128), CPU, torch.float32)
-    assert check.failing_ops(ops, REFERENCE, given, 1e-4) == []
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in ("adapt", "activate")})
+    given = trials.Inputs(Probe(dtype, 1, 1, 16, 0, 512, max_lora_rank=128), CPU, torch.float32)
+    assert trials.failing_ops(ops, REFERENCE, given, 1e-4) == []
 
 
 @needs_kernels

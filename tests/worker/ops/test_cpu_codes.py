@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from tests.support.cpu_ops import CODINGS, REFERENCE, SPANS, close, ints, open_ops
-from tokenloom_worker.ops.check import TRIALS, Inputs, failing_ops
+from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.checks.trials import TRIALS, Inputs, failing_ops
 from tokenloom_worker.ops.codes import FINE, RUNS, Codes, Coding, Rounding
 from tokenloom_worker.ops.cpu.device import cpu_traits
-from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Probe, Sequences
+from tokenloom_worker.ops.interface import AttentionRule, CacheKind
 
 FP8 = torch.float8_e4m3fn
 CACHES = [CacheKind(dtype, static) for dtype in (torch.int8, FP8) for static in (False, True)]

@@ -9,10 +9,11 @@ import torch
 from tests.support.cpu_ops import CODINGS, REFERENCE, close, ints, open_ops
 from tests.support.experts import Mixture, coded_experts, one_by_one, random_routes
 from tests.support.instruction_sets import MATRIX_UNITS, needs_kernels
-from tokenloom_worker.ops import check
 from tokenloom_worker.ops.adapters import DOWN, FIELDS, stack_sites
+from tokenloom_worker.ops.checks import trials
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import BFLOAT16, SPLIT, Coding
-from tokenloom_worker.ops.interface import ExpertWeight, Probe, Routes, RoutingRule
+from tokenloom_worker.ops.interface import ExpertWeight, Routes, RoutingRule
 
 CPU = torch.device("cpu")
 PROBE = Probe(torch.float32, 1, 1, 16, 0, 512, max_lora_rank=8, experts=40, top_k=6)
@@ -61,7 +62,7 @@ def test_a_mixture_matches_its_formula_and_gives_a_row_the_same_bits_in_any_batc
 
 def assert_experts_run_the_dense_arithmetic(ops, coding):
     for remapped in (False, True):
-        experts = coded_experts(ops, check.Inputs(PROBE, CPU, torch.float32), coding, 200, 70, remapped=remapped)
+        experts = coded_experts(ops, trials.Inputs(PROBE, CPU, torch.float32), coding, 200, 70, remapped=remapped)
         x, chosen = torch.randn(60, 200) * 3, random_routes(60, 4, 1).experts
         expected = one_by_one(ops, x, chosen[:, 0], experts)
         for rows in (60, 1, 7):
@@ -170,9 +171,9 @@ def test_arguments_that_would_read_out_of_bounds_are_refused(ops):
 
 
 def test_the_start_up_check_passes(ops, monkeypatch):
-    monkeypatch.setattr(check, "TRIALS", {name: check.TRIALS[name] for name in ("route", "mix_experts")})
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in ("route", "mix_experts")})
     probe = replace(PROBE, codings=(CODINGS["4 bits on spans"], CODINGS["8 bits with outliers"]))
-    assert check.failing_ops(ops, REFERENCE, check.Inputs(probe, CPU, torch.float32), 1e-4) == []
+    assert trials.failing_ops(ops, REFERENCE, trials.Inputs(probe, CPU, torch.float32), 1e-4) == []
 
 
 def test_a_scale_and_its_cap_are_exact_to_a_few_roundings(ops):

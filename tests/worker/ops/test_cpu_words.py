@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.support.cpu_ops import REFERENCE, close, ints, open_ops
-from tokenloom_worker.ops.check import TRIALS, Inputs, failing_ops
-from tokenloom_worker.ops.interface import Probe, Sizes
+from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.trials import TRIALS, Inputs, failing_ops
 
 
 @pytest.fixture

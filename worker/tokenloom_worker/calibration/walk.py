@@ -13,7 +13,8 @@ from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import Fetched, Weights, open_checkpoint
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import ModelSpec
-from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
+from tokenloom_worker.ops.batch import ForwardBatch
+from tokenloom_worker.ops.interface import LayerCache
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step, view_batch

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from tokenloom.errors import StartupError
 from tokenloom_worker.inputs.contracts import ImageProcessor, Tower
 from tokenloom_worker.models.views import subset
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.device import Device
 from tokenloom_worker.weights.containers.weight_file import WeightFile
 from tokenloom_worker.weights.stored import StoredCheckpoint
 

@@ -12,7 +12,7 @@ from tokenloom_worker.inputs.cutter import cutter_bytes
 from tokenloom_worker.inputs.model_inputs import Images
 from tokenloom_worker.inputs.tower import load_tower, outline_tower
 from tokenloom_worker.loading.model import ModelDescription
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.device import Device
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.weights.files import find_weight_files

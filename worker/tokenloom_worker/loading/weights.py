@@ -22,7 +22,8 @@ from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.models.views import as_named
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.interface import CacheKind, Device, Traits
+from tokenloom_worker.ops.device import Device, Traits
+from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.cache import Converted, WeightCache, cache_folder

@@ -16,7 +16,7 @@ from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.ops.interface import Traits
+from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.runner.batch import bucket_sizes
 from tokenloom_worker.runner.swap import staging_blocks

@@ -16,8 +16,8 @@ from tokenloom_worker.loading.weights import declared_dtype, foresee
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 from tokenloom_worker.models.spec import TensorNames
-from tokenloom_worker.ops.devices import default_dtype, traits_of
-from tokenloom_worker.ops.interface import Claim
+from tokenloom_worker.ops.device import Claim
+from tokenloom_worker.ops.registry import default_dtype, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 

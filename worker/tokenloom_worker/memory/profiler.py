@@ -15,7 +15,8 @@ from tokenloom.protocol.tokens import Sampling
 from tokenloom.sizes import format_size
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import ALTERNATIVES, LISTED_TOKENS, Rank
-from tokenloom_worker.ops.interface import Device, SamplingBatch
+from tokenloom_worker.ops.batch import SamplingBatch
+from tokenloom_worker.ops.device import Device
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.batch import build_step
 from tokenloom_worker.runner.stage import Stage

@@ -14,8 +14,8 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.needs import MemoryNeeds
 from tokenloom_worker.memory.planner import Changes, Machine, MemoryPlan, find_remedies, plan_memory
-from tokenloom_worker.ops.devices import memory_sizes, resolve
-from tokenloom_worker.ops.interface import Claim
+from tokenloom_worker.ops.device import Claim
+from tokenloom_worker.ops.registry import memory_sizes, resolve
 from tokenloom_worker.parallel.split import Split
 
 _BAR = 64  # characters

@@ -16,7 +16,8 @@ from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.models.weights import Weights
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
+from tokenloom_worker.ops.batch import ForwardBatch
+from tokenloom_worker.ops.interface import LayerCache
 
 
 @dataclass(frozen=True)

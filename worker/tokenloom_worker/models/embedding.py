@@ -11,7 +11,7 @@ from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.interface import ForwardBatch
+from tokenloom_worker.ops.batch import ForwardBatch
 from tokenloom_worker.weights.linear import LinearSource, Role
 
 

@@ -19,7 +19,8 @@ from tokenloom_worker.models.shard import Shard, shard_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.models.weights import Weights
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.interface import Device, Norm
+from tokenloom_worker.ops.device import Device
+from tokenloom_worker.ops.interface import Norm
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes, TensorInfo, stores_matrix, tied_name

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
-from tokenloom_worker.ops.interface import ForwardBatch, LayerCache
+from tokenloom_worker.ops.batch import ForwardBatch
+from tokenloom_worker.ops.interface import LayerCache
 
 
 class Network(Protocol):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.models.spec import MASK_BITS, ModelSpec, RotarySpec
-from tokenloom_worker.ops.interface import ForwardBatch, Ops
+from tokenloom_worker.ops.batch import ForwardBatch
+from tokenloom_worker.ops.interface import Ops
 
 
 class Rotation:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import ForwardBatch, LayerCache, Ops, Sequences
+from tokenloom_worker.ops.batch import ForwardBatch, Sequences
+from tokenloom_worker.ops.interface import LayerCache, Ops
 from tokenloom_worker.parallel.peers import Peers
 
 

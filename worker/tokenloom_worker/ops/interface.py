@@ -1,70 +1,18 @@
-"""What the rest of the worker may ask of a device, and the records that it passes."""
+"""The ops that a model is made of, and the weights, rules and caches that they take."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.codes import FINE, RUNS, SPLIT, CodedMatrix, Codes, Coding, Packing, Remap, Rounding
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 Inputs = TypeVar("Inputs")
-Replay = Callable[[], Tensor]
-
-
-class Sequences(NamedTuple):
-    """Which rows of a batch belong together, and where their keys and values are. All int32."""
-
-    query_counts: Tensor  # [sequences] consecutive rows; they are the last of the sequence's keys
-    key_counts: Tensor  # [sequences]
-    block_starts: Tensor  # [sequences] into block_ids
-    block_ids: Tensor  # [blocks of all sequences]
-    # [sequences] how many of its first keys all its tokens see, causal or not; never with a window or slopes
-    bidirectional_counts: Tensor | None = None
-    work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
-
-
-class AdapterRows(NamedTuple):
-    """All int32. A row of the base model has the slot `NO_ADAPTER`."""
-
-    slots: Tensor  # [tokens]
-    virtual: Tensor  # [tokens] which token of a learned prompt a row is, or -1
-    logit_slots: Tensor  # [rows whose logits are wanted]
-
-
-class GroupIndices(NamedTuple):
-    """Where a cache group after the first has the batch's keys and values. All int32."""
-
-    slot_mapping: Tensor  # [tokens]
-    block_starts: Tensor  # [sequences] where each one's block table begins in `Sequences.block_ids`
-
-
-class ForwardBatch(NamedTuple):
-    """The inputs of one step. Indices are int32."""
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens] for the position encoding alone
-    slot_mapping: Tensor  # [tokens] block * block size + offset; this and the next are the first cache group's
-    sequences: Sequences
-    logit_rows: Tensor  # [rows whose logits are wanted]
-    rope_lengths: Tensor  # [tokens] what the position encoding needs to know of each row's prompt
-    embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
-    adapters: AdapterRows | None = None  # None on a worker without adapters
-    other_groups: tuple[GroupIndices, ...] = ()
-
-    def by_group(self, ops: "Ops") -> list[tuple[Tensor, Sequences]]:
-        """For each `LayerCache.group`: its slot mapping, and its sequences, ready for `ops.attention`."""
-        groups = [(self.slot_mapping, self.sequences.block_starts), *self.other_groups]
-        return [
-            (slot_mapping, ops.schedule(self.sequences._replace(block_starts=starts), len(self.positions)))
-            for slot_mapping, starts in groups
-        ]
 
 
 @dataclass(frozen=True)
@@ -167,31 +115,6 @@ class CacheKind:
         return 2 * (head_size * self.dtype.itemsize + (4 if self.dtype.itemsize == 1 and not self.static else 0))
 
 
-@dataclass(frozen=True)
-class SamplingBatch:
-    """How to draw from each row of logits. An edit changes one token's logit, and a row edits a token once."""
-
-    settings: NDArray[np.float64]  # [rows, 6] temperature, top_k, top_p, min_p, repetition_penalty, uniform
-    edit_starts: NDArray[np.int32]  # [rows + 1]
-    edit_ids: NDArray[np.int32]  # [edits]
-    edit_offsets: NDArray[np.float32]  # [edits] added after the repetition penalty
-    edit_repeated: NDArray[np.bool_]  # [edits] whether the repetition penalty applies
-    masks: NDArray[np.int32] | None = None  # [rows, vocabulary / 32] a bit for each allowed token, lowest first
-
-    def rows(self, first: int, count: int) -> "SamplingBatch":
-        starts = self.edit_starts[first : first + count + 1]
-        own = slice(starts[0], starts[-1])
-        edits = (self.edit_ids[own], self.edit_offsets[own], self.edit_repeated[own])
-        masks = None if self.masks is None else self.masks[first : first + count]
-        return SamplingBatch(self.settings[first : first + count], starts - starts[0], *edits, masks)
-
-
-class Scores(NamedTuple):
-    logprobs: Tensor  # [rows]
-    top_ids: Tensor  # [rows, alternatives]
-    top_logprobs: Tensor
-
-
 class Ops(Protocol):
     """Activations are [rows, width]. A row's result never depends on the values of other sequences' rows."""
 
@@ -281,142 +204,3 @@ class Ops(Protocol):
         `function` may only pass tensors from one of the ops above to the next. `largest` is a
         tensor, or named tuples of them, with the most rows that a call will have.
         """
-
-
-class Capturable(NamedTuple):
-    """A function whose tensors never move or change shape."""
-
-    prepare: Callable[[], None]  # fills its inputs with harmless values
-    run: Replay
-
-
-class DeviceLostError(Exception):
-    """Nothing more will run on the device in this process."""
-
-
-class Queue(Protocol):
-    """A device runs its work in the order of the calls, but perhaps after they have returned."""
-
-    @property
-    def depth(self) -> int:
-        """How many steps are worth having under way."""
-
-    def upload(self, values: NDArray[np.int32], into: Tensor) -> None: ...
-
-    def download(self, tensor: Tensor) -> Callable[[], NDArray[np.int32]]:
-        """Returns a function that waits for the values."""
-
-    def host_rows(self, count: int, width: int) -> Sequence[Tensor]:
-        """int64 vectors in the kind of host memory that the device copies fastest."""
-
-    def aside(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Queues `work` after all so far, but beside what follows. What follows a call of the result waits for it."""
-
-    def wait(self) -> None:
-        """Returns when all work is done, or raises `DeviceLostError`."""
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """The defaults are ragged on purpose."""
-
-    hidden: int = 70
-    mlp: int = 70
-    vocabulary: int = 9003
-    depth: int = 810  # of a matmul, which no kernel is compiled for
-
-
-@dataclass(frozen=True)
-class Probe:
-    """What of a model decides which code its ops run."""
-
-    dtype: torch.dtype
-    heads: int
-    kv_heads: int
-    head_size: int
-    rotary_size: int
-    context: int  # the most keys in a sequence
-    sizes: Sizes = Sizes()
-    block_size: int = 16
-    narrow_cache: CacheKind | None = None  # if it is not of `dtype`
-    codings: tuple[Coding, ...] = ()
-    max_lora_rank: int = 0  # 0 on a worker without adapters
-    experts: int = 0  # that a router chooses from; 0 in a dense model
-    top_k: int = 0
-
-    @property
-    def cache(self) -> CacheKind:
-        return self.narrow_cache or CacheKind(self.dtype)
-
-
-@dataclass(frozen=True)
-class Claim:
-    """Which device a process asks for, how much of it, and how it should run."""
-
-    name: str = "auto"
-    threads: int | None = None
-    colocated: int = 1  # workers that share the device, this one among them
-    local_rank: int = 0  # of this process, among its worker's on this machine
-    local_ranks: int = 1
-    batch_invariant: bool = False
-    graphs: bool = True
-    floats: bool = False  # whether unquantized weights must be multiplied as floats
-    records: Path | None = None  # a folder where the device may note what need not be checked again
-
-
-class FreeMemory(Protocol):
-    def __call__(self, fraction: float = 1.0) -> int:
-        """What is left of that fraction of this process's share of the device, if nobody else holds it."""
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What is known of a device without opening it."""
-
-    on_host: bool  # whether it computes on the host's own memory
-    packing: Packing
-    fast_roundings: Collection[torch.dtype]  # the types in which a matmul is faster if its activations are too
-    runtime_bytes: int  # of the device, that a process takes before it loads a model
-    operations_per_copied_byte: float  # how many it does in the time that a byte takes from host memory
-    batch_tokens: int  # defaults that suit this device
-    batch_size: int
-    logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
-    # A rounding to 16 bits, if 8-bit weights take that as fast as one to 8: `SPLIT` where there is a matrix unit.
-    for_bytes: Rounding | None = field(default=None, kw_only=True)
-
-    def rounding_for(self, bits: int) -> Rounding | None:
-        """What suits `int8` and `int4`. A GPU's integer matmul is faster only with one step for a whole row."""
-        if not self.on_host or torch.int8 not in self.fast_roundings:
-            return None
-        return self.for_bytes if bits == 8 and self.for_bytes else Rounding(steps="span")
-
-    def fine_rounding(self, coding: Coding) -> Rounding | None:
-        """What suits the other weight-only formats in a 16-bit model."""
-        if self.has_unit and coding.bits == 8:  # few rows would wait for 4 bits to be widened
-            return coding.amx_rounding
-        if torch.int16 not in self.fast_roundings or coding.levels == "e4m3":
-            return None
-        return RUNS if coding.plain else FINE
-
-    @property
-    def has_unit(self) -> bool:
-        return self.for_bytes == SPLIT
-
-
-@dataclass(frozen=True)
-class Device(Traits):
-    ops: Ops
-    queue: Queue
-    # Makes a faster form of each function; give the largest first. If that fails, it says so and returns none.
-    # A result is valid until the next replay of any of them.
-    capture: Callable[[Sequence[Capturable]], list[Replay]] | None
-    name: str  # for people: the hardware
-    place: torch.device
-    activation_dtype: torch.dtype
-    kernels: str  # for people: which implementation `ops` is
-    layout: str  # names how `ops.pack` lays weights out
-    reproducible: bool
-    fallbacks: Collection[str]  # tuned ops that failed their check, and run as their reference ops
-    free_memory: FreeMemory
-    host_memory: Callable[[], int]  # what this process may still take there
-    peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tokenloom_worker.models.parameters import AdapterSite
 from tokenloom_worker.ops.adapters import FIELDS, LINE, NO_ADAPTER, Site
-from tokenloom_worker.ops.interface import AdapterRows, Device
+from tokenloom_worker.ops.batch import AdapterRows
+from tokenloom_worker.ops.device import Device
 from tokenloom_worker.runner.batch import Extent
 
 

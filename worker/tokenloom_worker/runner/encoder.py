@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom_worker.inputs.cutter import HELD_IMAGES, Cutter
 from tokenloom_worker.inputs.model_inputs import Images
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.device import Device
 
 
 class Encoder:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom_worker.ops.adapters import BASE, LINE
-from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.ops.batch import SamplingBatch
 from tokenloom_worker.runner.adapters import Write
 from tokenloom_worker.runner.batch import Extent, Step, Wanted
 from tokenloom_worker.runner.stage import Stage

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.protocol.tokens import Sampling, TokenScore
-from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.ops.batch import SamplingBatch
 from tokenloom_worker.runner.batch import Step, Wanted, build_step, draw_order
 from tokenloom_worker.runner.draft_rows import first_places, spread_drafts, verify_drafts
 from tokenloom_worker.runner.masks import Masks

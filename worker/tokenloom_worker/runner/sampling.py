@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.ops.batch import SamplingBatch
 from tokenloom_worker.scheduling.plan import SamplingMetadata
 
 _GREEDY_BELOW = 1e-5  # temperatures; dividing by less could overflow

@@ -12,7 +12,9 @@ from torch import Tensor
 from tokenloom_worker.inputs.model_inputs import ModelInputs
 from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.models.network import Network
-from tokenloom_worker.ops.interface import Capturable, Device, ForwardBatch, LayerCache, Replay, SamplingBatch
+from tokenloom_worker.ops.batch import ForwardBatch, SamplingBatch
+from tokenloom_worker.ops.device import Capturable, Device, Replay
+from tokenloom_worker.ops.interface import LayerCache
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.adapters import AdapterPool, PoolShape

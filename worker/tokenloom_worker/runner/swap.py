@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.kv_cache.connectors.host import Transfers
-from tokenloom_worker.ops.interface import Device, LayerCache
+from tokenloom_worker.ops.device import Device
+from tokenloom_worker.ops.interface import LayerCache
 
 NO_TRANSFERS = np.empty(0, np.int32)
 

@@ -21,8 +21,9 @@ from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
-from tokenloom_worker.ops.devices import default_dtype, open_device, traits_of
-from tokenloom_worker.ops.interface import Claim, Device, Probe, Sizes
+from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.device import Claim, Device
+from tokenloom_worker.ops.registry import default_dtype, open_device, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape

@@ -5,7 +5,7 @@ import torch
 from tokenloom.config.weights import QuantizationOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import SPAN, Rounding
-from tokenloom_worker.ops.interface import Traits
+from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.weights.formats.bitsandbytes import Bitsandbytes
 from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
 from tokenloom_worker.weights.formats.storage import Module, Scheme, Storage, outlier_rounding

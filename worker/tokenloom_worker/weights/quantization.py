@@ -9,7 +9,7 @@ import torch
 from tokenloom.config.weights import QuantizationOptions
 from tokenloom.errors import StartupError
 from tokenloom_worker.ops.codes import Rounding
-from tokenloom_worker.ops.interface import Traits
+from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.weights.activation_rounding import choose_rounding
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats import at_load

@@ -18,7 +18,8 @@ from tokenloom_worker.models.fallback.module import ATTENTION, ModuleNetwork, Un
 from tokenloom_worker.models.fallback.sharding import divide_module
 from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.shard import Shard
-from tokenloom_worker.ops.interface import Device, ForwardBatch, Sequences
+from tokenloom_worker.ops.batch import ForwardBatch, Sequences
+from tokenloom_worker.ops.device import Device
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.weights.leftovers import is_harmless
 from tokenloom_worker.weights.stored import checksum, refuse_weights

@@ -12,8 +12,10 @@ from torch import Tensor
 from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.ops.batch import ForwardBatch, Sequences
 from tokenloom_worker.ops.codes import ALIGNED
-from tokenloom_worker.ops.interface import AttentionRule, Device, ForwardBatch, LayerCache, Sequences
+from tokenloom_worker.ops.device import Device
+from tokenloom_worker.ops.interface import AttentionRule, LayerCache
 
 ATTENTION = "tokenloom"
 _HARMLESS = ("position_ids", "cache_position")  # tensors that modules hand to every attention function

@@ -22,7 +22,8 @@ from tokenloom_worker.models.parameters import (
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.spec import AttentionSpec, LayerNames, RotarySpec
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.interface import AttentionRule, Norm, Probe
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.interface import AttentionRule, Norm
 from tokenloom_worker.parallel.peers import Peers
 
 

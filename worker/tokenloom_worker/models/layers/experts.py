@@ -17,7 +17,8 @@ from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.spec import BlockSpec, LayerNames, MlpSpec, Projection
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.adapters import stack_sites
-from tokenloom_worker.ops.interface import ExpertAdapters, Experts, Ops, Probe, Routes, RoutingRule
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.interface import ExpertAdapters, Experts, Ops, Routes, RoutingRule
 
 log = logging.getLogger(__name__)
 

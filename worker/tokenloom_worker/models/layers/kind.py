@@ -13,7 +13,7 @@ from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.interface import Probe
+from tokenloom_worker.ops.checks.probe import Probe
 
 Spec = TypeVar("Spec")
 # These two are made of op calls alone, so that they can be recorded.

@@ -11,7 +11,7 @@ from tokenloom_worker.models.parameters import LayerPaths, Parameters, Smoothing
 from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.spec import MlpSpec, Projection
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.interface import Probe
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.weights.linear import LinearSource
 
 

@@ -8,11 +8,13 @@ from functools import partial
 import torch
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.check import Inputs, failing_ops
+from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.trials import Inputs, failing_ops
 from tokenloom_worker.ops.codes import BFLOAT16, RUNS, SPAN, SPLIT, Packing, round_up
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
 from tokenloom_worker.ops.cpu.peak import peak_memory
-from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Sizes, Traits
+from tokenloom_worker.ops.device import Claim, Device, Traits
+from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
 from tokenloom_worker.ops.codes import BFLOAT16, CODEBOOKS, FINE, SPAN, SPLIT, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
@@ -27,9 +28,6 @@ from tokenloom_worker.ops.interface import (
     Norm,
     Routes,
     RoutingRule,
-    SamplingBatch,
-    Scores,
-    Sequences,
 )
 from tokenloom_worker.ops.reference.experts import mix_experts
 from tokenloom_worker.ops.reference.ops import ReferenceOps

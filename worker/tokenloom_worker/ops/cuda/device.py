@@ -8,12 +8,13 @@ from dataclasses import replace
 import torch
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.check import LONGEST, Inputs, failing_ops, ignores_batch
+from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.checks.trials import LONGEST, Inputs, failing_ops, ignores_batch
 from tokenloom_worker.ops.codes import ALIGNED, Packing
 from tokenloom_worker.ops.cuda.chip import CHUNK, Chip
 from tokenloom_worker.ops.cuda.graphs import Graphs
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import Claim, Device, DeviceLostError, Probe, Traits
+from tokenloom_worker.ops.device import Claim, Device, DeviceLostError, Traits
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import Capturable, Queue, Replay
+from tokenloom_worker.ops.device import Capturable, Queue, Replay
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Site
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Codes, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
@@ -19,6 +21,7 @@ from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
 from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
 from tokenloom_worker.ops.cuda.kernels.experts import mix_experts, with_table
+from tokenloom_worker.ops.device import Queue
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -29,13 +32,8 @@ from tokenloom_worker.ops.interface import (
     LayerCache,
     Matrix,
     Norm,
-    Probe,
-    Queue,
     Routes,
     RoutingRule,
-    SamplingBatch,
-    Scores,
-    Sequences,
 )
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 

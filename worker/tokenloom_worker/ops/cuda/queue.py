@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import DeviceLostError
+from tokenloom_worker.ops.device import DeviceLostError
 
 _SLAB = 256 << 20  # bytes; torch rounds each pinned allocation up to a power of two
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Site
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -24,9 +25,6 @@ from tokenloom_worker.ops.interface import (
     Norm,
     Routes,
     RoutingRule,
-    SamplingBatch,
-    Scores,
-    Sequences,
 )
 from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import DeviceLostError
+from tokenloom_worker.ops.device import DeviceLostError
 
 
 @dataclass(frozen=True)

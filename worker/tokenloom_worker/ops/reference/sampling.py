@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import SamplingBatch
+from tokenloom_worker.ops.batch import SamplingBatch
 
 
 def sample_row(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.devices import host_ops
+from tokenloom_worker.ops.registry import host_ops
 from tokenloom_worker.weights.formats.coded import CodedFormat, CodedWeight
 from tokenloom_worker.weights.linear import LinearSource
 

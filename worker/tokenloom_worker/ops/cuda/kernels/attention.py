@@ -21,11 +21,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.attention_work import FIELDS, Work, list_work
 from tokenloom_worker.ops.cuda.kernels.eight_bits import largest
 from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, deinterleave, interleave, reader
-from tokenloom_worker.ops.interface import AttentionRule, LayerCache, Probe, Sequences
+from tokenloom_worker.ops.interface import AttentionRule, LayerCache
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_AT_ONCE = tl.constexpr(16)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom_worker.ops.interface import Sequences
+from tokenloom_worker.ops.batch import Sequences
 
 FIELDS = tl.constexpr(8)
 _UNIT = tl.constexpr(256)  # keys

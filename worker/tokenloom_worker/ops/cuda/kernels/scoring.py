@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.batch import Scores
 from tokenloom_worker.ops.cuda.kernels.sampling import CHUNK, WARPS, best_after, load_chunk
-from tokenloom_worker.ops.interface import Scores
 
 
 @triton.jit(do_not_specialize=["tokens", "alternatives"])

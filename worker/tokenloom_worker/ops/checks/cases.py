@@ -9,27 +9,24 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.check import Inputs
+from tokenloom_worker.ops.batch import SamplingBatch, Sequences
+from tokenloom_worker.ops.checks.lone_site import Effect
+from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
+from tokenloom_worker.ops.device import Device, Traits
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
-    Device,
     ExpertGroup,
     Experts,
     ExpertWeight,
     Matrix,
     Norm,
     Ops,
-    Probe,
     Routes,
     RoutingRule,
-    SamplingBatch,
-    Sequences,
-    Sizes,
-    Traits,
 )
-from tokenloom_worker.ops.lone_site import Effect
 
 LORA_RANK = 16
 _EXPERTS, _TOP_K = 32, 8  # each is half as wide as the model, as in Granite

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from tokenloom_worker.ops.interface import Device
+from tokenloom_worker.ops.device import Device
 
 _SAMPLE = 0.05  # seconds
 

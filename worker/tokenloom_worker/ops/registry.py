@@ -9,11 +9,13 @@ from functools import partial
 import torch
 
 from tokenloom.errors import StartupError
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import Packing
 from tokenloom_worker.ops.cpu import limits
 from tokenloom_worker.ops.cpu.device import cpu_traits, open_cpu
 from tokenloom_worker.ops.cuda.device import cuda_traits, tune_cuda
-from tokenloom_worker.ops.interface import Claim, Device, Ops, Probe, Traits
+from tokenloom_worker.ops.device import Claim, Device, Traits
+from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.queue import BlockingQueue
 

@@ -13,6 +13,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER, Change, Site
+from tokenloom_worker.ops.batch import SamplingBatch, Sequences
+from tokenloom_worker.ops.checks.lone_site import Effect, expert_site, lone_site
+from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import ALIGNED, LARGEST, CodedMatrix, Codes, Coding, Remap, round_up
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -25,13 +28,9 @@ from tokenloom_worker.ops.interface import (
     Matrix,
     Norm,
     Ops,
-    Probe,
     Routes,
     RoutingRule,
-    SamplingBatch,
-    Sequences,
 )
-from tokenloom_worker.ops.lone_site import Effect, expert_site, lone_site
 from tokenloom_worker.ops.reference.codes import narrow, round_inputs
 
 log = logging.getLogger(__name__)
