@@ -61,7 +61,7 @@ def requests_for(engine, images, adapter):
 def crowd(engine):
     """Leaves room for little more than the longest request."""
     pool = engine.scheduler.cache.pool
-    assert pool.take(pool.available - BLOCKS)
+    assert [pool.take() for _ in range(pool.available - BLOCKS)]
     return eager(engine) if engine.scheduler.speculation else engine
 
 

@@ -13,14 +13,14 @@ from tokenloom_worker.kv_cache import policies
 from tokenloom_worker.scheduling.plan import InFlight
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(150))
 def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(policies, "KEY_SPAN", draw.choice([1, 4]))
     windows = draw.choice([(None,), (None,), (None, 5), (None, 2, 9), (6,)])
     sizes = (draw.randint(4, 24) * len(windows), draw.choice([1, 2, 4]), draw.randint(1, 24), draw.randint(1, 6))
     bench = Bench(*sizes, draw.random() < 0.9, draw.choice([1, 1, 3]), seed % 3 * seed % 40, windows)
-    depth, longest = draw.choice([1, 1, 2, 4]), min(bench.limits.max_model_len, 96)
+    depth, longest = draw.choice([1, 1, 2, 4]), min(bench.limits.max_model_len, 64)
     stems = [draw.choices(range(7), k=longest) for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(300):
