@@ -56,7 +56,7 @@ def simulate_gpu() -> None:
     simulation.mend_interpreter(patch)
     simulation.simulate_gpu(patch)
     patch.setattr(
-        devices,
+        registry,
         "open_device",
         lambda claim, probe: small(tune_cuda(registry.accelerator(torch.device("cpu"), probe.dtype, 1), claim, probe)),
     )
