@@ -221,7 +221,8 @@ def _takes_bytes(coding: Coding | None, dtype: torch.dtype, chip: Chip) -> bool:
 
 def _choose_tile(group: ExpertGroup, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> coded.Tile:
     coding = _coding(group)
-    return coded.choose_tile(rows, dtype, coding and coding.group, _takes_bytes(coding, dtype, chip), chip, invariant)
+    as_bytes = _takes_bytes(coding, dtype, chip)
+    return coded.choose_tile(rows, dtype, coding.group if coding else None, as_bytes, chip, invariant)
 
 
 def _multiply(
