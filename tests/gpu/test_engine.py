@@ -106,7 +106,7 @@ def test_if_one_coded_op_fails_both_references_answer_without_graphs(tiny, on_gp
 
 def test_the_largest_step_runs_before_and_after_capture_and_spoils_no_answer(tiny, on_gpu, unchecked, monkeypatch):
     captured = []
-    for module in ("loading", "memory.profiler"):
+    for module in ("startup.stage", "memory.profiler"):
         monkeypatch.setattr(
             f"tokenloom_worker.{module}.run_largest_step",
             lambda stage: captured.append(bool(stage.graphs)) or run_largest_step(stage),

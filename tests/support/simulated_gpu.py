@@ -140,7 +140,7 @@ def report_memory(patch, free=80 << 30, total=80 << 30, reserved=0, peak=0):
 
 def skip_largest_step(patch):
     """A simulated device would take hours over it."""
-    for module in ("loading", "memory.profiler"):
+    for module in ("startup.stage", "memory.profiler"):
         patch.setattr(f"tokenloom_worker.{module}.run_largest_step", lambda _: None)
 
 
