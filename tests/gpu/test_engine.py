@@ -48,7 +48,9 @@ def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family)
     assert run(engine, SAMPLED)[0].tokens == run(engine_for(tmp_path), SAMPLED)[0].tokens
 
 
-@pytest.mark.parametrize("name", ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "vaultgemma"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "granitemoe", "vaultgemma"]
+)
 def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked, name):
     oracle = ARCHITECTURES[name](tmp_path)
     engine = on_gpu(tmp_path, max_batch_tokens=300, max_batch_size=2, kv_cache_memory=1 << 20)
