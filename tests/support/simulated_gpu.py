@@ -167,5 +167,5 @@ def simulate_gpu(patch, place="cpu", capability=90):
             return open_device(claim, probe)
         return tune_cuda(registry.accelerator(torch.device(place), probe.dtype, claim.colocated), claim, probe)
 
-    for module in ("loading", "doctor"):
+    for module in ("startup.stage", "doctor"):
         patch.setattr(f"tokenloom_worker.{module}.open_device", open_simulation)
