@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokenloom_worker.models.blueprint import Blueprint
-from tokenloom_worker.models.parameters import NormSource
+from tokenloom_worker.models.parameters import NormSource, TensorSource
 from tokenloom_worker.models.shard import shard_of
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
@@ -38,6 +38,8 @@ class Modules:
     def of(spec: ModelSpec, names: TensorNames) -> "Modules":
         shapes: dict[str, Shape] = {}
         for part in Blueprint(spec, names, shard_of(spec, Split())).parameters().values():
+            if isinstance(part, TensorSource):
+                continue
             if isinstance(part, NormSource):
                 shapes |= {module: Shape("norm", size, 1, part.bias, norm=part) for module, size, _ in part.runs()}
                 continue

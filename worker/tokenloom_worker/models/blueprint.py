@@ -9,9 +9,10 @@ from typing import TypeVar
 from tokenloom_worker.models.embedding import Embedding
 from tokenloom_worker.models.heads.language_model import LanguageModelHead
 from tokenloom_worker.models.layer import LayerPlan, plan_layers
-from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameter, Parameters
+from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameter, Parameters, TensorSource
 from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.weights.linear import LinearSource
 
 T = TypeVar("T")
 
@@ -42,7 +43,8 @@ class Blueprint:
 
     def sites(self) -> dict[str, AdapterSite]:
         """Named as the parameters are."""
-        sites = {name: self._site(each) for name, each in replace(self, adapted=True).parameters().items()}
+        parameters = replace(self, adapted=True).parameters()
+        sites = {name: self._site(each) for name, each in parameters.items() if not isinstance(each, TensorSource)}
         if self.shard.layers.start == 0:
             sites |= Embedding(self.spec, self.shard).extra_sites()
         for layer in self.layers:
@@ -51,13 +53,15 @@ class Blueprint:
         return sites
 
     def _as_loaded(self, parameter: Parameter) -> Parameter:
+        if isinstance(parameter, TensorSource):
+            return parameter
         if self.has_bias and all(map(self.has_bias, parameter.modules)):
             parameter = replace(parameter, bias=True)
         if self.adapted and not isinstance(parameter, NormSource):
             parameter = replace(parameter, gated=False)
         return parameter
 
-    def _site(self, source: Parameter) -> AdapterSite:
+    def _site(self, source: LinearSource | NormSource) -> AdapterSite:
         vocabulary = self.shard.vocabulary
         if isinstance(source, NormSource):
             return AdapterSite((source.row_width or source.size,), source=source)

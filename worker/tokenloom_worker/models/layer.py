@@ -16,6 +16,7 @@ from tokenloom_worker.models.shard import Shard, shard_of
 from tokenloom_worker.models.spec import LayerNames, ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.weights.linear import LinearSource
 
 # Each starts the names of its block's norms: `_norm` before it, `_post_norm` after it, and `_residual`.
 MIXER, FEED_FORWARD = "attention", "mlp"
@@ -50,7 +51,7 @@ class LayerPlan:
                 readers.setdefault(norm, []).extend(
                     name
                     for name, part in block.parameters(paths).items()
-                    if not isinstance(part, NormSource) and part.role in ("block_input", "router")
+                    if isinstance(part, LinearSource) and part.role in ("block_input", "router")
                 )
         return readers
 

@@ -12,7 +12,7 @@ from tokenloom.identity import spell
 from tokenloom_worker.models.blueprint import Blueprint, by_layer
 from tokenloom_worker.models.decoder import Decoder
 from tokenloom_worker.models.layer import Layer
-from tokenloom_worker.models.parameters import NormSource
+from tokenloom_worker.models.parameters import NormSource, Parameter, TensorSource
 from tokenloom_worker.models.rotation import Rotation
 from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.shard import Shard, shard_of
@@ -57,6 +57,8 @@ class Loader:
         for part in replace(self.blueprint, shard=shard_of(self.blueprint.spec, Split())).parameters().values():
             if isinstance(part, NormSource):
                 shapes |= {f"{module}.{kind}": (size,) for module, size, _ in part.runs() for kind in _kinds(part)}
+            elif isinstance(part, TensorSource):
+                shapes[part.name] = part.shape
             else:
                 shapes |= self._format.shapes(part)
         return shapes
@@ -85,6 +87,9 @@ class Loader:
             if isinstance(part, NormSource):
                 tensors |= {f"{name}/{kind}": self._convert_norm(part, kind).to(device.place) for kind in _kinds(part)}
                 continue
+            if isinstance(part, TensorSource):
+                tensors[f"{name}/values"] = self._convert_tensor(part).to(device.place)
+                continue
             if name != "head" or not self._copies_embedding(part):
                 converted = self._format.convert(part, self._checkpoint, device.ops)
                 tensors |= {f"{name}/{kind}": each for kind, each in converted.items()}
@@ -99,27 +104,28 @@ class Loader:
             grouped[name][kind] = tensor.to(place)
         matrices: dict[str, LinearWeight] = {}
         norms: dict[str, Norm] = {}
+        others: dict[str, Tensor] = {}
         for name, part in self._parts.items():
             if isinstance(part, NormSource):
                 gain = grouped[name]["weight"] if part.gain else torch.ones(part.size, device=place)
                 head_size = part.size if part.row_width else None
                 norms[name] = Norm(gain, grouped[name].get("bias"), spec.norm.eps, spec.norm.center, head_size)
+            elif isinstance(part, TensorSource):
+                others[name] = grouped[name]["values"]
             elif grouped[name]:
                 matrices[name] = self._format.build(part, grouped[name], device.ops)
         if shard.layers.stop == spec.layers and "head" not in matrices:
             matrices["head"] = matrices["embedding"]
 
-        runtime, own_matrices, own_norms = (
-            Runtime(device.ops, place, peers, context),
-            by_layer(matrices),
-            by_layer(norms),
-        )
-        layers = {
-            plan.index: Layer(plan, Weights(own_matrices[plan.index], own_norms[plan.index]), runtime)
-            for plan in self.blueprint.layers
-        }
+        runtime = Runtime(device.ops, place, peers, context)
+        own_matrices, own_norms, own_others = by_layer(matrices), by_layer(norms), by_layer(others)
+
+        def weights_of(layer: int | None) -> Weights:
+            return Weights(own_matrices[layer], own_norms[layer], tensors=own_others[layer])
+
+        layers = {plan.index: Layer(plan, weights_of(plan.index), runtime) for plan in self.blueprint.layers}
         rotations = [Rotation(spec, rotary, context, place) for rotary in spec.rotaries]
-        return Decoder(spec, shard, runtime, rotations, layers, Weights(own_matrices[None], own_norms[None]))
+        return Decoder(spec, shard, runtime, rotations, layers, weights_of(None))
 
     def _copies_embedding(self, head: LinearSource) -> bool:
         """A head that is declared tied but stored too often does. If it differs, it was trained apart."""
@@ -137,7 +143,11 @@ class Loader:
 
     def _nbytes(self, name: str) -> int:
         part = self._parts[name]
-        return 0 if isinstance(part, NormSource) else self._format.nbytes(part)
+        return self._format.nbytes(part) if isinstance(part, LinearSource) else 0
+
+    def _convert_tensor(self, part: TensorSource) -> Tensor:
+        stored = self._checkpoint.read(part.name)[0].to(torch.float32, copy=True).contiguous()
+        return stored if part.rows is None else torch.cat([stored[own.start : own.stop] for own in part.rows])
 
     def _convert_norm(self, part: NormSource, kind: str) -> Tensor:
         stored = {module: self._checkpoint.read(f"{module}.{kind}")[0].float() for module in set(part.modules)}
@@ -149,7 +159,7 @@ def _kinds(part: NormSource) -> list[str]:
     return ["weight"] * part.gain + ["bias"] * part.bias
 
 
-def _described(part: LinearSource | NormSource) -> dict[str, object]:
+def _described(part: Parameter) -> dict[str, object]:
     """The keys are a stored format. What is not used is left out, so that a new key does not disown stored entries."""
     required: dict[str, object]
     optional: dict[str, object]
@@ -157,6 +167,8 @@ def _described(part: LinearSource | NormSource) -> dict[str, object]:
         required = {"modules": part.modules, "size": part.size, "gain": part.gain, "bias": part.bias}
         optional = {"by_head": part.row_width is not None, "factor": part.factor, "offset": part.offset}
         optional |= {"spans": part.spans}
+    elif isinstance(part, TensorSource):
+        required, optional = {"name": part.name, "shape": part.shape}, {"rows": part.rows}
     else:
         required = {"modules": list(part.modules.items()), "depth": part.depth}
         required |= {"outputs": part.outputs, "inputs": part.inputs}

@@ -30,18 +30,27 @@ class NormSource:
         return NormSource([module], size, spec.gain, spec.bias, spec.offset)
 
 
-Parameter = LinearSource | NormSource
+@dataclass(frozen=True)
+class TensorSource:
+    """Neither a matrix nor a norm, such as a convolution's weights. Held in float32, and never quantized or adapted."""
+
+    name: str  # the tensor's own, not a module's
+    shape: tuple[int, ...]  # as stored
+    rows: Sequence[range] | None = None  # this rank's, along the first dimension and in the order wanted; None is all
+
+
+Parameter = LinearSource | NormSource | TensorSource
 # The names key the weight cache, so they are a stored format.
 Parameters = dict[str, Parameter]
 
 
 @dataclass(frozen=True)
 class AdapterSite:
-    """A result that an adapter may change. Every parameter has one, and a few have no parameter."""
+    """A result that an adapter may change. Every matrix and norm has one, and a few have no parameter."""
 
     widths: tuple[int, ...]  # these two as in `Site`
     first: int | None = None
-    source: Parameter | None = None
+    source: LinearSource | NormSource | None = None
 
 
 @dataclass(frozen=True)

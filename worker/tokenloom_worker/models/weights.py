@@ -17,6 +17,7 @@ class Weights:
     matrices: Mapping[str, LinearWeight]
     norms: Mapping[str, Norm]
     sites: Mapping[str, Site] = field(default_factory=dict)  # none on a worker without adapters
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # of each `TensorSource`
 
     @property
     def nbytes(self) -> int:

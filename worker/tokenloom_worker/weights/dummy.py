@@ -34,12 +34,18 @@ class DummyCheckpoint:
 
     def expect(self, shapes: Shapes) -> None:
         self._shapes = {name: shape for name, shape in shapes.items() if isinstance(shape, tuple)}
-        longest = max(shape[0] * _ROW_STEP + shape[-1] for shape in [(1,), *self._shapes.values()])
+        longest = max(
+            shape[0] * _ROW_STEP + sum(shape[-1:] if len(shape) < 3 else shape)
+            for shape in [(1,), *self._shapes.values()]
+            if shape
+        )
         self._pool = (torch.randn(2 * longest, generator=torch.Generator().manual_seed(0)) * _DEVIATION).to(self.dtype)
 
     def read(self, name: str, regions: Sequence[Region] = ((),)) -> list[Tensor]:
         shape, offset = self._shapes[name], zlib.crc32(name.encode()) % (len(self._pool) // 2)
-        tensor = self._pool.as_strided(shape, (_ROW_STEP, 1)[-len(shape) :], offset)
+        tensor = self._pool.as_strided(
+            shape, (_ROW_STEP, *[1] * (len(shape) - 1)) if len(shape) > 1 else (1,) * len(shape), offset
+        )
         if len(shape) == 1 and name.endswith(".weight"):  # a norm's gain
             tensor = tensor + 1
         return [tensor[region] for region in regions]
