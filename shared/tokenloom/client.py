@@ -26,6 +26,7 @@ class Message(TypedDict):
     tool_calls: NotRequired[Iterable[pb.ToolCall]]
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
+    reasoning: NotRequired[str]
 
 
 class Tool(TypedDict):
@@ -33,6 +34,9 @@ class Tool(TypedDict):
     description: NotRequired[str]
     parameters: NotRequired[Mapping[str, Any] | str]  # a JSON Schema
     strict: NotRequired[bool]
+    raw: NotRequired[bool]  # it takes one text, which one of the next two may constrain
+    grammar: NotRequired[str]
+    regex: NotRequired[str]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -65,6 +69,13 @@ class GenerateOptions(TypedDict, total=False):
     tools: Sequence[Tool | pb.Tool] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
+    allowed_tools: Sequence[str] | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    documents: Sequence[Mapping[str, Any] | str] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
     priority: int | None
     cache_salt: str | None
     request_id: str | None
@@ -199,8 +210,14 @@ def join_tool_calls(responses: Iterable[pb.GenerateResponse], choice: int = 0) -
         calls.setdefault(piece.index, []).append(piece)
     # Joined once, since a message keeps the memory of every value that a field has had.
     return [
-        pb.ToolCall(id=pieces[0].id, name=pieces[0].name, index=index, arguments="".join(p.arguments for p in pieces))
-        for index, pieces in calls.items()
+        pb.ToolCall(
+            id=first.id,
+            name=first.name,
+            raw=first.raw,
+            index=index,
+            arguments="".join(p.arguments for p in (first, *rest)),
+        )
+        for index, (first, *rest) in calls.items()
     ]
 
 
@@ -221,7 +238,9 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     fields: dict[str, Any] = {"prompt": prompt, **options}
     if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
         fields["stop"] = [fields["stop"]]
-    fields["json_schema"] = _json(fields.get("json_schema"))
+    for name in ("json_schema", "chat_template_kwargs"):
+        fields[name] = _json(fields.get(name))
+    fields["documents"] = [*map(_json, fields.get("documents") or ())]
     fields["messages"] = [*map(_message, fields.get("messages") or ())]
     fields["tools"] = _tools(fields.get("tools") or ())
     return pb.GenerateRequest(**fields)

@@ -109,20 +109,13 @@ class Pipeline:
             self._records.remove(record)
             record.close(outcome, self._metrics, self._options.log_prompts)
 
-    async def tokenize(
-        self,
-        caller: Caller,
-        name: str,
-        adapter: str,
-        prompt: str | None,
-        messages: Sequence[Message],
-        add_special_tokens: bool,
-        tools: Sequence[Tool] = (),
-    ) -> list[int]:
+    async def tokenize(self, request: Request, caller: Caller, add_special_tokens: bool = True) -> list[int]:
+        """The prompt that `generate` would use. Only the fields that shape it are read."""
+        prompt, messages, tools = request.prompt, request.messages, request.tools
         tenant = self._keys.tenant_of(caller.api_key)
         validate.check_tokenize(prompt, messages, tools)
-        with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(name), tenant):
-            model = await self._catalog.find(name, adapter)
+        with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(request.model), tenant):
+            model = await self._catalog.find(request.model, request.adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
             return (await self._encode(model, prompt, messages, limit, tools, add_special_tokens))[0]

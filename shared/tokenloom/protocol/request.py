@@ -15,6 +15,7 @@ class ToolCall:
     name: str
     arguments: str
     index: int = 0  # among the calls of an answer
+    raw: bool = False  # `arguments` is the text for a raw tool, and not JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,9 @@ class Tool:
     description: str
     parameters: str
     strict: bool = False
+    raw: bool = False  # it takes one text in place of `parameters`, which one of the next two may constrain
+    grammar: str = ""
+    regex: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,7 @@ class Message:
     tool_call_id: str = ""
     name: str = ""
     parts: Sequence[str | bytes] = ()  # texts and image files, in place of `content` and `images`
+    reasoning: str = ""
 
     @property
     def ordered(self) -> Sequence[str | bytes]:
@@ -82,6 +87,13 @@ class Request:
     tools: Sequence[Tool] = ()
     tool_choice: str | None = None
     parallel_tool_calls: bool = True
+    allowed_tools: Sequence[str] = ()
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    chat_template_kwargs: str | None = None  # a JSON object
+    documents: Sequence[str] = ()  # each a JSON object
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     priority: int = 0
     cache_salt: str = ""
     request_id: str = ""
@@ -113,6 +125,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # the part of `completion_tokens` that is reasoning
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +136,7 @@ class ChoiceDelta:
     logprobs: Sequence[TokenScore]
     finish_reason: FinishReason | None
     tool_calls: Sequence[ToolCall] = ()
+    reasoning: str = ""  # it comes before the text and the calls
 
 
 @dataclass(frozen=True, slots=True)

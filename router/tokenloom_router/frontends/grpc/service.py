@@ -33,12 +33,8 @@ class InferenceService(InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with statuses(context):
-            prompt = request.prompt if request.HasField("prompt") else None
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            messages, tools = wire.Lazy(request.messages, _message), wire.Lazy(request.tools, _tool)
-            ids = await self._pipeline.tokenize(
-                caller_of(context), request.model, request.adapter, prompt, messages, special, tools
-            )
+            ids = await self._pipeline.tokenize(_request(request), caller_of(context), special)
             return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
@@ -95,9 +91,18 @@ def _worker(worker: Session) -> pb.WorkerStatus:
 
 
 def _message(message: pb.Message) -> Message:
-    calls = wire.Lazy(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments))
+    calls = wire.Lazy(message.tool_calls, lambda call: ToolCall(call.id, call.name, call.arguments, raw=call.raw))
     parts = wire.Lazy(message.parts, _part)
-    return Message(message.role, message.content, message.images, calls, message.tool_call_id, message.name, parts)
+    return Message(
+        message.role,
+        message.content,
+        message.images,
+        calls,
+        message.tool_call_id,
+        message.name,
+        parts,
+        message.reasoning,
+    )
 
 
 def _part(part: pb.ContentPart) -> str | bytes:
@@ -105,11 +110,11 @@ def _part(part: pb.ContentPart) -> str | bytes:
 
 
 def _tool(tool: pb.Tool) -> Tool:
-    return Tool(tool.name, tool.description, tool.parameters, tool.strict)
+    return Tool(tool.name, tool.description, tool.parameters, tool.strict, tool.raw, tool.grammar, tool.regex)
 
 
-def _request(request: pb.GenerateRequest) -> Request:
-    given = {field.name: value for field, value in request.ListFields()}
+def _request(request: pb.GenerateRequest | pb.TokenizeRequest) -> Request:
+    given = {field.name: value for field, value in request.ListFields() if field.name != "add_special_tokens"}
     if "messages" in given:
         given["messages"] = wire.Lazy(request.messages, _message)
     if "tools" in given:
@@ -121,12 +126,13 @@ def _choice(delta: ChoiceDelta) -> pb.Choice:
     choice = pb.Choice(
         index=delta.index,
         text=delta.text,
+        reasoning=delta.reasoning,
         token_ids=delta.token_ids,
         logprobs=wire.encode_scores(delta.logprobs),
         finish_reason=wire.encode_finish_reason(delta.finish_reason),
     )
     for call in delta.tool_calls:
-        choice.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments, index=call.index)
+        choice.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments, index=call.index, raw=call.raw)
     return choice
 
 
@@ -138,6 +144,7 @@ def _response(delta: Delta) -> pb.GenerateResponse:
         response.usage.prompt_tokens = usage.prompt_tokens
         response.usage.cached_tokens = usage.cached_tokens
         response.usage.completion_tokens = usage.completion_tokens
+        response.usage.reasoning_tokens = usage.reasoning_tokens
     return response
 
 

@@ -78,7 +78,7 @@ class Reply:
     async def _answer(self, number: int, request: Request) -> None:
         body, caller, tokenized = self._body, self._exchange.caller, request
         if isinstance(body, bodies.Completion) and request.prompt and not body.add_special_tokens:
-            ids = await self._pipeline.tokenize(caller, request.model, request.adapter, request.prompt, (), False)
+            ids = await self._pipeline.tokenize(request, caller, add_special_tokens=False)
             tokenized = replace(request, prompt=None, prompt_token_ids=ids)
         async with self._pipeline.generate(tokenized, caller) as answer:
             count = partial(self._count_entries, number, answer)

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from tokenloom.errors import NotFoundError, quote
+from tokenloom.protocol.request import Request
 from tokenloom_router.frontends.http.app import Route
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies, params, requests
@@ -62,9 +63,8 @@ class OpenAiRoutes:
     async def _tokenize(self, exchange: Exchange) -> None:
         body, caller = await self._body(exchange, bodies.Tokenize), exchange.caller
         messages, tools = requests.messages(body.messages), requests.tools(body.tools)
-        ids = await self._pipeline.tokenize(
-            caller, body.model, body.adapter, body.prompt, messages, body.add_special_tokens, tools
-        )
+        request = Request(model=body.model, adapter=body.adapter, prompt=body.prompt, messages=messages, tools=tools)
+        ids = await self._pipeline.tokenize(request, caller, body.add_special_tokens)
         model = await self._pipeline.describe(caller, body.model, body.adapter)
         await exchange.json({"tokens": ids, "count": len(ids), "max_model_len": model.card.max_model_len})
 
