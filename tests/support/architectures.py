@@ -249,6 +249,7 @@ FAMILIES = {
     ),
     "ministral3": native("ministral3", **GROUPED, head_dim=24, rope_parameters=STEPPED_YARN),
     "mixtral": native("mixtral", **GROUPED, num_local_experts=4, sliding_window=30),
+    "qwen2_moe": native("qwen2_moe", **QWEN_EXPERTS, shared_expert_intermediate_size=52),
     "qwen3_moe": native("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
     "qwen3_moe with a plain layer": native("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[0]),
     "granitemoe": native("granitemoe", **GROUPED, **MULTIPLIERS, num_local_experts=5, tie_word_embeddings=True),

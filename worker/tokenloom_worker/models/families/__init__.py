@@ -72,6 +72,7 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.describe,
     "qwen": qwen.describe,
     "qwen2": qwen2.describe,
+    "qwen2_moe": qwen3_moe.describe_2,
     "qwen3": qwen2.describe,
     "qwen3_moe": qwen3_moe.describe,
     "RefinedWeb": falcon.describe,

@@ -1,7 +1,10 @@
-"""A mixture of experts: a router picks a few of many small MLPs for each token. Ranks divide the experts."""
+"""A mixture of experts: a router picks a few of many small MLPs for each token, and a shared one may serve them all.
+
+Ranks divide the routed experts, and the width of the shared one.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,15 +26,21 @@ from tokenloom_worker.ops.interface import ExpertAdapters, Experts, Ops, Routes,
 log = logging.getLogger(__name__)
 
 _MOST_EXPERTS = 2048
+_SHARED = ("shared_in", "shared_out")
 
 
-@spelled("ExpertsSpec(count={count}, top_k={top_k}, mlp={mlp}, renormalize={renormalize})")
+@spelled(
+    "ExpertsSpec(count={count}, top_k={top_k}, mlp={mlp}, renormalize={renormalize})",
+    optional={"shared": "shared", "shared_gate": "shared_gate"},
+)
 @dataclass(frozen=True)
 class ExpertsSpec(BlockSpec):
     count: int
     top_k: int
     mlp: MlpSpec  # each expert
     renormalize: bool = True  # whether the weights of the chosen experts sum to 1, or those of all
+    shared: MlpSpec | None = None  # every token takes it too
+    shared_gate: bool = False  # whether its result is multiplied by the sigmoid of one more logit
 
 
 def read_experts(config: Config, mlp: MlpSpec, count: int, top_k: int, renormalize: bool = True) -> ExpertsSpec:
@@ -51,10 +60,20 @@ def with_experts(names: LayerNames, router: str, first: Sequence[str], second: s
     return replace(names, matrices={**names.matrices, **matrices}, aliases={**names.aliases, **aliases})
 
 
+def with_shared_expert(names: LayerNames, first: Sequence[str], second: str, gate: str | None = None) -> LayerNames:
+    matrices = {"shared_in": Projection(first), "shared_out": Projection([second])}
+    matrices |= {"shared_gate": Projection([gate])} if gate else {}
+    return replace(names, matrices={**names.matrices, **matrices})
+
+
 class MixtureOfExperts(FeedForward[ExpertsSpec]):
     @property
     def held(self) -> range:
         return self.shard.part(self.spec.count)
+
+    @property
+    def shared_channels(self) -> range:
+        return self.shard.part(self.spec.shared.width if self.spec.shared else 0)
 
     def parameters(self, paths: LayerPaths) -> Parameters:
         spec, hidden, stored = self.spec, self.model.hidden_size, paths.names.matrices
@@ -64,45 +83,77 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
             own = (_of_expert(stored[name], expert) for name in ("expert_in", "expert_out"))
             matrices = mlp_matrices(spec.mlp, hidden, range(spec.mlp.width), paths, *own)
             parameters |= zip(_names(expert), matrices, strict=True)
+        if spec.shared:
+            own = (stored[name] for name in _SHARED)
+            parameters |= zip(
+                _SHARED, mlp_matrices(spec.shared, hidden, self.shared_channels, paths, *own), strict=True
+            )
+        if spec.shared_gate:
+            parameters["shared_gate"] = paths.matrix(
+                stored["shared_gate"], "router", [1], hidden, [range(1)], range(hidden)
+            )
         return parameters
 
     def divides_among(self, ranks: int) -> bool:
-        return ranks <= self.spec.count
+        return ranks <= self.spec.count and (not self.spec.shared or ranks <= self.spec.shared.width)
 
     def describe_sizes(self) -> str:
         return f"{self.spec.count} experts"
 
     def activation_width(self, fused: bool) -> int:
-        return self.spec.count + self.spec.top_k * (2 * self.model.hidden_size + 3 * self.spec.mlp.width)
+        routed = self.spec.top_k * (2 * self.model.hidden_size + 3 * self.spec.mlp.width)
+        return self.spec.count + routed + 3 * len(self.shared_channels)
 
     def weights_per_token(self) -> int:
         spec = self.spec
         held_channels = spec.mlp.width * spec.top_k * len(self.held) // spec.count  # on average
-        return self.model.hidden_size * (spec.count + held_channels * (2 + spec.mlp.gated))
+        shared = len(self.shared_channels) * (2 + spec.shared.gated) if spec.shared else 0
+        return self.model.hidden_size * (spec.count + held_channels * (2 + spec.mlp.gated) + shared)
 
     def extend_probe(self, probe: Probe) -> Probe:
         sizes = replace(probe.sizes, mlp=self.spec.mlp.width)
         return replace(probe, sizes=sizes, experts=self.spec.count, top_k=self.spec.top_k)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
-        return [pair for expert in self.held for pair in mlp_smoothing(self.spec.mlp, *_names(expert))]
+        shared = mlp_smoothing(self.spec.shared, *_SHARED) if self.spec.shared else []
+        return [pair for expert in self.held for pair in mlp_smoothing(self.spec.mlp, *_names(expert))] + shared
 
     def build(self, weights: Weights, runtime: Runtime) -> FeedForwardForward:
-        ops, rule = runtime.ops, RoutingRule(self.spec.top_k, self.spec.renormalize)
+        ops, rule = runtime.ops, self.routing_rule(weights)
+        mix = self.build_mixing(weights, ops)
+
+        def forward(rows: Rows, x: Tensor, residual: Tensor | None) -> Tensor:
+            mixed = mix(rows, x, ops.route(rows.linear("router", x), rule))
+            mixed = self._add_shared(rows, x, mixed)
+            return mixed if residual is None else ops.add(mixed, residual)
+
+        return forward
+
+    def routing_rule(self, weights: Weights) -> RoutingRule:
+        return RoutingRule(self.spec.top_k, self.spec.renormalize)
+
+    def build_mixing(self, weights: Weights, ops: Ops) -> Callable[[Rows, Tensor, Routes], Tensor]:
+        """The result gives this rank's term of the routed experts' sum."""
         by_matrix = list(zip(*map(_names, self.held), strict=True))
         experts = self._group(weights, by_matrix, ops)
         sites = [stack_sites([weights.sites[name] for name in names]) for names in by_matrix if weights.sites]
 
-        def forward(rows: Rows, x: Tensor, residual: Tensor | None) -> Tensor:
-            routes = ops.route(rows.linear("router", x), rule)
-            if experts:
-                adapters = None if rows.slots is None else ExpertAdapters(rows.slots, *sites)
-                mixed = ops.mix_experts(x, routes, experts, adapters)
-            else:
-                mixed = self._mix_densely(rows, x, routes)
-            return mixed if residual is None else ops.add(mixed, residual)
+        def mix(rows: Rows, x: Tensor, routes: Routes) -> Tensor:
+            if not experts:
+                return self._mix_densely(rows, x, routes)
+            adapters = None if rows.slots is None else ExpertAdapters(rows.slots, *sites)
+            return ops.mix_experts(x, routes, experts, adapters)
 
-        return forward
+        return mix
+
+    def _add_shared(self, rows: Rows, x: Tensor, mixed: Tensor) -> Tensor:
+        if not (shared := self.spec.shared):
+            return mixed
+        wide = rows.linear("shared_in", x, shared.activation, shared.gated)
+        if not self.spec.shared_gate:
+            return rows.linear("shared_out", wide, residual=mixed)
+        y = rows.linear("shared_out", wide)
+        return rows.ops.add(rows.ops.call(_gate, y.shape[1], y, rows.linear("shared_gate", x)), mixed)
 
     def _group(self, weights: Weights, by_matrix: Sequence[Sequence[str]], ops: Ops) -> Experts | None:
         """None if the grouped matmul cannot take them: a checkpoint mixes formats, or calibration is watching."""
@@ -137,6 +188,11 @@ def _names(expert: int) -> tuple[str, str]:
 
 def _of_expert(stored: Projection, expert: int) -> Projection:
     return replace(stored, modules=[module.format(expert) for module in stored.modules])
+
+
+def _gate(y: Tensor, logits: Tensor) -> Tensor:
+    """In float64, where it does not show which of torch's routines took a row."""
+    return (y * logits.double().sigmoid().float()).to(y.dtype)
 
 
 def _weigh(expert: int, y: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
