@@ -14,5 +14,6 @@ def plan_for(model, device="cpu", memory=64 << 30, colocated=1, **settings):
 def assert_as_planned(engine, model, device="cpu", **settings):
     plan, stage = plan_for(model, device, **settings), engine.runner.stage
     assert [needs.weights for needs in plan.ranks] == list(engine.weight_bytes)
-    assert plan.ranks[0].block_bytes == sum(part[0].nbytes for cache in stage.cache_tensors for part in cache.by_block)
+    assert plan.ranks[0].block_bytes == sum(part[0].nbytes for part in stage.memory.by_block)
+    assert plan.ranks[0].state_bytes == sum(part[0].nbytes for part in stage.memory.by_slot)
     assert plan.ranks[0].image_cache == (stage.encoder.features.nbytes if stage.encoder else 0)

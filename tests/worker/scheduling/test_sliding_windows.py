@@ -141,8 +141,8 @@ def gemma_3(layers, window):
 )
 def test_with_gemma_3s_layers_32k_tokens_hold_under_a_quarter_of_what_they_would_with_every_block_kept(layers, window):
     groups, length = group_layers(gemma_3(layers, window), 32768, [range(layers)]), 32768
-    layer_block = 2 * 4 * 16 * 256 * 2
-    block_bytes, kept = groups.tensors(range(layers)) * layer_block, layers * length // 16 * layer_block
+    layer_block, tensors = 2 * 4 * 16 * 256 * 2, len(groups.tensors(gemma_3(layers, window), range(layers)))
+    block_bytes, kept = tensors * layer_block, layers * length // 16 * layer_block
     scheduler, most = Scheduler(Limits(20_000, 16, length, 384, 64, groups=groups)), 0
     scheduler.add(0, request(random_tokens(length - 100), 100))
     while plan := scheduler.plan():
@@ -150,7 +150,7 @@ def test_with_gemma_3s_layers_32k_tokens_hold_under_a_quarter_of_what_they_would
         scheduler.commit(plan, [SliceResult([5] * bool(piece.draw)) for piece in plan.slices])
     assert scheduler.totals.generated_tokens == 100
     assert kept * (layers // 6) / layers < most * block_bytes < kept / 4
-    assert len(groups) * groups.tensors(range(layers)) <= 1.08 * layers  # what a short sequence pays for that
+    assert len(groups) * tensors <= 1.08 * layers  # what a short sequence pays for that
 
 
 def test_a_worker_serves_a_context_that_its_cache_could_not_keep_whole_since_groups_reuse_each_others_blocks(tmp_path):
@@ -185,7 +185,7 @@ def test_the_plan_says_what_the_windows_save(tmp_path, capsys):
 def test_every_pipeline_stage_gets_some_layers_of_each_group(stages):
     ranges = [range(48 * stage // stages, 48 * (stage + 1) // stages) for stage in range(stages)]
     groups = group_layers(gemma_3(48, 1024), 131072, ranges)
-    assert [groups.tensors(layers) for layers in ranges] == [8 // stages] * stages
+    assert [len(groups.tensors(gemma_3(48, 1024), layers)) for layers in ranges] == [8 // stages] * stages
 
 
 def test_a_window_that_covers_the_context_needs_no_group_of_its_own():

@@ -44,7 +44,7 @@ def test_a_copy_that_fails_spoils_no_later_answer(tiny, monkeypatch):
     expected = [run(engine, each)[0] for each in REQUESTS]
 
     def fail_once(self, flat):
-        if len(flat) > 2 + 2 * flat[:1].sum():  # it has loads
+        if flat[1:2].any():  # it has loads
             monkeypatch.undo()
             raise MemoryError
         move(self, flat)

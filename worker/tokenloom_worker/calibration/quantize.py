@@ -21,6 +21,7 @@ from tokenloom_worker.calibration.quality import Quality, compare
 from tokenloom_worker.calibration.schemes import OutputScheme, choose_scheme, layer_matrices
 from tokenloom_worker.calibration.walk import Opened, Walk
 from tokenloom_worker.calibration.windows import Window, draw_windows, open_encoder
+from tokenloom_worker.kv_cache.spec import CacheSpec
 from tokenloom_worker.loading.model import ModelDescription, find_model
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import find_family
@@ -97,6 +98,11 @@ def _find_original(loading: EngineOptions) -> ModelDescription:
         raise StartupError(f"{values['model_type']} has no family here, so it cannot be calibrated")
     if (model := find_model(loading, Split())).own_adapter:
         raise StartupError(f"{loading.model} is an adapter; merge it into its base with peft, and give the result")
+    if not all(isinstance(cache := layer.mixer.cache, CacheSpec) and not cache.latent for layer in model.layers):
+        raise StartupError(
+            f"{values['model_type']} has layers that are recurrent, latent or share a KV cache, which cannot be "
+            "calibrated; serve it with --quantize instead"
+        )
     return model
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.kv_cache import KVCacheOptions
 from tokenloom_worker.calibration.windows import Window
+from tokenloom_worker.kv_cache.spec import CacheSpec
 from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import Fetched, Weights, open_checkpoint
 from tokenloom_worker.models.network import Network
@@ -60,10 +61,12 @@ class Walk:
 
     def advance(self, fetched: Fetched, watch: Callable[[LayerCache, Tensor], None] | None = None) -> None:
         """Runs the next layers. `watch` gets each one's cache and the slots that a batch has just filled."""
-        network, attention, ops = fetched.network, self._spec.attention, self._opened.weights.device.ops
+        network, ops = fetched.network, self._opened.weights.device.ops
         blocks = max(len(batch.sequences.block_ids) for batch in self._batches)
-        shape = (blocks, attention.kv_heads, _BLOCK_SIZE, attention.head_size)
         for layer in network.shard.layers:
+            spec = self._opened.weights.model.layers[layer].mixer.cache
+            assert isinstance(spec, CacheSpec)
+            shape = (blocks, spec.kv_heads, _BLOCK_SIZE, spec.head_size)
             cache = ops.allocate_cache(shape, self._opened.cache_dtype, fetched.kv_scales.get(layer))
             for index, batch in enumerate(self._batches):
                 hidden = network.forward(batch, {layer: cache}, range(layer, layer + 1))

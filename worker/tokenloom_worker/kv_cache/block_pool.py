@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 BlockKey = tuple[int, bytes]  # a cache group, and the hash of the tokens up to the block's end
+BlockHash = Callable[[int], bytes]  # of a sequence's tokens up to the end of the block with this index
 
 
 def hash_block(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:

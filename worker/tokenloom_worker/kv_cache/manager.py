@@ -1,15 +1,14 @@
 """Gives sequences their KV blocks, and takes them back. No other code edits a block table."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tokenloom_worker.kv_cache.block_pool import BlockKey, BlockPool
+from tokenloom_worker.kv_cache.block_pool import BlockHash, BlockKey, BlockPool
 from tokenloom_worker.kv_cache.connectors.host import HostConnector, Transfers
 from tokenloom_worker.kv_cache.policies import CachePolicy, FullAttention
-
-BlockHash = Callable[[int], bytes]  # of a sequence's tokens up to the end of the block with this index
+from tokenloom_worker.kv_cache.states import StateManager, States
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +22,7 @@ class Allocation:
     computed: int  # tokens whose keys and values are known to be right
     published: int  # blocks that have been offered to the prefix cache
     capacity: int = 0  # tokens that every table has slots for
+    states: States | None = None  # if the model has recurrent layers
 
     def blocks(self) -> list[int]:
         """Those that it holds, in the order of their tokens."""
@@ -34,8 +34,16 @@ class Allocation:
 class KVCacheManager:
     """Plans run in order. So a block may be freed while a plan that uses it is outstanding: its next owner is later."""
 
-    def __init__(self, blocks: int, block_size: int, policies: Sequence[CachePolicy], host_blocks: int = 0) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        policies: Sequence[CachePolicy],
+        host_blocks: int = 0,
+        states: StateManager | None = None,
+    ) -> None:
         """`policies` are by cache group."""
+        self.states = states
         self.host = HostConnector(host_blocks)
         self.pool = BlockPool(blocks, self.host.save if host_blocks else None)
         self._block_size, self._policies = block_size, policies
@@ -46,8 +54,11 @@ class KVCacheManager:
     def usage(self) -> float:
         return 1 - self.pool.available / self.pool.size
 
-    def find_prefix(self, block_hash: BlockHash, reusable: int) -> int:
-        """How many of the first `reusable` tokens need not be computed, since the device or the host has them."""
+    def find_prefix(self, block_hash: BlockHash, reusable: int, keys_only: bool = False) -> int:
+        """How many of the first `reusable` tokens need not be computed, since the device or the host has them.
+
+        With `keys_only`, whether or not there is a snapshot of the recurrent state after them.
+        """
 
         def is_cached(group: int, index: int) -> bool:
             key = group, block_hash(index)
@@ -58,10 +69,14 @@ class KVCacheManager:
             before = hit
             for group, policy in enumerate(self._policies):
                 hit = policy.longest_hit(partial(is_cached, group), hit)
+            if self.states and not keys_only:
+                hit = self.states.longest_hit(block_hash, hit)
         return hit * self._block_size
 
     def allocate(self, block_hash: BlockHash, cached: int, tokens: int) -> Allocation | None:
         """For a sequence of `tokens`, of which `find_prefix` has just found `cached`. None if there is no room."""
+        if self.states and not self.states.can_open(block_hash, cached):
+            return None
         keys = self._prefix_keys(block_hash, cached)
         found = {key: block for own in keys for key in own if (block := self.pool.find(key)) is not None}
         if not self._make_room(self._blocks_needed(cached, tokens) - len(found), list(found.values())):
@@ -78,6 +93,7 @@ class KVCacheManager:
         allocation = Allocation(block_hash, tuple(tables), firsts, cached, 0 if swapped else cached // self._block_size)
         self.host.load(allocation, [found[key] for key in swapped], slots)
         self._resize(allocation, self._lengths(cached, tokens))
+        allocation.states = self.states.open(block_hash, cached) if self.states else None
         return allocation
 
     def would_fit(self, block_hash: BlockHash, cached: int, tokens: int, beside: Iterable[Allocation]) -> bool:
@@ -109,6 +125,8 @@ class KVCacheManager:
                 for index in range(max(allocation.published, allocation.firsts[group]), full):
                     self.pool.publish(table[index], (group, allocation.block_hash(index)))
             allocation.published = full
+        if self.states and allocation.states:
+            self.states.commit(allocation.states, computed)
         if self._slides:
             for group, policy in enumerate(self._policies):
                 if (first := policy.first_needed(computed)) > allocation.firsts[group]:
@@ -116,7 +134,9 @@ class KVCacheManager:
                     allocation.firsts[group] = first
 
     def rollback(self, allocation: Allocation, tokens: int) -> None:
-        """Frees the blocks past the first `tokens`, which rejected draft tokens had."""
+        """Frees what rejected tokens had. The sequence now has `tokens`, of which the last is yet to be computed."""
+        if self.states and allocation.states:
+            self.states.rollback(allocation.states, tokens - 1)
         length = -(-tokens // self._block_size)
         if any(len(table) > length for table in allocation.block_tables):
             self.pool.release([block for table in allocation.block_tables for block in table[length:]])
@@ -126,6 +146,8 @@ class KVCacheManager:
         """Its full blocks stay in the prefix cache until others need the room."""
         self.host.cancel(allocation)
         self.pool.release(allocation.blocks())
+        if self.states and allocation.states:
+            self.states.free(allocation.states)
 
     def uncache(self, allocation: Allocation, start: int = 0) -> None:
         """Takes its blocks, from the token at `start` on, out of the prefix cache and off the host."""
@@ -133,12 +155,31 @@ class KVCacheManager:
         keys = [(group, allocation.block_hash(index)) for index in indices for group in range(len(self._policies))]
         self.pool.forget(keys)
         self.host.forget(keys)
+        if self.states:
+            self.states.uncache(map(allocation.block_hash, indices))
 
-    def distrust(self, transfers: Transfers, allocations: Iterable[Allocation]) -> set[Allocation]:
+    def is_loading(self, allocation: Allocation) -> bool:
+        """Whether the next plan copies any of it from the host."""
+        return self.host.is_loading(allocation) or bool(self.states and self.states.host.is_loading(allocation.states))
+
+    def take_transfers(self, first: Allocation) -> tuple[Transfers | None, Transfers | None]:
+        """Of blocks and of states, for the plan whose first slice is of this allocation."""
+        return self.host.take_transfers(first), self.states.host.take_transfers(first.states) if self.states else None
+
+    def distrust(
+        self, blocks: Transfers | None, states: Transfers | None, allocations: Iterable[Allocation]
+    ) -> set[Allocation]:
         """For copies that may not have been made. Returns those of `allocations` that rely on them."""
         self.host.clear()
-        unwritten = {block for block, _ in transfers.loads}
-        return {each for each in allocations if unwritten.intersection(each.blocks())}
+        if self.states:
+            self.states.host.clear()
+        lost_blocks, lost_states = ({place for place, _ in each.loads} if each else set() for each in (blocks, states))
+        return {
+            each
+            for each in allocations
+            if lost_blocks.intersection(each.blocks())
+            or (each.states and lost_states.intersection(each.states.slots.values()))
+        }
 
     def pin(self, name: str, allocation: Allocation, tokens: int) -> None:
         """Keeps the whole blocks of its first `tokens` from eviction, until a sequence needs the room."""

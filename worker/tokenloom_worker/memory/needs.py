@@ -11,6 +11,8 @@ from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.kv_cache.groups import CacheGroups, group_layers
+from tokenloom_worker.kv_cache.spec import LayerCacheSpec, StateSpec
+from tokenloom_worker.kv_cache.states import most_sequences
 from tokenloom_worker.loading.encoder import encoder_memory
 from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
@@ -28,6 +30,8 @@ ALTERNATIVES = 20
 _REQUESTS = 64 << 20  # on a host: queued prompts, and scores on their way out
 _TRANSFORMERS = 145 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
+_EMPTY_BLOCK = 4096  # charged on a rank without attention, so that the number of blocks stays modest
+_HOST_STATES = 4096
 _SWAP = 4 << 30
 _DRAFT_CACHE = 1 << 30
 _DRAFTED = 16  # sequences at once; with more, drafting seldom pays
@@ -35,7 +39,7 @@ _DRAFTED = 16  # sequences at once; with more, drafting seldom pays
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """In bytes, but for the last two."""
+    """In bytes, but for the host's blocks and states."""
 
     runtime: int  # these three are held once the model is loaded
     weights: int
@@ -50,6 +54,8 @@ class MemoryNeeds:
     draft: int
     block_bytes: int
     host_blocks: int
+    state_bytes: int  # of one slot
+    host_states: int
 
     @property
     def loaded(self) -> int:
@@ -76,17 +82,32 @@ class Rank:
     traits: Traits
 
     @cached_property
+    def caches(self) -> list[LayerCacheSpec]:
+        return cache_specs(self.model.spec, self.model.shard)
+
+    @property
+    def recurrent_layers(self) -> int:
+        """Of the whole model."""
+        return sum(isinstance(cache, StateSpec) for cache in self.caches)
+
+    @cached_property
     def groups(self) -> CacheGroups:
         """The same on every rank."""
         model, split = self.model, self.split
         stages = [model.on(replace(split, rank=stage * split.shards)).shard.layers for stage in range(split.stages)]
-        return group_layers(cache_specs(model.spec), model.context, stages)
+        return group_layers(self.caches, model.context, stages)
+
+    @cached_property
+    def block_bytes(self) -> int:
+        kind, places = self.estimate.cache, self.groups.places(self.caches, self.model.shard.layers).values()
+        elements = sum(tensor.elements for tensor in {place.tensor for place in places})
+        heads = sum(heads for _, heads in {(place.tensor, place.heads) for place in places})
+        return self.options.block_size * (elements * kind.dtype.itemsize + heads * kind.scale_bytes) or _EMPTY_BLOCK
 
     @property
-    def block_bytes(self) -> int:
-        shard, head = self.model.shard, self.estimate.cache.head_bytes(self.model.spec.attention.head_size)
-        heads = len(shard.part_or_copy(self.model.spec.attention.kv_heads))
-        return self.groups.tensors(shard.layers) * heads * self.options.block_size * head
+    def state_bytes(self) -> int:
+        own = (self.caches[layer] for layer in self.model.shard.layers)
+        return sum(cache.nbytes for cache in own if isinstance(cache, StateSpec))
 
     def blocks_for(self, tokens: int) -> int:
         """The most that a sequence needs on its way to this length."""
@@ -96,8 +117,8 @@ class Rank:
         """The longest sequence that so many blocks serve, up to the model's context."""
         return bisect.bisect_right(range(1, self.model.context + 1), blocks, key=self.blocks_for)
 
-    def batch_limits(self, context: int) -> tuple[int, int]:
-        """The most tokens in a step, and the most sequences."""
+    def batch_limits(self, context: int, states: int = 0) -> tuple[int, int]:
+        """The most tokens in a step, and the most sequences, which so many slots for `states` may limit."""
         size = self.options.max_batch_size or self.traits.batch_size
         least = context + size if self.model.spec.open_prompt else 1  # a whole prompt, beside every running stream
         tokens = self.options.max_batch_tokens or max(self.traits.batch_tokens, least)
@@ -106,13 +127,15 @@ class Rank:
                 f"--max-batch-tokens is {tokens}, but this model computes a prompt in one step, so it must be at least "
                 f"the context plus the batch size, {least}"
             )
-        return tokens, min(size, tokens)
+        return tokens, min(size, tokens, most_sequences(states) if states else size)
 
     def needs(self, host_memory: int) -> MemoryNeeds:
         """`host_memory` is this rank's share of it."""
         options, model, on_host = self.options, self.model, self.traits.on_host
         tokens, size = self.batch_limits(model.context)
-        images, host_blocks = encoder_memory(model, options, self.dtype, self.split), self._host_blocks(host_memory)
+        images, swap = encoder_memory(model, options, self.dtype, self.split), self._swap_bytes(host_memory)
+        host_states = min(swap // 2 // max(self.state_bytes, 1), _HOST_STATES) if self.recurrent_layers else 0
+        host_blocks = (swap - host_states * self.state_bytes) // self.block_bytes
         table = model.rotation_bytes
         module = not isinstance(model.build, TensorNames)
         buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
@@ -120,7 +143,7 @@ class Rank:
             _GRAPH_LAYER * len(model.shard.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
         )
         imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
-        swapped = 2 * staging_blocks(host_blocks, self.block_bytes) + host_blocks * on_host
+        tiers = ((host_blocks, self.block_bytes), (host_states, self.state_bytes))
         return MemoryNeeds(
             runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and imports),
             weights=self.estimate.weight_bytes + images.weights,
@@ -129,12 +152,14 @@ class Rank:
             logits=self._logits(tokens, size) if model.shard.layers.stop == model.spec.layers else 0,
             image_work=images.working + images.host * on_host,
             graphs=graphs + self._activations(buckets[-1], buckets[-1]) + self.block_bytes if buckets else 0,
-            swapping=swapped * self.block_bytes,
+            swapping=sum((2 * staging_blocks(count, size) + count * on_host) * size for count, size in tiers if size),
             adapters=self._adapters() if model.adapted else 0,
             requests=_REQUESTS if on_host and not self.split.rank else 0,
             draft=self._draft() if model.draft and not self.split.rank else 0,
             block_bytes=self.block_bytes,
             host_blocks=host_blocks,
+            state_bytes=self.state_bytes,
+            host_states=host_states,
         )
 
     def _draft(self) -> int:
@@ -171,19 +196,19 @@ class Rank:
         edits = 13 * size * min(self.model.context + LISTED_TOKENS, vocabulary)
         return copies * rows * self._row(vocabulary) + edited + edits + 3 * 4 * tokens * (1 + 2 * ALTERNATIVES)
 
-    def _host_blocks(self, host_memory: int) -> int:
+    def _swap_bytes(self, host_memory: int) -> int:
         asked = self.options.swap_space
         if asked is not None:
             if asked > host_memory:
                 raise StartupError(
                     f"--swap-space is {format_size(asked)}, but each rank has {format_size(host_memory)} of host memory"
                 )
-            return asked // self.block_bytes
+            return asked
         weights = sum(block.weights_per_token() for layer in self.model.layers for block in layer.blocks)
         copied = self.block_bytes * len(self.groups)
         cheaper = 2 * weights * self.options.block_size > copied * self.traits.operations_per_copied_byte
         # A host's own cache is the better use of its memory.
-        return min(_SWAP, host_memory // 4) // self.block_bytes if cheaper and not self.traits.on_host else 0
+        return min(_SWAP, host_memory // 4) if cheaper and not self.traits.on_host else 0
 
 
 def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> Rank:
@@ -192,6 +217,9 @@ def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> R
     options, draft = model.draft
     options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
     estimate = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
+
+    if any(isinstance(cache, StateSpec) for cache in cache_specs(draft.spec, draft.shard)):
+        raise StartupError(f"the draft model {options.model} has recurrent layers; use --speculate ngram")
 
     def with_context(context: int) -> Rank:
         return Rank(options, replace(draft, context=context), Split(), dtype, estimate, traits)

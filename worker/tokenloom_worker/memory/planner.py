@@ -44,7 +44,9 @@ class MemoryPlan:
     block_size: int
     batch_size: int
     groups: CacheGroups
+    recurrent_layers: int
     blocks: int = 0
+    states: int = 0
     context: int = 0
     problem: str | None = None  # why it does not fit; or if there are blocks, why the context is short
 
@@ -53,7 +55,13 @@ class MemoryPlan:
         return min(needs.host_blocks for needs in self.ranks)
 
     def peak(self, needs: MemoryNeeds) -> int:
-        return needs.loaded + needs.step + needs.reserves + self.blocks * needs.block_bytes
+        return (
+            needs.loaded
+            + needs.step
+            + needs.reserves
+            + self.blocks * needs.block_bytes
+            + self.states * needs.state_bytes
+        )
 
     @property
     def cached_tokens(self) -> int:
@@ -85,7 +93,14 @@ def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machin
         needs = [replace(each, weights=each.weights - size) for each, size in zip(needs, shared, strict=True)]
     batch_size = ranks[0].batch_limits(model.context)[1]
     plan = MemoryPlan(
-        dtype, ranks[0].estimate.cache.dtype, budget, needs, options.block_size, batch_size, ranks[0].groups
+        dtype,
+        ranks[0].estimate.cache.dtype,
+        budget,
+        needs,
+        options.block_size,
+        batch_size,
+        ranks[0].groups,
+        ranks[0].recurrent_layers,
     )
 
     if (loaded := max(each.loaded for each in needs)) > budget:
@@ -95,6 +110,8 @@ def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machin
     except StartupError as error:
         return replace(plan, problem=str(error).partition(";")[0])
     least = min(sizes, key=lambda size: size.blocks)
+    states = min(size.states for size in sizes)
+    plan = replace(plan, states=states, batch_size=ranks[0].batch_limits(model.context, states)[1])
     return replace(plan, blocks=least.blocks, context=least.context, problem=least.warning)
 
 

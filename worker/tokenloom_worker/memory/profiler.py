@@ -33,24 +33,26 @@ def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limit
     options = rank.options
     needs, free = rank.needs(device.host_memory()), device.free_memory(memory_fraction(options))
 
-    def agreed(blocks: int, context: int) -> Limits:
-        own = (blocks, options.block_size, context, *rank.batch_limits(context), needs.host_blocks)
-        return replace(Limits(*map(min, zip(*world.collect(own), strict=True))), groups=rank.groups)
+    def agreed(blocks: int, context: int, states: int) -> Limits:
+        own = (blocks, context, *rank.batch_limits(context, states), needs.host_blocks, states, needs.host_states)
+        blocks, context, tokens, size, host_blocks, *slots = map(min, zip(*world.collect(own), strict=True))
+        return Limits(blocks, options.block_size, context, tokens, size, host_blocks, rank.groups, *slots)
 
     if len(set(world.collect(repr(rank.groups)))) > 1:
         raise StartupError("the ranks lay their KV caches out differently; give every machine the same --max-model-len")
 
     # First by the estimate, since a host kills the process that finds out by trying.
     size_cache(rank, needs, free)
-    limits = agreed(0, rank.context_in(free // needs.block_bytes))
-    limits = replace(limits, blocks=-(-limits.max_batch_tokens // limits.block_size), host_blocks=0)
+    limits = agreed(0, rank.context_in(free // needs.block_bytes), 0)
+    blocks, states = -(-limits.max_batch_tokens // limits.block_size), min(rank.recurrent_layers, 1)
+    limits = replace(limits, blocks=blocks, host_blocks=0, states=states, host_states=0)
     record = _record_path(rank, device, limits)
     peak = _recall(record)
     if any(world.collect(peak is None)):
         log.info("running the largest step, to measure its memory")
         with world.first_steps(options.step_timeout):
             peak = device.peak_memory(lambda: run_largest_step(build(limits)))
-        peak = max(peak - limits.blocks * needs.block_bytes, 0)
+        peak = max(peak - blocks * needs.block_bytes - states * needs.state_bytes, 0)
         _remember(record, peak)
     assert peak is not None
     log.info("the largest step takes %s; the plan says %s", format_size(peak), format_size(needs.step))
@@ -60,7 +62,7 @@ def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limit
     size = size_cache(rank, replace(needs, activations=step, logits=0, image_work=0), free)
     if size.warning:
         log.warning("%s", size.warning)
-    return agreed(size.blocks, size.context)
+    return agreed(size.blocks, size.context, size.states)
 
 
 def run_largest_step(stage: Stage) -> None:

@@ -32,6 +32,7 @@ _PARTS = {  # by field of `MemoryNeeds`: its letter in the picture, and its name
     "requests": ("q", "queued requests"),
     "draft": ("m", "draft model"),
     "kv_cache": ("K", "KV cache"),
+    "states": ("S", "recurrent states"),
 }
 
 
@@ -59,7 +60,7 @@ def _machine(options: EngineOptions, given: PlanOptions) -> Machine:
 
 
 def _parts(plan: MemoryPlan, needs: MemoryNeeds) -> dict[str, int]:
-    sizes = asdict(needs) | {"kv_cache": plan.blocks * needs.block_bytes}
+    sizes = asdict(needs) | {"kv_cache": plan.blocks * needs.block_bytes, "states": plan.states * needs.state_bytes}
     return {field: sizes[field] for field in _PARTS}
 
 
@@ -99,6 +100,8 @@ def _document(
         ],
         "device_blocks": plan.blocks,
         "host_blocks": plan.host_blocks,
+        "recurrent_layers": plan.recurrent_layers,
+        "state_slots": plan.states,
         "max_model_len": plan.context,
         "requests_at_once": [{"tokens": length, "requests": count} for length, count in _capacity(plan).items()],
         "remedies": [
@@ -110,7 +113,7 @@ def _document(
 
 def _windows(plan: MemoryPlan, block_bytes: int) -> Iterator[str]:
     groups = plan.groups
-    for window, layers in Counter(groups.windows[group] for group in groups.of_layer).items():
+    for window, layers in Counter(groups.windows[group] for group in groups.of_layer if group is not None).items():
         if window:
             yield f"{layers} of {len(groups.of_layer)} layers keep only a window of {window:,} tokens."
     held = format_size(plan.blocks_for(plan.context) * block_bytes)
@@ -158,6 +161,11 @@ def _lines(
         yield f"The cache holds {plan.blocks:,} blocks ({plan.cached_tokens:,} tokens), and swap {plan.host_blocks:,}."
         if any(plan.groups.windows):
             yield from _windows(plan, block_bytes)
+        if plan.states:
+            state = format_size(max(needs.state_bytes for needs in plan.ranks))
+            layers = f"{plan.recurrent_layers} of {len(plan.groups.of_layer)} layers"
+            yield f"{layers} are recurrent. A request's state in them takes {state}, at any length."
+            yield f"The cache holds {plan.states:,} states, for running requests and as snapshots of prefixes."
         yield f"Requests at once, in a batch of at most {plan.batch_size}:"
         yield from (f"{requests:>8,} of {length:,} tokens" for length, requests in _capacity(plan).items())
     if plan.problem:

@@ -37,9 +37,16 @@ class Decoder:
     def nbytes(self) -> int:
         return self.weights.nbytes + sum(layer.weights.nbytes for layer in self.layers.values())
 
-    def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
+    def forward(
+        self,
+        batch: ForwardBatch,
+        caches: Mapping[int, LayerCache],
+        layers: range,
+        states: Mapping[int, tuple[Tensor, ...]] | None = None,
+    ) -> Tensor:
         ops = self.runtime.ops
-        step = ForwardPass(batch, caches, batch.by_group(ops), [each.prepare(ops, batch) for each in self.rotations])
+        groups, rotations = batch.by_group(ops), [each.prepare(ops, batch) for each in self.rotations]
+        step = ForwardPass(batch, caches, groups, rotations, states or {})
         x, update = self.embed(batch) if batch.embeddings is None else batch.embeddings, None
         for index in layers:
             x, update = self.layers[index].forward(x, update, step)

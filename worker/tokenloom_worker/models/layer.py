@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.kv_cache.spec import CacheSpec
+from tokenloom_worker.kv_cache.spec import CacheSpec, LayerCacheSpec, SharedCache
 from tokenloom_worker.models.layers import FEED_FORWARDS, MIXERS
 from tokenloom_worker.models.layers.kind import Block, FeedForward, Mixer
 from tokenloom_worker.models.parameters import LayerPaths, NormSource, Parameters
@@ -83,9 +83,19 @@ def plan_layers(model: ModelSpec, shard: Shard) -> list[LayerPlan]:
     return plans
 
 
-def cache_specs(model: ModelSpec) -> list[CacheSpec]:
-    """For each layer of the whole model."""
-    return [plan.mixer.cache for plan in plan_layers(model, shard_of(model, Split()))]
+def cache_specs(model: ModelSpec, shard: Shard) -> list[LayerCacheSpec]:
+    """For each layer of the whole model, this shard's part, whichever pipeline stage has it."""
+    caches = [plan.mixer.cache for plan in plan_layers(model, replace(shard, layers=range(model.layers)))]
+    for index in shard.layers:
+        if isinstance(cache := caches[index], SharedCache) and cache.layer not in shard.layers:
+            raise StartupError(
+                f"layer {index} reads the KV cache of layer {cache.layer}, so they must be in one pipeline stage; "
+                "lower --pipeline-parallel-size"
+            )
+    return [
+        replace(cache, kv_heads=len(shard.part_or_copy(cache.kv_heads))) if isinstance(cache, CacheSpec) else cache
+        for cache in caches
+    ]
 
 
 def require_divisible(model: ModelSpec, split: Split) -> None:

@@ -1,7 +1,7 @@
 """What the parts of a decoder share: for as long as it is loaded, and during one forward pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -28,3 +28,5 @@ class ForwardPass:
     caches: Mapping[int, LayerCache]  # by layer
     groups: Sequence[tuple[Tensor, Sequences]]  # each cache group's slot mapping and sequences
     rotations: Sequence[tuple[Tensor | None, Tensor]]  # for each of `ModelSpec.rotaries`, from `Rotation.prepare`
+    # By layer, a float32 [slots, *shape] for each of `StateSpec.shapes`. `batch.states` says which slots to use.
+    states: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)

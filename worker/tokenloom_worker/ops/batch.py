@@ -10,6 +10,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from tokenloom_worker.ops.interface import Ops
 
+NO_SLOT = -1
+
 
 class Sequences(NamedTuple):
     """Which rows of a batch belong together, and where their keys and values are. All int32."""
@@ -38,6 +40,18 @@ class GroupIndices(NamedTuple):
     block_starts: Tensor  # [sequences] where each one's block table begins in `Sequences.block_ids`
 
 
+class StateIndices(NamedTuple):
+    """Which rows a recurrent layer scans, from which state, and where states go. All int32.
+
+    Every row is in one run. A run may write the slot that it reads, but none that another run reads or writes.
+    """
+
+    first_rows: Tensor  # [sequences] of each run
+    row_counts: Tensor  # [sequences] may be 0; in a padded step, draft rows count in the run that they continue
+    reads: Tensor  # [sequences] the slot with the state before the run; `NO_SLOT` starts from zeros
+    writes: Tensor  # [tokens] the slot for the state after each row, or `NO_SLOT`
+
+
 class ForwardBatch(NamedTuple):
     """The inputs of one step. Indices are int32."""
 
@@ -50,6 +64,7 @@ class ForwardBatch(NamedTuple):
     embeddings: Tensor | None = None  # [tokens, hidden] in place of the token and position tables
     adapters: AdapterRows | None = None  # None on a worker without adapters
     other_groups: tuple[GroupIndices, ...] = ()
+    states: StateIndices | None = None  # None in a model without recurrent layers
 
     def by_group(self, ops: "Ops") -> list[tuple[Tensor, Sequences]]:
         """For each `LayerCache.group`: its slot mapping, and its sequences, ready for `ops.attention`."""

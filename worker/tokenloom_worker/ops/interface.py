@@ -99,10 +99,12 @@ class LayerCache:
     token_scales: Tensor | None = None  # [blocks, KV heads, 2, block size] float32, dynamic: the keys', the values'
     static_scales: Tensor | None = None  # [2, KV heads, head size] float32
     group: int = 0  # whose block tables it follows; layers of different groups share their tensors
+    latent: int | None = None  # if set, `values` is only a view of each key's first so many elements
 
     @property
     def by_block(self) -> list[Tensor]:
-        return [each for each in (self.keys, self.values, self.token_scales) if each is not None]
+        parts = (self.keys, None if self.latent else self.values, self.token_scales)
+        return [each for each in parts if each is not None]
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,12 @@ class CacheKind:
 
     def head_bytes(self, head_size: int) -> int:
         """Of one token's key and value."""
-        return 2 * (head_size * self.dtype.itemsize + (4 if self.dtype.itemsize == 1 and not self.static else 0))
+        return 2 * head_size * self.dtype.itemsize + self.scale_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one token's `LayerCache.token_scales`, for one head."""
+        return 8 if self.dtype.itemsize == 1 and not self.static else 0
 
 
 class Ops(Protocol):
@@ -127,7 +134,11 @@ class Ops(Protocol):
         """Copies no weight. Raises `ValueError` if they differ in shape or coding."""
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        static_scales: Tensor | None = None,
+        latent: int | None = None,
     ) -> LayerCache: ...
 
     def allocate_words(self, count: int) -> Tensor:

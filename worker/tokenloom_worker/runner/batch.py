@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.batch import ForwardBatch, GroupIndices, Sequences
+from tokenloom_worker.ops.batch import NO_SLOT, ForwardBatch, GroupIndices, Sequences, StateIndices
 from tokenloom_worker.runner.swap import NO_TRANSFERS
 from tokenloom_worker.scheduling.plan import AdapterTraits, Limits, Slice
 
@@ -28,11 +28,13 @@ class Extent(NamedTuple):
     logit_rows: int
     block_ids: int
     groups: int
+    has_states: int = 0
 
     @property
     def columns(self) -> list[int]:
         by_group = [self.tokens, self.sequences] * self.groups
-        return [self.tokens] * 3 + [self.sequences] * 3 + [self.logit_rows] * 2 + by_group + [self.block_ids]
+        states = [*[self.sequences] * 3, self.tokens] * self.has_states
+        return [self.tokens] * 3 + [self.sequences] * 3 + [self.logit_rows] * 2 + by_group + states + [self.block_ids]
 
 
 class Wanted(NamedTuple):
@@ -130,13 +132,18 @@ def build_step(
     columns = [token_ids, positions, rope_lengths, query_counts, key_counts, opened, logit_rows, targets]
     block_ids = array("i")  # every block table, end to end
     for group in range(groups := len(limits.groups)):
-        columns += _group_columns(slices, spans, group, limits.block_size, padded, block_ids)
+        columns += _group_columns(slices, spans, group, limits, padded, block_ids)
     if padded:
         size = buckets[bisect.bisect_left(buckets, len(slices))]
-        fillers = (0, 0, 0, 1, 1, 0, 0, 0, *(limits.blocks * limits.block_size, len(block_ids)) * groups)
+        fillers = [0, 0, 0, 1, 1, 0, 0, 0]
+        for group in range(groups):
+            block = limits.blocks * limits.groups.stride(group)
+            fillers += (block * limits.block_size, len(block_ids))
+            block_ids.append(block)
         columns = [column + [filler] * (size - len(column)) for column, filler in zip(columns, fillers, strict=True)]
-        block_ids.append(limits.blocks)
-    extent = Extent(len(columns[0]), len(columns[3]), len(columns[6]), len(block_ids), groups)
+    if limits.states:
+        columns += _state_columns(slices, padded, len(columns[0]))
+    extent = Extent(len(columns[0]), len(columns[3]), len(columns[6]), len(block_ids), groups, bool(limits.states))
     joined = array("i")
     for column in columns:
         joined.fromlist(column)
@@ -147,19 +154,39 @@ def build_step(
 
 
 def _group_columns(
-    slices: Sequence[Slice], spans: Sequence[range], group: int, size: int, padded: bool, block_ids: "array[int]"
+    slices: Sequence[Slice], spans: Sequence[range], group: int, limits: Limits, padded: bool, block_ids: "array[int]"
 ) -> tuple[list[int], list[int]]:
     """One cache group's slot mapping and block starts. It adds the group's block tables to `block_ids`."""
     slot_mapping: list[int] = []
     block_starts: list[int] = []
+    size, stride = limits.block_size, limits.groups.stride(group)
     for piece, span in zip(slices, spans, strict=True):
         table = piece.block_tables[group]
+        if stride > 1:
+            table = array("i", (np.asarray(table, np.int32) * stride).tobytes())
         for position in span:
             slot_mapping.append(table[position // size] * size + position % size)
         if padded or not piece.continues:
             block_starts.append(len(block_ids))
             block_ids.extend(table)
     return slot_mapping, block_starts
+
+
+def _state_columns(slices: Sequence[Slice], padded: bool, rows: int) -> list[list[int]]:
+    """Those of `StateIndices`. Each padding row is a run of its own, which starts from zeros and writes nothing."""
+    runs: list[list[int]] = []  # first row, row count, slot to read
+    writes, row, current = [NO_SLOT] * rows, 0, 0
+    for piece in slices:
+        if not piece.continues:
+            current = len(runs)
+        if padded or not piece.continues:
+            runs.append([row, 0, piece.state.read])
+        runs[current][1] += piece.length
+        for offset, slot in piece.state.writes:
+            writes[row + offset] = slot
+        row += piece.length
+    runs += ([padding, 1, NO_SLOT] for padding in range(row, rows))
+    return [*map(list, zip(*runs, strict=True)), writes]
 
 
 def _positions(span: range, traits: AdapterTraits) -> Sequence[int]:
@@ -182,7 +209,7 @@ def _adapter_columns(slices: Sequence[Slice], logit_rows: Sequence[int], extent:
 
 def largest_extent(limits: Limits, tokens: int, sequences: int) -> Extent:
     groups, table = len(limits.groups), -(-limits.max_model_len // limits.block_size)
-    return Extent(tokens, sequences, tokens, groups * sequences * table + 1, groups)
+    return Extent(tokens, sequences, tokens, groups * (sequences * table + 1), groups, bool(limits.states))
 
 
 def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
@@ -190,8 +217,11 @@ def view_batch(indices: Tensor, extent: Extent) -> tuple[ForwardBatch, Tensor]:
     sizes = extent.columns
     columns = indices[: sum(sizes)].split_with_sizes(sizes)
     ids, positions, rope_lengths, queries, keys, opened, rows, targets, *by_group, blocks = columns
+    states = None
+    if extent.has_states:
+        by_group, states = by_group[:-4], StateIndices(*by_group[-4:])
     first, *others = map(GroupIndices, by_group[::2], by_group[1::2])
     sequences = Sequences(queries, keys, first.block_starts, blocks, opened)
     return ForwardBatch(
-        ids, positions, first.slot_mapping, sequences, rows, rope_lengths, other_groups=(*others,)
+        ids, positions, first.slot_mapping, sequences, rows, rope_lengths, other_groups=(*others,), states=states
     ), targets

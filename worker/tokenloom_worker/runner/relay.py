@@ -83,7 +83,8 @@ def follow(stage: Stage, failed: Callable[[Exception], None]) -> NoReturn:
             stage.adapters.write(Write(int(header[1]), int(header[2]), *arrays[:2]))
             continue
         _, number, names_tokens, *sizes = header.tolist()
-        step = Step(number, bool(names_tokens), Extent(*sizes[:5]), Wanted(*sizes[5:]), *arrays)
+        extent, wanted = Extent(*sizes[: len(Extent._fields)]), Wanted(*sizes[len(Extent._fields) :])
+        step = Step(number, bool(names_tokens), extent, wanted, *arrays)
         outputs = stage.forward(step)
         if stage.last:
             results = stage.finish(step, *outputs, _sampling(*control.receive_arrays(_SAMPLING, 0)))

@@ -71,7 +71,7 @@ class Runner:
             stage.limits,
             self._buckets,
             stage.decoder.spec.vocab_size,
-            flatten_transfers(plan.transfers),
+            flatten_transfers(plan.transfers, plan.state_transfers),
         )
         collect, postponed = self._lead(step, [slices[index] for index in order])
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,15 @@ from torch import Tensor
 
 from tokenloom_worker.inputs.model_inputs import ModelInputs
 from tokenloom_worker.models.decoder import Decoder
+from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.ops.batch import ForwardBatch, SamplingBatch
 from tokenloom_worker.ops.device import Capturable, Device, Replay
-from tokenloom_worker.ops.interface import LayerCache
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.adapters import AdapterPool, PoolShape
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
+from tokenloom_worker.runner.caches import Caches
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Limits, Slice
@@ -50,17 +50,9 @@ class Stage:
         self.last = split.stage == split.stages - 1
         self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
         self.graphs: dict[int, Replay] = {}  # by bucket
-        blocks = limits.blocks + (device.capture is not None)  # one for padding
-        shape = (blocks, len(shard.part_or_copy(spec.attention.kv_heads)), limits.block_size, spec.attention.head_size)
-        tensors: dict[int, LayerCache] = {}  # that layers of different cache groups share
-        self.caches: dict[int, LayerCache] = {}  # by layer
-        for layer, index in limits.groups.tensor_of(shard.layers).items():
-            scales = kv_scales[layer].to(place).contiguous() if layer in kv_scales else None
-            if index not in tensors:
-                tensors[index] = ops.allocate_cache(shape, cache_dtype, scales)
-            self.caches[layer] = replace(tensors[index], static_scales=scales, group=limits.groups.of_layer[layer])
-        self.cache_tensors = list(tensors.values())
-        self._swap = Swap(self.cache_tensors, limits.host_blocks, device) if limits.host_blocks else None
+        self.memory = Caches(cache_specs(spec, shard), shard.layers, limits, cache_dtype, kv_scales, device)
+        self.caches, self.cache_tensors = self.memory.by_layer, list(self.memory.tensors.values())
+        self._swap = Swap(self.memory, limits, device) if limits.swaps else None
 
         # Inputs stay where they are, since a graph holds their addresses.
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
@@ -75,6 +67,9 @@ class Stage:
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
             decoder.forward, caches=self.caches, layers=shard.layers
         )
+        if self.memory.states:
+            assert isinstance(decoder, Decoder)
+            self._forward = partial(decoder.forward, caches=self.caches, layers=shard.layers, states=self.memory.states)
         self._logits: Callable[[Any], Tensor] = lambda inputs: decoder.logits(*inputs)
         if decoder.recordable:
             self._forward = ops.record(self._forward, self._view(largest)[0])

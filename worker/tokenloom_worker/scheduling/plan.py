@@ -9,7 +9,8 @@ from tokenloom.errors import TokenloomError
 from tokenloom.protocol.tokens import AdapterVersion, Sampling, TokenScore
 from tokenloom_worker.kv_cache.connectors.host import Transfers
 from tokenloom_worker.kv_cache.groups import CacheGroups
-from tokenloom_worker.kv_cache.policies import CachePolicy
+from tokenloom_worker.kv_cache.manager import KVCacheManager
+from tokenloom_worker.kv_cache.states import NO_STATE, StateManager, StateSlots
 from tokenloom_worker.scheduling.token_counts import TokenCounts
 
 MAX_OUTSTANDING_PLANS = 8
@@ -28,10 +29,17 @@ class Limits:
     max_batch_size: int
     host_blocks: int = 0
     groups: CacheGroups = field(default_factory=CacheGroups)
+    states: int = 0  # slots for recurrent state, if the model has any
+    host_states: int = 0
 
     @property
-    def cache_policies(self) -> list[CachePolicy]:
-        return self.groups.policies(self.block_size, self.max_batch_tokens)
+    def swaps(self) -> bool:
+        return bool(self.host_blocks or self.host_states)
+
+    def cache_manager(self) -> KVCacheManager:
+        policies = self.groups.policies(self.block_size, self.max_batch_tokens)
+        states = StateManager(self.states, self.block_size, self.host_states) if self.states else None
+        return KVCacheManager(self.blocks, self.block_size, policies, self.host_blocks, states)
 
     def tokens_in(self, blocks: int) -> int:
         """That so many blocks hold for all layers."""
@@ -156,6 +164,7 @@ class Slice(NamedTuple):
     adaptation: Adaptation | None = None
     draft_tokens: Sequence[int] = ()  # what `draw` and the next draws may be; each right one yields a further token
     continues: bool = False  # whether it goes on from the slice before it
+    state: StateSlots = NO_STATE
 
     @property
     def length(self) -> int:
@@ -170,6 +179,7 @@ class StepPlan:
     slices: Sequence[Slice]
     encodes: Sequence[Encode] = ()
     transfers: Transfers | None = None
+    state_transfers: Transfers | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import Protocol
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
 from tokenloom_worker.kv_cache.manager import KVCacheManager
+from tokenloom_worker.kv_cache.states import NO_STATE
 from tokenloom_worker.scheduling.adapter_queue import Held, StaleAdapterError
 from tokenloom_worker.scheduling.budget import Backlog, PrefillBudget
 from tokenloom_worker.scheduling.gate import Gate
@@ -29,6 +30,7 @@ from tokenloom_worker.scheduling.plan import (
 )
 from tokenloom_worker.scheduling.queue import FairQueue
 from tokenloom_worker.scheduling.sequence import Sequence, Tenant, sequences_of
+from tokenloom_worker.scheduling.snapshots import snapshot_marks
 
 _RESUMED = 1 << 62  # taken off the arrival of a request that comes from another worker: its client is in mid-answer
 
@@ -68,7 +70,7 @@ class Scheduler:
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self.limits, self.gate, self.pace, self.speculation = limits, gate or Gate(), pace or Pace(), speculation
-        self.cache = KVCacheManager(limits.blocks, limits.block_size, limits.cache_policies, limits.host_blocks)
+        self.cache = limits.cache_manager()
         self.queue = FairQueue()
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
@@ -120,8 +122,7 @@ class Scheduler:
             self.totals.draft_tokens += self.speculation.add_drafts(slices, owners, self.cache, spare)
         self._outstanding.append([(sequence, sequence.epoch) for sequence in owners])
         self._plans += 1
-        transfers = self.cache.host.take_transfers(owners[0].allocation)
-        return StepPlan(self._plans - 1, slices, self.gate.encodes, transfers)
+        return StepPlan(self._plans - 1, slices, self.gate.encodes, *self.cache.take_transfers(owners[0].blocks))
 
     def commit(self, plan: StepPlan, results: abc.Sequence[SliceResult]) -> list[TokenEvent]:
         """Applies the results of the oldest outstanding plan."""
@@ -136,8 +137,9 @@ class Scheduler:
 
     def distrust_transfers(self, plan: StepPlan) -> None:
         """For the latest plan, if it could not be started."""
-        if plan.transfers:
-            spoiled = self.cache.distrust(plan.transfers, (each.blocks for each in self.queue.running))
+        if plan.transfers or plan.state_transfers:
+            running = (each.blocks for each in self.queue.running)
+            spoiled = self.cache.distrust(plan.transfers, plan.state_transfers, running)
             for sequence in [each for each in self.queue.running if each.allocation in spoiled]:
                 self._preempt(sequence)
 
@@ -222,6 +224,9 @@ class Scheduler:
             if not victims or not self.cache.would_fit(*need, beside=staying):
                 return False
             self._preempt(victims[0])
+        if allocation.states:
+            shared = self.cache.find_prefix(sequence.block_hash, sequence.reusable, keys_only=True)
+            allocation.states.marks = snapshot_marks(sequence, cached, shared, self.limits.block_size)
         sequence.enter(allocation)
         self.queue.run(sequence)
         if sequence.owes_report and sequence.cached_tokens is None:
@@ -232,7 +237,7 @@ class Scheduler:
 
     def _fill_step(self) -> tuple[list[Slice], list[Sequence]]:
         """The slices of the next step, and the sequence of each."""
-        running, host = self.queue.running, self.cache.host
+        running, states = self.queue.running, self.cache.states
         batch_slots = -(-len(running) // self._stages)
         slices: list[Slice] = []
         owners: list[Sequence] = []
@@ -240,15 +245,23 @@ class Scheduler:
         def add(sequence: Sequence, most: int) -> int:
             if len(slices) == batch_slots:
                 return 0
+            if states and sequence.tiles_ahead() and not states.has_spare:  # a tile that the gate supplies must be used
+                return 0
             length = self.cache.extend(sequence.blocks, sequence.planned + most) - sequence.planned
             length, features = self.gate.allow(sequence, length)
             if length:
-                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features))
+                state = NO_STATE
+                if states and (own := sequence.blocks.states):
+                    may_redo = sequence.guide is not None and length == sequence.pending  # if its mask comes late
+                    if not (slots := states.advance(own, sequence.planned, sequence.planned + length, may_redo)):
+                        return 0
+                    state = slots
+                slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features, state))
                 owners.append(sequence)
             return length
 
         # Blocks from the host arrive while the others compute.
-        loading = [each for each in running if host.is_loading(each.allocation)] if host.size else []
+        loading = [each for each in running if self.cache.is_loading(each.blocks)] if self.limits.swaps else []
         pending = [(each, each.pending) for each in running if each not in loading]
         # Neighbouring rows of one adapter read its weights once.
         for sequence in sorted((each for each, count in pending if count == 1), key=_adapter_slot):
@@ -268,6 +281,7 @@ class Scheduler:
             self.cache.uncache(sequence.blocks)  # the cause may lie in them
             self.abort(sequence.key)
             return TokenEvent(sequence.key, sequence.choice, error=result.error)
+        epoch = sequence.epoch
         try:
             event = sequence.accept(piece, result)
         except InvalidArgumentError as error:
@@ -277,6 +291,7 @@ class Scheduler:
         self.totals.generated_tokens += generated
         if piece.draft_tokens:
             self.totals.accepted_tokens += max(generated - 1, 0)
+        if piece.draft_tokens or sequence.epoch != epoch:  # then its draw was dropped
             self.cache.rollback(sequence.blocks, len(sequence.tokens))
         self.cache.commit(sequence.blocks, len(sequence.tokens) - 1 if piece.draw else piece.start + piece.length)
         if sequence.virtual and sequence.adaptation:

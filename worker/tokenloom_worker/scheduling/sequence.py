@@ -11,6 +11,7 @@ from tokenloom.protocol.images import PlacedImage
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_worker.kv_cache.block_pool import hash_block
 from tokenloom_worker.kv_cache.manager import Allocation
+from tokenloom_worker.kv_cache.states import StateSlots
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
@@ -174,7 +175,7 @@ class Sequence:
             self._hashes.append(hash_block(self._hashes[-1] + salt, self.tokens[start:end], images))
         return self._hashes[index + 1]
 
-    def next_slice(self, length: int, place: InFlight, features: abc.Sequence[Features] = ()) -> Slice:
+    def next_slice(self, length: int, place: InFlight, features: abc.Sequence[Features], state: StateSlots) -> Slice:
         """Hands out the next `length` pending tokens, as the slice at `place`."""
         start, end = self.planned, self.planned + length
         tokens = self._last_draw if self.in_flight and self._last_draw else self.tokens[start:end]
@@ -194,7 +195,7 @@ class Sequence:
             self._last_draw = place
         self.planned = end
         traits = (self.rope_length, self.bidirectional_prefix, features, self.adaptation)
-        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits)
+        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits, state=state)
 
     def accept(self, piece: Slice, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens. Its guide may raise."""

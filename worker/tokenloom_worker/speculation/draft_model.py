@@ -7,7 +7,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.tokens import Sampling
-from tokenloom_worker.kv_cache.manager import Allocation, KVCacheManager
+from tokenloom_worker.kv_cache.manager import Allocation
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
 from tokenloom_worker.scheduling.sequence import Sequence
@@ -35,7 +35,7 @@ class DraftModel:
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is that of the served model."""
         self._runner, self._limits, self._spec = runner, runner.stage.limits, runner.stage.decoder.spec
-        self.cache = KVCacheManager(self._limits.blocks, self._limits.block_size, self._limits.cache_policies)
+        self.cache = self._limits.cache_manager()
         self._vocab_size = vocab_size
         self._drafts: dict[Sequence, _Draft] = {}
         self._rate = AcceptanceRate()  # of all sequences

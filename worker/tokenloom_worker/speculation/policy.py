@@ -73,9 +73,13 @@ class Speculator:
             return 0
         added = 0
         for each, drafts in self._propose(owners, rows).items():
-            if drafts := drafts[: cache.extend(each.blocks, each.planned + len(drafts)) - each.planned]:
+            count = cache.states.room_for_drafts(len(drafts)) if cache.states else len(drafts)
+            if drafts := drafts[: cache.extend(each.blocks, each.planned + count) - each.planned]:
                 index, each.drafting = owners.index(each), True
-                slices[index] = slices[index]._replace(block_tables=each.blocks.block_tables, draft_tokens=drafts)
+                piece, state = slices[index], slices[index].state
+                if cache.states and each.blocks.states:
+                    state = cache.states.add_drafts(each.blocks.states, state, piece.start, len(drafts))
+                slices[index] = piece._replace(block_tables=each.blocks.block_tables, draft_tokens=drafts, state=state)
                 added += len(drafts)
         return added
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
-from tokenloom_worker.kv_cache.spec import CacheSpec
+from tokenloom_worker.kv_cache.spec import LayerCacheSpec
 from tokenloom_worker.models.parameters import AdapterSite, LayerPaths, Parameters, SmoothingPair
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.shard import Shard
@@ -66,7 +66,7 @@ class Mixer(Block[Spec]):
 
     @property
     @abstractmethod
-    def cache(self) -> CacheSpec: ...
+    def cache(self) -> LayerCacheSpec: ...
 
     @abstractmethod
     def build(self, weights: Weights, runtime: Runtime) -> MixerForward:

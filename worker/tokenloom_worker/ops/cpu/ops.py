@@ -75,14 +75,19 @@ class CpuOps:
         return self._reference.group_experts(weights)
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        static_scales: Tensor | None = None,
+        latent: int | None = None,
     ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
         keys = self._cache_arena.zeros((blocks, heads, head_size, block_size), dtype)
         dynamic = dtype.itemsize == 1 and static_scales is None
         steps = self._cache_arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
         static_scales = None if static_scales is None else static_scales.contiguous()
-        return LayerCache(keys.mT, self._cache_arena.zeros(shape, dtype), steps, static_scales)
+        values = keys.mT[..., :latent] if latent else self._cache_arena.zeros(shape, dtype)
+        return LayerCache(keys.mT, values, steps, static_scales, latent=latent)
 
     def allocate_words(self, count: int) -> Tensor:
         return Arena().zeros((count,), torch.int32)

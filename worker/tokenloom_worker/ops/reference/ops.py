@@ -67,13 +67,18 @@ class ReferenceOps:
         return group_experts(weights)
 
     def allocate_cache(
-        self, shape: tuple[int, int, int, int], dtype: torch.dtype, static_scales: Tensor | None = None
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        static_scales: Tensor | None = None,
+        latent: int | None = None,
     ) -> LayerCache:
-        keys, values = (torch.empty(shape, dtype=dtype, device=self._place) for _ in range(2))
+        keys = torch.empty(shape, dtype=dtype, device=self._place)
+        values = keys[..., :latent] if latent else torch.empty_like(keys)
         if static_scales is not None:
-            return LayerCache(keys, values, static_scales=static_scales.to(self._place).contiguous())
+            return LayerCache(keys, values, static_scales=static_scales.to(self._place).contiguous(), latent=latent)
         steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype.itemsize == 1 else None
-        return LayerCache(keys, values, steps)
+        return LayerCache(keys, values, steps, latent=latent)
 
     def allocate_words(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int32, device=self._place)
