@@ -87,3 +87,4 @@ def test_experts_compile_before_serving_for_tensor_cores_and_within_the_shared_m
     products = [kernel for kernel in kernels if kernel["name"] == "_grouped_matmul"]
     assert products
     assert all(kernel["mma"] and kernel["cp.async"] for kernel in products)
+    assert chip < 90 or not any(kernel["stack"] for kernel in products)

@@ -222,6 +222,8 @@ def _takes_bytes(coding: Coding | None, dtype: torch.dtype, chip: Chip) -> bool:
 def _choose_tile(group: ExpertGroup, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> coded.Tile:
     coding = _coding(group)
     as_bytes = _takes_bytes(coding, dtype, chip)
+    if as_bytes and coding and coding.levels == "e4m3":  # a taller tile would spill registers
+        rows = min(rows, 64)
     return coded.choose_tile(rows, dtype, coding.group if coding else None, as_bytes, chip, invariant)
 
 
