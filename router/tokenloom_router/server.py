@@ -17,6 +17,7 @@ from tokenloom.serving.ports import is_loopback, stop_listening
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.v1 import inference_pb2
 from tokenloom_router.fleet.fleet import Fleet
+from tokenloom_router.frontends.anthropic.routes import AnthropicRoutes
 from tokenloom_router.frontends.grpc.calls import add_service
 from tokenloom_router.frontends.grpc.service import InferenceService
 from tokenloom_router.frontends.http.app import App
@@ -24,6 +25,7 @@ from tokenloom_router.frontends.http.listener import Listener
 from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.frontends.kserve.service import KServeService
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
+from tokenloom_router.frontends.responses.routes import ResponsesRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline.pipeline import Pipeline
@@ -56,7 +58,8 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     add_service(endpoints.server, own, InferenceService(pipeline))
     add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
     origins = Origins(options.allowed_origins, loopback)
-    app = App(OpenAiRoutes(pipeline).table, metrics, keys, origins, needs_tls=bool(process.tls_cert))
+    routes = {**OpenAiRoutes(pipeline).table, **ResponsesRoutes(pipeline).table, **AnthropicRoutes(pipeline).table}
+    app = App(routes, metrics, keys, origins, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):
         if files:

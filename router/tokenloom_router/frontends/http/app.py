@@ -3,18 +3,31 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from tokenloom.errors import UnavailableError, quote
 from tokenloom_router.frontends.grpc.calls import for_client
-from tokenloom_router.frontends.http.exchange import Exchange, Headers, HttpError, Receive, Send, Uploads
+from tokenloom_router.frontends.http.exchange import (
+    ErrorShape,
+    Exchange,
+    Headers,
+    HttpError,
+    Receive,
+    Send,
+    Uploads,
+    openai_error,
+)
 from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 
-Route = tuple[str, Callable[[Exchange], Awaitable[None]]]  # a method and its handler
+
+class Route(NamedTuple):
+    method: str
+    handler: Callable[[Exchange], Awaitable[None]]
+    error_shape: ErrorShape = openai_error
 
 
 class App:
@@ -26,7 +39,10 @@ class App:
         self.draining = False  # each response then asks its client to reconnect
         self.closed = False  # the API then takes nothing new
         self.busy = 0  # requests to the API
-        self._open: Mapping[str, Route] = {"/metrics": ("GET", self._metrics), "/health": ("GET", self._health)}
+        self._open: Mapping[str, Route] = {
+            "/metrics": Route("GET", self._metrics),
+            "/health": Route("GET", self._health),
+        }
         self._routes = {**api, **self._open}
         self._needs_tls = needs_tls
         self._uploads = Uploads()
@@ -58,7 +74,8 @@ class App:
         try:
             await self._handler(exchange)(exchange)
         except Exception as error:
-            await exchange.fail(for_client(error))
+            route = self._routes.get(exchange.path)
+            await exchange.fail(for_client(error), route.error_shape if route else openai_error)
         finally:
             self.busy -= counts
 
@@ -78,7 +95,7 @@ class App:
         )
         if not key:
             raise HttpError(404, f"there is no {quote(path)}; the paths are {', '.join(routes)}")
-        method, handler = routes[key]
+        method, handler, _ = routes[key]
         if exchange.method != method and (exchange.method, method) != ("HEAD", "GET"):
             raise HttpError(405, f"{key} takes {method}, not {exchange.method}", [(b"allow", method.encode())])
         return handler

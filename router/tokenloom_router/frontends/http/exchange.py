@@ -1,4 +1,4 @@
-"""One HTTP request and its response, as a route sees them. Errors take OpenAI's shape."""
+"""One HTTP request and its response, as a route sees them."""
 
 import math
 import random
@@ -12,17 +12,20 @@ from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, Token
 from tokenloom.protocol.request import Caller
 from tokenloom.protocol.transport import MAX_REQUEST_BYTES, status_details
 from tokenloom_router.frontends.http.connection import Connection
+from tokenloom_router.frontends.http.json_body import Json
 from tokenloom_router.pipeline.validate import MAX_LABEL_CHARACTERS
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
+ErrorShape = Callable[[TokenloomError, int], Json]  # the body for an error and its HTTP status
 
 _MAX_UPLOADS = 16 * MAX_REQUEST_BYTES
 _SMALL_BODY = 64 << 10  # always taken, as a connection may buffer that much anyway
 _JSON = (b"content-type", b"application/json")
 # The last keeps nginx from holding events back.
 _EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+_SERVER_ERROR = (500, "server_error")
 _STATUSES = {
     "INVALID_ARGUMENT": (400, "invalid_request_error"),
     "UNAUTHENTICATED": (401, "authentication_error"),
@@ -40,6 +43,15 @@ class HttpError(InvalidArgumentError):
         super().__init__(message)
         self.http_status = http_status
         self.headers = headers
+
+
+def http_status(error: TokenloomError) -> int:
+    return error.http_status if isinstance(error, HttpError) else _STATUSES.get(error.status, _SERVER_ERROR)[0]
+
+
+def openai_error(error: TokenloomError, status: int) -> Json:
+    kind = _STATUSES.get(error.status, _SERVER_ERROR)[1]
+    return {"error": {"message": status_details(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 @dataclass
@@ -98,18 +110,18 @@ class Exchange:
 
     async def events(self, values: Sequence[object], last: bool = False) -> None:
         """Server-sent events. The first call sends the status, so an earlier error has its own."""
-        if not self._streaming:
-            self._streaming = True
-            await self._start(200, _EVENTS)
         body = b"".join([b"data: %b\n\n" % msgspec.json.encode(value) for value in values])
-        body += b"data: [DONE]\n\n" if last else b""
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        await self._stream(body + b"data: [DONE]\n\n" if last else body, last)
 
-    async def fail(self, error: TokenloomError) -> None:
-        code, kind = _STATUSES.get(error.status, (500, "server_error"))
-        message, headers = status_details(error), []
+    async def named_events(self, values: Sequence[Json], last: bool = False) -> None:
+        """Like `events`, but each is named by its `type`, and nothing marks the end."""
+        lines = [b"event: %b\ndata: %b\n\n" % (value["type"].encode(), msgspec.json.encode(value)) for value in values]
+        await self._stream(b"".join(lines), last)
+
+    async def fail(self, error: TokenloomError, shape: ErrorShape) -> None:
+        code, headers = http_status(error), []
         if isinstance(error, HttpError):
-            code, headers = error.http_status, list(error.headers)
+            headers = list(error.headers)
         elif isinstance(error, ResourceExhaustedError) and error.retry_after:
             headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
             headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
@@ -117,8 +129,14 @@ class Exchange:
             headers.append((b"x-should-retry", b"false"))
         elif code == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        body = {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+        body = shape(error, code)
         await (self.events([body], last=True) if self._streaming else self.json(body, code, headers))
+
+    async def _stream(self, body: bytes, last: bool) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await self._start(200, _EVENTS)
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _start(self, code: int, headers: Headers) -> None:
         headers = [*headers, *self.cors_headers, (b"x-request-id", self.caller.request_id.encode("latin-1"))]

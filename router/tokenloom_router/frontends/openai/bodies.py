@@ -1,16 +1,15 @@
 """The JSON that clients send, checked for its types. A null is a field that was left out."""
 
-import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol import dialects
+from tokenloom_router.frontends.http import json_body
+from tokenloom_router.frontends.http.json_body import Body, Int32, Settings
 
-_MAX_MARKS = 1 << 20  # brackets and quotes. A short list or string is 20 times as large in memory as in a body.
 # Fields that would change the answer, each with the values that change nothing. A route that has one takes it.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dialects.UNSUPPORTED,
@@ -24,10 +23,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "top_logprobs": (0,),
     "verbosity": ("medium",),
 }
-_PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 
-Int32 = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Schema = dict[str, Any]
 
 
@@ -109,27 +105,15 @@ class Addressed(Struct, kw_only=True):
     adapter: str = ""
 
 
-class Generating(Addressed, kw_only=True):
+class Generating(Settings, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
-    min_tokens: Int32 | None = None
     stop: str | list[str] = []
-    stop_token_ids: list[Int32] = []
-    ignore_eos: bool = False
     n: Int32 = 1
     best_of: Int32 | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int32 | None = None
-    min_p: float | None = None
-    seed: Int64 | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[Int32, float] = {}
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
     json_schema: Schema | str | None = None
@@ -139,9 +123,6 @@ class Generating(Addressed, kw_only=True):
     guided_regex: str | None = None
     guided_grammar: str | None = None
     guided_choice: list[str] | None = None
-    priority: Int32 = 0
-    cache_salt: str = ""
-    request_id: str = ""
 
     def __post_init__(self) -> None:
         if self.max_completion_tokens is not None:
@@ -178,22 +159,5 @@ class Detokenize(Addressed, kw_only=True):
     skip_special_tokens: bool = False
 
 
-Body = TypeVar("Body", bound=Struct)
-
-
 def parse(data: bytes, kind: type[Body]) -> tuple[Body, Mapping[str, str]]:
-    """The body, and the name under which the client sent each of its fields."""
-    if len(data) > _MAX_MARKS and sum(map(data.count, b'[{"')) - data.count(b'\\"') > _MAX_MARKS:
-        raise InvalidArgumentError(f"the body has more than {_MAX_MARKS} opening brackets and quotes; split it")
-    try:
-        fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidArgumentError(f"the body is not a JSON object: {error}") from None
-    given = {name: value for name, value in fields.items() if value is not None}
-    given, spellings = dialects.translate(given, frozenset(kind.__struct_fields__), _UNSUPPORTED)
-    try:
-        return msgspec.convert(given, kind, strict=False), spellings
-    except msgspec.ValidationError as error:
-        problem, field = place.groups() if (place := _PLACE.fullmatch(str(error))) else (str(error), None)
-        field = spellings.get(field or "", field)
-        raise InvalidArgumentError(f"{field or 'the body'} is not valid: {problem[:200]}", param=field) from None
+    return json_body.parse(data, kind, _UNSUPPORTED)

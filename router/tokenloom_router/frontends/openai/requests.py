@@ -1,16 +1,13 @@
 """Turns a body into the pipeline's requests."""
 
-import base64
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.protocol import wire
 from tokenloom.protocol.request import Message, Request, Tool, ToolCall
+from tokenloom_router.frontends.http.json_body import data_url_bytes, json_text
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.pipeline.constraints import regex_for_any_of
 from tokenloom_router.pipeline.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
@@ -18,12 +15,6 @@ from tokenloom_router.text.tools.checks import MODES
 
 _MAX_CHOICES = 2048  # over all the prompts of a body
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SAME = (
-    *("model", "adapter", "min_tokens", "stop_token_ids", "ignore_eos", "n", "temperature", "top_p", "min_p", "seed"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "priority", "cache_salt"),
-    "request_id",
-)
-_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
 
 def completions(body: bodies.Completion) -> list[Request]:
@@ -90,7 +81,7 @@ def tools(offers: Sequence[bodies.Offer]) -> Sequence[Tool]:
 
 
 def _tool(function: bodies.Function) -> Tool:
-    return Tool(function.name, function.description or "", _json(function.parameters), bool(function.strict))
+    return Tool(function.name, function.description or "", json_text(function.parameters), bool(function.strict))
 
 
 def _request(body: bodies.Generating, **own: Any) -> Request:
@@ -99,11 +90,10 @@ def _request(body: bodies.Generating, **own: Any) -> Request:
             f"best_of is {body.best_of}, and this server does not rank choices; leave it out", param="best_of"
         )
     return Request(
-        **{name: getattr(body, name) for name in _SAME},
+        **body.settings(),
         **_constraint(body),
         **own,
         stop=([body.stop] if body.stop else []) if isinstance(body.stop, str) else body.stop,
-        top_k=0 if body.top_k == -1 else body.top_k,  # vLLM's older way to turn it off
     )
 
 
@@ -121,7 +111,7 @@ def _constraint(body: bodies.Generating) -> dict[str, Any]:
         "regex": (body.regex, body.guided_regex, outputs.regex, _any_of(body.guided_choice), _any_of(outputs.choice)),
         "grammar": (body.grammar, body.guided_grammar, outputs.grammar),
     }
-    given = [(field, _json(value)) for field, values in spellings.items() for value in values if value is not None]
+    given = [(field, json_text(value)) for field, values in spellings.items() for value in values if value is not None]
     if len(given) > 1:
         raise InvalidArgumentError(f"the body has {len(given)} constraints on the output; at most one is allowed")
     return dict(given)
@@ -135,16 +125,6 @@ def _any_of(texts: Sequence[str] | None) -> str | None:
     return regex_for_any_of(texts)
 
 
-def _json(value: object) -> str:
-    """A string is taken to be JSON already."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    try:
-        return msgspec.json.encode(value).decode()
-    except RecursionError:
-        raise InvalidArgumentError("the body is nested too deeply") from None
-
-
 def _message(turn: bodies.Turn, field: str) -> Message:
     content, given = ("", turn.content) if isinstance(turn.content, list) else (turn.content or "", [])
     parts: list[str | bytes] = []
@@ -153,7 +133,7 @@ def _message(turn: bodies.Turn, field: str) -> Message:
             parts.append(text)
         elif part.type == "image_url" and part.image_url is not None:
             url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-            parts.append(_image(url, f"{field}.content[{index}].image_url"))
+            parts.append(data_url_bytes(url, f"{field}.content[{index}].image_url"))
         else:
             raise InvalidArgumentError(
                 f"{field}.content[{index}] has the type {quote(part.type)}; "
@@ -161,18 +141,7 @@ def _message(turn: bodies.Turn, field: str) -> Message:
                 param=f"{field}.content[{index}]",
             )
     calls = wire.Lazy(
-        turn.tool_calls or (), lambda call: ToolCall(call.id or "", call.function.name, _json(call.function.arguments))
+        turn.tool_calls or (),
+        lambda call: ToolCall(call.id or "", call.function.name, json_text(call.function.arguments)),
     )
     return Message(turn.role, content, (), calls, turn.tool_call_id or "", turn.name or "", parts)
-
-
-def _image(url: str, field: str) -> bytes:
-    if not (start := _DATA_URL.match(url)):
-        raise InvalidArgumentError(
-            f"{field} is {quote(url, 40)}; this server fetches nothing, so it must be data:image/...;base64,...",
-            param=field,
-        )
-    try:
-        return base64.b64decode(url[start.end() :].replace("\n", "").replace("\r", ""), validate=True)
-    except ValueError as error:
-        raise InvalidArgumentError(f"{field} is not valid base64: {error}", param=field) from None

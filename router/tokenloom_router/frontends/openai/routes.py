@@ -10,6 +10,7 @@ from tokenloom.errors import NotFoundError, quote
 from tokenloom.protocol.request import Request
 from tokenloom_router.frontends.http.app import Route
 from tokenloom_router.frontends.http.exchange import Exchange
+from tokenloom_router.frontends.http.json_body import Body
 from tokenloom_router.frontends.openai import bodies, params, requests
 from tokenloom_router.frontends.openai.reply import Reply
 from tokenloom_router.pipeline.pipeline import Pipeline
@@ -20,13 +21,13 @@ class OpenAiRoutes:
         self._pipeline = pipeline
         self._started = int(time.time())
         self.table: Mapping[str, Route] = {
-            "/v1/completions": ("POST", self._completions),
-            "/v1/chat/completions": ("POST", self._chat),
-            "/v1/models": ("GET", self._models),
-            "/v1/models/": ("GET", self._models),
-            "/tokenize": ("POST", self._tokenize),
-            "/detokenize": ("POST", self._detokenize),
-            "/tokenizer_info": ("GET", self._tokenizer_info),
+            "/v1/completions": Route("POST", self._completions),
+            "/v1/chat/completions": Route("POST", self._chat),
+            "/v1/models": Route("GET", self._models),
+            "/v1/models/": Route("GET", self._models),
+            "/tokenize": Route("POST", self._tokenize),
+            "/detokenize": Route("POST", self._detokenize),
+            "/tokenizer_info": Route("GET", self._tokenizer_info),
         }
 
     async def _completions(self, exchange: Exchange) -> None:
@@ -87,6 +88,6 @@ class OpenAiRoutes:
             }
         )
 
-    async def _body(self, exchange: Exchange, kind: type[bodies.Body]) -> bodies.Body:
+    async def _body(self, exchange: Exchange, kind: type[Body]) -> Body:
         with self._pipeline.reading(exchange.caller):
             return bodies.parse(await exchange.body(), kind)[0]
