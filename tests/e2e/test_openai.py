@@ -251,7 +251,7 @@ def image(url):
         ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content", "got `int`"),
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0]", "'file'"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-        ({"messages": HELLO, "reasoning_effort": "high"}, "reasoning_effort", "cannot honour"),
+        ({"messages": HELLO, "verbosity": "high"}, "verbosity", "cannot honour"),
         ({"messages": HELLO, "response_format": {"type": "json_schema"}}, "response_format.json_schema", "no schema"),
         ({"messages": HELLO, "regex": "a", "guided_choice": ["a"]}, None, "2 constraints"),
         (image("https://pictures.invalid/a.png"), "messages[0].content[0].image_url", "fetches nothing"),

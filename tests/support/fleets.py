@@ -7,10 +7,10 @@ from tests.support.servers import Server, eventually
 from tests.support.stand_in_worker import PROGRAM
 
 
-def stand_in(*arguments, weights="m", step=0.005, env=None, **options):
+def stand_in(*arguments, weights="m", step=0.005, env=None, program=PROGRAM, **options):
     """A worker with no model. See `stand_in_worker.py`."""
     env = {"STEP": str(step), "PYTHONPATH": str(Path(__file__).parents[2]), **(env or {})}
-    return Server("worker", weights, "--served-model-name=m", *arguments, program=PROGRAM, env=env, **options)
+    return Server("worker", weights, "--served-model-name=m", *arguments, program=program, env=env, **options)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,15 @@ def events(text):
     return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
 
 
+def named_events(text):
+    """Of a whole stream of Responses or Messages, in which each event is named by its type."""
+    *chunks, rest = text.split("\n\n")
+    pairs = [chunk.split("\ndata: ") for chunk in chunks]
+    values = [json.loads(data) for _, data in pairs]
+    assert ([name for name, _ in pairs], rest) == ([f"event: {value['type']}" for value in values], "")
+    return values
+
+
 def send_raw(server, body, head="", path="/v1/completions", window=None):
     """The open socket, with nothing read from it. `window` is the size of its receive buffer."""
     data, client = json.dumps(body).encode(), socket.socket()

@@ -14,13 +14,16 @@ _RETRY_SECONDS = 0.25
 
 
 class ModelCatalog:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, aliases: Sequence[str] = ()) -> None:
+        """Each of `aliases` is ALIAS=MODEL."""
+        self._aliases = [alias.split("=", 1) for alias in aliases]
         self._fleet = fleet
         self._adapters = Adapters()
 
     def guess(self, name: str) -> str:
         """The model that a request will turn out to be for, without asking a worker. Empty if that is open."""
         current = self._fleet.current
+        name = name if name in self._fleet.models else self._alias_target(name)
         return name if name in self._fleet.models else current[0] if len(current) == 1 else ""
 
     def capacity(self, name: str) -> int:
@@ -29,6 +32,22 @@ class ModelCatalog:
         return models[name].capacity if name else sum(model.capacity for model in models.values())
 
     async def find(self, name: str, adapter: str, doubted: Collection[Session] = ()) -> ServedModel:
+        """An alias counts only for a name that no model or adapter has."""
+        try:
+            return await self._wait_for(name, adapter, doubted)
+        except NotFoundError as error:
+            if error.param != "model" or (target := self._alias_target(name)) == name:
+                raise
+        return await self._wait_for(target, adapter, doubted)
+
+    def _alias_target(self, name: str) -> str:
+        """The name itself if it is no alias."""
+        for alias, target in self._aliases:
+            if name.startswith(alias[:-1]) if alias.endswith("*") else name == alias:
+                return target
+        return name
+
+    async def _wait_for(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel:
         """A model whose workers are away for now is worth waiting for. One that was never here is not."""
         since = time.monotonic()
         while True:

@@ -1,6 +1,7 @@
 """One choice of an answer, as its tokens arrive: their text, its stop strings and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tokenloom.protocol.request import ChoiceDelta
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
@@ -62,7 +63,7 @@ class Choice:
         text, calls = self._calls.take() if self._calls else ("".join(self._text), ())
         delta = ChoiceDelta(self.index, text, self.token_ids[self._sent :], self._logprobs, self.finish_reason, calls)
         self._sent, self._text, self._logprobs = len(self.token_ids), [], []
-        return delta
+        return replace(delta, stop_string=self._scanner.stop) if self._scanner.matched else delta
 
     def _read_calls(self, parser: CallParser, token: int | None = None) -> None:
         """Hands the text on, and then `token` if that is a marker which adds none."""

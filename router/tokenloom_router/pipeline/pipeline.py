@@ -43,7 +43,7 @@ class Pipeline:
     def __init__(
         self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions
     ) -> None:
-        self._catalog = ModelCatalog(fleet)
+        self._catalog = ModelCatalog(fleet, options.model_alias)
         self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
         self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
         self._keys = keys

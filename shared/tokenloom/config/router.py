@@ -25,11 +25,24 @@ def _origin(text: str) -> str:
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
+def _model_alias(text: str) -> str:
+    """A bare * would also take the name of a model whose workers have yet to connect."""
+    if not re.fullmatch(r"[^=*]+\*?=.+", text):
+        raise ValueError("expected ALIAS=MODEL, where ALIAS is a name, or the start of one and *, such as claude-*")
+    return text
+
+
 @dataclass(frozen=True)
 class RouterOptions:
     port: int = option(50051, "gRPC port; 0 takes a free one.", port_number, "PORT", heading="serving")
     http_port: int = option(
         8000, "Port for the OpenAI API, /health and /metrics; 0 takes a free one.", port_number, "PORT"
+    )
+    model_alias: tuple[str, ...] = option(
+        (),
+        "Other names for a model or adapter, such as 'claude-*=MODEL'. A served name wins, then the first match.",
+        _model_alias,
+        "ALIAS=MODEL",
     )
     drain_delay: float | None = option(
         None,

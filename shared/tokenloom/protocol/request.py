@@ -137,6 +137,7 @@ class ChoiceDelta:
     finish_reason: FinishReason | None
     tool_calls: Sequence[ToolCall] = ()
     reasoning: str = ""  # it comes before the text and the calls
+    stop_string: str = ""  # the one that ended the choice, if any did
 
 
 @dataclass(frozen=True, slots=True)

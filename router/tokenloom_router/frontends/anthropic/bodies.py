@@ -67,7 +67,7 @@ class ToolChoice(Struct):
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Int32 | None = None
 
 

@@ -39,7 +39,8 @@ class MessageReply(BlockReply):
         }
 
     def on_start(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole() | {"usage": self._usage() | {"output_tokens": 0}}}
+        usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
+        yield {"type": "message_start", "message": self.whole() | {"usage": usage}}
 
     def on_silence(self) -> Iterator[Json]:
         yield {"type": "ping"}
@@ -82,6 +83,7 @@ class MessageReply(BlockReply):
             "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
 
 

@@ -124,6 +124,6 @@ def _part(block: bodies.Content, field: str) -> str | bytes:
         case bodies.Content(type="tool_reference", tool_name=str(name)):  # every tool is in the prompt already
             return name
     raise InvalidArgumentError(
-        f"{field} has the type {quote(block.type)}, and cannot be read there; this server takes text, images in base64, "
-        "documents of plain text, a user's tool_result, and the assistant's thinking and tool_use"
+        f"{field} has the type {quote(block.type)}, and cannot be read there; this server takes text, "
+        "images in base64, documents of plain text, a user's tool_result, and an assistant's thinking and tool_use"
     )

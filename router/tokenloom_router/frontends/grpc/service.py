@@ -127,6 +127,7 @@ def _choice(delta: ChoiceDelta) -> pb.Choice:
         index=delta.index,
         text=delta.text,
         reasoning=delta.reasoning,
+        stop_string=delta.stop_string,
         token_ids=delta.token_ids,
         logprobs=wire.encode_scores(delta.logprobs),
         finish_reason=wire.encode_finish_reason(delta.finish_reason),

@@ -13,7 +13,7 @@ from tokenloom_router.frontends.http.json_body import Body, Int32, Settings
 # Fields that would change the answer, each with the values that change nothing. A route that has one takes it.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dialects.UNSUPPORTED,
-    **dict.fromkeys(("audio", "prompt_logprobs", "reasoning", "thinking", "think", "enable_thinking"), ()),
+    **dict.fromkeys(("audio", "reasoning", "thinking", "think", "enable_thinking"), ()),
     **dict.fromkeys(("documents", "functions", "tools", "messages", "images", "image_data", "prompt_token_ids"), ([],)),
     **dict.fromkeys(("prompt", "suffix", "system", "system_prompt", "instructions", "template", "format"), ("",)),
     **dict.fromkeys(("options", "parameters"), ({},)),
@@ -43,8 +43,14 @@ class Called(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CustomCalled(Struct):
+    name: str
+    input: str
+
+
 class Call(Struct):
-    function: Called
+    function: Called | None = None
+    custom: CustomCalled | None = None
     id: str | None = None
 
 
@@ -54,6 +60,8 @@ class Turn(Struct):
     name: str | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None  # vLLM's name
+    reasoning_content: str | None = None  # DeepSeek's
     function_call: None = None
     audio: None = None
     prefix: Literal[False] | None = None  # this and the next ask to continue the message
@@ -69,11 +77,41 @@ class Function(Struct):
     input_schema: None = None  # Anthropic's name for the parameters
 
 
+class Grammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Struct):
+    grammar: Grammar | None = None
+
+
+class Custom(Struct):
+    """A tool that takes one text."""
+
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class Offer(Struct):
-    function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
     parameters: None = None  # these two belong in `function`
     strict: Literal[False] | None = None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Offer], Meta(min_length=1)]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "custom", "allowed_tools"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class NamedSchema(Struct):
@@ -113,6 +151,7 @@ class Generating(Settings, kw_only=True):
     max_completion_tokens: Int32 | None = None
     stop: str | list[str] = []
     n: Int32 = 1
+    prompt_logprobs: Int32 | None = None
     best_of: Int32 | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
@@ -141,10 +180,17 @@ class Chat(Generating, kw_only=True):
     logprobs: bool = False
     top_logprobs: Int32 | None = None
     tools: list[Offer] = []
-    tool_choice: Literal["auto", "none", "required"] | Offer | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool = True
     echo: bool = False
     add_special_tokens: bool = False
+    reasoning_budget: Int32 | None = None
+    thinking_token_budget: Int32 | None = None  # vLLM's name for it
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Schema | None = None
+    documents: list[Schema] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
 
 class Tokenize(Addressed, kw_only=True):
@@ -152,6 +198,11 @@ class Tokenize(Addressed, kw_only=True):
     messages: list[Turn] = []
     tools: list[Offer] = []
     add_special_tokens: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Schema | None = None
+    documents: list[Schema] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
 
 class Detokenize(Addressed, kw_only=True):

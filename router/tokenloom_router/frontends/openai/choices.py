@@ -1,6 +1,9 @@
 """The choices of one generation, in the shape of a completion or of a chat's answer."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import msgspec
 
 from tokenloom.protocol.request import ChoiceDelta, Delta, Request, ToolCall
 from tokenloom.protocol.tokens import FinishReason
@@ -15,7 +18,7 @@ _INLINE_SCORES = 256  # tokens and alternatives that are shaped in about a milli
 
 def _has_many_scores(delta: Delta) -> bool:
     counts = (len(each.logprobs) * (1 + len(each.logprobs[0].top)) for each in delta.choices if each.logprobs)
-    return sum(counts) > _INLINE_SCORES
+    return bool(delta.prompt_logprobs) or sum(counts) > _INLINE_SCORES
 
 
 class CompletionChoices:
@@ -25,6 +28,7 @@ class CompletionChoices:
         self._prepared = prepared
         self._first_index = first_index
         self._prompt: tuple[str, Json] | None = None  # its text and scores, which every choice repeats
+        self._prompt_scores: msgspec.Raw | None = None  # for `prompt_logprobs`
         self._scores: dict[int, logprobs.CompletionScores] = {}  # of the choices that have begun
 
     def is_heavy(self, delta: Delta) -> bool:
@@ -35,6 +39,8 @@ class CompletionChoices:
             tokenizer, prompt = self._prepared.model.text.tokenizer, self._prepared.request.prompt
             text = self._request.prompt or (tokenizer.decode(prompt, False) if tokenizer else "")
             self._prompt = text, logprobs.CompletionScores(tokenizer).of_prompt(delta.prompt_logprobs, text)
+        if self._body.prompt_logprobs is not None and delta.prompt_logprobs:
+            self._prompt_scores = logprobs.for_prompt(delta.prompt_logprobs, self._prepared.model.text.tokenizer)
         return [self._choice(choice) for choice in delta.choices]
 
     def _choice(self, delta: ChoiceDelta) -> Json:
@@ -54,6 +60,8 @@ class CompletionChoices:
             "logprobs": scored,
             "finish_reason": _REASONS[delta.finish_reason],
         }
+        if first and self._prompt_scores:
+            choice["prompt_logprobs"] = self._prompt_scores
         if body.return_token_ids:
             choice |= {"token_ids": delta.token_ids, "prompt_token_ids": prompt if first else None}
         return choice
@@ -63,42 +71,56 @@ class ChatChoices:
     def __init__(self, body: bodies.Chat, request: Request, prepared: Prepared, first_index: int) -> None:
         self._body = body
         self._prepared = prepared
+        self._tokenizer = prepared.model.text.tokenizer
+        self.shared: Json = {}  # fields beside the choices, to be sent once
         self._begun: set[int] = set()
 
     def is_heavy(self, delta: Delta) -> bool:
         return _has_many_scores(delta)
 
     def of(self, delta: Delta) -> list[Json]:
-        return [self._choice(choice) for choice in delta.choices]
+        if delta.prompt_logprobs:
+            self.shared = {"prompt_logprobs": logprobs.for_prompt(delta.prompt_logprobs, self._tokenizer)}
+        if self._body.stream:
+            return [chunk for choice in delta.choices for chunk in self._chunks(choice)]
+        return [self._whole(choice) for choice in delta.choices]
 
-    def _choice(self, delta: ChoiceDelta) -> Json:
-        body, tokenizer = self._body, self._prepared.model.text.tokenizer
-        message: Json = {"content": delta.text or None if delta.tool_calls else delta.text}
-        if first := delta.index not in self._begun:
+    def _whole(self, delta: ChoiceDelta) -> Json:
+        message = {"role": "assistant", **self._message(delta)}
+        ending = {"finish_reason": _REASONS[delta.finish_reason]}
+        return {"index": delta.index, "message": message, **self._tokens(delta), **self._prompt_ids(), **ending}
+
+    def _chunks(self, delta: ChoiceDelta) -> Iterator[Json]:
+        """The role and the finish reason each get a chunk of their own, since some clients skip any text there."""
+        empty = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
+        empty |= {"token_ids": (), "prompt_token_ids": None} if self._body.return_token_ids else {}
+        if delta.index not in self._begun:
             self._begun.add(delta.index)
-            message = {"role": "assistant", **message}
+            yield empty | {"delta": {"role": "assistant", "content": ""}} | self._prompt_ids()
+        message = self._message(delta)
+        if not delta.finish_reason or any(message.values()) or self._body.logprobs or self._body.return_token_ids:
+            yield empty | {"delta": message} | self._tokens(delta)
+        if delta.finish_reason:
+            yield empty | {"finish_reason": _REASONS[delta.finish_reason]}
+
+    def _message(self, delta: ChoiceDelta) -> Json:
+        message: Json = {"content": delta.text or None if delta.tool_calls else delta.text}
+        if delta.reasoning:  # vLLM's name for it, and DeepSeek's
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         if delta.tool_calls:
             message["tool_calls"] = [self._call(call) for call in delta.tool_calls]
-        choice = {
-            "index": delta.index,
-            "delta" if body.stream else "message": message,
-            "logprobs": logprobs.for_chat(delta.logprobs, tokenizer) if body.logprobs else None,
-            "finish_reason": _REASONS[delta.finish_reason],
-        }
-        if body.return_token_ids:
-            choice |= {
-                "token_ids": delta.token_ids,
-                "prompt_token_ids": self._prepared.request.prompt if first else None,
-            }
-        return choice
+        return message
+
+    def _tokens(self, delta: ChoiceDelta) -> Json:
+        scores = {"logprobs": logprobs.for_chat(delta.logprobs, self._tokenizer) if self._body.logprobs else None}
+        return {**scores, "token_ids": delta.token_ids} if self._body.return_token_ids else scores
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self._prepared.request.prompt} if self._body.return_token_ids else {}
 
     def _call(self, call: ToolCall) -> Json:
+        kind, field = ("custom", "input") if call.raw else ("function", "arguments")
         place = {"index": call.index} if self._body.stream else {}
         if not call.id:
-            return {**place, "function": {"arguments": call.arguments}}
-        return {
-            **place,
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+            return {**place, kind: {field: call.arguments}}
+        return {**place, "id": call.id, "type": kind, kind: {"name": call.name, field: call.arguments}}

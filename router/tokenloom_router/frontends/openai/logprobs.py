@@ -28,6 +28,19 @@ def for_chat(scores: Sequence[TokenScore], tokenizer: Tokenizer | None) -> dict[
     }
 
 
+def for_prompt(scores: Sequence[TokenScore], tokenizer: Tokenizer | None) -> msgspec.Raw:
+    """vLLM's `prompt_logprobs`. A token that is not among its alternatives has no rank."""
+
+    def entries(score: TokenScore) -> dict[int, Any]:
+        ranked = {token: (logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)}
+        return {
+            token: {"logprob": _finite(logprob), "rank": rank, "decoded_token": _name(token, tokenizer)}
+            for token, (logprob, rank) in ({score.token_id: (score.logprob, None)} | ranked).items()
+        }
+
+    return _encoded([None if score.logprob is None else _encoded(entries(score)) for score in scores])
+
+
 class CompletionScores:
     """Of one choice. It keeps count of where in the choice's text each token starts."""
 

@@ -10,7 +10,9 @@ from tokenloom.errors import TokenloomError
 _SOURCES = {
     "max_tokens": ("max_completion_tokens",),
     "prompt_token_ids": ("prompt",),
-    "prompt_logprobs": ("logprobs",),
+    "prompt_logprobs": ("prompt_logprobs", "logprobs"),
+    "reasoning_budget": ("reasoning_budget", "thinking_token_budget"),
+    "allowed_tools": ("tool_choice",),
     "logprobs": ("top_logprobs",),
     "json_schema": ("response_format", "guided_json", "structured_outputs"),
     "regex": ("guided_regex", "guided_choice", "structured_outputs"),

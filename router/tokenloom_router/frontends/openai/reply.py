@@ -35,6 +35,7 @@ class Reply:
         # A list of prompts takes no more of the queue at once than one request can.
         self._lanes = min(len(requests), max(1, MAX_CHOICES // max(1, body.n)))
         self._choices: list[Json] = []
+        self._once: Json = {}  # for the whole answer, or a stream's first chunk
         self._usage: dict[int, Usage] = {}
         self._all_usage = _NO_USAGE
         self._entries: dict[int, int] = {}
@@ -60,7 +61,7 @@ class Reply:
         if self._body.stream:
             await self._exchange.events([whole] if self._body.stream_options.include_usage else [], last=True)
         else:
-            await self._exchange.json(whole)
+            await self._exchange.json(whole | self._once)
 
     async def _lane(self) -> None:
         while self._waiting:
@@ -92,9 +93,12 @@ class Reply:
                     scoring = body.max_tokens == 0 and isinstance(body, bodies.Completion)
                     self._count_usage(number, replace(usage, completion_tokens=0) if scoring else usage)
                 if shape.is_heavy(delta):
-                    await self._take(await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.of, delta))
+                    choices = await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.of, delta)
                 else:
-                    await self._take(shape.of(delta))
+                    choices = shape.of(delta)
+                if delta.prompt_logprobs and isinstance(shape, ChatChoices):
+                    self._once = shape.shared
+                await self._take(choices)
                 if delta.usage:
                     return
                 delta = await answer.next_delta()
@@ -107,12 +111,13 @@ class Reply:
             total.prompt_tokens + usage.prompt_tokens - before.prompt_tokens,
             total.cached_tokens + usage.cached_tokens - before.cached_tokens,
             total.completion_tokens + usage.completion_tokens - before.completion_tokens,
+            total.reasoning_tokens + usage.reasoning_tokens - before.reasoning_tokens,
         )
 
     def _count_entries(self, number: int, answer: Generation) -> None:
         """Each choice repeats its prompt. The scores of an answer pile up only if it is not streamed."""
         body, request, entries = self._body, answer.prepared.request, 0
-        if body.echo or body.return_token_ids:
+        if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
             entries += len(request.prompt) * body.n * (1 + (request.sampling.prompt_logprobs or 0))
         if request.sampling.logprobs is not None:
             entries += answer.usage.completion_tokens * (1 + request.sampling.logprobs)
@@ -138,7 +143,10 @@ class Reply:
             return
         # An event for each choice, since many clients read only an event's first.
         usage = {"usage": self._total()} if self._body.stream_options.continuous_usage_stats else {}
-        await self._exchange.events([{**self._head, "choices": [choice], **usage} for choice in choices])
+        events = [{**self._head, "choices": [choice], **usage} for choice in choices]
+        if events and self._once:
+            events[0], self._once = events[0] | self._once, {}
+        await self._exchange.events(events)
 
     def _total(self) -> Json:
         usage = self._all_usage
@@ -147,4 +155,5 @@ class Reply:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }

@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.protocol import wire
 from tokenloom.protocol.request import Message, Request, Tool, ToolCall
-from tokenloom_router.frontends.http.json_body import data_url_bytes, json_text
+from tokenloom_router.frontends.http.json_body import Json, data_url_bytes, json_text
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.pipeline.constraints import regex_for_any_of
 from tokenloom_router.pipeline.validate import MAX_GRAMMAR_CHARACTERS, MAX_MESSAGES
@@ -31,12 +31,17 @@ def completions(body: bodies.Completion) -> list[Request]:
         raise InvalidArgumentError(
             "prompt is empty or mixed; it must be a string, strings, token ids, or lists of token ids", param="prompt"
         )
+    scored_echo = body.echo and body.logprobs is not None
+    if scored_echo and body.prompt_logprobs not in (None, body.logprobs):
+        raise InvalidArgumentError(
+            "prompt_logprobs and logprobs differ, and with echo both score the prompt; set one", param="prompt_logprobs"
+        )
     shared = _request(
         body,
         max_tokens=1 if body.echo and body.max_tokens == 0 else body.max_tokens,
         default_max_tokens=max(_COMPLETION_TOKENS, body.min_tokens or 0),
         logprobs=body.logprobs,
-        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs=body.logprobs if scored_echo else body.prompt_logprobs,
     )
     return [
         replace(shared, prompt=prompt) if isinstance(prompt, str) else replace(shared, prompt_token_ids=prompt)
@@ -52,23 +57,19 @@ def chat(body: bodies.Chat) -> Request:
         raise InvalidArgumentError(
             f"top_logprobs is {body.top_logprobs}, which needs logprobs to be true", param="top_logprobs"
         )
-    named = body.tool_choice.function.name if isinstance(body.tool_choice, bodies.Offer) else None
-    if named in ("", *MODES):
-        raise InvalidArgumentError(
-            f"tool_choice is the function {named!r}, and no tool of that name can be chosen", param="tool_choice"
-        )
     return _request(
         body,
-        messages=messages(body.messages),
+        **template_fields(body),
+        **_choice_fields(body.tool_choice),
         max_tokens=body.max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        tools=tools(body.tools),
-        tool_choice=named or body.tool_choice,
+        prompt_logprobs=body.prompt_logprobs,
+        reasoning_budget=body.thinking_token_budget if body.reasoning_budget is None else body.reasoning_budget,
         parallel_tool_calls=body.parallel_tool_calls,
     )
 
 
-def messages(turns: Sequence[bodies.Turn]) -> list[Message]:
+def _messages(turns: Sequence[bodies.Turn]) -> list[Message]:
     if len(turns) > MAX_MESSAGES:
         raise InvalidArgumentError(
             f"messages has {len(turns)} entries; at most {MAX_MESSAGES} are allowed", param="messages"
@@ -76,12 +77,51 @@ def messages(turns: Sequence[bodies.Turn]) -> list[Message]:
     return [_message(turn, f"messages[{index}]") for index, turn in enumerate(turns)]
 
 
-def tools(offers: Sequence[bodies.Offer]) -> Sequence[Tool]:
-    return wire.Lazy(offers, lambda offer: _tool(offer.function))
+def _tools(offers: Sequence[bodies.Offer]) -> Sequence[Tool]:
+    for index, offer in enumerate(offers):
+        _named(offer, f"tools[{index}]")
+    return wire.Lazy(offers, lambda offer: _tool(_named(offer, "tools")))
 
 
-def _tool(function: bodies.Function) -> Tool:
-    return Tool(function.name, function.description or "", json_text(function.parameters), bool(function.strict))
+def template_fields(body: bodies.Chat | bodies.Tokenize) -> Json:
+    """What shapes a chat's prompt."""
+    return {
+        "messages": _messages(body.messages),
+        "tools": _tools(body.tools),
+        "reasoning_effort": body.reasoning_effort,
+        "chat_template_kwargs": json_text(body.chat_template_kwargs) if body.chat_template_kwargs else None,
+        "documents": wire.Lazy(body.documents, json_text),
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+    }
+
+
+def _named(offer: bodies.Offer | bodies.ToolChoice, field: str) -> bodies.Function | bodies.Custom:
+    if not (named := offer.custom if offer.type == "custom" else offer.function):
+        raise InvalidArgumentError(f"{field} lacks the field `{offer.type}`, which its type needs", param=field)
+    return named
+
+
+def _tool(given: bodies.Function | bodies.Custom) -> Tool:
+    if isinstance(given, bodies.Function):
+        return Tool(given.name, given.description or "", json_text(given.parameters), bool(given.strict))
+    tool, rules = Tool(given.name, given.description or "", "", raw=True), given.format and given.format.grammar
+    if not rules:
+        return tool
+    return replace(tool, regex=rules.definition) if rules.syntax == "regex" else replace(tool, grammar=rules.definition)
+
+
+def _choice_fields(choice: str | bodies.ToolChoice | None) -> Json:
+    if not isinstance(choice, bodies.ToolChoice):
+        return {"tool_choice": choice}
+    if allowed := choice.allowed_tools:
+        names = [_named(offer, "tool_choice.allowed_tools.tools").name for offer in allowed.tools]
+        return {"tool_choice": allowed.mode, "allowed_tools": names}
+    if (name := _named(choice, "tool_choice").name) in ("", *MODES):
+        raise InvalidArgumentError(
+            f"tool_choice is the function {name!r}, and no tool of that name can be chosen", param="tool_choice"
+        )
+    return {"tool_choice": name}
 
 
 def _request(body: bodies.Generating, **own: Any) -> Request:
@@ -140,8 +180,14 @@ def _message(turn: bodies.Turn, field: str) -> Message:
                 "a part must be of the type text or image_url, and have the field of that name",
                 param=f"{field}.content[{index}]",
             )
-    calls = wire.Lazy(
-        turn.tool_calls or (),
-        lambda call: ToolCall(call.id or "", call.function.name, json_text(call.function.arguments)),
-    )
-    return Message(turn.role, content, (), calls, turn.tool_call_id or "", turn.name or "", parts)
+    calls = wire.Lazy(turn.tool_calls or (), lambda call: _call(call, f"{field}.tool_calls"))
+    reasoning = turn.reasoning_content or turn.reasoning or ""
+    return Message(turn.role, content, (), calls, turn.tool_call_id or "", turn.name or "", parts, reasoning)
+
+
+def _call(call: bodies.Call, field: str) -> ToolCall:
+    if call.function:
+        return ToolCall(call.id or "", call.function.name, json_text(call.function.arguments))
+    if call.custom:
+        return ToolCall(call.id or "", call.custom.name, call.custom.input, raw=True)
+    raise InvalidArgumentError(f"{field} holds a call that lacks the field `function`", param=field)

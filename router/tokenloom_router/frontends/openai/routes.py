@@ -63,8 +63,7 @@ class OpenAiRoutes:
 
     async def _tokenize(self, exchange: Exchange) -> None:
         body, caller = await self._body(exchange, bodies.Tokenize), exchange.caller
-        messages, tools = requests.messages(body.messages), requests.tools(body.tools)
-        request = Request(model=body.model, adapter=body.adapter, prompt=body.prompt, messages=messages, tools=tools)
+        request = Request(model=body.model, adapter=body.adapter, prompt=body.prompt, **requests.template_fields(body))
         ids = await self._pipeline.tokenize(request, caller, body.add_special_tokens)
         model = await self._pipeline.describe(caller, body.model, body.adapter)
         await exchange.json({"tokens": ids, "count": len(ids), "max_model_len": model.card.max_model_len})

@@ -67,7 +67,8 @@ def _tool(offer: bodies.Member, field: str) -> Tool:
         return Tool(name, description, json_text(offer.parameters), bool(offer.strict))
     if offer.type != "custom":
         raise InvalidArgumentError(
-            f"{field}.type is {quote(offer.type)}; this server runs no tools, so it must be function, custom or namespace",
+            f"{field}.type is {quote(offer.type)}; this server runs no tools, "
+            "so it must be function, custom or namespace",
             param=f"{field}.type",
         )
     tool = Tool(name, description, "", raw=True)

@@ -8,6 +8,7 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched = False
+        self.stop = ""  # the one that matched
         self._stops = stops
         self._held = ""
 
@@ -17,8 +18,9 @@ class StopScanner:
             return piece
         text = self._held + piece
         if armed:
-            starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
-            if (earliest := min((start for start in starts if start >= 0), default=None)) is not None:
+            starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+            if found := min((each for each in starts if each[0] >= 0), default=None):
+                earliest, self.stop = found
                 self.matched, self._held = True, ""
                 return text[:earliest]
         safe = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
