@@ -5,7 +5,8 @@ it calls `weather` for Oslo, and once a result has come it repeats that. It thin
 With WAIT in its prompt it takes a second over its first token, and with FAIL it fails after its last.
 """
 
-import os
+import itertools
+import operator
 import re
 import sys
 import time
@@ -67,7 +68,7 @@ class _Engine(stand_in_worker._Engine):
     def add(self, key, request):
         prompt = _TOKENIZER.decode(request.prompt, skip_special_tokens=False)
         tokens = [*_TOKENIZER.encode(_answer(prompt), add_special_tokens=False).ids, EOS][: request.sampling.max_tokens]
-        cached = len(os.path.commonprefix([self._previous, list(request.prompt[:-1])]))
+        cached = sum(itertools.takewhile(bool, map(operator.eq, self._previous, request.prompt[:-1])))
         self._previous = list(request.prompt)
         size = len(tokens) if ECHO in prompt else _TOKENS_PER_STEP
         for index in request.choices:

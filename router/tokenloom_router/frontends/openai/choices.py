@@ -68,35 +68,40 @@ class CompletionChoices:
 
 
 class ChatChoices:
+    """In a stream, the role and the finish reason get chunks of their own, since some clients skip any text there."""
+
     def __init__(self, body: bodies.Chat, request: Request, prepared: Prepared, first_index: int) -> None:
         self._body = body
         self._prepared = prepared
         self._tokenizer = prepared.model.text.tokenizer
-        self.shared: Json = {}  # fields beside the choices, to be sent once
-        self._begun: set[int] = set()
 
     def is_heavy(self, delta: Delta) -> bool:
         return _has_many_scores(delta)
 
     def of(self, delta: Delta) -> list[Json]:
-        if delta.prompt_logprobs:
-            self.shared = {"prompt_logprobs": logprobs.for_prompt(delta.prompt_logprobs, self._tokenizer)}
         if self._body.stream:
             return [chunk for choice in delta.choices for chunk in self._chunks(choice)]
         return [self._whole(choice) for choice in delta.choices]
+
+    def openings(self) -> list[Json]:
+        """The first chunk of every choice, in order, as OpenAI's SDK needs them."""
+        opening = {"delta": {"role": "assistant", "content": ""}, **self._prompt_ids()}
+        return [self._empty_chunk(index) | opening for index in range(self._body.n)]
+
+    def prompt_scores(self, delta: Delta) -> Json:
+        return {"prompt_logprobs": logprobs.for_prompt(delta.prompt_logprobs, self._tokenizer)}
 
     def _whole(self, delta: ChoiceDelta) -> Json:
         message = {"role": "assistant", **self._message(delta)}
         ending = {"finish_reason": _REASONS[delta.finish_reason]}
         return {"index": delta.index, "message": message, **self._tokens(delta), **self._prompt_ids(), **ending}
 
+    def _empty_chunk(self, index: int) -> Json:
+        ids = {"token_ids": (), "prompt_token_ids": None} if self._body.return_token_ids else {}
+        return {"index": index, "delta": {}, "logprobs": None, "finish_reason": None, **ids}
+
     def _chunks(self, delta: ChoiceDelta) -> Iterator[Json]:
-        """The role and the finish reason each get a chunk of their own, since some clients skip any text there."""
-        empty = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
-        empty |= {"token_ids": (), "prompt_token_ids": None} if self._body.return_token_ids else {}
-        if delta.index not in self._begun:
-            self._begun.add(delta.index)
-            yield empty | {"delta": {"role": "assistant", "content": ""}} | self._prompt_ids()
+        empty = self._empty_chunk(delta.index)
         message = self._message(delta)
         if not delta.finish_reason or any(message.values()) or self._body.logprobs or self._body.return_token_ids:
             yield empty | {"delta": message} | self._tokens(delta)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError
-from tokenloom.protocol.request import Request, Usage
+from tokenloom.protocol.request import Delta, Request, Usage
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.frontends.openai.choices import ChatChoices, CompletionChoices, Json
@@ -87,21 +87,27 @@ class Reply:
             delta = await (answer.next_delta() if body.stream else answer.whole(count))
             self._label(answer)
             shape = self._shape(request, answer.prepared, number * request.n)
+            if isinstance(shape, ChatChoices):
+                await self._open_chat(shape, delta, answer.usage)
             while True:
                 if delta.usage or body.stream_options.continuous_usage_stats:
                     usage = delta.usage or answer.usage
                     scoring = body.max_tokens == 0 and isinstance(body, bodies.Completion)
                     self._count_usage(number, replace(usage, completion_tokens=0) if scoring else usage)
                 if shape.is_heavy(delta):
-                    choices = await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.of, delta)
+                    await self._take(await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.of, delta))
                 else:
-                    choices = shape.of(delta)
-                if delta.prompt_logprobs and isinstance(shape, ChatChoices):
-                    self._once = shape.shared
-                await self._take(choices)
+                    await self._take(shape.of(delta))
                 if delta.usage:
                     return
                 delta = await answer.next_delta()
+
+    async def _open_chat(self, shape: ChatChoices, first: Delta, usage: Usage) -> None:
+        if first.prompt_logprobs:
+            self._once = await asyncio.get_running_loop().run_in_executor(_SHAPER, shape.prompt_scores, first)
+        if self._body.stream:
+            self._count_usage(0, Usage(usage.prompt_tokens, usage.cached_tokens, 0))
+            await self._take(shape.openings())
 
     def _count_usage(self, number: int, usage: Usage) -> None:
         """A running sum, since each chunk for thousands of prompts may ask for it."""

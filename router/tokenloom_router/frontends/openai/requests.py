@@ -133,6 +133,7 @@ def _request(body: bodies.Generating, **own: Any) -> Request:
         **body.settings(),
         **_constraint(body),
         **own,
+        n=body.n,
         stop=([body.stop] if body.stop else []) if isinstance(body.stop, str) else body.stop,
     )
 
