@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32  # type: ignore[import-untyped]
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -57,7 +57,7 @@ def _settings(bits: int) -> dict[str, object]:
 
 def main() -> None:
     model, out, bits = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in model.glob("*.safetensors"):
         for name, tensor in (each for stored in load_file(file).items() for each in _unstacked(*stored)):
             parts = _quantized(tensor, bits) if name.endswith("_proj.weight") else {"": tensor}

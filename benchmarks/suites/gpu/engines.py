@@ -100,7 +100,7 @@ def batch_invariant(run: Run) -> None:
     rates = {(each["part"], each["what"]): each.get("tokens_per_second") for each in run.recorded()}
     for name in speed.WORKLOADS:
         if (usual := rates.get(("defaults", name))) and (own := rates.get((run.part, name))):
-            run.record(f"cost in {name}", shard=1 - own / usual)
+            run.record(f"cost in {name}", lost=1 - own / usual)
     if not _compare_answers(run, ours) or not (ours.engine.card.reproducible or run.rehearsal):
         raise SystemExit("despite --batch-invariant, answers depend on the load")
 

@@ -107,7 +107,7 @@ def _workload(ratio: Ratio) -> str:
 def _ratio_cells(ratio: Ratio) -> Sequence[str]:
     row, peer = ratio.row, ratio.peer
     own, theirs = (f"{row.entries[name].median(ratio.figure):,.1f}" if name else "" for name in (ratio.engine, peer))
-    lead, share = f"{ratio.lead:.2f}x" if ratio.lead else "", f"{ratio.share:.0%}" if ratio.share else ""
+    lead, share = f"{ratio.lead:.2f}x" if ratio.lead else "", f"{ratio.of_ceiling:.0%}" if ratio.of_ceiling else ""
     target = f"{ratio.target}x: {_VERDICTS[ratio.met]}" if ratio.met is not None else ""
     return row.model, row.format, _workload(ratio), own, peer or "none run", theirs, lead, target, share
 

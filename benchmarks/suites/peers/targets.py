@@ -31,7 +31,7 @@ class Ratio:
         return entries[self.engine].median(self.figure) / entries[self.peer].median(self.figure) if self.peer else None
 
     @property
-    def shard(self) -> float | None:
+    def of_ceiling(self) -> float | None:
         ceiling = self.row.ceilings.get(self.figure)
         return self.row.entries[self.engine].median(self.figure) / ceiling if ceiling else None
 
@@ -42,7 +42,7 @@ class Ratio:
     @property
     def met(self) -> bool | None:
         """None if there is no target, or nothing to judge by."""
-        if self.target and self.row.workload != "long" and (self.shard or 0) >= _ENOUGH_OF_CEILING:
+        if self.target and self.row.workload != "long" and (self.of_ceiling or 0) >= _ENOUGH_OF_CEILING:
             return True
         return self.lead >= self.target if self.lead and self.target else None
 
