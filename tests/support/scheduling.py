@@ -30,11 +30,20 @@ def expected_tokens(each, choice):
 
 class Bench:
     def __init__(
-        self, blocks=64, block_size=4, tokens=64, size=8, prefix_cache=True, stages=1, host=0, windows=(None,)
+        self,
+        blocks=64,
+        block_size=4,
+        tokens=64,
+        size=8,
+        prefix_cache=True,
+        stages=1,
+        host=0,
+        windows=(None,),
+        states=(0, 0),
     ):
         groups, lengths = CacheGroups(windows), range(1, 4 * blocks * block_size)
         context = max(length for length in lengths if groups.most_blocks(length, block_size, tokens) <= blocks)
-        self.limits = Limits(blocks, block_size, context, tokens, size, host, groups)
+        self.limits = Limits(blocks, block_size, context, tokens, size, host, groups, *states)
         self.scheduler = Scheduler(self.limits, prefix_cache, stages)
         self.answers = defaultdict(Answer)
         self.outstanding = deque()

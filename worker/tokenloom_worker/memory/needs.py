@@ -34,6 +34,7 @@ _EMPTY_BLOCK = 4096  # charged on a rank without attention, so that the number o
 _HOST_STATES = 4096
 _SWAP = 4 << 30
 _DRAFT_CACHE = 1 << 30
+_DRAFT_STATES = 32  # it keeps one for each token that it has drafted
 _DRAFTED = 16  # sequences at once; with more, drafting seldom pays
 
 
@@ -218,9 +219,6 @@ def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> R
     options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
     estimate = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
 
-    if any(isinstance(cache, StateSpec) for cache in cache_specs(draft.spec, draft.shard)):
-        raise StartupError(f"the draft model {options.model} has recurrent layers; use --speculate ngram")
-
     def with_context(context: int) -> Rank:
         return Rank(options, replace(draft, context=context), Split(), dtype, estimate, traits)
 
@@ -229,5 +227,5 @@ def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> R
         return rank.blocks_for(context) * rank.block_bytes
 
     context = bisect.bisect_right(range(1, min(model.context, draft.context) + 1), _DRAFT_CACHE, key=one_context)
-    memory = min(4 * one_context(context), _DRAFT_CACHE)
+    memory = min(4 * one_context(context), _DRAFT_CACHE) + _DRAFT_STATES * with_context(context).state_bytes
     return replace(with_context(context), options=replace(options, max_model_len=context, kv_cache_memory=memory))

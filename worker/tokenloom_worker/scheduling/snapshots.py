@@ -9,16 +9,17 @@ _CLOSE = 64  # a snapshot that would save less than 1/64 of the prompt over the 
 
 
 def snapshot_marks(sequence: Sequence, cached: int, shared: int, block_size: int) -> set[int]:
-    """Block boundaries after `cached`. Up to `shared` the cache has this prompt's keys, so another parted there."""
+    """Block boundaries. Up to `shared` the cache has this prompt's keys, so another parted there."""
     length = sequence.prompt_length
     # A chat template ends each message with a token that also ends an answer. Other chats share the first message.
     # The next turn may rewrite what follows the last one, and an edit replaces the last one.
     prompt = np.array(sequence.tokens[:length], np.int32)
     ends = (np.flatnonzero(np.isin(prompt, list(sequence.sampling.stop_token_ids))) + 1).tolist()
-    wanted = [*ends[:1], *ends[-2:], shared, sequence.virtual, length - length // _TAIL]
-    last = (length - 1) // block_size * block_size  # for the request's other choices, and for the same prompt again
-    marks, before = {last}, cached
-    for position in sorted(each - each % block_size for each in wanted):
-        if position < last and position - before >= max(2 * block_size, length // _CLOSE):
+    # The prompt's end serves the request's other choices, and the same prompt again.
+    certain = {each - each % block_size for each in (length - 1, *ends[-1:])}
+    likely = (*ends[:1], *ends[-2:-1], shared, sequence.virtual, length - length // _TAIL)
+    marks, before = set(), cached
+    for position in sorted(certain | {each - each % block_size for each in likely}):
+        if position in certain or position - before >= max(2 * block_size, length // _CLOSE):
             marks.add(before := position)
     return marks

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tokenloom.protocol.tokens import Sampling
 from tokenloom_worker.kv_cache.manager import Allocation
+from tokenloom_worker.kv_cache.states import NO_STATE
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
 from tokenloom_worker.scheduling.sequence import Sequence
@@ -67,7 +68,8 @@ class DraftModel:
         return itertools.islice(itertools.chain([first], itertools.repeat(rate)), max(room, 0))
 
     def propose(self, counts: abc.Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        if self.cache.usage > 0.75:
+        states = self.cache.states
+        if self.cache.usage > 0.75 or (states and states.pool.available < states.pool.size / 2):
             for idle in [each for each, draft in self._drafts.items() if draft.allocation and each not in counts]:
                 self.forget(idle)  # its full blocks stay findable until others need them
         placed = itertools.islice(filter(self._place, counts), self._limits.max_batch_size)
@@ -76,6 +78,10 @@ class DraftModel:
         started, budget, slices = time.perf_counter(), most, {}
         for each, draft in drafts.items():
             draft.computed, draft.tokens = min(draft.computed, len(each.tokens) - 1), []
+            if states and draft.allocation and draft.allocation.states:  # back to the last token that was accepted
+                states.rollback(draft.allocation.states, draft.computed)
+                states.commit(draft.allocation.states, draft.computed)
+        for each, draft in drafts.items():
             if piece := self._slice(each, draft.computed, each.tokens[draft.computed : draft.computed + budget]):
                 slices[each] = piece
                 budget -= piece.length
@@ -86,6 +92,8 @@ class DraftModel:
         except Exception as error:
             self._runner.recover(error)
             log.exception("a step of the draft model failed")
+            for each in slices:  # their recurrent states may be half overwritten
+                self.forget(each)
         proposed = {each: draft.tokens for each, draft in drafts.items() if draft.tokens}
         if steady and proposed:
             each_took = (time.perf_counter() - started) / sum(map(len, proposed.values()))
@@ -128,10 +136,13 @@ class DraftModel:
         assert draft.allocation
         if (end := self.cache.extend(draft.allocation, start + len(tokens))) <= start:
             return None
+        draws, states, own = end >= len(sequence.tokens), self.cache.states, draft.allocation.states
+        if not (state := states.advance(own, start, end, may_redo=draws) if states and own else NO_STATE):
+            return None
         draw = SamplingMetadata(draft.sampling, sequence.choice, end, sequence.prompt_length)
         known = [token if token < self._spec.vocab_size else 0 for token in tokens[: end - start]]
         tables = draft.allocation.block_tables
-        return Slice(start, known, tables, draw if end >= len(sequence.tokens) else None, None, draft.rope_length)
+        return Slice(start, known, tables, draw if draws else None, None, draft.rope_length, state=state)
 
     def _step(self, slices: dict[Sequence, Slice], counts: abc.Mapping[Sequence, int]) -> dict[Sequence, Slice]:
         """Runs these, and returns those of the next step."""
