@@ -16,6 +16,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import add_flags, integer, option, read_flags
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.protocol.tokens import Sampling
+from tokenloom_worker.kv_cache.states import StateSlots
 from tokenloom_worker.ops.cpu.ops import CpuOps
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
@@ -57,13 +58,16 @@ def _plan(runner: Runner, shape: Shape) -> StepPlan:
     ):
         if needed > most:
             raise StartupError(f"{shape} needs a larger {flag}")
-    for cache in runner.stage.cache_tensors:  # untouched memory is one page of zeros, which is always in the cache
-        for stored in cache.by_block:
-            stored[: shape.sequences * each].fill_(1)
+    for stored in runner.stage.memory.by_block:  # untouched memory is one page of zeros, which is always in the cache
+        stored[: shape.sequences * each].fill_(1)
+    for stored in runner.stage.memory.by_slot:
+        stored[: shape.sequences].fill_(1)
     draw, tokens = SamplingMetadata(Sampling(max_tokens=1, temperature=0), 0, end, end), range(vocabulary)
     blocks = [range(index, each * shape.sequences, shape.sequences) for index in range(shape.sequences)]
     tables = [[array("i", own[group::groups]) for group in range(groups)] for own in blocks]
-    return StepPlan(0, [Slice(shape.cached, random.choices(tokens, k=shape.tokens), own, draw) for own in tables])
+    states = (StateSlots(slot, ((shape.tokens - 1, slot),)) for slot in range(shape.sequences))
+    slices = (Slice(shape.cached, random.choices(tokens, k=shape.tokens), own, draw) for own in tables)
+    return StepPlan(0, [piece._replace(state=state) for piece, state in zip(slices, states, strict=True)])
 
 
 def _profile(runner: Runner, ops: CpuOps, shape: Shape, options: ProfileOptions) -> None:

@@ -178,6 +178,13 @@ def test_text_without_messages_is_reused_up_to_its_tail_or_to_where_prompts_have
     assert [chats.ask([*text[:1000], *[token] * 500])[1] for token in (7, 8)] == [0, 992]
 
 
+def test_after_many_tool_calls_a_rewrite_from_far_back_still_reuses_most_of_what_came_before(chats):
+    steps = [message(249, step) for step in range(24)]
+    for count in range(1, len(steps) + 1):  # they leave far more snapshots than there are slots
+        chats.ask([*itertools.chain(*steps[:count]), 7], 2)
+    assert 3500 - 1024 <= chats.ask([*itertools.chain(*steps[:14]), *message(500, 99)])[1] <= 3500
+
+
 def test_a_long_chat_takes_few_slots_and_writes_one_state_in_most_steps(chats):
     chats.ask([token for turn in range(30) for token in message(100, turn)], 300)
     pool = chats.bench.scheduler.cache.states.pool

@@ -18,6 +18,7 @@ from tokenloom_worker.ops.batch import NO_SLOT
 # Between steps a sequence holds one slot, and a step needs at most this many more. So with these some step can run.
 _SPARE = 2
 LEAST_SLOTS = 1 + _SPARE
+_STRETCHES, _LEAST_STRETCH = 8, 1024  # the most in a prefix, and the fewest tokens in one
 
 
 def most_sequences(slots: int) -> int:
@@ -72,6 +73,7 @@ class StateManager:
         """For a sequence that goes on from the snapshot at `cached`, or starts afresh."""
         states = States(block_hash)
         if cached:
+            self._refresh(block_hash, cached // self._block_size)
             key = self._key(block_hash, cached)
             if (slot := self.pool.find(key)) is not None:
                 self.pool.share([slot])
@@ -142,6 +144,18 @@ class StateManager:
         keys = [(0, each) for each in hashes]
         self.pool.forget(keys)
         self.host.forget(keys)
+
+    def _refresh(self, block_hash: BlockHash, blocks: int) -> None:
+        """Counts a few snapshots along a prefix as used, since a template may yet rewrite a chat from far back.
+
+        They are the first in each of a few stretches. Those double as the chat grows, so the choice stays the same.
+        """
+        stretch = max(1 << (blocks // _STRETCHES).bit_length(), _LEAST_STRETCH // self._block_size)
+        for first in range(0, blocks - stretch, stretch):
+            found = (self.pool.find((0, block_hash(index))) for index in range(first, first + stretch))
+            if (slot := next((each for each in found if each is not None), None)) is not None:
+                self.pool.share([slot])
+                self.pool.release([slot])
 
     def _key(self, block_hash: BlockHash, position: int) -> BlockKey:
         return 0, block_hash(position // self._block_size - 1)
