@@ -35,6 +35,16 @@ def test_attention_with_capped_scores_and_with_open_prompts(kit, invariant):
     check_attention(kit, 4, 2, 64, lengths, invariant=invariant, cap=3.0, opened=[98, 20, 70, 9, 0])
 
 
+@pytest.mark.parametrize(("window", "invariant"), [(None, False), (40, False), (40, True)])
+def test_a_sink_counts_once_however_the_keys_are_split(kit, window, invariant):
+    lengths, sinks = [(1, 600), (20, 70), (1, 1), (3, 3)], torch.tensor([-90.0, 0, 6, 90], device=kit.place)
+    check_attention(kit, 4, 2, 64, lengths, window, invariant=invariant, sinks=sinks)
+
+
+def test_attention_with_heads_of_512(kit):
+    check_attention(kit, 4, 1, 512, [(1, 260), (9, 40)])
+
+
 @pytest.mark.parametrize(("heads", "size"), [(1, 2), (11, 80), (9, 128)])
 @pytest.mark.parametrize("center", [False, True])
 def test_norm_of_each_head_copies_the_heads_past_its_weight(kit, heads, size, center):
@@ -107,6 +117,9 @@ def test_rotary_turns_queries_and_keys_and_writes_only_its_slots(kit, heads, kv_
     kit.close(ops.rotary(qkv, *rest, ours), kit.reference.rotary(qkv.float(), *rest, theirs))
     kit.close(ours.keys, theirs.keys)
     assert torch.equal(ours.values, theirs.values)
+    queries, before = ops.rotary(qkv, *rest, ours), ours.keys.clone()
+    assert torch.equal(ops.rotary(qkv[:, : heads * size], rest[0], None, rest[2], ours), queries)
+    assert torch.equal(ours.keys, before)
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))

@@ -7,8 +7,10 @@ import torch
 
 from tests.support.kernel_kit import CODINGS, E4M3, HALF, Kit
 from tokenloom_worker.ops.checks import trials
-from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.checks.probe import HeadShape, Probe, Sizes
 from tokenloom_worker.ops.cuda.device import TOLERANCES
+from tokenloom_worker.ops.cuda.ops import CudaOps
+from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.reference import codes, ops
 
@@ -74,3 +76,14 @@ def test_the_kernels_pass_in_float16_and_a_product_that_depends_on_the_batch_is_
     assert trials.ignores_batch(tuned, replace(given))
     tuned.coded_linear = lambda x, matrix: x * len(x)
     assert not trials.ignores_batch(tuned, replace(given))
+
+
+def test_the_kernels_pass_with_two_head_shapes_sinks_shared_kv_and_clamped_experts(place, monkeypatch):
+    kit = Kit(place, HALF)
+    needs = dict.fromkeys(("sinks", "shared_kv", "scaled_routes", "clamped_swiglu"), True)
+    probe = Probe(HALF, 2, 2, 16, 16, 512, Sizes(depth=48), experts=5, top_k=3, **needs)
+    probe = probe.with_heads(HeadShape(2, 1, 32, 32))
+    names = ("rotary", "attention", "route", "mix_experts")
+    monkeypatch.setattr(trials, "TRIALS", {name: trials.TRIALS[name] for name in names})
+    tuned, given = CudaOps(place, CudaQueue(place), probe, kit.chip), trials.Inputs(probe, place, HALF)
+    assert trials.failing_ops(tuned, ops.ReferenceOps(place, HALF), given, TOLERANCES[HALF]) == []

@@ -34,6 +34,7 @@ GEMMA_3 = GEMMA | {
 STEPPED_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
 STEPPED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 QWEN_EXPERTS = GROUPED | {"head_dim": 24, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GPT_OSS = GROUPED | {"head_dim": 24, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 3}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2}
 FALCON = SIZES | {"max_position_embeddings": 512}
 
@@ -252,6 +253,7 @@ FAMILIES = {
     "qwen2_moe": native("qwen2_moe", **QWEN_EXPERTS, shared_expert_intermediate_size=52),
     "qwen3_moe": native("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
     "qwen3_moe with a plain layer": native("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[0]),
+    "gpt_oss": native("gpt_oss", **GPT_OSS),
     "granitemoe": native("granitemoe", **GROUPED, **MULTIPLIERS, num_local_experts=5, tie_word_embeddings=True),
 }
 MODULES = {

@@ -33,7 +33,7 @@ from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, Rou
 from tokenloom_worker.startup.engine import start_engine
 
 META = torch.device("meta")
-HEAD_SHAPES = [(9, 3, 64), (32, 32, 80), (48, 1, 128), (32, 32, 96), (16, 8, 256)]
+HEAD_SHAPES = [(9, 3, 64), (32, 32, 80), (48, 1, 128), (32, 32, 96), (16, 8, 256), (32, 4, 512)]
 MODELS = {
     "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     | {"vocab_size": 128256, "num_hidden_layers": 2, "max_position_embeddings": 1 << 17, "dtype": "bfloat16"},

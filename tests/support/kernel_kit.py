@@ -95,12 +95,14 @@ def attend(ops, queries, cache, sequences, rule):
 
 
 def check_attention(
-    kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False, cap=None, opened=None
+    kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False, cap=None, opened=None, sinks=None
 ):
     ops = kit.ops(heads, kv_heads, size, invariant)
     cache, sequences = kit.paged(ops, kv_heads, size, lengths)
     queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
-    rule = AttentionRule(size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap)
+    rule = AttentionRule(
+        size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap, sinks
+    )
     sequences = sequences._replace(bidirectional_counts=opened and kit.ints(opened))
     with sdpa_kernel(SDPBackend.MATH):
         expected = kit.reference.attention(queries.float().contiguous(), cache, sequences, rule)

@@ -13,7 +13,7 @@ from tests.support.quantized import loaded_weight
 from tests.support.threaded_ranks import two_ranks
 from tokenloom.errors import StartupError
 
-NAMES = ["mixtral", "qwen3_moe", "granitemoe"]
+NAMES = ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"]
 PROMPTS = [random_tokens(length, length) for length in (1, 40)]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
@@ -90,6 +90,7 @@ def tuned(folder, **targets):
     ("name", "targets"),
     [
         ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": [*STACKS, "mlp.gate.weight"]}),
+        ("gpt_oss", {"target_modules": ["v_proj"], "target_parameters": STACKS}),
         ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),  # peft makes these stacks of twice the rank
         ("granitemoe", {"target_modules": ["o_proj"], "target_parameters": [STACKS[1], "router.weight"]}),
     ],
@@ -129,6 +130,20 @@ def test_a_lora_may_name_single_experts(tmp_path):
 )
 def test_a_wrong_number_of_experts_is_named(tmp_path, config, message):
     FAMILIES["granitemoe"](tmp_path)
+    edit_json(tmp_path / "config.json", **config)
+    with pytest.raises(StartupError, match=message):
+        engine_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "experts in MXFP4, .* give a 16-bit copy"),
+        ({"swiglu_limit": 5.0}, "swiglu_limit in config.json is 5.0; it must be 7.0"),
+    ],
+)
+def test_a_gpt_oss_that_the_kernels_cannot_follow_is_refused(tmp_path, config, message):
+    FAMILIES["gpt_oss"](tmp_path)
     edit_json(tmp_path / "config.json", **config)
     with pytest.raises(StartupError, match=message):
         engine_for(tmp_path)

@@ -43,6 +43,15 @@ def test_linear_matches_its_reference_and_gives_a_row_the_same_bits_in_any_batch
                 assert torch.equal(runner.linear(x[part], matrix, activation, residual[part]), whole[part])
 
 
+def test_the_clamped_gate_follows_its_formula_on_both_sides_of_its_limits(ops):
+    gate, up = torch.cartesian_prod(*[torch.linspace(-12, 12, 25)] * 2).unbind(1)
+    low = gate.clamp(max=7)
+    expected, x = (low * torch.sigmoid(1.702 * low) * (up.clamp(-7, 7) + 1))[:, None], torch.stack([gate, up], 1)
+    for each in (ops, REFERENCE):
+        close(each.linear(x, each.pack(torch.eye(2), gated=True), "clamped_swiglu"), expected)
+        close(each.activate(x, "clamped_swiglu", True), expected)
+
+
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations_are_accurate_over_their_whole_range(ops, activation):
     x = torch.cat([torch.linspace(-12, 12, 5001), torch.tensor([-1e4, -90, -1e-20, 0, 1e-20, 90, 1e4])])[:, None]
@@ -122,9 +131,12 @@ def test_attention_matches_its_reference_and_gives_a_token_the_same_bits_in_any_
     assert torch.equal(ops.attention(queries, cache, everything, rule)[:66], whole[:66])
 
 
-@pytest.mark.parametrize(("window", "size"), [(None, 64), (300, 20)])
-def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(path, window, size):
-    alone, length, rule = open_ops(path, 1), 1100, AttentionRule(size**-0.5, window)
+@pytest.mark.parametrize(
+    ("window", "size", "sinks"),
+    [(None, 64, None), (300, 20, None), (300, 64, torch.tensor([-200.0, 0, 5, 9, 14, 200]))],
+)
+def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(path, window, size, sinks):
+    alone, length, rule = open_ops(path, 1), 1100, AttentionRule(size**-0.5, window, sinks=sinks)
     cache, blocks = alone.allocate_cache((69, 2, 16, size), torch.bfloat16), torch.arange(69, dtype=torch.int32)
     slots = torch.arange(length, dtype=torch.int32)
     queries = alone.rotary(torch.randn(length, 10 * size) * 2, slots, slots, None, cache)[-100:]

@@ -24,8 +24,7 @@ def unstack(tensors: Mapping[str, Tensor], modules: Modules) -> Unstacked:
     for name, tensor in tensors.items():
         plain = _WRAPPERS.sub("", name)
         for piece in find_pieces(plain, tensor.shape, modules.names):  # a whole copy, from modules_to_save
-            matrix = tensor if piece.expert is None else tensor[piece.expert]
-            result.tensors[f"{piece.module}.weight"] = matrix[piece.rows.start : piece.rows.stop]
+            result.tensors[piece.name] = piece.cut(tensor)
             result.tensors.pop(name, None)
         if name.endswith(_DOWN) and (up := tensors.get(partner := name.removesuffix(_DOWN) + _UP)) is not None:
             for target, module, own_down, own_up in _split(plain.removesuffix(_DOWN), tensor, up, modules):
@@ -43,10 +42,11 @@ def _split(parent: str, down: Tensor, up: Tensor, modules: Modules) -> Iterator[
     """
     if down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1]:
         return
+    sides = (down.shape[1], len(up)) if modules.names.layer.interleaved_stacks else (len(up), down.shape[1])
     for alias, named in modules.names.layer.aliases.items():
         target = f"{parent}.{alias.rpartition('.')[2]}"
         stack = [1] if "{}" in named[0] else []
-        pieces = find_pieces(target, (*stack, len(up), down.shape[1]), modules.names)
+        pieces = find_pieces(target, (*stack, *sides), modules.names)
         if not target.endswith(f".{alias}") or not pieces or not (first := modules.find(pieces[0].module)):
             continue
         if (modules.shapes[first].rows, modules.shapes[first].depth) != (len(pieces[0].rows), down.shape[1]):
@@ -54,9 +54,9 @@ def _split(parent: str, down: Tensor, up: Tensor, modules: Modules) -> Iterator[
         count = _count_experts(target.removesuffix(alias) + named[0], modules) if stack else 1
         if len(down) % count == 0:
             downs, ups = down.view(count, -1, down.shape[1]), up.view(len(up), -1, count)
-            for piece in find_pieces(target, (*[count] * len(stack), len(up), down.shape[1]), modules.names):
+            for piece in find_pieces(target, (*[count] * len(stack), *sides), modules.names):
                 expert = piece.expert or 0
-                yield target, piece.module, downs[expert], ups[piece.rows.start : piece.rows.stop, :, expert]
+                yield target, piece.module, downs[expert], ups[piece.row_slice, :, expert]
         return
 
 

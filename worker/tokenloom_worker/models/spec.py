@@ -20,7 +20,12 @@ class BlockSpec:
 @spelled(
     "AttentionSpec(heads={heads}, kv_heads={kv_heads}, head_size={head_size}, scales={scales}, windows={windows}, "
     "alibi={alibi}, log_scaled_past={log_scaled_past})",
-    optional={"cap": "cap", "stepped_gain": "stepped_gain", "norms_across_heads": "norms_across_heads"},
+    optional={
+        "cap": "cap",
+        "stepped_gain": "stepped_gain",
+        "norms_across_heads": "norms_across_heads",
+        "sinks": "sinks",
+    },
 )
 @dataclass(frozen=True)
 class AttentionSpec(BlockSpec):
@@ -34,6 +39,7 @@ class AttentionSpec(BlockSpec):
     cap: float | None = None  # a score x becomes cap * tanh(x / cap)
     stepped_gain: tuple[float, int] | None = None  # a and n: a query is multiplied by 1 + a * log(1 + position // n)
     norms_across_heads: bool = False  # `LayerNames.head_norms` take all queries as one vector, and all keys
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax, and has no value
 
 
 @spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
@@ -198,6 +204,8 @@ class LayerNames:
     # Tensors that files or adapters may have in place of some modules' weights, which then divide its rows evenly.
     # If those modules have {} for an expert's number, it is a stack of all the experts.
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Stacks are [experts, inputs, outputs], their modules' outputs alternate, and biases are in `NAME_bias`.
+    interleaved_stacks: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -15,11 +15,31 @@ from tokenloom_worker.weights.containers.weight_file import WeightFile
 
 @dataclass(frozen=True)
 class Piece:
-    """One module's weight within a tensor that has another name."""
+    """One module's weight or bias within a tensor that has another name."""
 
     module: str
     expert: int | None  # its index along the first dimension, if that tensor is a stack
     rows: range
+    kind: Literal["weight", "bias"] = "weight"
+    transposed: bool = False  # the tensor has its rows along the last dimension
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.kind}"
+
+    @property
+    def row_slice(self) -> slice:
+        return slice(self.rows.start, self.rows.stop, self.rows.step)
+
+    def shape_within(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (len(self.rows),) if self.kind == "bias" else (len(self.rows), shape[-2 if self.transposed else -1])
+
+    def cut(self, stored: Any) -> Tensor:
+        if self.transposed:
+            whole: Tensor = stored[self.expert]
+            return whole.t()[self.row_slice].contiguous()
+        part: Tensor = stored[self.row_slice] if self.expert is None else stored[self.expert, self.row_slice]
+        return part
 
 
 def as_named(files: Sequence[WeightFile], names: TensorNames) -> Sequence[WeightFile]:
@@ -35,6 +55,8 @@ def subset(files: Sequence[WeightFile], prefixes: Mapping[str, str] | None) -> S
 def find_pieces(name: str, shape: Sequence[int], names: TensorNames) -> list[Piece]:
     """What a tensor of one of the family's aliases holds. Empty for any other, or for a shape that cannot be cut."""
     found = re.fullmatch(rf"(.*{re.escape(names.layer.path).replace(re.escape('{}'), '[0-9]+')}\.)(.+)", name)
+    if found and names.layer.interleaved_stacks:
+        return _interleaved_pieces(found[1], found[2], shape, names.layer.aliases)
     if not found or not (modules := names.layer.aliases.get(found[2])):
         return []
     stacked = "{}" in modules[0]
@@ -44,6 +66,20 @@ def find_pieces(name: str, shape: Sequence[int], names: TensorNames) -> list[Pie
     return [
         Piece(found[1] + module.format(expert), expert, range(part * rows, (part + 1) * rows))
         for expert in (range(shape[0]) if stacked else [None])
+        for part, module in enumerate(modules)
+    ]
+
+
+def _interleaved_pieces(
+    layer: str, alias: str, shape: Sequence[int], aliases: Mapping[str, Sequence[str]]
+) -> list[Piece]:
+    kind: Literal["weight", "bias"] = "bias" if alias.endswith("_bias") else "weight"
+    modules = aliases.get(alias.removesuffix("_bias"))
+    if not modules or len(shape) != (2 if kind == "bias" else 3) or shape[-1] % len(modules):
+        return []
+    return [
+        Piece(layer + module.format(expert), expert, range(part, shape[-1], len(modules)), kind, transposed=True)
+        for expert in range(shape[0])
         for part, module in enumerate(modules)
     ]
 
@@ -66,8 +102,7 @@ def _unaliased(file: WeightFile, names: TensorNames) -> Iterator[tuple[str, _Ent
         if not (pieces := find_pieces(name, info.shape, names)):
             yield name, _Entry(name, info)
         for piece in pieces:
-            own = replace(info, shape=(len(piece.rows), info.shape[-1]))
-            yield f"{piece.module}.weight", _Entry(name, own, piece)
+            yield piece.name, _Entry(name, replace(info, shape=piece.shape_within(info.shape)), piece)
 
 
 class _View:
@@ -82,10 +117,4 @@ class _View:
     def open(self, name: str) -> Iterator[Any]:
         entry = self._entries[name]
         with self._file.open(entry.stored) as stored:
-            yield _cut(stored, entry.piece) if entry.piece else stored
-
-
-def _cut(stored: Any, piece: Piece) -> Tensor:
-    rows = slice(piece.rows.start, piece.rows.stop)
-    matrix: Tensor = stored[rows] if piece.expert is None else stored[piece.expert, rows]
-    return matrix
+            yield entry.piece.cut(stored) if entry.piece else stored

@@ -11,7 +11,10 @@ from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+PlainActivation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+# clamped_swiglu is g * sigmoid(slope * g) for g = min(x, limit). As a gate it multiplies 1 + clamp(up, -limit, limit).
+Activation = Literal[PlainActivation, "clamped_swiglu"]
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 Inputs = TypeVar("Inputs")
 
 
@@ -88,6 +91,7 @@ class AttentionRule:
     window: int | None = None  # how many keys a token sees, its own among them
     slopes: Tensor | None = None  # [heads] float32, for ALiBi
     cap: float | None = None  # the scaled product x becomes cap * tanh(x / cap)
+    sinks: Tensor | None = None  # [heads] float32: one more score in each softmax, which has no value
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,9 @@ class Ops(Protocol):
 
     def route(self, logits: Tensor, rule: RoutingRule) -> Routes: ...
 
+    def scale_routes(self, routes: Routes, scales: Tensor) -> Routes:
+        """Multiplies each weight by its expert's entry of `scales`, [experts] float32."""
+
     def mix_experts(
         self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
     ) -> Tensor:
@@ -186,12 +193,12 @@ class Ops(Protocol):
         """
 
     def rotary(
-        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and returns the queries.
 
         `table` is [positions, rotary size] in float32: cosines, then sines. Without `positions` it has
-        a row for each token.
+        a row for each token. Without `slots`, `qkv` has only queries, and the cache is left as it is.
         """
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:

@@ -16,13 +16,14 @@ from tokenloom_worker.models.parameters import (
     NormSource,
     Parameters,
     SmoothingPair,
+    TensorSource,
     moved,
     scaled,
 )
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.spec import AttentionSpec, LayerNames, RotarySpec
 from tokenloom_worker.models.weights import Rows, Weights
-from tokenloom_worker.ops.checks.probe import Probe
+from tokenloom_worker.ops.checks.probe import HeadShape, Probe
 from tokenloom_worker.ops.interface import AttentionRule, Norm
 from tokenloom_worker.parallel.peers import Peers
 
@@ -73,6 +74,8 @@ class Attention(Mixer[AttentionSpec]):
                     norm, modules=[paths.module(each.format(head)) for each, heads in owners for head in heads]
                 )
             parameters[self.head_norm] = norm
+        if self.spec.sinks:
+            parameters["sinks"] = TensorSource(f"{self.module(paths)}.sinks", (self.spec.heads,), [self.heads])
         return parameters
 
     def extra_sites(self) -> dict[str, AdapterSite]:
@@ -94,8 +97,9 @@ class Attention(Mixer[AttentionSpec]):
         return self.model.hidden_size * 2 * (self.query_width + self.key_width)
 
     def extend_probe(self, probe: Probe) -> Probe:
-        probe = replace(probe, heads=len(self.heads), kv_heads=len(self.kv_heads), head_size=self.spec.head_size)
-        return replace(probe, rotary_size=self.rotary.size if self.rotary else 0)
+        rotary_size = self.rotary.size if self.rotary else 0
+        probe = probe.with_heads(HeadShape(len(self.heads), len(self.kv_heads), self.spec.head_size, rotary_size))
+        return replace(probe, sinks=probe.sinks or self.spec.sinks)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
         values = torch.arange(self.key_width).view(len(self.kv_heads), 1, -1)
@@ -103,7 +107,8 @@ class Attention(Mixer[AttentionSpec]):
         return [SmoothingPair(self.input, slice(-self.key_width, None), self.output, by_query_head.flatten())]
 
     def build(self, weights: Weights, runtime: Runtime) -> MixerForward:
-        ops, rule, gains = runtime.ops, self._rule(runtime.place), self._query_gains(runtime)
+        ops, gains = runtime.ops, self._query_gains(runtime)
+        rule = replace(self._rule(runtime.place), sinks=weights.tensors.get("sinks"))
         rotation = self.model.rotaries.index(self.rotary) if self.rotary else None
 
         def scale_queries(queries: Tensor, positions: Tensor) -> Tensor:

@@ -112,6 +112,7 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
 
     def extend_probe(self, probe: Probe) -> Probe:
         sizes = replace(probe.sizes, mlp=self.spec.mlp.width)
+        probe = replace(probe, clamped_swiglu=self.spec.mlp.activation == "clamped_swiglu")
         return replace(probe, sizes=sizes, experts=self.spec.count, top_k=self.spec.top_k)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:

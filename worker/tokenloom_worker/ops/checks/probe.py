@@ -1,6 +1,7 @@
 """What of a model a device must know to check the kernels that will serve it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,13 @@ class Sizes:
     mlp: int = 70
     vocabulary: int = 9003
     depth: int = 810  # of a matmul, which no kernel is compiled for
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,23 @@ class Probe:
     max_lora_rank: int = 0  # 0 on a worker without adapters
     experts: int = 0  # that a router chooses from; 0 in a dense model
     top_k: int = 0
+    other_heads: tuple[HeadShape, ...] = ()  # of layers that differ from the first
+    sinks: bool = False  # these four say whether any layer needs that
+    shared_kv: bool = False
+    scaled_routes: bool = False
+    clamped_swiglu: bool = False
 
     @property
     def cache(self) -> CacheKind:
         return self.narrow_cache or CacheKind(self.dtype)
+
+    def with_heads(self, shape: HeadShape) -> "Probe":
+        """Adds a layer's shape. Of layers that differ only in how much of a head rotates, the widest counts."""
+        first = HeadShape(self.heads, self.kv_heads, self.head_size, self.rotary_size)
+        known = sorted([first, *self.other_heads, shape] if self.heads else [shape])
+        first, *others = {each[:3]: each for each in known}.values()
+        return replace(self, **first._asdict(), other_heads=tuple(others))
+
+    def by_head_shape(self) -> list["Probe"]:
+        alone = replace(self, other_heads=())
+        return [alone, *(replace(alone, **shape._asdict()) for shape in self.other_heads)]

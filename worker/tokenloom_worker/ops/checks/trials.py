@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
 from typing import get_args
 
 import numpy as np
@@ -28,6 +28,7 @@ from tokenloom_worker.ops.interface import (
     Matrix,
     Norm,
     Ops,
+    PlainActivation,
     Routes,
     RoutingRule,
 )
@@ -138,6 +139,9 @@ class Inputs:
         )
 
 
+Trial = Callable[[Ops, Inputs], list[Tensor]]
+
+
 def failing_ops(tuned: Ops, reference: Ops, inputs: Inputs, tolerance: float) -> list[str]:
     """`tolerance` is a share of a result's largest value."""
     failing = []
@@ -224,7 +228,7 @@ def _linear(ops: Ops, given: Inputs) -> list[Tensor]:
     narrow = ops.pack(given.weight(sizes.hidden, depth))
     return [ops.linear(given.rows(7, depth), narrow, residual=given.rows(7, sizes.hidden))] + [
         ops.linear(given.rows(rows, depth), matrix, activation)
-        for rows, activation in zip((1, 2, 5, 23, 101), get_args(Activation), strict=True)
+        for rows, activation in zip((1, 2, 5, 23, 101), get_args(PlainActivation), strict=True)
         for matrix in (plain, gated)
     ]
 
@@ -241,7 +245,7 @@ def _coded_linear(ops: Ops, given: Inputs) -> list[Tensor]:
     for coding in given.probe.codings:
         deep, shallow = given.codes(coding, width, given.probe.sizes.depth), given.codes(coding, 2 * width, 200)
         plain, gated = ops.pack_codes(deep, given.normal(width)), ops.pack_codes(shallow, gated=True)
-        for rows, activation in zip((1, 5, 23, 50, 101), reversed(get_args(Activation)), strict=True):
+        for rows, activation in zip((1, 5, 23, 50, 101), reversed(get_args(PlainActivation)), strict=True):
             results += [
                 ops.coded_linear(given.rows_for(deep, rows), plain, residual=given.rows(rows, width)),
                 ops.coded_linear(given.rows_for(shallow, rows), gated, activation),
@@ -276,7 +280,7 @@ def _activate(ops: Ops, given: Inputs) -> list[Tensor]:
         return []
     return [
         ops.activate(given.as_logits(given.normal(3, given.probe.sizes.mlp * (1 + gated))), activation, gated)
-        for activation in get_args(Activation)
+        for activation in get_args(Activation if given.probe.clamped_swiglu else PlainActivation)
         for gated in (False, True)
     ]
 
@@ -286,7 +290,10 @@ def _route(ops: Ops, given: Inputs) -> list[Tensor]:
         return []
     logits = given.as_logits((given.normal(9, given.probe.experts) * 2).round())  # with ties
     rules = (RoutingRule(given.probe.top_k, True), RoutingRule(given.probe.top_k, False, 2.5))
-    return [part for rule in rules for part in ops.route(logits, rule)]
+    routes = [ops.route(logits, rule) for rule in rules]
+    if given.probe.scaled_routes:
+        routes.append(ops.scale_routes(routes[0], given.floats(given.probe.experts)))
+    return [part for each in routes for part in each]
 
 
 def _group(ops: Ops, make: Callable[[], Matrix | CodedMatrix], remap: Remap | None = None) -> ExpertGroup:
@@ -313,6 +320,8 @@ def _mix_experts(ops: Ops, given: Inputs) -> list[Tensor]:
         return ops.mix_experts(x, given.routes(len(x), _HELD + 2, 3), experts, adapters)
 
     results = [mix(given.rows(rows, depth), dense) for rows in counts]
+    if given.probe.clamped_swiglu:  # with inputs that reach its limit
+        results += [mix(given.rows(rows, depth) * 4, replace(dense, activation="clamped_swiglu")) for rows in counts]
     identity = _group(ops, lambda: ops.pack(torch.eye(_INNER, dtype=given.activation_dtype)))
     for coding in given.probe.codings:
         first, second = ([given.codes(coding, 2 * _INNER, each) for _ in range(_HELD)] for each in (200, _INNER))
@@ -334,6 +343,15 @@ def _mix_experts(ops: Ops, given: Inputs) -> list[Tensor]:
     return results
 
 
+def _for_each_head_shape(trial: Trial) -> Trial:
+    @wraps(trial)
+    def run(ops: Ops, given: Inputs) -> list[Tensor]:
+        return [result for probe in given.probe.by_head_shape() for result in trial(ops, replace(given, probe=probe))]
+
+    return run
+
+
+@_for_each_head_shape
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     # Its products with 16-bit values are exact, so that fusing them with the sum changes no key.
@@ -341,19 +359,23 @@ def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     qkv = given.rows(3, (probe.heads + 2 * probe.kv_heads) * probe.head_size)
     by_position = ops.rotary(qkv, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache)
     by_row = ops.rotary(qkv, None, given.indices(1, 2, 3), table if table is None else table[:3], cache)
+    alone = qkv[:, : probe.heads * probe.head_size].contiguous()
+    uncached = [ops.rotary(alone, given.indices(8, 0, 3), None, table, cache)] if probe.shared_kv else []
     written = [stored[0, :, :4] for stored in (cache.keys, cache.values)]  # apart, or the rest would outweigh them
-    return [by_position, by_row, *written, *cache.by_block]
+    return [by_position, by_row, *uncached, *written, *cache.by_block]
 
 
+@_for_each_head_shape
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     opened, causal = (
         given.sequences(ops, (1, 83), (41, LONGEST - 9), (1, LONGEST), bidirectional_count=count) for count in (340, 0)
     )
     queries, scale = given.rows(43, probe.heads * probe.head_size) * 2, probe.head_size**-0.5
+    sinks = given.floats(probe.heads) * 2 + 5 if probe.sinks else None  # about as heavy as all the keys
     cases = (
-        (opened, AttentionRule(scale)),
-        (causal, AttentionRule(scale, 50, given.floats(probe.heads).abs() / 16, 5.0)),
+        (opened, AttentionRule(scale, sinks=sinks)),
+        (causal, AttentionRule(scale, 50, given.floats(probe.heads).abs() / 16, 5.0, sinks)),
     )
     return [part for case in cases for part in ops.attention(queries, cache, *case).split([1, 41, 1])]
 
@@ -379,7 +401,7 @@ def _score(ops: Ops, given: Inputs) -> list[Tensor]:
     return list(ops.score(given.as_logits(logits), given.indices(0, last, last // 3), 5))
 
 
-TRIALS: dict[str, Callable[[Ops, Inputs], list[Tensor]]] = {
+TRIALS: dict[str, Trial] = {
     trial.__name__.lstrip("_"): trial
     for trial in (
         *(_embed, _add, _scale, _norm, _linear, _coded_embed, _coded_linear, _remap, _adapt, _activate),

@@ -11,6 +11,7 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     relu = 4
+    clamped_swiglu = 5
 
 class Levels(enum.Enum):
     integer = 0

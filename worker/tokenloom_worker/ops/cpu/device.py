@@ -61,7 +61,8 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         from tokenloom_worker.ops.cpu.passes import unless_passed
 
         machine = _native.Machine(kernels, threads)
-        rounds = probe.dtype == torch.bfloat16 and not claim.floats and probe.heads * probe.head_size % SPAN == 0
+        whole_spans = all(each.heads * each.head_size % SPAN == 0 for each in probe.by_head_shape())
+        rounds = probe.dtype == torch.bfloat16 and not claim.floats and whole_spans
         rounds = rounds and torch.int16 in cpu_traits(kernels).fast_roundings
         sizes = Sizes(depth=round_up(Sizes.depth, SPAN)) if rounds else Sizes()
         coarse = (rounds and machine.has_unit) or any(coding.rounding == BFLOAT16 for coding in probe.codings)

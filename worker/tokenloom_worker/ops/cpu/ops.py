@@ -157,6 +157,14 @@ class CpuOps:
             self._tape.add_native("route", logits, (logits, rule.renormalize, float(rule.scale), *routes))
         return routes
 
+    def scale_routes(self, routes: Routes, scales: Tensor) -> Routes:
+        out = self._tape.output(routes.weights, routes.weights.shape[1])
+        if "route" in self._fallbacks:
+            self._tape.add_torch(lambda given: self._reference.scale_routes(given, scales).weights, (routes,), out)
+        else:
+            self._tape.add_native("scale_routes", out, (*routes, scales, out))
+        return Routes(routes.experts, out)
+
     def mix_experts(
         self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
     ) -> Tensor:
@@ -171,11 +179,11 @@ class CpuOps:
         return out
 
     def rotary(
-        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         _, kv_heads, _, head_size = cache.keys.shape
         native = (qkv, positions, slots, table, _arrays(cache))
-        width = qkv.shape[1] - 2 * kv_heads * head_size
+        width = qkv.shape[1] - (0 if slots is None else 2 * kv_heads * head_size)
         return self._call("rotary", qkv, width, native, (qkv, positions, slots, table, cache))
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
@@ -183,6 +191,7 @@ class CpuOps:
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         native = (
+            *([] if rule.sinks is None else [rule.sinks]),
             queries,
             _arrays(cache),
             *sequences[:5],

@@ -126,7 +126,7 @@ class CudaOps(ReferenceOps):
         return y if y.shape[1] == matrix.width else y[:, : matrix.width]
 
     def rotary(
-        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         return rotary.rotary(qkv, positions, slots, table, cache)
 

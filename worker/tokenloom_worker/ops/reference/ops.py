@@ -13,6 +13,8 @@ from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
+    SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
     Activation,
     AttentionRule,
     ExpertAdapters,
@@ -37,6 +39,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "clamped_swiglu": lambda x: functional.silu(x.clamp(max=SWIGLU_LIMIT) * SWIGLU_SLOPE) / SWIGLU_SLOPE,
 }
 _WIDENED_AT_ONCE = 1 << 20  # weights
 
@@ -141,10 +144,13 @@ class ReferenceOps:
     def activate(self, y: Tensor, activation: Activation, gated: bool) -> Tensor:
         width = y.shape[1] // (2 if gated else 1)
         out = _ACTIVATIONS[activation](y[:, :width])
-        return out * y[:, width:] if gated else out
+        return out * _gated_operand(y[:, width:], activation) if gated else out
 
     def route(self, logits: Tensor, rule: RoutingRule) -> Routes:
         return route(logits, rule)
+
+    def scale_routes(self, routes: Routes, scales: Tensor) -> Routes:
+        return Routes(routes.experts, routes.weights * scales[routes.experts])
 
     def mix_experts(
         self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
@@ -152,16 +158,18 @@ class ReferenceOps:
         return mix_experts(self, x, routes, experts, adapters)
 
     def rotary(
-        self, qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache
+        self, qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         _, kv_heads, block_size, head_size = cache.keys.shape
         heads = torch.unflatten(qkv, 1, (-1, head_size))
-        rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
+        rotated, values = heads if slots is None else heads[:, :-kv_heads], heads[:, -kv_heads:]
         if table is not None:
             cos, sin = (table if positions is None else table[positions])[:, None].chunk(2, dim=2)
             first, second = rotated[..., : table.shape[1]].float().chunk(2, dim=2)
             pairs = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
             rotated = torch.cat([pairs.to(qkv.dtype), rotated[..., table.shape[1] :]], dim=2)
+        if slots is None:
+            return rotated.flatten(1)
         blocks, offsets = slots // block_size, slots % block_size
         for part, (stored, new) in enumerate([(cache.keys, rotated[:, -kv_heads:]), (cache.values, values)]):
             if stored.itemsize > 1:
@@ -225,8 +233,13 @@ class ReferenceOps:
 
 def _finish(y: Tensor, matrix: Matrix | CodedMatrix, activation: Activation, residual: Tensor | None) -> Tensor:
     out = _ACTIVATIONS[activation](y[:, : matrix.width])
-    out = out * y[:, y.shape[1] // 2 :][:, : matrix.width] if matrix.gated else out  # a GPU pads each half
+    if matrix.gated:  # a GPU pads each half
+        out = out * _gated_operand(y[:, y.shape[1] // 2 :][:, : matrix.width], activation)
     return out if residual is None else out + residual
+
+
+def _gated_operand(up: Tensor, activation: Activation) -> Tensor:
+    return up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1 if activation == "clamped_swiglu" else up
 
 
 def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
@@ -243,9 +256,12 @@ def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
 
 def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
     """[1, heads, tokens, head size] each. The mask says what is visible, or is added to the scores."""
-    if not rule.cap:
+    if not rule.cap and rule.sinks is None:
         return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=rule.scale, enable_gqa=True)
     keys, values = (each.repeat_interleave(queries.shape[1] // keys.shape[1], 1).float() for each in (keys, values))
-    scores = (queries.float() @ keys.mT * (rule.scale / rule.cap)).tanh() * rule.cap
+    scores = queries.float() @ keys.mT
+    scores = (scores * (rule.scale / rule.cap)).tanh() * rule.cap if rule.cap else scores * rule.scale
     scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
-    return (scores.softmax(-1) @ values).to(queries.dtype)
+    if rule.sinks is not None:
+        scores = torch.cat([scores, rule.sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return (scores.softmax(-1)[..., : keys.shape[2]] @ values).to(queries.dtype)

@@ -12,13 +12,13 @@ enum class DType { f32, f16, bf16, i8, f8 };
 enum class Levels { integer, codebook, e4m3 };
 // Fine is by span, to 14 bits, and run is to 16. A matrix unit takes the last two: split is by row, to 16 bits.
 enum class Steps { none, span, row, fixed, fine, run, split, bf16 };
-enum class Activation { none, silu, gelu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
 constexpr long kKeySpan = 64, kKeySegment = 256;  // see attention.h
 constexpr long kInputSpan = 32, kInputRun = 256;  // activations that are rounded together
 constexpr long kMaxTileRows = 12;       // in a register tile
-constexpr long kMaxHeadSize = 512;
+constexpr long kMaxHeadSize = 576;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
 constexpr long kScratchFloats = 1 << 19;
 constexpr long kAdapterLine = 16, kAdapterPanel = 16, kAdapterParts = 3;  // as in ops/adapters.py
@@ -115,7 +115,7 @@ struct Cache {
 struct RotaryArgs {
   Rows qkv, queries;
   Cache cache;
-  const int32_t *positions, *slots;  // without positions, the table has a row for each token
+  const int32_t *positions, *slots;  // without positions, the table has a row for each token; without slots, qkv has only queries
   Rows table;  // [positions, rotary_size]: cosines, then sines
   long rotary_size, query_heads;
 };
@@ -128,6 +128,7 @@ struct AttentionArgs {
   long window;  // how many keys a token sees, its own among them
   const float* slopes;  // ALiBi, by query head; may be null
   char* const* workspace;  // for the parts; it may move until the run starts
+  const float* sinks = nullptr;  // by query head
 };
 
 // A part is what one row has summed over some keys: the values, padded, and then its peak and total in a last line.

@@ -18,6 +18,13 @@ void define_op(nb::class_<Program>& program, const char* name, void (Program::*o
   program.def(name, op, ((void)sizeof(Arguments), nb::arg().noconvert())...);
 }
 
+// The op once more, for callers that leave out its second argument.
+template <class Optional, class... Rest>
+void define_shorter_op(nb::class_<Program>& program, const char* name, void (Program::*op)(Count, Optional, Rest...)) {
+  auto shorter = [op](Program& self, Count rows, Rest... rest) { (self.*op)(rows, {}, rest...); };
+  program.def(name, shorter, nb::arg(), ((void)sizeof(Rest), nb::arg().noconvert())...);
+}
+
 template <class Record, class... Fields>
 void define_record(nb::module_& module, const char* name) {
   nb::class_<Record>(module, name).def(nb::init<Fields...>(), ((void)sizeof(Fields), nb::arg().noconvert())...);
@@ -39,6 +46,7 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("relu", Activation::relu);
 
   nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
@@ -84,11 +92,13 @@ NB_MODULE(_native, module) {
   define_op(program, "remap", &Program::remap);
   define_op(program, "rotary", &Program::rotary);
   define_op(program, "attention", &Program::attention);
+  define_shorter_op(program, "attention", &Program::attention);
   define_op(program, "gather", &Program::gather);
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);
   define_op(program, "route", &Program::route);
   define_op(program, "mix_experts", &Program::mix_experts);
+  define_op(program, "scale_routes", &Program::scale_routes);
   define_op(program, "sample", &Program::sample);
   define_op(program, "score", &Program::score);
 }

@@ -273,25 +273,25 @@ void Program::remap(Count rows, Matrix x, Indices order, Dense<float> shift, Den
              [=](long row) { remap_row(a, row_of(from, row), row_of(to, row)); });
 }
 
-void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
+void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, std::optional<Indices> slots, std::optional<Matrix> table,
                      CacheArrays arrays, Matrix queries) {
   const Cache cache = cache_of(arrays);
   const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = arrays.keys.shape(0) * cache.block_size;
   const long rotary_size = table ? table->shape(1) : 0, position_count = table ? table->shape(0) : 0;
   require(width % cache.head_size == 0 && rotary_size % 2 == 0 && rotary_size <= cache.head_size,
           "queries, rotary table and cache disagree on the head size");
-  require((!positions || (long)positions->size() >= capacity) && (long)slots.size() >= capacity, "each row needs a position and a slot");
-  const RotaryArgs a = {rows_of(qkv, width + 2 * cache.heads * cache.head_size, capacity, "qkv"),
-                        rows_of(queries, width, capacity, "queries"), cache, positions ? hold(*positions) : nullptr, hold(slots),
+  require((!positions || (long)positions->size() >= capacity) && (!slots || (long)slots->size() >= capacity), "each row needs a position and a slot");
+  const RotaryArgs a = {rows_of(qkv, width + (slots ? 2 * cache.heads * cache.head_size : 0), capacity, "qkv"),
+                        rows_of(queries, width, capacity, "queries"), cache, positions ? hold(*positions) : nullptr, slots ? hold(*slots) : nullptr,
                         table ? rows_of(*table, rotary_size, positions ? 0 : capacity, "table") : Rows{}, rotary_size, width / cache.head_size};
   auto check = [=](long count) {
-    all_below(a.slots, count, slot_count, "a cache slot");
+    if (a.slots) all_below(a.slots, count, slot_count, "a cache slot");
     if (rotary_size && a.positions) all_below(a.positions, count, position_count, "a position");
   };
   add_by_row("rotary", rows, capacity, check, [a, kernel = kernels_->rotary](long row) { kernel(a, row); });
 }
 
-void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Indices query_counts,
+void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matrix queries, CacheArrays arrays, Indices query_counts,
                         Indices key_counts, Indices block_starts, Indices block_ids, std::optional<Indices> open_counts,
                         double scale, std::optional<long> window, std::optional<Dense<float>> slopes, double cap, bool on_unit, Matrix out) {
   const Cache cache = cache_of(arrays);
@@ -301,9 +301,10 @@ void Program::attention(Count sequences, Matrix queries, CacheArrays arrays, Ind
           "each sequence needs a query count, a key count and a block start");
   require(!open_counts || open_counts->size() == query_counts.size(), "each sequence needs an open count");
   require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
+  require(!sinks || (long)sinks->size() == group * cache.heads, "each query head needs a sink");
   const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
                            (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
-                           slopes ? hold(*slopes) : nullptr, &machine_->workspace.start};
+                           slopes ? hold(*slopes) : nullptr, &machine_->workspace.start, sinks ? hold(*sinks) : nullptr};
   auto cut = std::make_shared<AttentionPlan>();
   on_unit = on_unit && machine_->unit && cache.dtype == DType::bf16 && cache.head_size % UnitKernels::kStepInputs == 0;
   const long tile_rows = on_unit ? UnitKernels::kAttentionRows : kMaxAttentionRows;
@@ -395,6 +396,18 @@ void Program::activate(Count rows, Matrix y, Activation activation, bool gated, 
   const long capacity = y.shape(0), width = out.shape(1);
   const ActivateArgs a = {rows_of(y, width * (gated ? 2 : 1), capacity, "y"), rows_of(out, width, capacity, "out"), width, activation, gated};
   add_by_row("activate", rows, capacity, [](long) {}, [a, kernel = kernels_->activate](long row) { kernel(a, row); });
+}
+
+void Program::scale_routes(Count rows, IndexRows experts, Matrix weights, Dense<float> scales, Matrix out) {
+  const long capacity = out.shape(0), count = scales.size();
+  const RouteRows routes = route_rows(experts, weights, capacity);
+  const Rows scaled = rows_of(out, routes.top_k, capacity, "out");
+  add_by_row("scale routes", rows, capacity, [](long) {}, [=, scales = hold(scales)](long row) {
+    for (long k = 0; k < routes.top_k; k++) {
+      const long expert = routes.experts[row * routes.experts_stride + k];  // known only now, so it cannot be checked before the run
+      row_of(scaled, row)[k] = expert >= 0 && expert < count ? row_of(routes.weights, row)[k] * scales[expert] : 0.f;
+    }
+  });
 }
 
 void Program::sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids,

@@ -109,9 +109,9 @@ class Program {
   void coded_linear(Count rows, Matrix x, CodedWeight weight, std::optional<Dense<float>> bias, Activation activation,
                     bool gated, std::optional<Matrix> residual, Matrix out);
   void remap(Count rows, Matrix x, Indices order, Dense<float> shift, Dense<float> factor, Matrix out);
-  void rotary(Count rows, Matrix qkv, std::optional<Indices> positions, Indices slots, std::optional<Matrix> table,
+  void rotary(Count rows, Matrix qkv, std::optional<Indices> positions, std::optional<Indices> slots, std::optional<Matrix> table,
               CacheArrays arrays, Matrix queries);
-  void attention(Count sequences, Matrix queries, CacheArrays arrays, Indices query_counts, Indices key_counts,
+  void attention(Count sequences, std::optional<Dense<float>> sinks, Matrix queries, CacheArrays arrays, Indices query_counts, Indices key_counts,
                  Indices block_starts, Indices block_ids, std::optional<Indices> open_counts, double scale,
                  std::optional<long> window, std::optional<Dense<float>> slopes, double cap, bool on_unit, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
@@ -121,6 +121,7 @@ class Program {
   void mix_experts(Count rows, Matrix x, IndexRows experts, Matrix weights, long first, ExpertGroup mlp_in, ExpertGroup mlp_out,
                    Activation activation, bool gated, std::optional<Indices> slots, std::optional<AdapterSite> in_site,
                    std::optional<AdapterSite> out_site, Matrix out);
+  void scale_routes(Count rows, IndexRows experts, Matrix weights, Dense<float> scales, Matrix out);
   void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
               Dense<bool> edit_repeated, Indices out);
   void score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids, Dense<float, 2> top_logprobs);

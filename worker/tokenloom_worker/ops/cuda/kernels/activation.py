@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_worker.ops.codes import ALIGNED, round_up
-from tokenloom_worker.ops.interface import Activation
+from tokenloom_worker.ops.interface import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 
 ACTIVATIONS = get_args(Activation)
-_SILU, _GELU, _GELU_TANH, _RELU = (
-    tl.constexpr(ACTIVATIONS.index(name)) for name in ("silu", "gelu", "gelu_tanh", "relu")
+_SILU, _GELU, _GELU_TANH, _RELU, _CLAMPED_SWIGLU = (
+    tl.constexpr(ACTIVATIONS.index(name)) for name in ("silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu")
 )
+_LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 _COLUMNS = 1024
 
 
@@ -28,7 +29,18 @@ def activated(x: tl.tensor, activation: tl.tensor) -> tl.tensor:
         x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
     elif activation == _RELU:
         x = tl.where(x < 0, 0.0, x)
+    elif activation == _CLAMPED_SWIGLU:
+        x = tl.where(x > _LIMIT, _LIMIT, x)
+        x = x / (1 + tl.exp(-_SLOPE * x))
     return x
+
+
+@triton.jit
+def gated_operand(up: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    """What an activated gate multiplies."""
+    if activation == _CLAMPED_SWIGLU:
+        up = 1 + tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
+    return up
 
 
 @triton.jit
@@ -49,7 +61,7 @@ def _activate(
     inside = columns < WIDTH
     x = activated(tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32), ACTIVATION)
     if UP is not None:
-        x *= tl.load(y + row * y_stride + UP + columns, inside, 0.0).to(tl.float32)
+        x *= gated_operand(tl.load(y + row * y_stride + UP + columns, inside, 0.0).to(tl.float32), ACTIVATION)
     if residual is not None:
         x += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, x, inside)

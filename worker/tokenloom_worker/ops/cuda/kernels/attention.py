@@ -6,7 +6,7 @@ share each load of keys and values. Head sizes are padded to a power of two in r
 
 Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
 cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
-of one row are merged in the order of their items.
+of one row are merged in the order of their items. A head's sink starts the softmax of the item that has a row's key 0.
 
 8-bit keys and values become the queries' type in registers, exactly, with the even channels before the odd ones. A
 token's steps multiply its score and its weight; static steps multiply the query and the result. What goes into a 16-bit
@@ -50,6 +50,7 @@ def _attend(
     static_scales: tl.tensor,  # or None
     block_ids: tl.tensor,
     slopes: tl.tensor,  # or None
+    sinks: tl.tensor,  # or None
     out: tl.tensor,
     parts: tl.tensor,  # [items, heads, head size] float32 results of splits; None if every item is whole
     masses: tl.tensor,  # [items, heads] the logarithm of each part's weight
@@ -96,6 +97,9 @@ def _attend(
             slope = tl.load(slopes + head, used, 0.0)[:, None] * _LOG2_E
 
         peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+        if sinks is not None:
+            first = used & (tl.load(item + 4) == 0)
+            peak, total = tl.load(sinks + head, first, -float("inf")) * _LOG2_E, first.to(tl.float32)
         mixed = tl.zeros((ROWS, PADDED), tl.float32)
         for span in range(begin // SPAN, (end + SPAN - 1) // SPAN):
             key = span * SPAN + tl.arange(0, SPAN)
@@ -179,6 +183,9 @@ class _Tile:
 
 def _choose_tiles(probe: Probe, padded: int, group: int, chip: Chip, invariant: bool) -> tuple[_Tile, _Tile]:
     """For prefill and for decode. They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
+    if padded > 256:  # few rows, since their sums must stay in registers
+        narrow = _Tile(16, 16, 4, 1 if probe.dtype == torch.float32 else 3)
+        return _Tile(32, 16, 8, 3) if probe.dtype != torch.float32 else narrow, narrow
     span = 32 if padded > 128 else 64
     if probe.dtype == torch.float32:
         return _Tile(16, span // 2, 4, 2), _Tile(16, span // 2, 4, 2)
@@ -191,7 +198,7 @@ def _choose_tiles(probe: Probe, padded: int, group: int, chip: Chip, invariant: 
     return _Tile(rows, span if rows == 128 and not probe.narrow_cache else span // 2, rows // 16, 5), decode
 
 
-class Attention:
+class _ShapedAttention:
     """For one head shape. If `invariant`, all rows run through one compiled kernel, and no keys are split."""
 
     def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
@@ -200,15 +207,12 @@ class Attention:
         self._padded = padded = max(triton.next_power_of_2(probe.head_size), 16)
         self._prefill, self._decode = _choose_tiles(probe, padded, self._group, chip, invariant)
 
-    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+    def schedule(self, sequences: Sequences, tokens: int) -> Work:
         tile_tokens = max(self._prefill.rows // self._group, 1)
-        work = list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, self._probe.block_size)
-        return sequences._replace(work=work)
+        return list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, self._probe.block_size)
 
     def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         probe, work, count = self._probe, Work(*sequences.work), len(sequences.query_counts)
-        if cache.keys.shape[1:] != (probe.kv_heads, probe.block_size, probe.head_size):
-            raise ValueError(f"a cache of {list(cache.keys.shape)} is not what these kernels were set up for")
         out = torch.empty((len(queries), probe.heads * probe.head_size), dtype=queries.dtype, device=queries.device)
         narrow, e4m3 = cache.keys.itemsize == 1, cache.keys.dtype == torch.float8_e4m3fn
         keys, values = (each.view(torch.int16) if narrow else each for each in (cache.keys, cache.values))
@@ -217,7 +221,7 @@ class Attention:
             tile_heads = min(self._group, tile.rows)
             _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
                 *(items, queries, keys, values, cache.token_scales, cache.static_scales),
-                *(sequences.block_ids, rule.slopes, out, parts, masses),
+                *(sequences.block_ids, rule.slopes, rule.sinks, out, parts, masses),
                 *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
                 *(queries.stride(0), probe.kv_heads, self._group),
                 *(probe.head_size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
@@ -240,3 +244,25 @@ class Attention:
                     work.merges, parts, masses, out, probe.heads, probe.head_size, self._padded
                 )
         return out
+
+
+class Attention:
+    """For every head shape of a model. A step lists its work for each of them."""
+
+    def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
+        probes = probe.by_head_shape()
+        self._shapes = [
+            (each.heads * each.head_size, each.kv_heads, each.block_size, each.head_size) for each in probes
+        ]
+        self._kernels = [_ShapedAttention(each, chip, invariant) for each in probes]
+
+    def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
+        work = tuple(items for kernel in self._kernels for items in kernel.schedule(sequences, tokens))
+        return sequences._replace(work=work)
+
+    def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
+        if (shape := (queries.shape[1], *cache.keys.shape[1:])) not in self._shapes:
+            raise ValueError(f"a cache of {list(cache.keys.shape)} is not what these kernels were set up for")
+        index, lists = self._shapes.index(shape), len(Work._fields)
+        own = sequences._replace(work=sequences.work[index * lists : (index + 1) * lists])
+        return self._kernels[index](queries, cache, own, rule)

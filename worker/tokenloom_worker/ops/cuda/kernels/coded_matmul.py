@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.codes import ALIGNED, SPAN, CodedMatrix, Coding, Rounding, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
-from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated
+from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated, gated_operand
 from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
 from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, code_at
 from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, nibble_levels, nibble_offset, reader
@@ -82,7 +82,8 @@ def finish(
         y += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)
     if gated:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        _store(activated(gate, activation) * up, row, tile * gate.shape[1], rows, outputs // 32 * 16, ending)
+        product = activated(gate, activation) * gated_operand(up, activation)
+        _store(product, row, tile * gate.shape[1], rows, outputs // 32 * 16, ending)
     else:
         _store(activated(y, activation), row, tile * y.shape[1], rows, outputs, ending)
 

@@ -19,7 +19,7 @@ _ELEMENTS = 1024  # for each program
 def _rotary(
     qkv: tl.tensor,
     positions: tl.tensor,  # or None
-    slots: tl.tensor,
+    slots: tl.tensor,  # or None, and then KV_HEADS is 0
     table: tl.tensor,  # or None
     queries: tl.tensor,
     keys: tl.tensor,
@@ -40,7 +40,6 @@ def _rotary(
     heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     columns = tl.arange(0, PADDED)[None, :]
     inside = (heads < HEADS + 2 * KV_HEADS) & (columns < SIZE)
-    slot = tl.load(slots + row).to(tl.int64)
     source = qkv + row * stride + heads * SIZE
     x = tl.load(source + columns, inside, 0.0)
     if table is not None:
@@ -53,23 +52,28 @@ def _rotary(
         x = tl.where(turning & (heads < HEADS + KV_HEADS), turned.to(x.dtype), x)
 
     tl.store(queries + (row * HEADS + heads) * SIZE + columns, x, inside & (heads < HEADS))
-    page = slot // BLOCK_SIZE * KV_HEADS + heads % KV_HEADS  # KV_HEADS divides HEADS
-    cached = (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + columns
-    kept, part = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS), (heads - HEADS) // KV_HEADS
-    if static_scales is not None:
-        x = narrow(
-            x.to(tl.float32), tl.load(static_scales + (heads - HEADS) * SIZE + columns, inside & kept, 1.0), E4M3
-        )
-    if token_scales is not None:
-        step = step_for(tl.max(magnitude(x.to(tl.float32)), 1, keep_dims=True), E4M3)
-        tl.store(token_scales + (page * 2 + part) * BLOCK_SIZE + slot % BLOCK_SIZE, step, kept)
-        x = narrow(x.to(tl.float32), step, E4M3)
-    tl.store(keys + cached, x, inside & kept & (part == 0))
-    tl.store(values + cached, x, inside & (part == 1))
+    if slots is not None:
+        slot = tl.load(slots + row).to(tl.int64)
+        page = slot // BLOCK_SIZE * KV_HEADS + heads % KV_HEADS  # KV_HEADS divides HEADS
+        cached = (page * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + columns
+        kept, part = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS), (heads - HEADS) // KV_HEADS
+        if static_scales is not None:
+            x = narrow(
+                x.to(tl.float32), tl.load(static_scales + (heads - HEADS) * SIZE + columns, inside & kept, 1.0), E4M3
+            )
+        if token_scales is not None:
+            step = step_for(tl.max(magnitude(x.to(tl.float32)), 1, keep_dims=True), E4M3)
+            tl.store(token_scales + (page * 2 + part) * BLOCK_SIZE + slot % BLOCK_SIZE, step, kept)
+            x = narrow(x.to(tl.float32), step, E4M3)
+        tl.store(keys + cached, x, inside & kept & (part == 0))
+        tl.store(values + cached, x, inside & (part == 1))
 
 
-def rotary(qkv: Tensor, positions: Tensor | None, slots: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+def rotary(
+    qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
+) -> Tensor:
     _, kv_heads, block_size, size = cache.keys.shape
+    kv_heads = 0 if slots is None else kv_heads
     all_heads, padded = qkv.shape[1] // size, triton.next_power_of_2(size)
     heads, tile_heads = all_heads - 2 * kv_heads, max(_ELEMENTS // padded, 1)
     queries = torch.empty((len(qkv), heads * size), dtype=qkv.dtype, device=qkv.device)

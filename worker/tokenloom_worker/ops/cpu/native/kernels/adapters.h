@@ -134,7 +134,7 @@ void activate_row(const ActivateArgs& a, long row) {
   const float* y = a.y.data + row * a.y.stride;
   for (long i = 0; i < a.width; i += kLanes) {
     const Vec value = activate(a.activation, load_up_to(y + i, a.width - i));
-    store_up_to(a.out.data + row * a.out.stride + i, a.gated ? value * load_up_to(y + a.width + i, a.width - i) : value, a.width - i);
+    store_up_to(a.out.data + row * a.out.stride + i, a.gated ? value * gated_operand(a.activation, load_up_to(y + a.width + i, a.width - i)) : value, a.width - i);
   }
 }
 

@@ -13,6 +13,7 @@
 // row's keys. Their parts are merged first to last, whoever made them. Later tokens in the tile, and slots past its last
 // token, may hold anything, NaN too: a row's scores for them are replaced, and it never takes their
 // values, not even with weight 0. Keys before a row's window get weight 0, which leaves its sums as they are.
+// A head's sink joins the total last, after all parts are merged.
 #pragma once
 
 #include "dots.h"
@@ -290,13 +291,21 @@ void merge_parts(float* merged, const float* parts, long rows, long stride) {
   }
 }
 
+// What a row's sums are multiplied by, if the softmax has one more score.
+float normalizer_with_sink(float peak, float total, float sink) {
+  const float top = sink > peak ? sink : peak, kept = exp2_negative(splat(peak - top))[0];
+  return kept / (total * kept + exp2_negative(splat(sink - top))[0]);
+}
+
 void write_results(const AttentionArgs& a, const AttentionTile& tile, float* merged) {
   const long size = a.cache.head_size, stride = part_floats(size);
   const float* steps = a.cache.static_steps ? a.cache.static_steps + (a.cache.heads + tile.kv_head) * size : nullptr;
+  const float* sinks = a.sinks ? a.sinks + tile.kv_head * a.group + tile.first_head : nullptr;
   for (long token = 0; token < tile.tokens; token++) {
     float* out = a.out.data + (tile.first_row + token) * a.out.stride + (tile.kv_head * a.group + tile.first_head) * size;
     for (long head = 0; head < tile.heads; head++, merged += stride, out += size) {
-      const float inverse = 1.f / merged[stride + kTotalAt];
+      const float total = merged[stride + kTotalAt];
+      const float inverse = sinks ? normalizer_with_sink(merged[stride + kPeakAt], total, sinks[head] * kLog2e) : 1.f / total;
       for (long i = 0; steps && i < size; i++) merged[i] *= steps[i];
       for (long i = 0; i < size; i += kLanes) store_up_to(out + i, load(merged + i) * inverse, size - i);
     }

@@ -52,14 +52,24 @@ TL_INLINE Vec normal_cdf(Vec x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
+constexpr float kSwigluLimit = 7.f, kSwigluSlope = 1.702f;  // as in ops/interface.py
+
+TL_INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
+
 TL_INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
     case Activation::silu: return x * sigmoid(x);
     case Activation::gelu: return x * normal_cdf(x);
     case Activation::gelu_tanh: return x * sigmoid(madd(x * x, splat(0.044715f), splat(1.f)) * x * 1.59576912f);
     case Activation::relu: return x < 0.f ? Vec{} : x;
+    case Activation::clamped_swiglu: return at_most(x, kSwigluLimit) * sigmoid(at_most(x, kSwigluLimit) * kSwigluSlope);
     default: return x;
   }
+}
+
+// What an activated gate multiplies.
+TL_INLINE Vec gated_operand(Activation activation, Vec up) {
+  return activation == Activation::clamped_swiglu ? 1.f - at_most(-at_most(up, kSwigluLimit), kSwigluLimit) : up;
 }
 
 }  // namespace

@@ -109,7 +109,7 @@ void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, fl
     each(v, [bias = load(a.bias + panel * kPanel + v * kLanes)](Vec sum, float*) { return sum + bias; });
   for (long v = 0; a.activation != Activation::none && v < vectors; v++)
     each(v, [activation = a.activation](Vec sum, float*) { return activate(activation, sum); });
-  if (a.gated) each(0, [](Vec gate, float* at) { return gate * load(at + kLanes); });
+  if (a.gated) each(0, [activation = a.activation](Vec gate, float* at) { return gate * gated_operand(activation, load(at + kLanes)); });
 
   const long column = panel * vectors * kLanes, width = lesser(vectors * kLanes, a.width - column);
   const Rows residual = a.residual, out = a.out;

@@ -53,6 +53,7 @@ void rotary(const RotaryArgs& a, long row) {
   const float* angles = a.table.data + (a.positions ? a.positions[row] : row) * a.table.stride;
   for (long head = 0; head < a.query_heads; head++)
     rotate_head(queries + head * size, a.queries.data + row * a.queries.stride + head * size, angles, a.rotary_size, size);
+  if (!a.slots) return;
 
   const long block = a.slots[row] / block_size, offset = a.slots[row] % block_size;
   with_cache_type(cache.dtype, [&](auto type) {
