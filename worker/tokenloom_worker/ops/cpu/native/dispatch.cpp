@@ -55,10 +55,14 @@ std::vector<Path> runnable_paths() {
   paths.push_back({"amx_emulated", &avx512_vnni_emulated::kernels, &amx_emulated::kernels});
   paths.push_back({"neon_dot_emulated", &neon_dot_emulated::kernels});
 #endif
+#endif
+#ifdef TL_HAS_avx512
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return paths;
   prefer({"avx512", &avx512::kernels});
+#endif
+#ifdef TL_HAS_avx512_vnni
   if (!__builtin_cpu_supports("avx512vnni")) return paths;
   prefer({"avx512_vnni", &avx512_vnni::kernels});
 #ifdef TL_HAS_amx
