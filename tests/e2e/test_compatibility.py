@@ -67,8 +67,9 @@ def test_a_change_to_a_proto_is_noticed_unless_it_only_adds(change, lost):
         ([("tokens", list[int])], ["$.skip_special_tokens takes bool"]),
         ([("tokens", list[str]), ("skip_special_tokens", bool, False)], ["$.tokens[] takes int"]),
         ([("tokens", list[int]), ("skip_special_tokens", bool)], ["$ needs tokens"]),
+        ([("tokens", list[int], []), ("skip_special_tokens", bool, False)], []),
     ],
-    ids=["added", "removed", "retyped", "required"],
+    ids=["added", "removed", "retyped", "required", "optional"],
 )
 def test_a_change_to_an_http_body_is_noticed_unless_it_only_adds(fields, lost):
     changed = msgspec.defstruct("Changed", fields, bases=(bodies.Addressed,), kw_only=True)

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from tests.support.http import sdk
+from tests.support.http import call, sdk
 from tests.support.servers import Server, error_line, joined, run_command
 from tests.support.vision import IMAGE_ID, ask, picture
 from tokenloom.errors import InvalidArgumentError
@@ -69,6 +69,22 @@ def test_texts_and_images_keep_their_order_over_grpc_and_http(idefics, seeing):
         )
     scores = [each.logprob for each in answer.choices[0].logprobs.content]
     assert scores == [each.logprob for each in response.choices[0].logprobs]
+
+
+def test_responses_and_messages_take_images_in_their_order(seeing):
+    options = {"temperature": 1.0, "seed": 1, "logit_bias": {IMAGE_ID: -100}}
+    expected = seeing.client.generate(messages=ask(content=["Is", picture(), "it?"]), max_tokens=12, **options)
+    data = base64.b64encode(picture()).decode()
+
+    def turn(text, image):
+        return [{"role": "user", "content": [{"type": text, "text": "Is"}, image, {"type": text, "text": "it?"}]}]
+
+    items = turn("input_text", {"type": "input_image", "image_url": f"data:image/png;base64,{data}"})
+    response = call(seeing, "/v1/responses", {"input": items, "max_output_tokens": 12, **options}).json
+    turns = turn("text", {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}})
+    message = call(seeing, "/v1/messages", {"messages": turns, "max_tokens": 12, **options}).json
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == expected.choices[0].text
+    assert response["usage"]["input_tokens"] == expected.usage.prompt_tokens
 
 
 def test_a_message_that_spells_the_image_token_is_served_as_text(seeing):

@@ -22,7 +22,9 @@ from tokenloom import client, errors, tls
 from tokenloom.cli.main import commands
 from tokenloom.client import Client
 from tokenloom.config.flags import options_of
+from tokenloom_router.frontends.anthropic import bodies as anthropic
 from tokenloom_router.frontends.openai import bodies
+from tokenloom_router.frontends.responses import bodies as responses
 
 ROOT = Path(__file__).parents[2]
 BASELINE = ROOT / "tests/stored/interfaces.txt"
@@ -31,6 +33,8 @@ BODIES = {
     "/v1/chat/completions": bodies.Chat,
     "/tokenize": bodies.Tokenize,
     "/detokenize": bodies.Detokenize,
+    **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), responses.Create),
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), anthropic.Create),
 }
 
 
@@ -167,7 +171,12 @@ def all_facts(metrics, routes):
 
 def broken(facts, kinds=("",)):
     """The stored facts, of those that start with one of `kinds`, that no longer hold."""
-    return [fact for fact in BASELINE.read_text().splitlines() if fact.startswith(kinds) and fact not in facts]
+    return [fact for fact in BASELINE.read_text().splitlines() if fact.startswith(kinds) and not _holds(fact, facts)]
+
+
+def _holds(fact, facts):
+    """What now needs nothing still takes what it once needed."""
+    return fact in facts or re.sub(r" needs .*", " needs nothing", fact) in facts
 
 
 def main():

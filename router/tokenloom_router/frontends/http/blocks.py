@@ -46,7 +46,7 @@ class BlockReply(ABC):
         self.blocks: list[Block] = []
         self.last: ChoiceDelta | None = None  # with the finish reason
         self._stream = stream
-        self._begun = False
+        self._begun = self._ended = False
         self._writing = asyncio.Lock()
 
     @abstractmethod
@@ -145,6 +145,8 @@ class BlockReply(ABC):
     async def _write(self, events: Iterator[Json], last: bool = False) -> None:
         """The events are made under the lock, so they leave in the order of their numbers."""
         async with self._writing:
+            if self._ended and not last:  # a keep-alive that came too late
+                return
             made = [*(() if self._begun else self.on_start()), *events]
             self._begun = True
             if made:
@@ -161,4 +163,5 @@ class BlockReply(ABC):
         try:
             yield
         finally:
+            self._ended = True
             task.cancel()

@@ -35,7 +35,9 @@ class Toolbox:
 
     def _flatten(self, offer: bodies.Offer, field: str) -> Iterator[Tool]:
         if offer.type == "namespace":
-            for index, member in enumerate(offer.tools or ()):
+            if not (offer.name and offer.tools is not None):
+                raise InvalidArgumentError(f"{field} is a namespace, which needs a name and tools", param=field)
+            for index, member in enumerate(offer.tools):
                 tool = _tool(member, f"{field}.tools[{index}]")
                 name = flat_name(offer.name, tool.name)
                 self._names[name] = {"name": tool.name, "namespace": offer.name}
