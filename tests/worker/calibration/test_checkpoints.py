@@ -95,6 +95,8 @@ def test_transformers_reads_each_scheme_as_we_do(loud, tmp_path, scheme, kv_scal
         ("qwen3", GROUPED | {"head_dim": 24, "attention_bias": True, "tie_word_embeddings": True}, "int8"),
         ("opt", OPT | {"word_embed_proj_dim": 40, "do_layer_norm_before": False}, "int8"),
         ("gpt_neox", {}, None),
+        ("gemma2", GROUPED | {"head_dim": 24, "attn_logit_softcapping": None}, None),
+        ("qwen3_moe", GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, None),
         ("bloom", SIZES, None),
         ("falcon", FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}, None),
         ("gpt_bigcode", GPT, None),
@@ -179,7 +181,8 @@ def test_a_model_with_an_open_prompt_is_scored_only_where_it_cannot_see_ahead(tm
         (ARCHITECTURES["bloom"], {"kv_scales": "int8"}, "--kv-scales cannot be written for bloom"),
         (ARCHITECTURES["llama"], {"scheme": "w4a16"}, "96 and 136 inputs, which groups of 32 do not divide"),
         (ARCHITECTURES["llama"], {"group_size": 32}, "--group-size is for --scheme w4a16"),
-        (save_renamed, {}, r"has no layers\.0\.mlp\.down_proj\.weight"),
+        (save_renamed, {}, r"has no layers\.0\.self_attn\.q_proj\.weight"),
+        (ARCHITECTURES["granitemoe"], {}, "keeps all the experts of a layer in one tensor"),
         (lambda folder: shutil.copytree(STORED / "w4a16", folder), {}, "is quantized already"),
     ],
 )

@@ -62,6 +62,18 @@ def test_greedy_tokens_and_logprobs_in_float32_equal_those_of_transformers(model
     assert_matches_oracle(engine, load_oracle(model), prompts(model)[::-every], tokens, TOLERANCES[model])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_larger_model_in_float32_scores_a_prompt_as_transformers_does(model):
+    """One after the other, so that memory need not hold both."""
+    prompt = prompts(model)[-1]
+    expected = oracle_logprobs(load_oracle(model), prompt)[range(len(prompt) - 1), prompt[1:]]
+    engine = engine_for(model, dtype="float32", weight_cache=False, **MODEST)
+    [answer] = run(engine, request(prompt, 1, prompt_logprobs=0))
+    ours = torch.tensor([score.logprob for score in answer.prompt_logprobs[1:]]).double()
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
+
+
 @needs_kernels
 @pytest.mark.parametrize(
     ("model", "dtype", "every"),
