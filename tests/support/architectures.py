@@ -36,6 +36,11 @@ STEPPED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0
 QWEN_EXPERTS = GROUPED | {"head_dim": 24, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 GPT_OSS = GROUPED | {"head_dim": 24, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 3}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2}
+ROUTED = {"num_hidden_layers": 3, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+ROUTED |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "n_shared_experts": 2}
+LATENT = WIDE | ROUTED | {"num_attention_heads": 5, "num_key_value_heads": 5, "kv_lora_rank": 76, "q_lora_rank": 44}
+LATENT |= {"qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 28}
+DEEPSEEK_YARN = {"factor": 16.0, "original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 0.7}
 FALCON = SIZES | {"max_position_embeddings": 512}
 
 
@@ -254,6 +259,17 @@ FAMILIES = {
     "qwen3_moe": native("qwen3_moe", **QWEN_EXPERTS, norm_topk_prob=True),
     "qwen3_moe with a plain layer": native("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[0]),
     "gpt_oss": native("gpt_oss", **GPT_OSS),
+    "glm4_moe": native("glm4_moe", **GROUPED | ROUTED, head_dim=24, use_qk_norm=True, attention_bias=True),
+    "deepseek_v3": native("deepseek_v3", **LATENT, attention_bias=True, rope_interleave=False, rms_norm_eps=0.01),
+    "kimi_k2": native(
+        "deepseek_v3",
+        {"model_type": "kimi_k2", "rope_theta": 5e4, "rope_scaling": DEEPSEEK_YARN | {"type": "yarn"}}
+        | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        ["rope_parameters", "rope_interleave", "head_dim", "qk_head_dim"],
+        **LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+        rope_parameters=DEEPSEEK_YARN | {"rope_type": "yarn", "rope_theta": 5e4},
+    ),
+    "glm4_moe_lite": native("glm4_moe_lite", **LATENT, mlp_layer_types=["sparse", "dense", "sparse"]),
     "granitemoe": native("granitemoe", **GROUPED, **MULTIPLIERS, num_local_experts=5, tie_word_embeddings=True),
 }
 MODULES = {

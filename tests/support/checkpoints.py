@@ -31,6 +31,9 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", auto=transformers.AutoMo
         # Large enough that attention is peaked, and that a norm's weight or a bias in the wrong place shows.
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.2 + is_gain
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.data = torch.randn(buffer.shape, generator=generator) * 0.2
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_level().save(str(folder / "tokenizer.json"))
     chat = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}

@@ -2,7 +2,8 @@
 
 Triton's own launch path picks each specialization, from the arguments that the ops really pass, on meta tensors.
 It prints a line of JSON for each kernel that it compiles. Triton must not be in interpreter mode.
-PART is plain, quantized, adapters, experts, or adapted, which only lists what engines with adapters would compile.
+PART is plain, quantized, adapters, experts, latent, or adapted, which only lists what engines with adapters
+would compile.
 """
 
 import json
@@ -24,12 +25,12 @@ from tests.support.simulated_gpu import simulate_gpu
 from tokenloom.config.engine import EngineOptions
 from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_worker.ops.checks.lone_site import Effect
-from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.trials import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
-from tokenloom_worker.ops.interface import CacheKind, Experts, ExpertWeight, RoutingRule
+from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Experts, ExpertWeight, RoutingRule
 from tokenloom_worker.startup.engine import start_engine
 
 META = torch.device("meta")
@@ -120,7 +121,7 @@ def main():
     patch.setattr(CudaQueue, "download", lambda _, tensor: lambda: np.zeros(len(tensor), np.int32))
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
     parts = {"plain": compile_plain, "quantized": compile_quantized, "adapters": compile_adapters}
-    parts |= {"adapted": list_adapted, "experts": compile_experts}
+    parts |= {"adapted": list_adapted, "experts": compile_experts, "latent": compile_latent}
     parts[sys.argv[2] if sys.argv[2:] else "plain"](compiler, chip)
 
 
@@ -157,6 +158,20 @@ def compile_experts(compiler, chip):
             ops.mix_experts(given.rows(rows, 2048), routes, Experts(*groups, "silu", True))
 
 
+def compile_latent(compiler, chip, narrow=True):
+    """In the shape of a rank of DeepSeek V3."""
+    compiler.phase = "latent"
+    shape = {"latent": LatentSizes(512, 128, 128, 64), "experts": 256, "top_k": 8, "expert_groups": (8, 4)}
+    for kind in [None, CacheKind(E4M3)] if narrow else [None]:
+        probe = Probe(torch.bfloat16, 16, 1, 576, 64, 4096, narrow_cache=kind, **shape)
+        ops, given = CudaOps(META, CudaQueue(META), probe, chip), Inputs(probe, META, probe.dtype)
+        for name in ("route", "latent_rotary"):
+            TRIALS[name](ops, given)
+        ops.attention(
+            given.rows(9, 16 * 576), given.cache(ops), given.sequences(ops, (8, 8), (1, 300)), AttentionRule(0.1)
+        )
+
+
 def compile_quantized(compiler, chip):
     """It takes minutes: a quantized engine, every coding in every type, and the other kinds of cache."""
     serve(compiler, "llama", quantize="int4", kv_cache_dtype="int8")
@@ -189,6 +204,7 @@ def compile_plain(compiler, chip):
     group = ops.group_experts([ExpertWeight(ops.pack(given.weight(16, 16)), given.remap(16))])
     routes = ops.route(given.rows(1, 16), RoutingRule(2, True))
     ops.mix_experts(given.rows(1, 16), routes, Experts(group, group, "relu", False))
+    compile_latent(compiler, chip, narrow=False)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         compiler.phase = str(dtype)
         # The two 16-bit types have the same tiles, and float32 has few.

@@ -116,7 +116,7 @@ def test_a_modules_missing_and_misshapen_tensors_are_named_at_once(tmp_path):
     [
         ({"model_type": "mamba"}, {}, "MambaForCausalLM has no standard attention|layers of type"),
         ({"model_type": "qwen3_next"}, {}, "it has layers of type linear_attention"),
-        ({"model_type": "deepseek_v3"}, {}, "it has latent attention"),
+        ({"model_type": "deepseek_v2"}, {}, "it has latent attention"),
         ({"model_type": "vit"}, {}, "it is not a causal language model"),
         ({"model_type": "bart"}, {}, "it is an encoder-decoder model"),
         ({"model_type": "gpt_oss", "num_local_experts": 4, **GROUPED}, {}, "its attention takes s_aux"),

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.effects import Effect
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.tuning import Tuning
@@ -59,6 +60,8 @@ class _Rank:
                 continue
             elif isinstance(place.source, NormSource):
                 entry = _norm(place, place.source, effects)
+            elif place.source.flipped:
+                entry = self._flipped(name, effects)
             elif place.first is None:
                 entry = self._matrix(name, place.source, effects)
             else:
@@ -87,6 +90,16 @@ class _Rank:
         # Ranks that divide the inputs sum their results, so only the first of them shifts.
         shift = _joined([(effect.shift, rows) for effect, rows in members], 0) if columns.start == 0 else None
         return parts, scale, shift
+
+    def _flipped(self, name: str, effects: Mapping[str, Effect]) -> _Entry:
+        """These make keys, to which a bias adds nothing that a softmax would notice."""
+        [(module, _)] = self.members[name]
+        if effects[module].scale is not None:
+            raise StartupError(
+                f"DoRA on {module} cannot be served beside its base, since latent attention never forms its outputs; "
+                "give this adapter as --merge-adapter"
+            )
+        return self._table(name, effects)
 
     def _table(self, name: str, effects: Mapping[str, Effect]) -> _Entry:
         [(module, rows)] = self.members[name]

@@ -14,6 +14,7 @@ from tokenloom_worker.adapters.modules import Modules, Shape
 from tokenloom_worker.adapters.stacks import unstack
 from tokenloom_worker.adapters.tuning import Edit, Tuning
 from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.layers.latent_attention import LatentAttentionSpec
 
 _NAME = re.compile(
     r"(?:base_model\.model\.|base_model\.)?(.+?)\."
@@ -42,6 +43,8 @@ def read_tuning(config: Any, tensors: Mapping[str, Tensor], modules: Modules) ->
 
 def as_prefix(name: str, tensor: Tensor, count: int, modules: Modules) -> Tensor:
     layers, attention = modules.spec.layers, modules.spec.attention
+    if isinstance(attention, LatentAttentionSpec):
+        raise StartupError("a prefix has keys and values for each head, which latent attention does not cache")
     require_shape(name, tensor, count, layers * 2 * attention.kv_heads * attention.head_size)
     return tensor.reshape(count, layers, 2, attention.kv_heads, attention.head_size)
 

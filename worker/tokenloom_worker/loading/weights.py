@@ -33,6 +33,7 @@ from tokenloom_worker.weights.dummy import DummyCheckpoint
 from tokenloom_worker.weights.files import find_weight_files
 from tokenloom_worker.weights.formats.coded import CodedFormat
 from tokenloom_worker.weights.formats.dense import DenseFormat
+from tokenloom_worker.weights.formats.flipped import FlippingFormat
 from tokenloom_worker.weights.formats.paddle import as_torch
 from tokenloom_worker.weights.formats.storage import Settings
 from tokenloom_worker.weights.hub import HubSettings
@@ -102,7 +103,8 @@ def _loader(
 ) -> tuple[Loader, CodedFormat]:
     checkpoint, dense = quantization.checkpoint, DenseFormat(quantization.traits.packing, dtype)
     format = CodedFormat(dense, checkpoint, names.prefix, quantization.storage, names.within)
-    return Loader(model.spec, names, model.shard, checkpoint, format, quantization.adds_biases, model.adapted), format
+    flipping, biases = FlippingFormat(format), quantization.adds_biases
+    return Loader(model.spec, names, model.shard, checkpoint, flipping, biases, model.adapted), format
 
 
 @dataclass(frozen=True)

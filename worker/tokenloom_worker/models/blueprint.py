@@ -67,6 +67,8 @@ class Blueprint:
             return AdapterSite((source.row_width or source.size,), source=source)
         if source.is_table:
             return AdapterSite((source.depth,), vocabulary.start if source.role == "embedding" else 0, source)
+        if source.flipped:
+            return AdapterSite((source.depth,), source=source)
         if source.role == "head":  # the base's tokens, then the added ones
             known = len(vocabulary[: max(self.spec.vocab_size - vocabulary.start, 0)])
             return AdapterSite((known, source.width - known), source=source)

@@ -3,14 +3,18 @@
 import torch
 from torch import Tensor
 
+from tokenloom.errors import StartupError
 from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.layers.attention import Attention
+from tokenloom_worker.models.layers.latent_attention import LatentAttention
 from tokenloom_worker.models.parameters import LayerPaths
 from tokenloom_worker.weights.kv_scales import StaticKVScales
 
 
 def read_kv_scales(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Tensor]:
     """By layer, as `LayerCache.static_scales`."""
+    if any(isinstance(layer.mixer, LatentAttention) for layer in blueprint.layers):
+        raise StartupError("static KV scales do not fit a cache of latents; give --kv-cache-scales dynamic")
     return {
         layer.index: _read(layer.mixer, LayerPaths(blueprint.names.layer, layer.index), stored)
         for layer in blueprint.layers

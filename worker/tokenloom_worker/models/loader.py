@@ -172,6 +172,6 @@ def _described(part: Parameter) -> dict[str, object]:
     else:
         required = {"modules": list(part.modules.items()), "depth": part.depth}
         required |= {"outputs": part.outputs, "inputs": part.inputs}
-        optional = {"bias": part.bias, "gated": part.gated, "transposed": part.transposed}
+        optional = {"bias": part.bias, "gated": part.gated, "transposed": part.transposed, "flipped": part.flipped}
         optional |= {"unit_rows": part.unit_rows, "order": None if part.order is None else part.order.tolist()}
     return required | {key: value for key, value in optional.items() if value}

@@ -31,12 +31,25 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class GroupedScores:
+    """An expert's weight is the sigmoid of its logit, and that plus its bias ranks it.
+
+    Only the experts of the best groups compete. A group is consecutive experts, and ranks by the sum of its best two.
+    """
+
+    bias: Tensor  # [experts] float32
+    groups: int
+    chosen_groups: int
+
+
+@dataclass(frozen=True)
 class RoutingRule:
     """A token takes the experts with the highest logits, and of equal ones the first. NaN counts as highest."""
 
     top_k: int
     renormalize: bool  # whether their weights are the softmax of the chosen logits alone, or of all
     scale: float = 1.0  # multiplies the weights
+    grouped: GroupedScores | None = None  # in place of the softmax; to renormalize is then to divide by the sum
 
 
 class Routes(NamedTuple):
@@ -66,6 +79,14 @@ class Experts:
     activation: Activation
     gated: bool  # for adapters, `mlp_in` must be packed as if it were not, with the gate's outputs first
     first: int = 0  # the router's number for the first of them
+
+
+@dataclass(frozen=True)
+class HeadMatrices:
+    """One for each of a rank's attention heads."""
+
+    group: ExpertGroup
+    inputs: int  # a head's first so many columns go into its matrix
 
 
 class ExpertAdapters(NamedTuple):
@@ -199,6 +220,27 @@ class Ops(Protocol):
 
         `table` is [positions, rotary size] in float32: cosines, then sines. Without `positions` it has
         a row for each token. Without `slots`, `qkv` has only queries, and the cache is left as it is.
+        """
+
+    def linear_heads(
+        self, x: Tensor, matrices: HeadMatrices, slots: Tensor | None = None, site: Site | None = None
+    ) -> Tensor:
+        """Each head's columns times its own matrix. `site` is from `stack_sites`, and adapts the rows by `slots`."""
+
+    def latent_rotary(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        positions: Tensor | None,
+        slots: Tensor,
+        table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        """Caches `keys`, which are a latent and then a part to rotate, and returns the queries for `attention`.
+
+        A head's is its columns of `absorbed`, and then the rotated end of its columns of `queries`. In 8 bits, the
+        rotary key has a token's scale for keys, and the latent has that for values. The rest is as in `rotary`.
         """
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:

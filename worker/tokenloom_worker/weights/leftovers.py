@@ -23,6 +23,12 @@ _DESCRIBING = re.compile(r"(.+)\.(weight_(shape|format|g_idx|zero_point)|wf\w*|(
 _AWQ_SCALES = re.compile(r"(.+\.)(act|gelu_impl)\.scales")  # that format reads them with the matrix that follows
 
 
+def prediction_layers(stored: Collection[str], wanted: Collection[str]) -> tuple[str, ...]:
+    """The prefixes of layers that draft a further token, which DeepSeek and GLM number on from the model's last."""
+    layers = (name.removesuffix("enorm.weight") for name in stored if name.endswith(".enorm.weight"))
+    return tuple(layer for layer in layers if not any(name.startswith(layer) for name in wanted))
+
+
 def is_harmless(name: str, quantized: Collection[str] = ()) -> bool:
     """`quantized` are the modules whose matrices are stored so."""
     if scales := _AWQ_SCALES.fullmatch(name):

@@ -30,6 +30,7 @@ class LinearSource:
     transposed: bool = False  # stored as [inputs, outputs]
     order: Tensor | None = None  # [wanted outputs] a last shuffle of them
     unit_rows: bool = False  # each output's weights are scaled to length 1
+    flipped: bool = False  # the matrix is the transpose of the wanted outputs, which lie in one module
     role: Role = field(default="projection", compare=False)
 
     @staticmethod

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.weights.checkpoint import Region, Shapes, TensorInfo
 from tokenloom_worker.weights.containers.weight_file import WeightFile
-from tokenloom_worker.weights.leftovers import is_harmless
+from tokenloom_worker.weights.leftovers import is_harmless, prediction_layers
 
 _LISTED_PROBLEMS = 20
 
@@ -64,7 +64,9 @@ class StoredCheckpoint:
             elif entry.info.dtype != dtype if dtype else not entry.info.is_float:
                 problems.append(f"{entry.name} is {entry.info.dtype}, not {dtype or 'a 16- or 32-bit float'}")
         quantized = {name.rpartition(".")[0] for name, wanted in shapes.items() if isinstance(wanted, TensorInfo)}
+        extra = prediction_layers(self._entries, shapes)
         unused = (name for name in self._entries if name not in shapes and not is_harmless(name, quantized))
+        unused = (name for name in unused if not name.startswith(extra))
         problems += [f"{self._entries[name].name} has no place" for name in unused]
         refuse_weights(self._name, problems)
 

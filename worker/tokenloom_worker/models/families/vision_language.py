@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import gemma, llama, ministral3, mistral, qwen2
+from tokenloom_worker.models.families import deepseek, gemma, llama, ministral3, mistral, qwen2
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 # A nested config is saved without the values that are its class's defaults.
@@ -17,10 +17,12 @@ _LANGUAGE_MODELS = {
     "qwen2": (qwen2.describe, _QWEN),
     "qwen3": (qwen2.describe, _QWEN),
     "ministral3": (ministral3.describe, _MISTRAL | {"vocab_size": 131072, "num_hidden_layers": 34}),
+    "deepseek_v3": (deepseek.describe, {}),
+    "kimi_k2": (deepseek.describe, {}),
     "gemma3_text": (gemma.describe_3, {}),
 }
 # The language model of a checkpoint that names none, and whether its head is tied unless it says otherwise.
-_USUAL = {"gemma3": ("gemma3_text", True), "mistral3": ("mistral", True)}
+_USUAL = {"gemma3": ("gemma3_text", True), "mistral3": ("mistral", True), "kimi_k25": ("deepseek_v3", True)}
 _PREFIXES = {
     "language_model.": "",  # LLaVA
     "model.language_model.": "model.",  # the same, as transformers holds it in memory

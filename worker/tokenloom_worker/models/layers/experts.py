@@ -15,13 +15,13 @@ from tokenloom.identity import spelled
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.layers.kind import FeedForward, FeedForwardForward
 from tokenloom_worker.models.layers.mlp import mlp_matrices, mlp_smoothing
-from tokenloom_worker.models.parameters import LayerPaths, Parameters, SmoothingPair
+from tokenloom_worker.models.parameters import LayerPaths, Parameters, SmoothingPair, TensorSource
 from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.spec import BlockSpec, LayerNames, MlpSpec, Projection
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.adapters import stack_sites
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.interface import ExpertAdapters, Experts, Ops, Routes, RoutingRule
+from tokenloom_worker.ops.interface import ExpertAdapters, Experts, GroupedScores, Ops, Routes, RoutingRule
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,18 @@ _MOST_EXPERTS = 2048
 _SHARED = ("shared_in", "shared_out")
 
 
+@spelled("ExpertGroups(count={count}, chosen={chosen})")
+@dataclass(frozen=True)
+class ExpertGroups:
+    """Routing by `GroupedScores`, whose bias is stored beside the router."""
+
+    count: int
+    chosen: int
+
+
 @spelled(
     "ExpertsSpec(count={count}, top_k={top_k}, mlp={mlp}, renormalize={renormalize})",
-    optional={"shared": "shared", "shared_gate": "shared_gate"},
+    optional={"shared": "shared", "shared_gate": "shared_gate", "groups": "groups", "scale": "scale"},
 )
 @dataclass(frozen=True)
 class ExpertsSpec(BlockSpec):
@@ -41,6 +50,8 @@ class ExpertsSpec(BlockSpec):
     renormalize: bool = True  # whether the weights of the chosen experts sum to 1, or those of all
     shared: MlpSpec | None = None  # every token takes it too
     shared_gate: bool = False  # whether its result is multiplied by the sigmoid of one more logit
+    groups: ExpertGroups | None = None  # None routes by softmax
+    scale: float = 1.0  # multiplies the weights of the routed experts
 
 
 def read_experts(config: Config, mlp: MlpSpec, count: int, top_k: int, renormalize: bool = True) -> ExpertsSpec:
@@ -79,6 +90,9 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
         spec, hidden, stored = self.spec, self.model.hidden_size, paths.names.matrices
         router = paths.matrix(stored["router"], "router", [spec.count], hidden, [range(spec.count)], range(hidden))
         parameters: Parameters = {"router": router}
+        if spec.groups:
+            [module] = router.modules
+            parameters["router_bias"] = TensorSource(f"{module}.e_score_correction_bias", (spec.count,))
         for expert in self.held:
             own = (_of_expert(stored[name], expert) for name in ("expert_in", "expert_out"))
             matrices = mlp_matrices(spec.mlp, hidden, range(spec.mlp.width), paths, *own)
@@ -113,6 +127,8 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
     def extend_probe(self, probe: Probe) -> Probe:
         sizes = replace(probe.sizes, mlp=self.spec.mlp.width)
         probe = replace(probe, clamped_swiglu=self.spec.mlp.activation == "clamped_swiglu")
+        if groups := self.spec.groups:
+            probe = replace(probe, expert_groups=(groups.count, groups.chosen))
         return replace(probe, sizes=sizes, experts=self.spec.count, top_k=self.spec.top_k)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
@@ -131,7 +147,9 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
         return forward
 
     def routing_rule(self, weights: Weights) -> RoutingRule:
-        return RoutingRule(self.spec.top_k, self.spec.renormalize)
+        spec, groups = self.spec, self.spec.groups
+        grouped = GroupedScores(weights.tensors["router_bias"], groups.count, groups.chosen) if groups else None
+        return RoutingRule(spec.top_k, spec.renormalize, spec.scale, grouped)
 
     def build_mixing(self, weights: Weights, ops: Ops) -> Callable[[Rows, Tensor, Routes], Tensor]:
         """The result gives this rank's term of the routed experts' sum."""

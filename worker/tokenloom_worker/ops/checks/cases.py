@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.batch import SamplingBatch, Sequences
 from tokenloom_worker.ops.checks.lone_site import Effect
-from tokenloom_worker.ops.checks.probe import Probe, Sizes
+from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
 from tokenloom_worker.ops.device import Device, Traits
@@ -21,6 +21,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    HeadMatrices,
     Matrix,
     Norm,
     Ops,
@@ -71,6 +72,8 @@ class Shape:
             max_lora_rank=LORA_RANK,
             experts=_EXPERTS,
             top_k=_TOP_K,
+            expert_groups=(4, 2),
+            latent=LatentSizes(4 * self.head_size, self.head_size, self.head_size, self.head_size // 2),
         )
 
 
@@ -105,6 +108,7 @@ class Cases:
         yield from self.attention()
         for rows in (1, prefill):
             yield from self._row_ops(rows, hidden, keys)
+            yield from self._latent_ops(rows)
         for rows in (1, batch):
             yield from self._logit_ops(rows)
 
@@ -236,6 +240,26 @@ class Cases:
         }
         for op, (values, bind) in calls.items():
             yield Case(op, f"{rows} rows", rows * values * itemsize, 0, partial(_repeated, bind))
+
+    def _latent_ops(self, rows: int) -> Iterator[Case]:
+        sizes, heads, index = self.probe.latent, self.shape.heads, self._count(rows)
+        assert sizes is not None
+        queries, absorbed = self._rows(rows, heads * (sizes.key + sizes.rotary)), self._rows(rows, heads * sizes.latent)
+        keys, table = self._rows(rows, sizes.latent + sizes.rotary), self._rows(rows, sizes.rotary).float()
+
+        def multiply(ops: Ops) -> Callable[[], Tensor]:
+            group = ops.group_experts([ExpertWeight(self._matrix(ops, sizes.latent, sizes.key)) for _ in range(heads)])
+            return partial(ops.linear_heads, queries, HeadMatrices(group, sizes.key))
+
+        def rotate(ops: Ops) -> Callable[[], Tensor]:
+            cache = self._given.latent_cache(ops, -(-rows // self.probe.block_size))
+            return partial(ops.latent_rotary, absorbed, queries, keys, index, index, table, cache)
+
+        weights, size = heads * sizes.latent * sizes.key, f"{rows} rows"
+        yield Case(
+            "linear_heads", size, weights * self.probe.dtype.itemsize, 2 * rows * weights, partial(_repeated, multiply)
+        )
+        yield Case("latent_rotary", size, 2 * (heads + 1) * keys.nbytes, 0, partial(_repeated, rotate))
 
     def _logit_ops(self, rows: int) -> Iterator[Case]:
         logits, tokens = self._rows(rows, self.shape.vocabulary) * 3, self._count(rows)

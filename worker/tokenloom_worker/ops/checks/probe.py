@@ -26,6 +26,13 @@ class HeadShape(NamedTuple):
     rotary_size: int
 
 
+class LatentSizes(NamedTuple):
+    latent: int
+    key: int  # of a head, without its rotary part
+    value: int
+    rotary: int
+
+
 @dataclass(frozen=True)
 class Probe:
     """What of a model decides which code its ops run."""
@@ -48,10 +55,18 @@ class Probe:
     shared_kv: bool = False
     scaled_routes: bool = False
     clamped_swiglu: bool = False
+    expert_groups: tuple[int, int] | None = None  # how many there are, and how many a token takes
+    latent: LatentSizes | None = None  # if it has latent attention
 
     @property
     def cache(self) -> CacheKind:
         return self.narrow_cache or CacheKind(self.dtype)
+
+    @property
+    def cached_latent(self) -> int | None:
+        """`LayerCache.latent` for its first head shape."""
+        sizes = self.latent
+        return sizes.latent if sizes and (self.kv_heads, self.head_size) == (1, sizes.latent + sizes.rotary) else None
 
     def with_heads(self, shape: HeadShape) -> "Probe":
         """Adds a layer's shape. Of layers that differ only in how much of a head rotates, the widest counts."""

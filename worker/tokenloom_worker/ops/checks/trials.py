@@ -24,6 +24,8 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    GroupedScores,
+    HeadMatrices,
     LayerCache,
     Matrix,
     Norm,
@@ -90,15 +92,21 @@ class Inputs:
         shape = (self.blocks, probe.kv_heads, probe.block_size, probe.head_size)
         repeated = torch.arange(blocks or self.blocks, device=self.place) % self.blocks
         static = (3 + self.normal(2, shape[1], shape[3]).abs()) / LARGEST[kind.dtype] if kind.static else None
-        cache = ops.allocate_cache((len(repeated), *shape[1:]), kind.dtype, static)
+        cache = ops.allocate_cache((len(repeated), *shape[1:]), kind.dtype, static, probe.cached_latent)
         for part, stored in enumerate([cache.keys, cache.values]):
-            values = self.normal(*shape)
+            values = self.normal(*shape[:3], stored.shape[3])
             if kind.dtype in LARGEST:
                 values, steps = narrow(values, kind.dtype, None if static is None else static[part, :, None])
             if cache.token_scales is not None:
                 cache.token_scales[:, :, part].copy_(steps[..., 0].to(self.place)[repeated])
             stored.copy_(values.to(self.place)[repeated])
         return cache
+
+    def latent_cache(self, ops: Ops, blocks: int | None = None) -> LayerCache:
+        sizes, kind = self.probe.latent, replace(self.probe.cache, static=False)
+        assert sizes is not None
+        probe = replace(self.probe, kv_heads=1, head_size=sizes.latent + sizes.rotary, narrow_cache=kind)
+        return replace(self, probe=probe).cache(ops, blocks)
 
     def codes(self, coding: Coding, width: int, depth: int) -> Codes:
         """Any code but e4m3's two for NaN, with scales that keep a product's size near 1."""
@@ -291,6 +299,9 @@ def _route(ops: Ops, given: Inputs) -> list[Tensor]:
     logits = given.as_logits((given.normal(9, given.probe.experts) * 2).round())  # with ties
     rules = (RoutingRule(given.probe.top_k, True), RoutingRule(given.probe.top_k, False, 2.5))
     routes = [ops.route(logits, rule) for rule in rules]
+    if groups := given.probe.expert_groups:
+        grouped = GroupedScores(given.floats(given.probe.experts) / 4, *groups)
+        routes += [ops.route(logits, replace(rule, grouped=grouped)) for rule in rules]
     if given.probe.scaled_routes:
         routes.append(ops.scale_routes(routes[0], given.floats(given.probe.experts)))
     return [part for each in routes for part in each]
@@ -353,6 +364,8 @@ def _for_each_head_shape(trial: Trial) -> Trial:
 
 @_for_each_head_shape
 def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
+    if given.probe.cached_latent:
+        return []
     probe, cache = given.probe, given.cache(ops)
     # Its products with 16-bit values are exact, so that fusing them with the sum changes no key.
     table = given.floats(9, probe.rotary_size).bfloat16().float() if probe.rotary_size else None
@@ -380,6 +393,38 @@ def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
     return [part for case in cases for part in ops.attention(queries, cache, *case).split([1, 41, 1])]
 
 
+def _linear_heads(ops: Ops, given: Inputs) -> list[Tensor]:
+    if not (sizes := given.probe.latent):
+        return []
+    keys = HeadMatrices(_group(ops, lambda: ops.pack(given.weight(sizes.latent, sizes.key))), sizes.key)
+    width = _HELD * (sizes.key + sizes.rotary)
+    results = [ops.linear_heads(given.rows(rows, width), keys) for rows in (1, 23, 67)]
+    remapped = _group(ops, lambda: ops.pack(given.weight(80, _INNER)), given.remap(_INNER))
+    results.append(ops.linear_heads(given.rows(5, _HELD * _INNER), HeadMatrices(remapped, _INNER)))
+    for coding in given.probe.codings:
+        codes = [given.codes(coding, sizes.value, sizes.latent) for _ in range(_HELD)]
+        values = HeadMatrices(ops.group_experts([ExpertWeight(ops.pack_codes(each)) for each in codes]), sizes.latent)
+        for rows in (1, 23):
+            results.append(ops.linear_heads(torch.cat([given.rows_for(each, rows) for each in codes], dim=1), values))
+    if given.probe.max_lora_rank:
+        loras = [[Effect([given.lora(sizes.latent, sizes.key, 8)]), Effect()] for _ in range(_HELD)]
+        site = expert_site(loras, (sizes.latent,), given.probe.dtype, given.place)
+        results.append(ops.linear_heads(given.rows(6, width), keys, given.indices(0, 0, NO_ADAPTER, 1, 0, 0), site))
+    return results
+
+
+def _latent_rotary(ops: Ops, given: Inputs) -> list[Tensor]:
+    if not (sizes := given.probe.latent):
+        return []
+    probe, cache = given.probe, given.latent_cache(ops)
+    table = given.floats(9, sizes.rotary).bfloat16().float()  # as for the other rotary op
+    widths = (probe.heads * sizes.latent, probe.heads * (sizes.key + sizes.rotary), sizes.latent + sizes.rotary)
+    rows = (given.rows(3, widths[0]), given.rows(3, widths[1]), given.rows(3, widths[2]))
+    by_position = ops.latent_rotary(*rows, given.indices(8, 0, 3), given.indices(17, 191, 0), table, cache)
+    by_row = ops.latent_rotary(*rows, None, given.indices(1, 2, 3), table[:3], cache)
+    return [by_position, by_row, cache.keys[0, :, :4], *cache.by_block]
+
+
 def _gather(ops: Ops, given: Inputs) -> list[Tensor]:
     return [ops.gather(given.rows(9, 21), given.indices(8, 0, 3))]
 
@@ -405,6 +450,6 @@ TRIALS: dict[str, Trial] = {
     trial.__name__.lstrip("_"): trial
     for trial in (
         *(_embed, _add, _scale, _norm, _linear, _coded_embed, _coded_linear, _remap, _adapt, _activate),
-        *(_route, _mix_experts, _rotary, _attention, _gather, _sample, _score),
+        *(_route, _mix_experts, _rotary, _attention, _linear_heads, _latent_rotary, _gather, _sample, _score),
     )
 }

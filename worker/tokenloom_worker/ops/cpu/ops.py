@@ -22,6 +22,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    HeadMatrices,
     Inputs,
     LayerCache,
     Matrix,
@@ -30,6 +31,7 @@ from tokenloom_worker.ops.interface import (
     RoutingRule,
 )
 from tokenloom_worker.ops.reference.experts import mix_experts
+from tokenloom_worker.ops.reference.latent import linear_heads
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 PANEL_OPS = {"embed", "linear", "coded_embed", "coded_linear"}  # they fall back together, so a model has one layout
@@ -153,6 +155,11 @@ class CpuOps:
         if "route" in self._fallbacks:
             self._tape.add_torch(lambda rows: self._reference.route(rows, rule).experts, (logits,), routes.experts)
             self._tape.add_torch(lambda rows: self._reference.route(rows, rule).weights, (logits,), routes.weights)
+        elif grouped := rule.grouped:
+            groups = (grouped.bias, grouped.groups, grouped.chosen_groups)
+            self._tape.add_native(
+                "route_in_groups", logits, (logits, *groups, rule.renormalize, float(rule.scale), *routes)
+            )
         else:
             self._tape.add_native("route", logits, (logits, rule.renormalize, float(rule.scale), *routes))
         return routes
@@ -186,6 +193,32 @@ class CpuOps:
         width = qkv.shape[1] - (0 if slots is None else 2 * kv_heads * head_size)
         return self._call("rotary", qkv, width, native, (qkv, positions, slots, table, cache))
 
+    def linear_heads(
+        self, x: Tensor, matrices: HeadMatrices, slots: Tensor | None = None, site: Site | None = None
+    ) -> Tensor:
+        weights = matrices.group.weights
+        out = self._tape.output(x, len(weights) * weights[0].matrix.width)
+        if self._fallbacks & {"linear_heads", "linear"}:  # as for experts
+            self._tape.add_torch(partial(linear_heads, self), (x, matrices, slots, site), out)
+        else:
+            native = (x, self._group(matrices.group), matrices.inputs, slots, site and _site(site), out)
+            self._tape.add_native("linear_heads", x, native)
+        return out
+
+    def latent_rotary(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        positions: Tensor | None,
+        slots: Tensor,
+        table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        given = (absorbed, queries, keys, positions, slots, table)
+        width = absorbed.shape[1] // cache.values.shape[3] * cache.keys.shape[3]
+        return self._call("latent_rotary", keys, width, (*given, _arrays(cache)), (*given, cache))
+
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
         return sequences
 
@@ -202,7 +235,8 @@ class CpuOps:
             self._rounds,
         )
         on_reference = (queries, cache, sequences, rule)
-        return self._call("attention", queries, queries.shape[1], native, on_reference, sequences.query_counts)
+        width = queries.shape[1] // cache.keys.shape[3] * cache.values.shape[3]
+        return self._call("attention", queries, width, native, on_reference, sequences.query_counts)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
@@ -302,6 +336,6 @@ def _site(site: Site) -> _native.AdapterSite:
 
 def _arrays(cache: LayerCache) -> _native.CacheArrays:
     keys, values = (
-        each.view(torch.uint8) if each.dtype == torch.float8_e4m3fn else each for each in cache.by_block[:2]
+        each.view(torch.uint8) if each.dtype == torch.float8_e4m3fn else each for each in (cache.keys, cache.values)
     )
     return _native.CacheArrays(keys.mT, values, cache.token_scales, cache.static_scales)

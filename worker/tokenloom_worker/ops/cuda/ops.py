@@ -14,13 +14,13 @@ from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Codes, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
-from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, matmul, rotary, routing, sampling, scoring
+from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, latent, matmul, rotary, routing, sampling, scoring
 from tokenloom_worker.ops.cuda.kernels import norm as norms
 from tokenloom_worker.ops.cuda.kernels.attention import Attention
 from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
 from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
-from tokenloom_worker.ops.cuda.kernels.experts import mix_experts, with_table
+from tokenloom_worker.ops.cuda.kernels.experts import linear_heads, mix_experts, with_table
 from tokenloom_worker.ops.device import Queue
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -29,6 +29,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    HeadMatrices,
     LayerCache,
     Matrix,
     Norm,
@@ -62,6 +63,8 @@ class CudaOps(ReferenceOps):
             setattr(self, method, getattr(reference, method))
         if {"mix_experts", *CODED_OPS} & {*ops}:  # it then runs on the dense ops, which know the weights' layout
             self.mix_experts = partial(ReferenceOps.mix_experts, self)  # type: ignore[method-assign]
+        if {"linear_heads", *CODED_OPS} & {*ops}:
+            self.linear_heads = partial(ReferenceOps.linear_heads, self)  # type: ignore[method-assign]
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         halves, depth = 1 + gated, weight.shape[1]
@@ -129,6 +132,23 @@ class CudaOps(ReferenceOps):
         self, qkv: Tensor, positions: Tensor | None, slots: Tensor | None, table: Tensor | None, cache: LayerCache
     ) -> Tensor:
         return rotary.rotary(qkv, positions, slots, table, cache)
+
+    def linear_heads(
+        self, x: Tensor, matrices: HeadMatrices, slots: Tensor | None = None, site: Site | None = None
+    ) -> Tensor:
+        return linear_heads(x, matrices, slots, site, self._chip, self._invariant)
+
+    def latent_rotary(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        positions: Tensor | None,
+        slots: Tensor,
+        table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        return latent.latent_rotary(absorbed, queries, keys, positions, slots, table, cache)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
         return self._attention.schedule(sequences, tokens)

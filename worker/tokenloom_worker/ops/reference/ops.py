@@ -21,6 +21,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    HeadMatrices,
     Inputs,
     LayerCache,
     Matrix,
@@ -31,6 +32,7 @@ from tokenloom_worker.ops.interface import (
 from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.experts import group_experts, mix_experts, route
+from tokenloom_worker.ops.reference.latent import latent_rotary, linear_heads
 from tokenloom_worker.ops.reference.sampling import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -182,6 +184,23 @@ class ReferenceOps:
                 cache.token_scales[:, :, part][blocks, :, offsets] = steps[..., 0]
         return rotated[:, :-kv_heads].flatten(1)
 
+    def linear_heads(
+        self, x: Tensor, matrices: HeadMatrices, slots: Tensor | None = None, site: Site | None = None
+    ) -> Tensor:
+        return linear_heads(self, x, matrices, slots, site)
+
+    def latent_rotary(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        positions: Tensor | None,
+        slots: Tensor,
+        table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        return latent_rotary(absorbed, queries, keys, positions, slots, table, cache)
+
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
         return sequences
 
@@ -251,6 +270,9 @@ def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
     if cache.static_scales is not None:
         return levels * cache.static_scales[part, :, None]
     assert cache.token_scales is not None
+    if cache.latent and not part:
+        turned = levels[..., cache.latent :] * cache.token_scales[blocks][:, :, 0, :, None]
+        return torch.cat([_read(cache, 1, blocks), turned], dim=3)
     return levels * cache.token_scales[blocks][:, :, part, :, None]
 
 

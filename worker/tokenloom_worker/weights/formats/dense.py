@@ -59,13 +59,16 @@ class DenseFormat:
 
     def convert(self, source: LinearSource, checkpoint: Checkpoint, ops: Ops) -> dict[str, Tensor]:
         weight = _stack(source, checkpoint, "weight", self.dtype, slice(source.inputs.start, source.inputs.stop))
-        matrix = ops.pack(weight, read_bias(source, checkpoint), source.gated)
-        tensors = {"data": matrix.data, "bias": matrix.bias, "scales": matrix.scales}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return matrix_tensors(ops.pack(weight, read_bias(source, checkpoint), source.gated))
 
     def build(self, source: LinearSource, tensors: Mapping[str, Tensor], ops: Ops) -> DenseWeight:
         shape = (source.width // (2 if source.gated else 1), len(source.inputs), source.gated)
         return DenseWeight(ops, Matrix(tensors["data"], tensors.get("bias"), *shape, tensors.get("scales")))
+
+
+def matrix_tensors(matrix: Matrix) -> dict[str, Tensor]:
+    tensors = {"data": matrix.data, "bias": matrix.bias, "scales": matrix.scales}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def read_bias(source: LinearSource, checkpoint: Checkpoint) -> Tensor | None:

@@ -172,25 +172,42 @@ void Program::route(Count rows, Matrix logits, bool renormalize, double scale, I
   add_by_row("route", rows, capacity, [](long) {}, [a, kernel = kernels_->route](long row) { kernel(a, row); });
 }
 
-void Program::project(Projection& p, const ExpertGroup& group, long inputs, Activation activation, const std::optional<AdapterSite>& site) {
-  const long count = group.matrices.size();
-  require(count > 0, "a group needs an expert");
-  p.inputs = inputs, p.depth = group.depth, p.width = group.width;
-  p.rounded.resize(count), p.tile_ends.resize(count);
+void Program::route_in_groups(Count rows, Matrix logits, Dense<float> bias, long groups, long chosen_groups, bool renormalize, double scale,
+                              IndexRows experts, Matrix weights) {
+  const long capacity = logits.shape(0), count = in_range(logits.shape(1), 2, kMaxExperts, "the number of experts");
+  require((long)bias.size() == count && count % in_range(groups, 1, count / 2, "the number of groups") == 0,
+          "each expert needs a bias, and the groups must be of one size");
+  const GroupedRouteArgs a = {{rows_of(logits, count, capacity, "logits"), route_rows(experts, weights, capacity), count, renormalize, (float)scale},
+                              hold(bias), groups, in_range(chosen_groups, 1, groups, "the number of chosen groups")};
+  in_range(a.routes.top_k, 1, count / groups * chosen_groups, "top_k");
+  add_by_row("route", rows, capacity, [](long) {}, [a, kernel = kernels_->route_in_groups](long row) { kernel(a, row); });
+}
+
+// Without their rows and workspaces.
+void Program::group_args(const ExpertGroup& group, long inputs, Activation activation, std::vector<CodedArgs>& matrices, std::vector<RemapArgs>& remaps) {
+  require(!group.matrices.empty(), "a group needs an expert");
   for (const auto& [panels, codes, bias, remap] : group.matrices) {
-    require(!panels != !codes && (remap ? (long)remap->order.size() : inputs) == p.depth, "an expert's weight does not fit its inputs");
-    CodedArgs a = codes ? coded(*codes, p.depth) : uncoded(*panels, p.depth, group.on_unit);
-    static_cast<LinearArgs&>(a) = weight_args(a.weight, bias, activation, group.gated, p.width);
-    a.workspace = &p.rounded[p.experts.size()];
-    p.experts.push_back(a);
-    const CodedArgs& first = p.experts[0];
+    require(!panels != !codes && (remap ? (long)remap->order.size() : inputs) == group.depth, "an expert's weight does not fit its inputs");
+    CodedArgs a = codes ? coded(*codes, group.depth) : uncoded(*panels, group.depth, group.on_unit);
+    static_cast<LinearArgs&>(a) = weight_args(a.weight, bias, activation, group.gated, group.width);
+    matrices.push_back(a);
+    const CodedArgs& first = matrices[0];
     require(!codes == !group.matrices[0].codes && !remap == !group.matrices[0].remap && a.weight.dtype == first.weight.dtype &&
                 a.rounding.steps == first.rounding.steps && a.rounding.outliers == first.rounding.outliers,
             "the experts of a group must be alike");
-    if (remap) p.remaps.push_back(remap_args(remap->order, remap->shift, remap->factor));
-    if (remap) all_below(p.remaps.back().order, p.depth, inputs, "a column");
-    p.weight_bytes = a.weight.panels * a.weight.panel_bytes + (codes ? bytes_beside(*codes) : 0);
+    if (remap) remaps.push_back(remap_args(remap->order, remap->shift, remap->factor));
+    if (remap) all_below(remaps.back().order, group.depth, inputs, "a column");
   }
+}
+
+void Program::project(Projection& p, const ExpertGroup& group, long inputs, Activation activation, const std::optional<AdapterSite>& site) {
+  const long count = group.matrices.size();
+  p.inputs = inputs, p.depth = group.depth, p.width = group.width;
+  p.rounded.resize(count), p.tile_ends.resize(count);
+  group_args(group, inputs, activation, p.experts, p.remaps);
+  for (long expert = 0; expert < count; expert++) p.experts[expert].workspace = &p.rounded[expert];
+  const auto& codes = group.matrices[0].codes;
+  p.weight_bytes = p.experts[0].weight.panels * p.experts[0].weight.panel_bytes + (codes ? bytes_beside(*codes) : 0);
   p.kernels = matmul_kernels(p.experts[0]);
   if (!site) return;
   const Array& entries = site->entries;

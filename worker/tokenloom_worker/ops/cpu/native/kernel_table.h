@@ -20,6 +20,8 @@ constexpr long kInputSpan = 32, kInputRun = 256;  // activations that are rounde
 constexpr long kMaxTileRows = 12;       // in a register tile
 constexpr long kMaxHeadSize = 576;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
+constexpr long kLatentRows = 48;        // the same in latent attention, whose long rows must stay in L2
+constexpr long kMaxExperts = 2048;      // that a router with groups chooses from
 constexpr long kScratchFloats = 1 << 19;
 constexpr long kAdapterLine = 16, kAdapterPanel = 16, kAdapterParts = 3;  // as in ops/adapters.py
 constexpr long kAdapterRows = 48;                                         // in one tile
@@ -110,6 +112,7 @@ struct Cache {
   long heads, head_size, block_size;
   // An 8-bit cache has one of these: [blocks, heads, 2, block_size], or [2, heads, head_size].
   float *token_steps, *static_steps;
+  long key_size = 0;  // if set, it is a latent cache: keys are this long, and their first `head_size` elements are the values
 };
 
 struct RotaryArgs {
@@ -118,6 +121,13 @@ struct RotaryArgs {
   const int32_t *positions, *slots;  // without positions, the table has a row for each token; without slots, qkv has only queries
   Rows table;  // [positions, rotary_size]: cosines, then sines
   long rotary_size, query_heads;
+};
+
+struct LatentRotaryArgs {
+  Rows absorbed, queries, keys, out, table;
+  Cache cache;
+  const int32_t *positions, *slots;  // as in `RotaryArgs`
+  long heads, query_size;
 };
 
 struct AttentionArgs {
@@ -188,6 +198,11 @@ struct RouteArgs {
   float scale;
 };
 
+struct GroupedRouteArgs : RouteArgs {
+  const float* bias;
+  long groups, chosen_groups;
+};
+
 struct CombineArgs {
   Rows results, out;  // a result is padded to a multiple of 16
   RouteRows routes;
@@ -236,6 +251,9 @@ struct Kernels {
   void (*scale)(const ScaleArgs&, long row);
   void (*route)(const RouteArgs&, long row);
   void (*combine)(const CombineArgs&, long row);
+  void (*route_in_groups)(const GroupedRouteArgs&, long row);
+  void (*latent_rotary)(const LatentRotaryArgs&, long row);
+  void (*latent_attention)(const AttentionArgs&, const AttentionTile&, const AttentionTile& following, float* scratch);
 };
 
 // Those that multiply on a matrix unit. Weights of 16 bits are bfloat16 here, and have no groups.

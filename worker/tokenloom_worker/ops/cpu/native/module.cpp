@@ -97,6 +97,9 @@ NB_MODULE(_native, module) {
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);
   define_op(program, "route", &Program::route);
+  define_op(program, "route_in_groups", &Program::route_in_groups);
+  define_op(program, "linear_heads", &Program::linear_heads);
+  define_op(program, "latent_rotary", &Program::latent_rotary);
   define_op(program, "mix_experts", &Program::mix_experts);
   define_op(program, "scale_routes", &Program::scale_routes);
   define_op(program, "sample", &Program::sample);

@@ -133,7 +133,9 @@ Cache Program::cache_of(const CacheArrays& arrays) {
   const auto& [keys, values, token_steps, static_steps] = arrays;
   require(keys.ndim() == 4, "keys must be [blocks, heads, head size, block size]");
   const long blocks = keys.shape(0), heads = keys.shape(1), size = keys.shape(2), block_size = keys.shape(3);
-  require(has_shape(keys, {blocks, heads, size, block_size}) && has_shape(values, {blocks, heads, block_size, size}) &&
+  const bool latent = values.ndim() == 4 && values.data() == keys.data() && (long)values.shape(3) < size;
+  require(!latent || (heads == 1 && values.shape(3) > 0 && !static_steps), "a latent cache has one head, and no static steps");
+  require(has_shape(keys, {blocks, heads, size, block_size}) && (latent || has_shape(values, {blocks, heads, block_size, size})) &&
               keys.dtype() == values.dtype(),
           "keys and values must be contiguous, with matching shapes and types");
   require(heads > 0 && block_size > 0 && block_size % kKeyGroup == 0, "the block size must be a multiple of 16");
@@ -141,8 +143,9 @@ Cache Program::cache_of(const CacheArrays& arrays) {
   require(!!token_steps + !!static_steps == (keys.itemsize() == 1) && (!token_steps || has_shape(*token_steps, {blocks, heads, 2, block_size})) &&
               (!static_steps || has_shape(*static_steps, {2, heads, size})),
           "an 8-bit cache, and no other, has steps for each token or for each channel");
-  return {hold(keys), hold(values), dtype, heads, in_range(size, 1, kMaxHeadSize, "the head size"), block_size,
-          token_steps ? hold(*token_steps) : nullptr, static_steps ? hold(*static_steps) : nullptr};
+  in_range(size, 1, kMaxHeadSize, "the head size");
+  return {hold(keys), hold(values), dtype, heads, latent ? (long)values.shape(3) : size, block_size,
+          token_steps ? hold(*token_steps) : nullptr, static_steps ? hold(*static_steps) : nullptr, latent ? size : 0};
 }
 
 struct Program::RowChain {
@@ -278,6 +281,7 @@ void Program::rotary(Count rows, Matrix qkv, std::optional<Indices> positions, s
   const Cache cache = cache_of(arrays);
   const long capacity = qkv.shape(0), width = queries.shape(1), slot_count = arrays.keys.shape(0) * cache.block_size;
   const long rotary_size = table ? table->shape(1) : 0, position_count = table ? table->shape(0) : 0;
+  require(!cache.key_size, "a latent cache has a rotary op of its own");
   require(width % cache.head_size == 0 && rotary_size % 2 == 0 && rotary_size <= cache.head_size,
           "queries, rotary table and cache disagree on the head size");
   require((!positions || (long)positions->size() >= capacity) && (!slots || (long)slots->size() >= capacity), "each row needs a position and a slot");
@@ -295,19 +299,19 @@ void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matr
                         Indices key_counts, Indices block_starts, Indices block_ids, std::optional<Indices> open_counts,
                         double scale, std::optional<long> window, std::optional<Dense<float>> slopes, double cap, bool on_unit, Matrix out) {
   const Cache cache = cache_of(arrays);
-  const long capacity = queries.shape(0), width = queries.shape(1), group = width / cache.head_size / cache.heads;
+  const long capacity = queries.shape(0), width = out.shape(1), group = width / cache.head_size / cache.heads;
   require(group > 0 && width == group * cache.heads * cache.head_size, "query heads must be a multiple of KV heads");
   require(key_counts.size() == query_counts.size() && block_starts.size() == query_counts.size(),
           "each sequence needs a query count, a key count and a block start");
   require(!open_counts || open_counts->size() == query_counts.size(), "each sequence needs an open count");
   require(!slopes || (long)slopes->size() == group * cache.heads, "each query head needs a slope");
   require(!sinks || (long)sinks->size() == group * cache.heads, "each query head needs a sink");
-  const AttentionArgs a = {rows_of(queries, width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
+  const AttentionArgs a = {rows_of(queries, cache.key_size ? group * cache.key_size : width, capacity, "queries"), rows_of(out, width, capacity, "out"), cache, group,
                            (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
                            slopes ? hold(*slopes) : nullptr, &machine_->workspace.start, sinks ? hold(*sinks) : nullptr};
   auto cut = std::make_shared<AttentionPlan>();
-  on_unit = on_unit && machine_->unit && cache.dtype == DType::bf16 && cache.head_size % UnitKernels::kStepInputs == 0;
-  const long tile_rows = on_unit ? UnitKernels::kAttentionRows : kMaxAttentionRows;
+  on_unit = on_unit && machine_->unit && !cache.key_size && cache.dtype == DType::bf16 && cache.head_size % UnitKernels::kStepInputs == 0;
+  const long tile_rows = on_unit ? UnitKernels::kAttentionRows : cache.key_size ? kLatentRows : kMaxAttentionRows;
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)arrays.keys.shape(0),
                query_counts = hold(query_counts), key_counts = hold(key_counts), block_starts = hold(block_starts),
@@ -332,13 +336,14 @@ void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matr
   };
   auto cost = [=, item = (long)arrays.keys.itemsize(), query_counts = query_counts.data(), key_counts = key_counts.data()] {
     Cost total = {};
+    const long key_size = cache.key_size ? cache.key_size : cache.head_size, stored = cache.key_size ? key_size : 2 * key_size;
     for (long s = 0; s < sequences->value; s++) {
-      total.bytes += 2.0 * std::min<long>(key_counts[s], a.window + query_counts[s]) * cache.heads * cache.head_size * item;
-      for (long t = 0; t < query_counts[s]; t++) total.operations += 4.0 * std::min(key_counts[s] - t, a.window) * width;
+      total.bytes += 1.0 * std::min<long>(key_counts[s], a.window + query_counts[s]) * cache.heads * stored * item;
+      for (long t = 0; t < query_counts[s]; t++) total.operations += 2.0 * std::min(key_counts[s] - t, a.window) * (width + group * cache.heads * key_size);
     }
     return total;
   };
-  auto run = [=, kernel = on_unit ? machine_->unit->attention : kernels_->attention](long tile, float* scratch) {
+  auto run = [=, kernel = on_unit ? machine_->unit->attention : cache.key_size ? kernels_->latent_attention : kernels_->attention](long tile, float* scratch) {
     kernel(a, cut->tiles[tile], cut->tiles[std::min<long>(tile + 1, cut->tiles.size() - 1)], scratch);
   };
   stages_.push_back({"attention", plan, run, cost});

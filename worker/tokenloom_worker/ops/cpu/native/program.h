@@ -34,7 +34,7 @@ struct CodedWeight {
 };
 
 struct CacheArrays {
-  Array keys, values;  // an e4m3 cache comes as unsigned bytes
+  Array keys, values;  // an e4m3 cache comes as unsigned bytes; a latent cache's values are a view of its keys
   std::optional<Dense<float, 4>> token_steps;
   std::optional<Dense<float, 3>> static_steps;
 };
@@ -118,6 +118,11 @@ class Program {
   void adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site);
   void activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out);
   void route(Count rows, Matrix logits, bool renormalize, double scale, IndexRows experts, Matrix weights);
+  void route_in_groups(Count rows, Matrix logits, Dense<float> bias, long groups, long chosen_groups, bool renormalize, double scale,
+                       IndexRows experts, Matrix weights);
+  void linear_heads(Count rows, Matrix x, ExpertGroup group, long inputs, std::optional<Indices> slots, std::optional<AdapterSite> site, Matrix out);
+  void latent_rotary(Count rows, Matrix absorbed, Matrix queries, Matrix keys, std::optional<Indices> positions, Indices slots, Matrix table,
+                     CacheArrays arrays, Matrix out);
   void mix_experts(Count rows, Matrix x, IndexRows experts, Matrix weights, long first, ExpertGroup mlp_in, ExpertGroup mlp_out,
                    Activation activation, bool gated, std::optional<Indices> slots, std::optional<AdapterSite> in_site,
                    std::optional<AdapterSite> out_site, Matrix out);
@@ -154,6 +159,7 @@ class Program {
                   bool gated, const std::optional<Matrix>& residual, const Matrix& out, long other_bytes);
   void add_by_row(const char* name, Count rows, long capacity, std::function<void(long count)> check, std::function<void(long row)> row);
 
+  void group_args(const ExpertGroup& group, long inputs, Activation activation, std::vector<CodedArgs>& matrices, std::vector<RemapArgs>& remaps);
   struct Projection;
   struct Mixture;
   void project(Projection& projection, const ExpertGroup& group, long inputs, Activation activation, const std::optional<AdapterSite>& site);

@@ -8,6 +8,8 @@ Order. Keys are taken in spans at absolute positions, with an online softmax in 
 cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
 of one row are merged in the order of their items. A head's sink starts the softmax of the item that has a row's key 0.
 
+A latent cache has no values. Its keys are read in two parts, the latent, which is the value too, and the rotary key.
+
 8-bit keys and values become the queries' type in registers, exactly, with the even channels before the odd ones. A
 token's steps multiply its score and its weight; static steps multiply the query and the result. What goes into a 16-bit
 operand is scaled first, so that float16 neither overflows nor underflows.
@@ -68,6 +70,8 @@ def _attend(
     SPAN: tl.constexpr,
     READER: tl.constexpr,  # of an 8-bit cache, which then comes as words
     E4M3: tl.constexpr,
+    ROTARY: tl.constexpr,  # in a latent cache, the elements of a key that follow the first SIZE; else 0
+    PADDED_ROTARY: tl.constexpr,
 ) -> None:
     kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
     token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
@@ -88,7 +92,13 @@ def _attend(
         if window is not None:
             begin = tl.maximum(begin, position + 1 - window)
         inside = used[:, None] & (columns < SIZE)
-        query = tl.load(queries + (row * stride + head * SIZE)[:, None] + columns, inside, 0.0)
+        own_query = queries + (row * stride + head * (SIZE + ROTARY))[:, None]
+        query = tl.load(own_query + columns, inside, 0.0)
+        if ROTARY:
+            turning = tl.arange(0, PADDED_ROTARY)[None, :]
+            rotary_query = tl.load(own_query + SIZE + turning, used[:, None] & (turning < ROTARY), 0.0)
+            if READER is not None:
+                rotary_query = deinterleave(rotary_query)
         if static_scales is not None:
             query = (query * (key_steps / widest)).to(query.dtype)
         if READER is not None:
@@ -105,13 +115,20 @@ def _attend(
             key = span * SPAN + tl.arange(0, SPAN)
             present = (key >= begin) & (key < end)
             page = tl.load(blocks + key // BLOCK_SIZE, present, 0).to(tl.int64) * KV_HEADS + kv_head
-            stored = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * (SIZE // PER_WORD))[:, None] + words
+            start = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * ((SIZE + ROTARY) // PER_WORD))[:, None]
+            stored = start + words
             loaded = present[:, None] & (words < SIZE // PER_WORD)
             seen = _read(keys + stored, loaded, query.dtype, READER, E4M3)
             scores = tl.dot(query, tl.trans(seen), input_precision="ieee") * scale
             if token_scales is not None:
                 steps = token_scales + page * (2 * BLOCK_SIZE) + key % BLOCK_SIZE
-                scores *= tl.load(steps, present, 0.0)[None, :]
+                scores *= tl.load(steps + BLOCK_SIZE if ROTARY else steps, present, 0.0)[None, :]
+            if ROTARY:
+                rest = tl.arange(0, PADDED_ROTARY // PER_WORD)[None, :]
+                wanted = present[:, None] & (rest < ROTARY // PER_WORD)
+                rotary_key = _read(keys + start + SIZE // PER_WORD + rest, wanted, query.dtype, READER, E4M3)
+                more = tl.dot(rotary_query, tl.trans(rotary_key), input_precision="ieee") * scale
+                scores += more if token_scales is None else more * tl.load(steps, present, 0.0)[None, :]
             if cap is not None:
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
             age = last - key[None, :]
@@ -125,7 +142,7 @@ def _attend(
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
             weights, rescale = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
             peak, total = new_peak, total * rescale + tl.sum(weights, 1)
-            value = _read(values + stored, loaded, query.dtype, READER, E4M3)
+            value = seen if ROTARY else _read(values + stored, loaded, query.dtype, READER, E4M3)
             if token_scales is not None:
                 weights *= (tl.load(steps + BLOCK_SIZE, present, 0.0) * largest(E4M3))[None, :]
             mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
@@ -204,7 +221,8 @@ class _ShapedAttention:
     def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
         self._probe, self._chip, self._split = probe, chip, not invariant
         self._group = probe.heads // probe.kv_heads
-        self._padded = padded = max(triton.next_power_of_2(probe.head_size), 16)
+        self._size = probe.cached_latent or probe.head_size  # of a value
+        self._padded = padded = max(triton.next_power_of_2(self._size), 16)
         self._prefill, self._decode = _choose_tiles(probe, padded, self._group, chip, invariant)
 
     def schedule(self, sequences: Sequences, tokens: int) -> Work:
@@ -213,7 +231,8 @@ class _ShapedAttention:
 
     def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         probe, work, count = self._probe, Work(*sequences.work), len(sequences.query_counts)
-        out = torch.empty((len(queries), probe.heads * probe.head_size), dtype=queries.dtype, device=queries.device)
+        size, rotary = self._size, probe.head_size - self._size
+        out = torch.empty((len(queries), probe.heads * size), dtype=queries.dtype, device=queries.device)
         narrow, e4m3 = cache.keys.itemsize == 1, cache.keys.dtype == torch.float8_e4m3fn
         keys, values = (each.view(torch.int16) if narrow else each for each in (cache.keys, cache.values))
 
@@ -224,8 +243,9 @@ class _ShapedAttention:
                 *(sequences.block_ids, rule.slopes, rule.sinks, out, parts, masses),
                 *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
                 *(queries.stride(0), probe.kv_heads, self._group),
-                *(probe.head_size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
+                *(size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
                 *(reader(8, "e4m3" if e4m3 else "integer", queries.dtype) if narrow else None, e4m3),
+                *(rotary, max(triton.next_power_of_2(rotary), 16)),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
@@ -235,14 +255,12 @@ class _ShapedAttention:
         if tiles:
             attend(work.tiles, tiles, self._prefill, None, None)
         if splits:
-            parts = torch.empty((splits, probe.heads, probe.head_size), dtype=torch.float32, device=out.device)
+            parts = torch.empty((splits, probe.heads, size), dtype=torch.float32, device=out.device)
             masses = torch.empty((splits, probe.heads), dtype=torch.float32, device=out.device)
             attend(work.splits, min(splits, max(count, resident // probe.kv_heads)), self._decode, parts, masses)
             if merges:
                 programs = min(merges, triton.cdiv(4 * resident, probe.heads))
-                _merge[programs, probe.heads](
-                    work.merges, parts, masses, out, probe.heads, probe.head_size, self._padded
-                )
+                _merge[programs, probe.heads](work.merges, parts, masses, out, probe.heads, size, self._padded)
         return out
 
 

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Coding, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import coded_matmul as coded
@@ -24,7 +25,15 @@ from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
 from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_product, finish
 from tokenloom_worker.ops.cuda.kernels.routing import SortedPairs, combine, sort_pairs
-from tokenloom_worker.ops.interface import Activation, ExpertAdapters, ExpertGroup, Experts, ExpertWeight, Routes
+from tokenloom_worker.ops.interface import (
+    Activation,
+    ExpertAdapters,
+    ExpertGroup,
+    Experts,
+    ExpertWeight,
+    HeadMatrices,
+    Routes,
+)
 
 # A table's columns. One more follows, whose first half is the bits of a static step.
 _TENSORS = ("codes", "scales", "zeros", "bias", "order", "shift", "factor")
@@ -207,6 +216,22 @@ def mix_experts(
     if adapted:
         adapt(results, wide, pairs.out_entries, adapted.mlp_out, chip)
     return combine(results, pairs.places, routes.weights)
+
+
+def linear_heads(
+    x: Tensor, matrices: HeadMatrices, slots: Tensor | None, site: Site | None, chip: Chip, invariant: bool
+) -> Tensor:
+    """Each head of each token is a row, whose one expert is that head."""
+    group, tokens, heads = matrices.group, len(x), len(matrices.group.weights)
+    x = x.reshape(tokens * heads, -1)[:, : matrices.inputs]
+    tile = _choose_tile(group, next((size for size in (16, 64) if tokens <= size), tokens), x.dtype, chip, invariant)
+    adapted = ExpertAdapters(slots.repeat_interleave(heads), site, site) if site and slots is not None else None
+    chosen = torch.arange(heads, dtype=torch.int32, device=x.device).repeat(tokens)[:, None]
+    pairs = sort_pairs(chosen, range(heads), tile.rows, adapted)
+    y = _multiply(x, pairs, group, "none", tile, chip, gathers=True)
+    if adapted:
+        adapt(y, x.index_select(0, pairs.tokens), pairs.in_entries, adapted.mlp_in, chip)
+    return y.index_select(0, pairs.places).view(tokens, -1)
 
 
 def _coding(group: ExpertGroup) -> Coding | None:

@@ -88,7 +88,7 @@ def _norm_heads(
 def norm_heads(x: Tensor, norm: Norm, size: int) -> Tensor:
     (rows, width), padded = x.shape, triton.next_power_of_2(size)
     out, tile_heads = torch.empty((rows, width), dtype=x.dtype, device=x.device), max(1024 // padded, 1)
-    _norm_heads[rows, triton.cdiv(width // size, tile_heads)](
+    _norm_heads[rows, triton.cdiv(width, size * tile_heads)](
         *(x, norm.weight, norm.bias, out, x.stride(0), norm.eps),
         *(width, len(norm.weight), size, tile_heads, padded, norm.center),
     )

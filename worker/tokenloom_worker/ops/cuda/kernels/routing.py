@@ -34,9 +34,32 @@ class SortedPairs(NamedTuple):
     out_entries: Tensor
 
 
-@triton.jit(do_not_specialize=["stride", "count", "top_k", "renormalize"])
+@triton.jit
+def _first_highest(key: tl.tensor, free: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of the experts that are `free`: the highest key, and the first that has it."""
+    best = tl.max(tl.where(free, key, -float("inf")))
+    return best, tl.min(tl.where(free & (key == best), tl.arange(0, EXPERTS), EXPERTS))
+
+
+@triton.jit
+def _in_best_groups(
+    key: tl.tensor, count: tl.tensor, groups: tl.tensor, chosen: tl.tensor, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    expert = tl.arange(0, EXPERTS)
+    group, score, closed = expert // (count // groups), tl.zeros((EXPERTS,), tl.float32), expert < count
+    for each in range(groups):
+        best, first = _first_highest(key, group == each, EXPERTS)
+        second = tl.max(tl.where((group == each) & (expert != first), key, -float("inf")))
+        score = tl.where(group == each, best + second, score)
+    for _ in range(chosen):
+        closed &= group != _first_highest(score, closed, EXPERTS)[1] // (count // groups)
+    return (expert < count) & ~closed
+
+
+@triton.jit(do_not_specialize=["stride", "count", "top_k", "renormalize", "groups", "chosen_groups"])
 def _route(
     logits: tl.tensor,
+    bias: tl.tensor,  # None for a softmax
     experts: tl.tensor,
     weights: tl.tensor,
     stride: tl.tensor,
@@ -44,25 +67,47 @@ def _route(
     top_k: tl.tensor,
     renormalize: tl.tensor,
     scale: tl.tensor,
+    groups: tl.tensor,
+    chosen_groups: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
     logit = tl.load(logits + row * stride + expert, expert < count, -float("inf")).to(tl.float32)
-    key, place = tl.where(logit != logit, float("inf"), logit), tl.full((EXPERTS,), -1, tl.int32)
+    key, allowed = logit, expert < count
+    if bias is not None:
+        key = tl.sigmoid(logit) + tl.load(bias + expert, allowed, 0.0)
+    key, place = tl.where(key != key, float("inf"), key), tl.full((EXPERTS,), -1, tl.int32)
+    if bias is not None:
+        allowed = _in_best_groups(key, count, groups, chosen_groups, EXPERTS)
     for choice in range(top_k):
-        free = (place < 0) & (expert < count)
-        best = tl.max(tl.where(free, key, -float("inf")))
-        place = tl.where(expert == tl.min(tl.where(free & (key == best), expert, EXPERTS)), choice, place)
-    exponentials = tl.where((place >= 0) | (renormalize == 0), tl.exp(logit - tl.max(key)), 0.0)
+        place = tl.where(expert == _first_highest(key, (place < 0) & allowed, EXPERTS)[1], choice, place)
+    if bias is None:
+        scores = tl.where((place >= 0) | (renormalize == 0), tl.exp(logit - tl.max(key)), 0.0)
+        total = tl.sum(scores)
+    else:
+        scores = tl.where(place >= 0, tl.sigmoid(logit), 0.0)
+        total = tl.where(renormalize == 0, 1.0, tl.sum(scores) + 1e-20)
     tl.store(experts + row * top_k + place, expert, place >= 0)
-    tl.store(weights + row * top_k + place, exponentials / tl.sum(exponentials) * scale, place >= 0)
+    tl.store(weights + row * top_k + place, scores / total * scale, place >= 0)
 
 
 def route(logits: Tensor, rule: RoutingRule) -> Routes:
     (rows, count), place = logits.shape, logits.device
     routes = Routes(*(torch.empty((rows, rule.top_k), dtype=t, device=place) for t in (torch.int32, torch.float32)))
+    grouped = rule.grouped
+    bias, *groups = (grouped.bias, grouped.groups, grouped.chosen_groups) if grouped else (None, 1, 1)
     _route[(rows,)](
-        *(logits, *routes, logits.stride(0), count, rule.top_k, int(rule.renormalize), float(rule.scale)),
+        *(
+            logits,
+            bias,
+            *routes,
+            logits.stride(0),
+            count,
+            rule.top_k,
+            int(rule.renormalize),
+            float(rule.scale),
+            *groups,
+        ),
         triton.next_power_of_2(count),
         num_warps=1,
     )

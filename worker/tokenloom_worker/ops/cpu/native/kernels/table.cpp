@@ -2,6 +2,7 @@
 #include "adapters.h"
 #include "attention.h"
 #include "experts.h"
+#include "latent.h"
 #include "linear.h"
 #include "norm.h"
 #include "rotary.h"
@@ -19,6 +20,7 @@ static_assert(kBlockDepth % kWidenedDepth == 0 && (kTilePanels * kBlockRows + kW
 static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear, coded_embed,
-                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine};
+                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
+                                route_in_groups, latent_rotary, latent_attention};
 
 }  // namespace tokenloom::TL_PATH
