@@ -1,17 +1,22 @@
-"""One choice of an answer, as its tokens arrive: their text, its stop strings and tool calls, and what is unsent."""
+"""One choice of an answer, as its tokens arrive: their reasoning, text and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenloom.protocol.request import ChoiceDelta
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
+from tokenloom_router.text.parsers.reasoning import ReasoningParser
 from tokenloom_router.text.parsers.stop_strings import StopScanner
 from tokenloom_router.text.parsers.tool_calls import CallParser, CallRules
 from tokenloom_router.text.tokenizers.detokenizer import Detokenizer
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
+from tokenloom_router.text.tools.markers import Marker
+from tokenloom_router.text.tools.reasoning import ReasoningRules
 
 
 class Choice:
+    """Text passes the detokenizer, the reasoning's parser, the stop strings and the calls' parser, in that order."""
+
     def __init__(
         self,
         index: int,
@@ -19,6 +24,7 @@ class Choice:
         tokenizer: Tokenizer | None,
         stops: Sequence[str],
         calls: CallRules | None = None,
+        reasoning: ReasoningRules | None = None,
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
@@ -27,8 +33,13 @@ class Choice:
         self._sampling = request.sampling
         self._constrained = bool(request.grammar)
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt)
+        self._reasoning = reasoning and ReasoningParser(reasoning, has_tools=calls is not None)
         self._scanner = StopScanner(stops)
         self._calls = calls and CallParser(calls, index)
+        self._call_markers = calls.form.markers if calls else ()
+        self._markers = {
+            each.token: each for each in (*self._call_markers, *(reasoning.form.markers if reasoning else ()))
+        }
         self._sent = 0
         self._text: list[str] = []
         self._logprobs: list[TokenScore] = []
@@ -37,47 +48,61 @@ class Choice:
     def has_news(self) -> bool:
         return len(self.token_ids) > self._sent
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoning.tokens if self._reasoning else 0
+
     def add(self, event: TokenEvent) -> None:
         """Tokens after a stop string are dropped, so the answer is the same however far the worker got."""
         for position, token in enumerate(event.token_ids):
             self.token_ids.append(token)
             self._logprobs += event.logprobs[position : position + 1]
             if self._detokenizer and token not in self._sampling.stop_token_ids:
-                self._scan(self._detokenizer.push(token))
-                if self._calls:
-                    self._read_calls(self._calls, token)
+                text, marker = self._detokenizer.push(token), self._markers.get(token)
+                pieces: list[str | Marker] = [text.removesuffix(marker.text), marker] if marker else [text]
+                self._answer(self._reasoning.push(pieces) if self._reasoning else pieces)
             if self.finish_reason:
                 break
         if event.finish_reason and not self.finish_reason:
-            self.finish_reason = event.finish_reason
             if self._detokenizer:
-                self._scan(self._detokenizer.finish())
-                self._text.append(self._scanner.release())
+                rest = self._detokenizer.finish()
+                self._answer(self._reasoning.finish(rest) if self._reasoning else [rest])
+                self._give(self._scanner.release())
+            self.finish_reason = self.finish_reason or event.finish_reason
         if self._calls and self.finish_reason:
-            self._read_calls(self._calls)
             self._calls.finish(cut=self.finish_reason is FinishReason.LENGTH)
             if self._calls.called and self.finish_reason is FinishReason.STOP:
                 self.finish_reason = FinishReason.TOOL_CALLS
 
     def take_news(self) -> ChoiceDelta:
-        text, calls = self._calls.take() if self._calls else ("".join(self._text), ())
-        delta = ChoiceDelta(self.index, text, self.token_ids[self._sent :], self._logprobs, self.finish_reason, calls)
+        text, calls = self._calls.take_news() if self._calls else ("".join(self._text), ())
+        reasoning, tokens = self._reasoning.take() if self._reasoning else "", self.token_ids[self._sent :]
+        delta = ChoiceDelta(self.index, text, tokens, self._logprobs, self.finish_reason, calls, reasoning)
         self._sent, self._text, self._logprobs = len(self.token_ids), [], []
         return replace(delta, stop_string=self._scanner.stop) if self._scanner.matched else delta
 
-    def _read_calls(self, parser: CallParser, token: int | None = None) -> None:
-        """Hands the text on, and then `token` if that is a marker which adds none."""
-        parser.push("".join(self._text))
-        self._text.clear()
-        if token is not None and token in parser.markers:
-            parser.push(self._scanner.release())
-            parser.push_marker(token)
-        if parser.satisfied:
-            self.finish_reason = FinishReason.STOP
+    def _answer(self, pieces: Sequence[str | Marker]) -> None:
+        for piece in pieces:
+            if self.finish_reason:
+                return
+            text = self._scan(piece if isinstance(piece, str) else "" if piece.hidden else piece.text)
+            if self._calls and isinstance(piece, Marker) and piece in self._call_markers and not self.finish_reason:
+                self._give((text + self._scanner.release()).removesuffix("" if piece.hidden else piece.text))
+                self._calls.push(piece)
+            else:
+                self._give(text)
+            if self._calls and self._calls.satisfied:
+                self.finish_reason = FinishReason.STOP
 
-    def _scan(self, piece: str) -> None:
-        protected = self._constrained and self._calls and self._calls.in_arguments  # a cut would break their schema
-        armed = len(self.token_ids) > self._sampling.min_tokens and not protected
-        self._text.append(self._scanner.push(piece, armed))
+    def _scan(self, piece: str) -> str:
+        protected = self._constrained and self._calls and self._calls.is_inside_call  # a cut would break its schema
+        text = self._scanner.push(piece, armed=len(self.token_ids) > self._sampling.min_tokens and not protected)
         if self._scanner.matched:
             self.finish_reason = FinishReason.STOP
+        return text
+
+    def _give(self, text: str) -> None:
+        if self._calls:
+            self._calls.push(text)
+        else:
+            self._text.append(text)

@@ -10,14 +10,16 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from tokenloom.errors import InvalidArgumentError, SchemaViolationError, quote
-from tokenloom.protocol.request import ChoiceDelta
+from tokenloom.protocol.request import ChoiceDelta, ToolCall
 from tokenloom.protocol.tokens import FinishReason
 from tokenloom_router.text.grammars.constraint import Check, Compiled, Constraint, NamedSchema
+from tokenloom_router.text.tools.raw import as_json
 
 _TRIAL = (sys.executable, "-P", "-m", "tokenloom_router.text.grammars.helper_process")
 _MEMORY = 1 << 30
@@ -117,10 +119,11 @@ class AnswerCheck:
 
 def _values(pieces: Sequence[ChoiceDelta]) -> list[tuple[str, str]]:
     """Each call's tool and arguments; or, if the choice has no call, an empty name and its text."""
-    calls: dict[int, tuple[str, list[str]]] = {}
+    calls: dict[int, list[ToolCall]] = {}
     for call in (call for piece in pieces for call in piece.tool_calls):
-        calls.setdefault(call.index, (call.name, []))[1].append(call.arguments)
-    return [(name, "".join(texts)) for name, texts in calls.values() or [("", [each.text for each in pieces])]]
+        calls.setdefault(call.index, []).append(call)
+    whole = [replace(parts[0], arguments="".join(each.arguments for each in parts)) for parts in calls.values()]
+    return [(call.name, as_json(call).arguments) for call in whole] or [("", "".join(each.text for each in pieces))]
 
 
 class Grammars:
@@ -137,6 +140,8 @@ class Grammars:
                     self._keep(constraint, await self._try(constraint))
         self._known.move_to_end(constraint)
         compiled = self._known[constraint]
+        if compiled.fault and compiled.culprit is None and (relaxed := constraint.relaxed()) != constraint:
+            return await self.compile(relaxed)
         if compiled.fault:
             culprit = None if compiled.culprit is None else constraint.schemas[compiled.culprit]
             field = culprit.field if culprit else constraint.field
@@ -162,4 +167,6 @@ class Grammars:
 
 def _size(constraint: Constraint, compiled: Compiled) -> int:
     schemas = (each.text for each in (*constraint.schemas, *compiled.checks))
-    return _ENTRY_CHARACTERS + sum(map(len, (constraint.source, compiled.grammar, compiled.fault, *schemas)))
+    return _ENTRY_CHARACTERS + sum(
+        map(len, (constraint.source, constraint.outer, compiled.grammar, compiled.fault, *schemas))
+    )

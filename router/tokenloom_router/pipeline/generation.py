@@ -30,6 +30,7 @@ from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin, Placement
 from tokenloom_router.pipeline.reader_clock import ReaderClock
 from tokenloom_router.text.parsers.tool_calls import CallRules
+from tokenloom_router.text.tools.reasoning import ReasoningRules
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Prepared:
     constraint: str = ""  # the field that the grammar comes from
     open_ended: bool = False  # the client set no max_tokens, so it may start on a worker with a shorter context
     check: AnswerCheck | None = None  # for what the grammar cannot enforce
+    reasoning: ReasoningRules | None = None  # if the model may reason
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,8 @@ class Generation:
     @property
     def usage(self) -> Usage:
         generated = sum(len(choice.token_ids) for choice in self.choices)
-        return Usage(len(self.prepared.request.prompt), self._cached_tokens, generated)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices)
+        return Usage(len(self.prepared.request.prompt), self._cached_tokens, generated, reasoning)
 
     def stop(self, error: TokenloomError | None = None) -> None:
         """Frees the request on its worker. The reader gets what has arrived, then `error`."""
@@ -204,8 +207,8 @@ class Generation:
 
     def _make_choices(self) -> None:
         request, tokenizer, stops = self.prepared.request, self.prepared.model.text.tokenizer, self.prepared.stop
-        calls = self.prepared.calls
-        self.choices = self.choices or [Choice(index, request, tokenizer, stops, calls) for index in request.choices]
+        rules = self.prepared.calls, self.prepared.reasoning
+        self.choices = self.choices or [Choice(index, request, tokenizer, stops, *rules) for index in request.choices]
 
     async def _place(self) -> None:
         """One attempt: it ends in line, or after a wait for something to change."""

@@ -10,7 +10,7 @@ from functools import partial
 from tokenloom.config.router import RouterOptions
 from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
 from tokenloom.protocol.images import PlacedImage
-from tokenloom.protocol.request import Caller, Message, Request, Tool
+from tokenloom.protocol.request import Caller, Request, Tool
 from tokenloom.protocol.tokens import TokenRequest
 from tokenloom.serving.tracing import Tracer
 from tokenloom_router.fleet.adapters import ServedModel, list_adapters
@@ -22,17 +22,16 @@ from tokenloom_router.fleet.session import Session
 from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import validate
+from tokenloom_router.pipeline.answer_rules import answer_rules
 from tokenloom_router.pipeline.constraints import Grammars
 from tokenloom_router.pipeline.generation import Generation, Prepared, Surroundings
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin
 from tokenloom_router.pipeline.reader_clock import ReaderClock
 from tokenloom_router.pipeline.record import Record
-from tokenloom_router.text.chat.images import check_images, place_images
-from tokenloom_router.text.grammars.tool_calls import call_grammar
-from tokenloom_router.text.parsers.tool_calls import CallRules
+from tokenloom_router.text.chat.images import CheckedImage, check_images, place_images
+from tokenloom_router.text.chat.options import TemplateOptions
 from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
-from tokenloom_router.text.tools.checks import is_forced
 
 # A client cancels at its deadline, which passes a moment before the server's copy of it.
 _DEADLINE_SLACK = 0.1
@@ -111,14 +110,14 @@ class Pipeline:
 
     async def tokenize(self, request: Request, caller: Caller, add_special_tokens: bool = True) -> list[int]:
         """The prompt that `generate` would use. Only the fields that shape it are read."""
-        prompt, messages, tools = request.prompt, request.messages, request.tools
+        prompt, messages = request.prompt, request.messages
         tenant = self._keys.tenant_of(caller.api_key)
-        validate.check_tokenize(prompt, messages, tools)
+        validate.check_tokenize(request)
         with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(request.model), tenant):
             model = await self._catalog.find(request.model, request.adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
-            return (await self._encode(model, prompt, messages, limit, tools, add_special_tokens))[0]
+            return (await self._encode(model, request, limit, request.tools, add_special_tokens))[0]
 
     async def detokenize(
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
@@ -164,19 +163,16 @@ class Pipeline:
         images: Sequence[PlacedImage] = ()
         tools, limit = () if request.tool_choice == "none" else request.tools, model.card.max_model_len
         if not prompt:
-            prompt, images = await self._encode(model, request.prompt, request.messages, limit, tools)
+            prompt, images = await self._encode(model, request, limit, tools)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
-        grammar, check, calls, constraint = "", None, None, validate.constraint_of(request)
-        # Beside a strict tool the answer may still be any text, which stop strings must end.
-        free_text = not (constraint or is_forced(request))
-        if tools:
-            form, names = model.text.tools.form, {tool.name for tool in tools}
-            constraint = await asyncio.to_thread(call_grammar, request, form)
-            salt = f"{sampling.seed} {hash(tuple(prompt))}"
-            calls = CallRules(form, names, not request.parallel_tool_calls, free_text, salt, is_forced(request))
+        find_rules = partial(answer_rules, request, model.text, prompt, sampling)
+        rules = await asyncio.to_thread(find_rules) if tools else find_rules()
+        grammar, check, constraint = "", None, rules.constraint
         if constraint:
-            sampling = validate.constrain_sampling(constraint.field, request, sampling, model.card, model.text)
+            sampling = validate.constrain_sampling(
+                constraint.field, request, sampling, model.card, model.text, rules.free_text
+            )
             grammar, check = await self._grammars.compile(constraint)
         tokens = TokenRequest(
             prompt,
@@ -193,12 +189,13 @@ class Pipeline:
         return Prepared(
             model,
             tokens,
-            stops if free_text else (),
+            stops if rules.free_text else (),
             self._metrics.of(record.model),
-            calls,
+            rules.calls,
             constraint.field if constraint else "",
             open_ended=not request.max_tokens,
             check=check,
+            reasoning=rules.reasoning,
         )
 
     def _salt(self, tenant: Tenant, given: str) -> str:
@@ -209,21 +206,25 @@ class Pipeline:
     async def _encode(
         self,
         model: ServedModel,
-        prompt: str | None,
-        messages: Sequence[Message],
+        request: Request,
         limit: int,
         tools: Sequence[Tool],
         special: bool = True,
     ) -> tuple[list[int], Sequence[PlacedImage]]:
+        prompt, messages = request.prompt, request.messages
+
+        def encode(images: Sequence[CheckedImage] = ()) -> list[int]:
+            return model.text.encode(prompt, messages, limit, special, images, tools, TemplateOptions.of(request))
+
         try:
             if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:
                 return model.text.encode(prompt, messages, limit, special), ()
             run, rule = asyncio.get_running_loop().run_in_executor, model.card.image_rule
             threads = self._long_texts if validate.text_size(prompt, messages) > PIECE_LENGTH else None
             if not rule or not any(message.all_images for message in messages):
-                return await run(threads, model.text.encode, prompt, messages, limit, special, (), tools), ()
+                return await run(threads, encode), ()
             images = await run(self._images, check_images, messages, model.card.max_image_pixels)
-            ids = await run(threads, model.text.encode, prompt, messages, limit, special, images, tools)
+            ids = await run(threads, encode, images)
             return ids, place_images(rule, ids, images)
         except ContextLengthExceededError as error:  # workers that share a tokenizer may differ in their contexts
             raise context_exceeded(str(error), model.card.max_model_len, "messages" if messages else "prompt") from None

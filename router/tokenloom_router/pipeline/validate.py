@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError, context_exceeded, quote
-from tokenloom.protocol.request import Message, Request, Tool
+from tokenloom.protocol.request import Message, Request
 from tokenloom.protocol.tokens import ModelCard, Sampling
+from tokenloom_router.text.chat.options import check_options
 from tokenloom_router.text.grammars.constraint import Constraint
 from tokenloom_router.text.model_text import ModelText
 from tokenloom_router.text.tools import checks
@@ -46,6 +47,7 @@ class _Range:
 _RANGES = {
     "max_tokens": _Range(1),
     "min_tokens": _Range(0),
+    "reasoning_budget": _Range(0),
     "n": _Range(1, MAX_CHOICES),
     "temperature": _Range(0, 1_000_000),
     "top_p": _Range(0, 1),
@@ -92,6 +94,7 @@ def check_request(request: Request) -> None:
     checks.check_choice(request)
     if request.messages:
         _check_messages(request.messages)
+    check_options(request)
 
 
 def constraint_of(request: Request) -> Constraint | None:
@@ -99,8 +102,10 @@ def constraint_of(request: Request) -> Constraint | None:
     return next((Constraint.of(field, text) for field in _CONSTRAINTS if (text := getattr(request, field))), None)
 
 
-def constrain_sampling(field: str, request: Request, sampling: Sampling, card: ModelCard, text: ModelText) -> Sampling:
-    """Under a grammar, an answer can only end where the grammar does."""
+def constrain_sampling(
+    field: str, request: Request, sampling: Sampling, card: ModelCard, text: ModelText, free_text: bool = False
+) -> Sampling:
+    """Under a grammar, an answer can only end where the grammar does. With `free_text`, that is nearly anywhere."""
     tokenizer = text.need_tokenizer(field)
     if not card.eos_token_ids:
         raise InvalidArgumentError(f"{field} needs an end-of-sequence token, and {card.name} has none", param=field)
@@ -108,7 +113,7 @@ def constrain_sampling(field: str, request: Request, sampling: Sampling, card: M
         raise InvalidArgumentError(
             f"stop could cut short the text that {field} asks for; leave one of them out", param="stop"
         )
-    for token in request.stop_token_ids:
+    for token in () if free_text else request.stop_token_ids:
         if token not in card.eos_token_ids and tokenizer.token_bytes(token):
             raise InvalidArgumentError(
                 f"stop_token_ids holds {token}, which is text that {field} may need", param="stop_token_ids"
@@ -166,10 +171,11 @@ def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -
     )
 
 
-def check_tokenize(prompt: str | None, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
-    _check_one_input(prompt=prompt is not None, messages=messages)
-    _check_messages(messages)
-    checks.check_offer(tools, messages)
+def check_tokenize(request: Request) -> None:
+    _check_one_input(prompt=request.prompt is not None, messages=request.messages)
+    _check_messages(request.messages)
+    checks.check_offer(request.tools, request.messages)
+    check_options(request)
 
 
 def check_input(prompt: str | None, messages: Sequence[Message], card: ModelCard) -> None:
@@ -191,7 +197,9 @@ def text_size(prompt: str | None, messages: Sequence[Message]) -> int:
     if prompt is not None:
         return len(prompt)
     return sum(
-        len(message.as_text()) + sum(len(call.id) + len(call.arguments) for call in message.tool_calls)
+        len(message.as_text())
+        + len(message.reasoning)
+        + sum(len(call.id) + len(call.arguments) for call in message.tool_calls)
         for message in messages
     )
 

@@ -9,6 +9,7 @@ from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.protocol.request import Message, Tool
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.text.chat.images import CheckedImage
+from tokenloom_router.text.chat.options import NO_OPTIONS, TemplateOptions
 from tokenloom_router.text.chat.prompt import ChatPrompt, has_tools
 from tokenloom_router.text.chat.template import ChatTemplate
 from tokenloom_router.text.chat.tools import ToolPrompt
@@ -17,6 +18,7 @@ from tokenloom_router.text.tokenizers.json_tokenizer import JsonTokenizer
 from tokenloom_router.text.tokenizers.prompt_size import check_size
 from tokenloom_router.text.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
+from tokenloom_router.text.tools.reasoning import ReasoningForm
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,17 @@ class ModelText:
     def tools(self) -> ToolPrompt:
         return self._chat_with_tools.tools
 
+    @property
+    def reasoning(self) -> ReasoningForm | None:
+        return self._chat.reasoning
+
+    @cached_property
+    def space_tokens(self) -> list[int]:
+        """Those that a model may put before its reasoning."""
+        tokenizer = self.need_tokenizer("messages")
+        tokens = {token for text in ("\n", "\n\n", " ") for token in tokenizer.encode(text, False)}
+        return sorted(token for token in tokens if tokenizer.token_bytes(token).isspace())
+
     def encode(
         self,
         prompt: str | None,
@@ -61,11 +74,12 @@ class ModelText:
         add_special_tokens: bool = True,
         images: Sequence[CheckedImage] = (),
         tools: Sequence[Tool] = (),
+        options: TemplateOptions = NO_OPTIONS,
     ) -> list[int]:
         """Refuses a text that is far past `limit` tokens. The caller checks the exact length."""
         if prompt is None:
             chat = self._chat_with_tools if has_tools(messages, tools) else self._chat
-            return chat.encode(messages, tools, images, limit)
+            return chat.encode(messages, tools, images, limit, options)
         tokenizer, infilling = self.need_tokenizer("prompt"), self._card.infilling
         check_size("prompt", prompt, limit, lambda part: tokenizer.encode(part, False))
         if infilling and infilling.marker in prompt:

@@ -40,6 +40,10 @@ class Settings:
     top_k: int | None = option(None, "Draw from this many of the likeliest tokens.", _count, "K")
     seed: int | None = option(None, "The same seed gives the same answer. Unset, or -1: a random one.", _seed, "N")
     stop: tuple[str, ...] = option((), "End the answer before this text. May be repeated.", metavar="TEXT")
+    reasoning_effort: str | None = option(
+        None, "How much a model reasons: none, low, medium, high or max. Unset: the model's.", metavar="LEVEL"
+    )
+    reasoning_budget: int | None = option(None, "Most tokens of reasoning; then the model must answer.", _count, "N")
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,13 @@ def with_images(text: str, images: Sequence[tuple[str, bytes]]) -> str | list[st
 
 
 class Reply:
-    """Prints an answer as it comes. What came before an interruption stays in it."""
+    """Prints an answer as it comes. What came before an interruption stays in it.
+
+    Reasoning goes to standard error, so that a pipe gets the answer alone.
+    """
 
     def __init__(self) -> None:
-        self.text = ""
+        self.text = self.reasoning = ""
         self.tokens = 0
         self.cut = False  # by max_tokens or by the context's end
         self.tokens_per_second = 0.0  # after the first message
@@ -88,6 +95,11 @@ class Reply:
         try:
             with contextlib.closing(responses):
                 for choice in (choice for response in responses for choice in response.choices):
+                    if choice.reasoning:
+                        note(_CONTROLS.sub("", choice.reasoning), end="")
+                    self.reasoning += choice.reasoning
+                    if self.reasoning and choice.text and not self.text:
+                        note("\n")
                     self.text += choice.text
                     self.tokens += len(choice.token_ids)
                     self.cut = choice.finish_reason == FINISH_REASON_LENGTH
@@ -108,8 +120,8 @@ def typed(read: Callable[[], str]) -> str:
         raise InvalidArgumentError("the input is not valid UTF-8") from None
 
 
-def note(text: str) -> None:
+def note(text: str, end: str = "\n") -> None:
     """A remark beside the answer, which stays out of a pipe."""
     from rich.console import Console
 
-    Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True).print(text, style="dim")
+    Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True).print(text, style="dim", end=end)

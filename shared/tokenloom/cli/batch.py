@@ -87,6 +87,7 @@ async def _answer(client: AsyncClient, options: dict[str, Any]) -> Row:
             await asyncio.sleep(error.retry_after)
     choices = [
         {"answer": each.text, "finish_reason": FinishReason(each.finish_reason).name.lower()}
+        | ({"reasoning": each.reasoning} if each.reasoning else {})
         for each in response.choices
     ]
     return {

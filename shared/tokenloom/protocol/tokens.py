@@ -154,6 +154,7 @@ class ModelCard:
     reproducible: bool
     max_batch_size: int
     tool_format: ChatFormat | None = None  # for requests with tools, in place of a template that has no way for them
+    response_template: str = ""  # the tokenizer's, as JSON: how the model marks the parts of its answer
     image_rule: ImageRule | None = None
     max_images: int = 0  # in a request; these two may differ among workers with one fingerprint
     max_image_pixels: int = 0

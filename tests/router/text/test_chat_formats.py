@@ -291,11 +291,15 @@ def test_a_chat_template_option_that_cannot_work_stops_the_worker(tmp_path, monk
         card_of(tmp_path, chat_template=given)
 
 
+def test_a_late_system_message_joins_the_question_behind_it(tmp_path):
+    card = card_of(write(tmp_path, LLAMA), chat_template="llama2")
+    assert chat(card, U, A, S, Q) == chat(card, U, A, Message("user", f"{S.content}\n\n{Q.content}"))
+
+
 @pytest.mark.parametrize(
     ("name", "messages", "reason"),
     [
         ("ziya", [S, U], r"messages\[0\].role is 'system', but the chat format ziya has no system text"),
-        ("llama2", [U, A, S, Q], r"messages\[2\].*only as the first message"),
         ("llama2", [U, A, Message("tool", "1")], r"messages\[2\].*no tool results"),
         ("llama2", [S, U, Q], r"messages\[2\].*take turns"),
         ("llama2", [A, Q], r"messages\[0\].*take turns"),

@@ -303,7 +303,7 @@ def test_any_text_is_read_the_same_however_it_is_split(model, name, fragments, s
         for piece in pieces:
             parser.push(piece)
         parser.finish()
-        return parser.take()
+        return parser.take_news()
 
     written = "".join(fragments)
     content, calls = read([written])
@@ -369,9 +369,9 @@ def test_beside_a_strict_tool_or_a_schema_the_model_chooses_and_is_then_held(mod
     strict = Request(tools=[Tool("weather", "", json.dumps(PLACE), strict=True)])
     verdicts = [allowed(strict, each) for each in ("\nNo [need] <here>.", WRITTEN[name] % GOOD, WRITTEN[name] % BAD)]
     assert verdicts == [True, True, False]
-    assert call_grammar(Request(tools=TOOLS), text.tools.form) is None
+    assert not allowed(Request(tools=TOOLS), WRITTEN[name] % BAD)
     if name != "python":  # whose tokenizer would put a space before the JSON
-        shaped, call = Request(tools=TOOLS, json_schema=json.dumps(PLACE)), WRITTEN[name].removeprefix("Hm. ") % BAD
+        shaped, call = Request(tools=TOOLS, json_schema=json.dumps(PLACE)), WRITTEN[name].removeprefix("Hm. ") % GOOD
         assert [allowed(shaped, each) for each in (GOOD, BAD, call, "Hm.")] == [True, False, True, False]
         anything = Request(tools=TOOLS, json_schema='{"type": "object"}')
         assert all(allowed(anything, each) for each in ('{"name": "Ada", "age": 3}', '{"name": "now", "a": 1}', call))

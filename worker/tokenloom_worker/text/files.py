@@ -1,5 +1,6 @@
 """Reads what a router needs to know of a model: tokenizer, chat template, stop ids and sampling defaults."""
 
+import json
 import logging
 import os
 import re
@@ -45,7 +46,7 @@ _INFILLING_TOKENS = ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>")
     "TextFiles(tokenizer={tokenizer}, sentencepiece={sentencepiece}, chat_template={chat_template}, "
     "chat_format={chat_format}, infilling={infilling}, special_tokens={special_tokens}, "
     "eos_token_ids={eos_token_ids}, sampling_defaults={sampling_defaults})",
-    omitted=["tokens", "tool_format"],
+    omitted=["tokens", "tool_format", "response_template"],
 )
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
@@ -56,6 +57,7 @@ class TextFiles:
     chat_template: str = ""
     chat_format: ChatFormat | None = None
     tool_format: ChatFormat | None = None
+    response_template: str = ""
     infilling: Infilling | None = None
     special_tokens: Mapping[str, str]
     eos_token_ids: Sequence[int]
@@ -99,12 +101,14 @@ def read_text_files(
     # Some configs have the wrong end-of-sequence id, so the tokenizer's counts too.
     closers = (vocabulary.names.get("eos_token", ""), _INFILLING_TOKENS[-1] if infilling else "")
     ends.update(vocabulary.ids[text] for text in closers if text and vocabulary.ids.get(text, vocab_size) < vocab_size)
+    declared = files.settings.values.get("response_template")
     return TextFiles(
         tokenizer=vocabulary.definition,
         sentencepiece=vocabulary.sentencepiece,
         chat_template=template,
         chat_format=chat_format,
         tool_format=tool_format,
+        response_template=json.dumps(declared) if isinstance(declared, dict) else "",
         infilling=infilling,
         special_tokens=vocabulary.names,
         eos_token_ids=sorted(ends),

@@ -13,18 +13,20 @@ from tokenloom_router.text.tools.spelling import python_call
 _FIELD = re.compile(r"\{(text|stripped|round|\||\d+)\}")
 
 
-def lay_out(form: ChatFormat, messages: Sequence[Message], image_token: str) -> list[str | int]:
+def lay_out(
+    form: ChatFormat, messages: Sequence[Message], image_token: str, opens_answer: bool = True
+) -> list[str | int]:
     """Each text is to be encoded on its own."""
     messages = [replace(each, content=each.as_text(image_token), images=(), parts=()) for each in messages]
     laid: list[str | int | None] = []
-    items = (item for part in _parts(form, messages) for item in _fill(*part))
+    items = (item for part in _parts(form, messages, opens_answer) for item in _fill(*part))
     for is_text, group in itertools.groupby(items, lambda item: isinstance(item, str)):
         run = list(group)
         laid += ["".join(map(str, run))] if is_text else run
     return [item for item in laid if item is not None and item != ""]
 
 
-def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str, str, int]]:
+def _parts(form: ChatFormat, messages: Sequence[Message], opens_answer: bool) -> Iterator[tuple[str, str, int]]:
     """Each with its message's text and the number of its exchange."""
 
     def refuse(index: int, reason: str) -> InvalidArgumentError:
@@ -44,8 +46,6 @@ def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str,
 
     asking = {"user": (len(messages) - first == 1 and form.lone_user) or form.user, "tool": form.tool}
     for turn, message in enumerate(messages[first:]):
-        if message.role in ("system", "developer"):
-            raise refuse(first + turn, "takes a system text only as the first message")
         if message.role == "tool" and not form.tool:
             raise refuse(first + turn, "has no tool results")
         if message.role == "assistant" and not form.assistant:
@@ -57,6 +57,8 @@ def _parts(form: ChatFormat, messages: Sequence[Message]) -> Iterator[tuple[str,
         for number, call in enumerate(message.tool_calls):
             yield (form.before_call if message.content or number else "") + "{text}\n{|}", call.name, 0
             yield "{text}", python_call(call), 0
+    if not opens_answer:
+        return
     if messages[-1].role not in asking:
         raise refuse(len(messages) - 1, "needs the last message to be the user's")
     yield form.closing, "", 0

@@ -1,28 +1,36 @@
 """Turns messages and tools into token ids. Only the template or format writes control tokens."""
 
+import json
 import re
+import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cached_property
 
+from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.images import ImageRule
 from tokenloom.protocol.request import Message, Tool
 from tokenloom.protocol.text_rules import AddedToken, ChatFormat
 from tokenloom.protocol.tokens import ModelCard
+from tokenloom_router.text.chat.answer_forms import find_reasoning_form
 from tokenloom_router.text.chat.control_tokens import ControlTokens
 from tokenloom_router.text.chat.format import lay_out
 from tokenloom_router.text.chat.images import CheckedImage, check_images_fit, spell_images
+from tokenloom_router.text.chat.options import TemplateOptions
 from tokenloom_router.text.chat.template import ChatTemplate
-from tokenloom_router.text.chat.tools import ToolPrompt
+from tokenloom_router.text.chat.tools import Json, ToolPrompt
+from tokenloom_router.text.chat.turns import SYSTEM_ROLES, instructed, joined, with_one_system_message
 from tokenloom_router.text.chat.user_text import Flagger
 from tokenloom_router.text.tokenizers.prompt_size import check_size
 from tokenloom_router.text.tokenizers.tokenizer import Piece, Tokenizer
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG
+from tokenloom_router.text.tools.raw import as_function, with_json_calls
 
 Run = list[Piece] | int  # a stretch of the prompt that is encoded on its own, or a token id
 
 _ALWAYS_WRITTEN = f"{OPEN_TAG} {CLOSE_TAG} <tool_response> </tool_response> <think> </think>"
+_DOCUMENTS = "Use these documents for your answer:\n<documents>\n%s\n</documents>"
 
 
 class ChatPrompt:
@@ -33,19 +41,27 @@ class ChatPrompt:
         self._rule = card.image_rule
         self._bos = card.special_tokens.get("bos_token", "")
         self._controls = _control_tokens(card, tokenizer, layout)
+        self._response_template = card.response_template
+        self.reasoning = find_reasoning_form(card.chat_template, card.response_template, tokenizer)
 
     @cached_property
     def tools(self) -> ToolPrompt:
-        return ToolPrompt(self._layout, self._tokenizer)
+        return ToolPrompt(self._layout, self._tokenizer, self._response_template)
 
     def encode(
-        self, messages: Sequence[Message], tools: Sequence[Tool], images: Sequence[CheckedImage], limit: int
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        images: Sequence[CheckedImage],
+        limit: int,
+        options: TemplateOptions,
     ) -> list[int]:
-        laid = self._lay_out(messages, tools)
+        messages, tools = [*map(with_json_calls, messages)], [*map(as_function, tools)]
+        laid = self._lay_out(messages, tools, options)
         text = "".join(item for item in laid if isinstance(item, str))
         check_size("messages", text, limit, lambda part: self._tokenizer.encode(part, False))
         runs = self._split(laid)
-        guarded = self._guard(runs, messages, tools)
+        guarded = self._guard(runs, messages, tools, options)
         if spelled := _tokens(guarded) != _tokens(runs):  # the request spells a token, and it must stay text
             runs = guarded
             text = "".join(piece for run in runs if isinstance(run, list) for piece in run if isinstance(piece, str))
@@ -55,22 +71,37 @@ class ChatPrompt:
             runs = self._with_images(runs, self._rule, images)
         return [token for run in runs for token in ([run] if isinstance(run, int) else self._encode(run, spelled))]
 
-    def _lay_out(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[str | int]:
-        described: Sequence[object] = ()
+    def _lay_out(self, messages: Sequence[Message], tools: Sequence[Tool], options: TemplateOptions) -> list[str | int]:
+        layout, described = self._layout, list[Json]()
+        is_template = isinstance(layout, ChatTemplate)
+        if options.continues:  # the prompt is cut where this shows up
+            end = secrets.token_hex(16)
+            messages = [*messages[:-1], joined(messages[-1], messages[-1], end)]
+        if options.documents and not (is_template and layout.takes_documents):
+            listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in options.documents)
+            takes_system = layout.takes_system if is_template else bool(layout.system)
+            messages = instructed(messages, _DOCUMENTS % listing, takes_system)
         if has_tools(messages, tools):
             messages, described = self.tools.arrange(messages, tools)
-        if isinstance(self._layout, ChatTemplate):
-            return [self._layout.render(messages, described)]
-        return lay_out(self._layout, messages, self._rule.token if self._rule else "")
+        if any(each.role in SYSTEM_ROLES for each in messages[1:]) and not (is_template and layout.takes_late_system):
+            messages = [*with_one_system_message(messages)]
+        if is_template:
+            laid: list[str | int] = [layout.render(messages, described, options)]
+        else:
+            laid = lay_out(layout, messages, self._rule.token if self._rule else "", options.opens_answer)
+        return _cut_at(end, laid) if options.continues else laid
 
     def _split(self, laid: Sequence[str | int], flag: str = "") -> list[Run]:
         return [item if isinstance(item, int) else self._controls.split(item, flag) for item in laid]
 
-    def _guard(self, runs: list[Run], messages: Sequence[Message], tools: Sequence[Tool]) -> list[Run]:
+    def _guard(
+        self, runs: list[Run], messages: Sequence[Message], tools: Sequence[Tool], options: TemplateOptions
+    ) -> list[Run]:
         """The same prompt, with only those of its control tokens in which the request has no part."""
         flagger = Flagger(set(_tokens(runs)), self._controls.of_an_answer)
         messages, tools = [*map(flagger.message, messages)], [*map(flagger.tool, tools)]
-        return self._split(self._lay_out(messages, tools), flagger.flag) if flagger.has_flagged else runs
+        options = flagger.options(options)
+        return self._split(self._lay_out(messages, tools, options), flagger.flag) if flagger.has_flagged else runs
 
     def _with_images(self, runs: list[Run], rule: ImageRule, images: Sequence[CheckedImage]) -> list[Run]:
         spelled = iter(spell_images(rule, sum(token.text == rule.token for token in _tokens(runs)), images))
@@ -100,6 +131,16 @@ class ChatPrompt:
 
 def has_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
     return bool(tools) or any(message.tool_calls or message.tool_call_id for message in messages)
+
+
+def _cut_at(end: str, laid: Sequence[str | int]) -> list[str | int]:
+    for index, item in enumerate(laid):
+        if isinstance(item, str) and end in item:
+            return [*laid[:index], *filter(None, [item.partition(end)[0]])]
+    raise InvalidArgumentError(
+        "continue_final_message is set, and the chat template leaves out the last message's text",
+        param="continue_final_message",
+    )
 
 
 def _tokens(runs: Sequence[Run]) -> list[AddedToken]:

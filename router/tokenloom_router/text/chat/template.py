@@ -18,7 +18,13 @@ from jinja2.utils import Namespace
 
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.protocol.request import Message, ToolCall
+from tokenloom_router.text.chat.options import NO_OPTIONS, TemplateOptions
+from tokenloom_router.text.chat.thinking import ThinkingControls
+from tokenloom_router.text.chat.turns import SYSTEM_ROLES
 from tokenloom_router.text.tools.spelling import arguments_of
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 class _GenerationTag(Extension):
@@ -70,6 +76,7 @@ def _turn(message: Message, content: object) -> dict[str, object]:
         for call in message.tool_calls
     ]
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+    extras |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
     return {"role": message.role, "content": content, **{key: value for key, value in extras.items() if value}}
 
 
@@ -111,7 +118,7 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], image_token: str = "") -> None:
         self._image_token = image_token
-        self._source = source
+        self.source = source
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._special_tokens = special_tokens
         self._takes: dict[str, _Takes] = {}
@@ -119,7 +126,7 @@ class ChatTemplate:
     @cached_property
     def _template(self) -> jinja2.Template:
         """Compiled on first use, so that a broken template fails chat requests and no others."""
-        return _ENVIRONMENT.from_string(self._source)
+        return _ENVIRONMENT.from_string(self.source)
 
     @cached_property
     def writes_images(self) -> bool:
@@ -129,12 +136,60 @@ class ChatTemplate:
     @property
     def vocabulary(self) -> str:
         """A text with all its markers: its source, and a turn of each role for those that it puts together."""
-        return " ".join((self._source, *(self._probe(role, self._content(Message(role, "?"))) for role in _AROUND)))
+        return " ".join((self.source, *(self._probe(role, self._content(Message(role, "?"))) for role in _AROUND)))
 
-    def render(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
+    @cached_property
+    def takes_system(self) -> bool:
+        return "probe_system" in self.attempt([Message("system", "probe_system"), _USER])
+
+    @cached_property
+    def takes_late_system(self) -> bool:
+        """Whether a system message after the first is shown, and in its own place."""
+        talk = [Message("system", "probe_first"), _USER, Message("assistant", "probe_answer")]
+        prompts = (self.attempt([*talk, Message(role, "probe_late"), _USER]) for role in SYSTEM_ROLES)
+        return all(
+            0 <= each.find("probe_first") < each.find("probe_answer") < each.find("probe_late") for each in prompts
+        )
+
+    @cached_property
+    def takes_documents(self) -> bool:
+        return "probe_text" in self.attempt(
+            [_USER], options=TemplateOptions(documents=[{"title": "?", "text": "probe_text"}])
+        )
+
+    @cached_property
+    def _thinking(self) -> ThinkingControls:
+        def rendered(variables: Mapping[str, Any]) -> str:
+            with contextlib.suppress(InvalidArgumentError):
+                return self._render([_turn(_USER, self._content(_USER))], variables)
+            return ""
+
+        return ThinkingControls(self.source, rendered)
+
+    def attempt(
+        self, messages: Sequence[Message], tools: Sequence[object] = (), options: TemplateOptions = NO_OPTIONS
+    ) -> str:
+        """Empty if the template refuses them."""
+        with contextlib.suppress(InvalidArgumentError):
+            return self.render(messages, tools, options)
+        return ""
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[object] = (), options: TemplateOptions = NO_OPTIONS
+    ) -> str:
+        for name in options.variables:
+            if name in _OWN_VARIABLES or name in _ENVIRONMENT.globals or name in self._special_tokens:
+                raise InvalidArgumentError(
+                    f"chat_template_kwargs has {quote(name)}, which only the server sets", param="chat_template_kwargs"
+                )
         if not self._knows_developer:  # OpenAI's newer name for the role, which a template may silently drop
             messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
-        return self._render([_turn(message, self._content(message)) for message in messages], list(tools) or None)
+        variables = (
+            self._thinking.variables(options.variables, options.effort) if options.variables or options.effort else {}
+        )
+        variables |= {"tools": list(tools) or None, "documents": list(options.documents) or None}
+        variables["add_generation_prompt"] = options.opens_answer
+        return self._render([_turn(message, self._content(message)) for message in messages], variables)
 
     def _content(self, message: Message) -> object:
         """In the form in which it came, unless the template would lose some of that."""
@@ -164,14 +219,13 @@ class ChatTemplate:
         before, after = ([_turn(each, self._content(each)) for each in side] for side in _AROUND[role])
         message = Message(role, tool_call_id="probe0001", name="probe") if role == "tool" else Message(role)
         with contextlib.suppress(InvalidArgumentError):
-            return self._render([*before, _turn(message, content), *after])
+            return self._render([*before, _turn(message, content), *after], {})
         return ""
 
-    def _render(self, turns: Sequence[Mapping[str, object]], tools: list[object] | None = None) -> str:
+    def _render(self, turns: Sequence[Mapping[str, object]], variables: Mapping[str, Any]) -> str:
+        usual = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                **self._special_tokens, messages=turns, add_generation_prompt=True, tools=tools, documents=None
-            )
+            return self._template.render({**usual, **variables, "messages": turns})
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidArgumentError(
                 f"the model's chat template refused messages: {quote(str(error), 200)}", param="messages"

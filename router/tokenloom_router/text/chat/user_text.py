@@ -15,10 +15,12 @@ from typing import Any
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.request import Message, Tool
 from tokenloom.protocol.text_rules import AddedToken
+from tokenloom_router.text.chat.options import EFFORTS, TemplateOptions
 from tokenloom_router.text.tools.checks import read_object
 
 _THINKING = ("<think>", "</think>")  # templates look for these even where they are no tokens
 _SCHEMA_WORDS = {"type", "object", "array", "string", "properties", "required", "items", "enum", "description"}
+_KNOWN_WORDS = {*_SCHEMA_WORDS, "title", "text"}  # a template looks for them in tools and documents
 
 
 class Flagger:
@@ -39,6 +41,7 @@ class Flagger:
             content=text(message.content),
             parts=[text(part) if isinstance(part, str) else part for part in message.parts],
             name=self._text(message.name),
+            reasoning=self._text(message.reasoning),
             tool_call_id=self._text(message.tool_call_id),
             tool_calls=[
                 replace(call, id=self._text(call.id), name=self._text(call.name), arguments=self._json(call.arguments))
@@ -49,6 +52,11 @@ class Flagger:
     def tool(self, tool: Tool) -> Tool:
         name, description = self._text(tool.name), self._text(tool.description)
         return replace(tool, name=name, description=description, parameters=self._json(tool.parameters))
+
+    def options(self, options: TemplateOptions) -> TemplateOptions:
+        """A variable's name is never printed, and a level of effort must stay a word that the template knows."""
+        variables = {name: each if each in EFFORTS else self._value(each) for name, each in options.variables.items()}
+        return replace(options, variables=variables, documents=[*map(self._value, options.documents)])
 
     def _text(self, text: str) -> str:
         core = text.strip()
@@ -74,4 +82,4 @@ class Flagger:
             return {self._value(key): self._value(each) for key, each in value.items()}
         if isinstance(value, list):
             return [*map(self._value, value)]
-        return self._text(value) if isinstance(value, str) and value not in _SCHEMA_WORDS else value
+        return self._text(value) if isinstance(value, str) and value not in _KNOWN_WORDS else value

@@ -12,8 +12,10 @@ from tokenloom_router.text.grammars.approximation import approximate, close_obje
 from tokenloom_router.text.grammars.constraint import Compiled, Constraint, NamedSchema
 from tokenloom_router.text.grammars.json_layout import LAYOUT
 from tokenloom_router.text.grammars.lark import Rules, for_llguidance
+from tokenloom_router.text.grammars.notations import ArgumentRules
 from tokenloom_router.text.grammars.schema import Path, Schema, SchemaError, children, name_in, nodes, normalize, parse
 from tokenloom_router.text.grammars.validation import check_schema
+from tokenloom_router.text.tools.layouts import Notation
 
 _EXACT = {"lenient": False, "coerce_one_of": False}
 _COUNTING = {"uniqueItems", "minProperties"}  # a grammar cannot tell that an item or a key comes twice
@@ -25,27 +27,34 @@ def compile_constraint(constraint: Constraint) -> Compiled:
     lines, checks = [constraint.source], []
     for index, named in enumerate(constraint.schemas):
         try:
-            rules, check = _translate(named, own_layout=constraint.field == "json_schema")
+            rules, check = _translate(named, constraint)
         except SchemaError as error:
-            return Compiled(fault=str(error), culprit=index)
+            if not named.lenient:
+                return Compiled(fault=str(error), culprit=index)
+            rules, check = _translate(named.relaxed(), constraint)
         lines += rules
         checks += [check] if check else []
     try:
         if constraint.field == "regex":
             grammar = LLMatcher.grammar_from_regex(constraint.source)
-        elif constraint.schemas:
+        elif constraint.field != "grammar":
             grammar = LLMatcher.grammar_from_lark("\n".join(lines))
         else:
             grammar = grammar_from("grammar", constraint.source)
     except ValueError as error:
         return Compiled(fault=_reason(str(error)))
-    return Compiled(fault=fault) if (fault := _fault(grammar)) else Compiled(grammar, tuple(checks))
+    if fault := _fault(grammar):
+        return Compiled(fault=fault)
+    if constraint.outer:
+        inner = json.loads(grammar)["grammars"][0] if grammar.startswith("{") else {"lark_grammar": grammar}
+        grammar = json.dumps({"grammars": [{"lark_grammar": constraint.outer}, inner | {"name": "answer"}]})
+    return Compiled(grammar, tuple(checks))
 
 
-def _translate(named: NamedSchema, own_layout: bool) -> tuple[list[str], NamedSchema | None]:
+def _translate(named: NamedSchema, constraint: Constraint) -> tuple[list[str], NamedSchema | None]:
     """The rules, and the schema to check the answer against if they are not enough."""
     given = parse(named.text)
-    options = given.get("x-guidance") if own_layout else None
+    options = given.get("x-guidance") if constraint.field == "json_schema" else None
     layout = LAYOUT | (options if isinstance(options, dict) else {}) | _EXACT
     exact = normalize(given)
     check_schema(exact)
@@ -54,7 +63,11 @@ def _translate(named: NamedSchema, own_layout: bool) -> tuple[list[str], NamedSc
         enforced = near == exact and not any(node.keys() & _COUNTING for node in nodes(near))
         if not any(node.keys() & _CONDITIONAL for node in nodes(exact)):
             close_objects(near)
-        rules = Rules(named.rule, near, layout, own_rules)
+        if named.tool and constraint.layout and constraint.layout.notation is not Notation.JSON:
+            rules: Rules = ArgumentRules(named.rule, near, layout, own_rules, constraint.layout, constraint.markers)
+            enforced = False
+        else:
+            rules = Rules(named.rule, near, layout, own_rules)
         if not (fault := _fault(LLMatcher.grammar_from_lark("\n".join([f"start: {named.rule}", *rules.lines])))):
             return rules.lines, None if enforced and own_rules and not rules.has_own_rules else replace(
                 named, text=json.dumps(exact)

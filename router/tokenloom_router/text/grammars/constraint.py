@@ -1,6 +1,10 @@
 """The jobs that the router gives `helper_process.py`, and their results."""
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenloom_router.text.tools.layouts import Layout
+from tokenloom_router.text.tools.markers import Marker
 
 
 class NamedSchema(Struct, frozen=True):
@@ -8,6 +12,10 @@ class NamedSchema(Struct, frozen=True):
     text: str
     field: str = "json_schema"
     tool: str = ""  # the tool whose arguments it describes; without one, it describes the answer's text
+    lenient: bool = False  # the client did not ask for it to be enforced, so if it cannot be, any object will do
+
+    def relaxed(self) -> "NamedSchema":
+        return replace(self, text='{"type": "object"}') if self.lenient else self
 
 
 class Constraint(Struct, frozen=True, tag=True):
@@ -16,6 +24,12 @@ class Constraint(Struct, frozen=True, tag=True):
     field: str
     source: str  # a regex, if the field is `regex`; else Lark or GBNF, which may use the rules of `schemas`
     schemas: tuple[NamedSchema, ...] = ()
+    layout: Layout | None = None  # of the calls, for their notation
+    markers: tuple[Marker, ...] = ()
+    outer: str = ""  # a Lark grammar around it, which calls it `@answer`
+
+    def relaxed(self) -> "Constraint":
+        return replace(self, schemas=tuple(each.relaxed() for each in self.schemas))
 
     @staticmethod
     def of(field: str, text: str) -> "Constraint":

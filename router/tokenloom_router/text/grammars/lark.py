@@ -16,7 +16,7 @@ from tokenloom_router.text.grammars.schema import Schema, SchemaError, follow, m
 
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _COMMA, _COLON = "/, ?/", "/: ?/"
-_MAX_DISTINCT = 64  # the bits in a rule's parameter
+MAX_DISTINCT = 64  # the bits in a rule's parameter
 _MAX_DIGITS = 15  # that any double holds
 
 
@@ -31,10 +31,13 @@ class Rules:
         self._count = 0
         self.has_own_rules = own_rules and any(map(self._is_special, nodes(schema)))
         root = {key: value for key, value in schema.items() if key != "$defs"}
-        self.lines.insert(0, f"{name}: {self._body(root)}")
+        self.lines.insert(0, f"{name}: {self._root(root)}")
         while self._pending:
             definition = self._pending.pop()
             self.lines.append(f"{self._references[definition]}: {self._body(self._definitions[definition])}")
+
+    def _root(self, node: dict[str, Any]) -> str:
+        return self._body(node)
 
     def _new_name(self) -> str:
         self._count += 1
@@ -50,7 +53,7 @@ class Rules:
     def _body(self, node: Schema) -> str:
         if not (self.has_own_rules and any("$ref" in each or self._is_special(each) for each in nodes(node))):
             return self._json(node)
-        if (values := _listed(node)) is not None:
+        if (values := listed_values(node)) is not None:
             return " | ".join(map(_literal, values))
         if "$ref" in node and node.keys() <= {"$ref", "type"}:
             return self._reference(name_in(node["$ref"]))
@@ -73,15 +76,15 @@ class Rules:
         return f"%json {json.dumps(for_llguidance(node, self._definitions) | {'x-guidance': self._layout})}"
 
     def _is_special(self, node: dict[str, Any]) -> bool:
-        return _has_big_bound(node) or _is_rounded(_listed(node)) or bool(self._choices(node))
+        return _has_big_bound(node) or _is_rounded(listed_values(node)) or bool(self._choices(node))
 
     def _choices(self, node: dict[str, Any]) -> list[Any]:
         """Of an array of distinct items, if those come from a short list."""
         if not node.get("uniqueItems") or "prefixItems" in node:
             return []
         item = follow(node.get("items", True), self._definitions)
-        values = [True, False] if item == {"type": "boolean"} else _listed(item) or []
-        return [*{json.dumps(each): each for each in values}.values()] if len(values) <= _MAX_DISTINCT else []
+        values = [True, False] if item == {"type": "boolean"} else listed_values(item) or []
+        return [*{json.dumps(each): each for each in values}.values()] if len(values) <= MAX_DISTINCT else []
 
     def _reference(self, name: str) -> str:
         if name not in self._references:
@@ -154,7 +157,7 @@ def for_llguidance(schema: Schema, definitions: dict[str, Schema]) -> dict[str, 
     return dict(rewrite(standalone(schema, definitions)))
 
 
-def _listed(node: Schema) -> list[Any] | None:
+def listed_values(node: Schema) -> list[Any] | None:
     if not isinstance(node, dict):
         return None
     return [node["const"]] if "const" in node else node.get("enum")

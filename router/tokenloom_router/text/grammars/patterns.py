@@ -62,6 +62,17 @@ def approximate(pattern: str) -> list[str]:
     return [_without_assertions(tokens), *patterns]
 
 
+def for_whole_text(pattern: str) -> str | None:
+    """A schema's pattern may match anywhere; this must match all of a text. None if it has an anchor inside."""
+    tokens = _TOKEN.findall(pattern)
+    starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+    inside = tokens[starts : len(tokens) - ends]
+    if {"^", "$"} & set(inside):
+        return None
+    before, after = ("" if anchored else f"{_ANY}*" for anchored in (starts, ends))
+    return f"{before}(?:{''.join(inside)}){after}"
+
+
 def integer_range(low: int | None, high: int | None) -> str:
     """Matches the integers from `low` to `high`, however large. None is no bound."""
     parts: list[str] = []

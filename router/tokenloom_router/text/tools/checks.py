@@ -24,7 +24,9 @@ def check_offer(tools: Sequence[Tool], messages: Sequence[Message]) -> None:
         raise InvalidArgumentError("tools is set, which needs messages and not a prompt", param="tools")
     if len(tools) > _MAX_TOOLS:
         raise InvalidArgumentError(f"tools has {len(tools)} entries; at most {_MAX_TOOLS} are allowed", param="tools")
-    if (size := sum(len(tool.description) + len(tool.parameters) for tool in tools)) > _MAX_TOOL_CHARACTERS:
+    if (
+        size := sum(len(tool.description + tool.parameters + tool.grammar + tool.regex) for tool in tools)
+    ) > _MAX_TOOL_CHARACTERS:
         raise InvalidArgumentError(
             f"tools has {size} characters; at most {_MAX_TOOL_CHARACTERS} are allowed", param="tools"
         )
@@ -36,16 +38,36 @@ def check_offer(tools: Sequence[Tool], messages: Sequence[Message]) -> None:
                 f"tools[{index}].name is {quote(tool.name)}, as is an earlier tool's", param=f"tools[{index}].name"
             )
         names.add(tool.name)
+        given = [part for part in ("parameters", "grammar", "regex") if getattr(tool, part)]
+        if given not in ([], *([["grammar"], ["regex"]] if tool.raw else [["parameters"]])):
+            raise InvalidArgumentError(
+                f"tools[{index}] has {' and '.join(given)}; a raw tool may have a grammar or a regex, "
+                "and any other tool only parameters",
+                param=f"tools[{index}].{given[-1]}",
+            )
 
 
 def is_forced(request: Request) -> bool:
     return request.tool_choice not in (None, "", "auto", "none")
 
 
+def callable_tools(request: Request) -> dict[int, Tool]:
+    """By their places among the request's tools."""
+    named = is_forced(request) and request.tool_choice not in MODES
+    names = [request.tool_choice] if named else request.allowed_tools
+    return {index: tool for index, tool in enumerate(request.tools) if not names or tool.name in names}
+
+
 def check_choice(request: Request) -> None:
+    offered = [tool.name for tool in request.tools]
+    if len(request.allowed_tools) > _MAX_TOOLS:
+        raise InvalidArgumentError(f"allowed_tools has more than {_MAX_TOOLS} names", param="allowed_tools")
+    for name in request.allowed_tools:
+        if name not in offered:
+            raise InvalidArgumentError(f"allowed_tools has {quote(name)}, which is not in tools", param="allowed_tools")
     if not is_forced(request):
         return
-    choice, names = request.tool_choice or "", [tool.name for tool in request.tools]
+    choice, names = request.tool_choice or "", request.allowed_tools[:] or offered
     if not names:
         raise InvalidArgumentError("tool_choice is set, and there are no tools", param="tool_choice")
     if choice not in (*MODES, *names):
@@ -61,7 +83,7 @@ def check_history(messages: Sequence[Message]) -> None:
             f"messages has {count} tool calls; at most {_MAX_CALLS} are allowed", param="messages"
         )
     for index, message in enumerate(messages):
-        for part, role in (("tool_calls", "assistant"), ("tool_call_id", "tool")):
+        for part, role in (("tool_calls", "assistant"), ("reasoning", "assistant"), ("tool_call_id", "tool")):
             if getattr(message, part) and message.role != role:
                 raise InvalidArgumentError(
                     f"messages[{index}].{part} is set, which needs the role {role}", param=f"messages[{index}].{part}"

@@ -1,15 +1,19 @@
 """The ways in which models write a call."""
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
+from tokenloom_router.text.tools.layouts import Layout
+from tokenloom_router.text.tools.markers import Marker, find_markers, first_marker
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 PYTHON_TAG = "<|python_tag|>"
 PYTHON_OPEN, PYTHON_CLOSE = "```python\ntool_call(", ")\n```"
+GRANITE_TAG = "<|tool_call|>"
+RECIPIENT = "to=functions."
 
 
 class Syntax(enum.Enum):
@@ -18,6 +22,8 @@ class Syntax(enum.Enum):
     LISTED = enum.auto()  # [TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]
     NAMED = enum.auto()  # [TOOL_CALLS]f[ARGS]{...}
     PYTHON = enum.auto()  # f, and on the next lines a fenced tool_call(key=value)
+    HARMONY = enum.auto()  # a message whose header has to=functions.f, and whose body is {...}
+    LAID_OUT = enum.auto()  # as a `Layout` says
 
 
 _MARKERS = {
@@ -31,20 +37,29 @@ _MARKERS = {
 @dataclass(frozen=True)
 class CallForm:
     syntax: Syntax
-    opening: str  # the marker that leads from text to a call
-    special: Mapping[str, int] = field(default_factory=dict)  # the markers that are special tokens, which add no text
+    opening: str  # what leads from text to a call
+    markers: Sequence[Marker] = ()
+    layout: Layout | None = None
 
     @property
     def needs_opening(self) -> bool:
         """Otherwise an answer may begin with a call."""
         return self.syntax not in (Syntax.BARE, Syntax.PYTHON)
 
+    @property
+    def trigger(self) -> Marker | None:
+        """The token in the opening, if it has one. Spelled in other tokens, the opening is then only text."""
+        return first_marker(self.opening, self.markers)
+
     @staticmethod
-    def of(syntax: Syntax, tokenizer: Tokenizer) -> "CallForm":
-        last = {marker: tokenizer.encode(marker, False)[-1:] for marker in _MARKERS[syntax]}
-        special = {
-            marker: ids[0]
-            for marker, ids in last.items()
-            if ids and not tokenizer.token_bytes(ids[0]) and tokenizer.decode(ids, False).strip() == marker
-        }
-        return CallForm(syntax, _MARKERS[syntax][0], special)
+    def of(syntax: Syntax, tokenizer: Tokenizer, opening: str = "") -> "CallForm":
+        texts = (opening,) if opening else _MARKERS[syntax]
+        return CallForm(syntax, texts[0], find_markers(texts, tokenizer))
+
+    @staticmethod
+    def laid_out(layout: Layout, tokenizer: Tokenizer) -> "CallForm":
+        return CallForm(Syntax.LAID_OUT, layout.opening, find_markers(layout.texts, tokenizer), layout)
+
+
+# It is no token. The reader of Harmony's headers puts it before a call's name.
+HARMONY_CALLS = CallForm(Syntax.HARMONY, RECIPIENT, (Marker(RECIPIENT, -1),))

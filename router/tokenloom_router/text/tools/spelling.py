@@ -1,14 +1,16 @@
-"""Writes an earlier call as its model would have, and reads the one form of arguments that is not JSON."""
+"""Writes an earlier call as its model would have, and reads arguments that are Python."""
 
 import ast
 import json
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.request import ToolCall
 from tokenloom_router.text.tools.checks import read_object
-from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, PYTHON_CLOSE, PYTHON_OPEN
+from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG, PYTHON_CLOSE, PYTHON_OPEN, CallForm, Syntax
+from tokenloom_router.text.tools.layouts import GEMMA_QUOTE, Layout, Notation
 
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
@@ -21,9 +23,48 @@ def arguments_of(call: ToolCall) -> dict[str, Any] | str:
         return call.arguments
 
 
-def tagged_call(call: ToolCall) -> str:
-    body = json.dumps({"name": call.name, "arguments": arguments_of(call)}, ensure_ascii=False)
-    return f"{OPEN_TAG}\n{body}\n{CLOSE_TAG}"
+def spell_calls(calls: Sequence[ToolCall], form: CallForm) -> str:
+    """In the model's own form if that is a layout or a list, and otherwise in tags."""
+    if layout := form.layout:
+        bodies = [_laid_out(call, number, layout) for number, call in enumerate(calls)]
+        between = layout.between + ("" if layout.closing else layout.opening)
+        return layout.opening + between.join(bodies) + layout.closing
+    bodies = [_json({"name": call.name, "arguments": arguments_of(call)}) for call in calls]
+    if form.syntax is Syntax.LISTED:
+        return f"{form.opening}[{', '.join(bodies)}]"
+    return "\n".join(f"{OPEN_TAG}\n{body}\n{CLOSE_TAG}" for body in bodies)
+
+
+def _laid_out(call: ToolCall, number: int, layout: Layout) -> str:
+    arguments = arguments_of(call)
+    named = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+    if pairs := layout.pairs:
+        inside = ""
+        for key, value in named.items():
+            text = (
+                pairs.before_text + value
+                if isinstance(value, str)
+                else (pairs.before_json or pairs.before_text) + _json(value)
+            )
+            inside += pairs.before_key + key + text + pairs.after_value
+    elif layout.notation is Notation.PYTHON:
+        inside = ", ".join(f"{key}={_json(value) if isinstance(value, str) else value}" for key, value in named.items())
+    else:
+        inside = gemma_value(named) if layout.notation is Notation.GEMMA else _json(arguments)
+    name = f"{call.name}:{number}" if layout.numbered else call.name
+    return layout.before_name + name + layout.after_name + inside + layout.end
+
+
+def gemma_value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(gemma_value, value))}]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else _json(value)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def python_call(call: ToolCall) -> str:
@@ -52,6 +93,19 @@ def python_arguments(inside: str) -> str | None:
         return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return None
+
+
+def literal_value(text: str) -> Any:
+    """In JSON or Python. Nothing is run: it raises ValueError unless the text is a literal."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(_Constants().visit(ast.parse(text, mode="eval")))
+    except (SyntaxError, MemoryError) as error:
+        raise ValueError(error) from None
 
 
 class _Constants(ast.NodeTransformer):

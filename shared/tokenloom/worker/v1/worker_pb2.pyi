@@ -682,6 +682,7 @@ class ModelCard(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    RESPONSE_TEMPLATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
@@ -699,6 +700,8 @@ class ModelCard(_message.Message):
     max_image_pixels: _builtins.int
     quantization: _builtins.str
     kv_cache_dtype: _builtins.str
+    response_template: _builtins.str
+    """The tokenizer's, as JSON: how the model marks the parts of its answer."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -747,10 +750,11 @@ class ModelCard(_message.Message):
         quantization: _builtins.str = ...,
         kv_cache_dtype: _builtins.str = ...,
         tool_format: Global___ChatFormat | None = ...,
+        response_template: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece", "tool_format", b"tool_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "tool_format", b"tool_format", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "response_template", b"response_template", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "tool_format", b"tool_format", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
