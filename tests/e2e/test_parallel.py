@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.architectures import GEMMA_4_SHARING
 from tests.support.checkpoints import save_tiny, save_windowed
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.ports import free_ports
@@ -72,6 +73,12 @@ def test_pipeline_stages_free_the_blocks_of_their_sliding_windows(tmp_path):
     with Server("serve", model, PIPELINE, 2, "--max-batch-tokens=64", cache, "--device=cpu") as server:
         assert server.ready().client.list_models()[0].max_model_len == 512
         assert_matches_one_process(server, model)
+
+
+def test_pipeline_stages_carry_per_layer_embeddings_and_keep_shared_kv_together(tmp_path):
+    model = save_tiny(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
+    with Server("serve", model, PIPELINE, 2, "--max-batch-tokens=64", "--device=cpu") as server:
+        assert_matches_one_process(server.ready(), model)
 
 
 def test_each_of_four_ranks_holds_a_quarter_of_the_weights(tmp_path):

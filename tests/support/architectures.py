@@ -34,6 +34,23 @@ GEMMA_3 = GEMMA | {
 STEPPED_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
 STEPPED_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 QWEN_EXPERTS = GROUPED | {"head_dim": 24, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA_4 = GROUPED | {"head_dim": 16, "global_head_dim": 40, "sliding_window": 20, "final_logit_softcapping": 4.0}
+GEMMA_4_SHARING = GEMMA_4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+GEMMA_4_FROM_KEYS = GEMMA_4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "layer_types": [SLIDING, FULL],
+}
+GEMMA_4_EXPERTS = GEMMA_4_FROM_KEYS | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA_4_EXPERTS |= {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 40}
 GPT_OSS = GROUPED | {"head_dim": 24, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 3}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2}
 ROUTED = {"num_hidden_layers": 3, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
@@ -244,6 +261,11 @@ FAMILIES = {
         ["rope_parameters", "layer_types"],
         **GEMMA_3,
     ),
+    "gemma4 with shared KV": native("gemma4_text", **GEMMA_4_SHARING),
+    "gemma4 with experts, as published": native(
+        "gemma4_text", {"global_head_dim": 40, "num_global_key_value_heads": 1}, ["per_layer_config"], **GEMMA_4_EXPERTS
+    ),
+    "gemma4_unified": native("gemma4_unified_text", **GEMMA_4_FROM_KEYS, attention_bias=True),
     "granite": native("granite", **GROUPED, **MULTIPLIERS, attention_bias=True, mlp_bias=True),
     "smollm3": native("smollm3", **GROUPED, no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=20),
     "phi3": native("phi3", **GROUPED, partial_rotary_factor=0.75, sliding_window=20),

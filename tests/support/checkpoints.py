@@ -34,6 +34,8 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", auto=transformers.AutoMo
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.data = torch.randn(buffer.shape, generator=generator) * 0.2
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_level().save(str(folder / "tokenizer.json"))
     chat = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}

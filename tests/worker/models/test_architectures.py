@@ -64,6 +64,7 @@ def test_every_registered_family_has_a_checkpoint_here(tmp_path):
     seen |= {"llava", "idefics3", "smolvlm"}  # which have their checkpoints in test_images.py
     seen |= {"gemma3", "mistral3"}  # in the next test
     seen |= {"kimi_k25"}  # in test_latent_attention.py
+    seen |= {"gemma4", "gemma4_unified"}  # in test_gemma4.py
     for index, save in enumerate(FAMILIES.values()):
         save(tmp_path / str(index))
         seen.add(json.loads((tmp_path / str(index) / "config.json").read_text())["model_type"])

@@ -45,6 +45,8 @@ def as_prefix(name: str, tensor: Tensor, count: int, modules: Modules) -> Tensor
     layers, attention = modules.spec.layers, modules.spec.attention
     if isinstance(attention, LatentAttentionSpec):
         raise StartupError("a prefix has keys and values for each head, which latent attention does not cache")
+    if any(each != attention for each in modules.spec.other_attentions):
+        raise StartupError("a learned prefix needs a base whose layers all have the same heads and their own KV cache")
     require_shape(name, tensor, count, layers * 2 * attention.kv_heads * attention.head_size)
     return tensor.reshape(count, layers, 2, attention.kv_heads, attention.head_size)
 

@@ -131,7 +131,8 @@ def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription
 
 def _require_plausible(spec: ModelSpec) -> None:
     """Work grows with these before the weights can contradict them."""
-    sizes = {"layers": spec.layers, "heads": spec.attention.heads, "channels a head": spec.attention.head_size}
+    widest = max(each.head_size for each in (spec.attention, *spec.other_attentions))
+    sizes = {"layers": spec.layers, "heads": spec.attention.heads, "channels a head": widest}
     for name, size in sizes.items():
         if not 0 < size <= _MOST_OF_A_KIND:
             raise StartupError(f"config.json makes for {size} {name}; there must be 1 to {_MOST_OF_A_KIND}")

@@ -141,7 +141,7 @@ class Rank:
         module = not isinstance(model.build, TensorNames)
         buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
         graphs = sum(
-            _GRAPH_LAYER * len(model.shard.layers) + rows * self._row(model.spec.hidden_size) for rows in buckets
+            _GRAPH_LAYER * len(model.shard.layers) + rows * self._row(model.spec.carried_width) for rows in buckets
         )
         imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
         tiers = ((host_blocks, self.block_bytes), (host_states, self.state_bytes))
@@ -183,7 +183,7 @@ class Rank:
         # The CPU kernels apply the activation as they go, unless an adapter must come first.
         fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
         widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)
-        width = 6 * spec.hidden_size + widest
+        width = 6 * spec.hidden_size + widest + 5 * (spec.carried_width - spec.hidden_size)
         tables = 2 * 4 * size * len(self.groups) * -(-self.model.context // self.options.block_size)
         splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
         return tokens * self._row(width) + tables + splits

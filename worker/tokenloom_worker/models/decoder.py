@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from tokenloom_worker.models.blueprint import by_layer
@@ -46,15 +47,16 @@ class Decoder:
     ) -> Tensor:
         ops = self.runtime.ops
         groups, rotations = batch.by_group(ops), [each.prepare(ops, batch) for each in self.rotations]
-        step = ForwardPass(batch, caches, groups, rotations, states or {})
-        x, update = self.embed(batch) if batch.embeddings is None else batch.embeddings, None
+        x, layer_inputs = self._embed(batch) if batch.embeddings is None else self._split(batch.embeddings)
+        step, update = ForwardPass(batch, caches, groups, rotations, states or {}, layer_inputs), None
         for index in layers:
             x, update = self.layers[index].forward(x, update, step)
-        return x if update is None else ops.add(x, update)
+        x = x if update is None else ops.add(x, update)
+        return x if layers.stop == self.spec.layers else self._join(x, layer_inputs)
 
     def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None) -> Tensor:
         """The first layer's input. `overwrite` may change the tokens' embeddings, but not in a recording."""
-        return Embedding(self.spec, self.shard).forward(self.weights, self.runtime, batch, overwrite)
+        return self._join(*self._embed(batch, overwrite))
 
     def logits(self, hidden: Tensor, slots: Tensor | None = None) -> Tensor:
         return LanguageModelHead(self.spec, self.shard).forward(self.weights, self.runtime, hidden, slots)
@@ -66,3 +68,21 @@ class Decoder:
             index: each.with_weights(replace(each.weights, sites=own[index])) for index, each in self.layers.items()
         }
         return replace(self, layers=layers, weights=replace(self.weights, sites=own[None]))
+
+    def _embed(
+        self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        return Embedding(self.spec, self.shard).forward(self.weights, self.runtime, batch, overwrite)
+
+    def _join(self, x: Tensor, layer_inputs: Tensor | None) -> Tensor:
+        """Per-layer embeddings pass between pipeline stages in the same rows as the hidden state."""
+        if layer_inputs is None:
+            return x
+        return self.runtime.ops.call(lambda *parts: torch.cat(parts, dim=1), self.spec.carried_width, x, layer_inputs)
+
+    def _split(self, carried: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not self.spec.layer_inputs:
+            return carried, None
+        ops, hidden = self.runtime.ops, self.spec.hidden_size
+        x = ops.call(lambda rows: rows[:, :hidden].contiguous(), hidden, carried)
+        return x, ops.call(lambda rows: rows[:, hidden:], self.spec.carried_width - hidden, carried)

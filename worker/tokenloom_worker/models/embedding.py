@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tokenloom_worker.models.layer_inputs import LayerInputs
 from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameters
 from tokenloom_worker.models.runtime import Runtime
 from tokenloom_worker.models.shard import Shard
@@ -40,6 +41,8 @@ class Embedding:
             parameters["learned_positions"] = replace(table, outputs=[rows])
         if names.embedding_norm:
             parameters["embedding_norm"] = NormSource.of(names.embedding_norm, hidden, spec.norm)
+        if spec.layer_inputs:
+            parameters |= LayerInputs(spec.layer_inputs, spec).embedding_parameters(names, self.shard)
         return parameters
 
     def extra_sites(self) -> dict[str, AdapterSite]:
@@ -48,17 +51,12 @@ class Embedding:
 
     def forward(
         self, weights: Weights, runtime: Runtime, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None
-    ) -> Tensor:
-        ops, spec, ids, vocabulary = runtime.ops, self.spec, batch.token_ids, self.shard.vocabulary
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden state, and the per-layer embeddings if the model has them."""
+        ops, spec, ids = runtime.ops, self.spec, batch.token_ids
         slots, virtual, _ = batch.adapters or (None, None, None)
-        rows, tokens = Rows(ops, weights, slots), weights.matrices["embedding"]
-
-        def held_rows(ids: Tensor) -> Tensor:
-            held = ids.clamp(vocabulary.start, vocabulary.stop - 1)
-            return torch.where((held == ids)[:, None], tokens.lookup(held - vocabulary.start), 0)
-
-        x = ops.call(held_rows, self.width, ids) if runtime.peers else tokens.lookup(ids)
-        x = rows.adapt("added", runtime.all_reduce(rows.adapt("embedding", x, ids)), ids)
+        rows = Rows(ops, weights, slots)
+        x = rows.adapt("added", self._look_up(rows, runtime, "embedding", self.width, ids), ids)
         x = x if spec.token_scale == 1 else ops.scale(x, spec.token_scale)
         x = rows.adapt("prompt", x, virtual)
         if overwrite:
@@ -69,4 +67,18 @@ class Embedding:
             x = ops.add(rows.adapt("learned_positions", positions.lookup(batch.positions), batch.positions), x)
         elif positions:
             x = positions.lookup(batch.positions, x)
-        return rows.norm("embedding_norm", x)
+        x = rows.norm("embedding_norm", x)
+        if not spec.layer_inputs:
+            return x, None
+        looked_up = self._look_up(rows, runtime, LayerInputs.table, spec.layers * spec.layer_inputs.width, ids)
+        return x, LayerInputs(spec.layer_inputs, spec).embed(rows, x, looked_up)
+
+    def _look_up(self, rows: Rows, runtime: Runtime, name: str, width: int, ids: Tensor) -> Tensor:
+        table, vocabulary = rows.weights.matrices[name], self.shard.vocabulary
+
+        def held_rows(ids: Tensor) -> Tensor:
+            held = ids.clamp(vocabulary.start, vocabulary.stop - 1)
+            return torch.where((held == ids)[:, None], table.lookup(held - vocabulary.start), 0)
+
+        x = runtime.ops.call(held_rows, width, ids) if runtime.peers else table.lookup(ids)
+        return runtime.all_reduce(rows.adapt(name, x, ids))

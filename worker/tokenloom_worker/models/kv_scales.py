@@ -18,7 +18,7 @@ def read_kv_scales(blueprint: Blueprint, stored: StaticKVScales) -> dict[int, Te
     return {
         layer.index: _read(layer.mixer, LayerPaths(blueprint.names.layer, layer.index), stored)
         for layer in blueprint.layers
-        if isinstance(layer.mixer, Attention)
+        if isinstance(layer.mixer, Attention) and not layer.mixer.shares_kv
     }
 
 

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom_worker.kv_cache.spec import CacheSpec, LayerCacheSpec, SharedCache
+from tokenloom_worker.models.layer_inputs import LayerInputs
 from tokenloom_worker.models.layers import FEED_FORWARDS, MIXERS
 from tokenloom_worker.models.layers.kind import Block, FeedForward, Mixer
-from tokenloom_worker.models.parameters import LayerPaths, NormSource, Parameters
+from tokenloom_worker.models.parameters import LayerPaths, NormSource, Parameters, TensorSource
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
-from tokenloom_worker.models.shard import Shard, shard_of
+from tokenloom_worker.models.shard import Shard, most_stages, shard_of
 from tokenloom_worker.models.spec import LayerNames, ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
+from tokenloom_worker.ops.codes import Remap
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.linear import LinearSource
 
@@ -35,9 +37,18 @@ class LayerPlan:
     def blocks(self) -> tuple[Block[Any], Block[Any]]:
         return self.mixer, self.feed_forward
 
+    @property
+    def inputs(self) -> LayerInputs | None:
+        return self.model.layer_inputs and LayerInputs(self.model.layer_inputs, self.model)
+
     def parameters(self, names: LayerNames) -> Parameters:
         paths = LayerPaths(names, self.index)
-        return self.mixer.parameters(paths) | self.feed_forward.parameters(paths) | dict(self._norms(paths))
+        parameters = self.mixer.parameters(paths) | self.feed_forward.parameters(paths) | dict(self._norms(paths))
+        if self.inputs:
+            parameters |= self.inputs.layer_parameters(paths)
+        if self.model.layer_scalars:
+            parameters["layer_scalar"] = TensorSource(paths.vector("layer_scalar"), (1,))
+        return parameters
 
     def norm_readers(self, names: LayerNames) -> dict[str, list[str]]:
         """For each norm whose result goes nowhere but into matrices, those matrices."""
@@ -100,6 +111,11 @@ def cache_specs(model: ModelSpec, shard: Shard) -> list[LayerCacheSpec]:
 
 def require_divisible(model: ModelSpec, split: Split) -> None:
     blocks = [block for plan in plan_layers(model, shard_of(model, Split())) for block in plan.blocks]
+    if split.stages > (stages := most_stages(model)) and stages < model.layers:
+        raise StartupError(
+            f"--pipeline-parallel-size is {split.stages}, but layers {stages - 1} to {model.layers - 1} share their "
+            f"KV cache and so must be in one stage; it can be at most {stages}"
+        )
     if split.stages <= model.layers and all(block.divides_among(split.shards) for block in blocks):
         return
     sizes = ", ".join(dict.fromkeys(block.describe_sizes() for block in blocks))
@@ -110,7 +126,7 @@ def require_divisible(model: ModelSpec, split: Split) -> None:
     raise StartupError(
         f"a model with {sizes} and {model.layers} layers cannot be split with "
         f"--tensor-parallel-size {split.shards} and --pipeline-parallel-size {split.stages}; "
-        f"the first can be {allowed}, and the second 1 to {model.layers}"
+        f"the first can be {allowed}, and the second 1 to {stages}"
     )
 
 
@@ -123,28 +139,36 @@ class Layer:
     def __init__(self, plan: LayerPlan, weights: Weights, runtime: Runtime) -> None:
         self.plan, self.weights, self.runtime = plan, weights, runtime
         self._mix, self._feed = plan.mixer.build(weights, runtime), plan.feed_forward.build(weights, runtime)
+        scalar = weights.tensors.get("layer_scalar")
+        self._scaling = None if scalar is None else Remap.scaling(scalar.repeat(plan.model.hidden_size))
 
     def with_weights(self, weights: Weights) -> "Layer":
         return Layer(self.plan, weights, self.runtime)
 
-    def forward(self, x: Tensor, update: Tensor | None, step: ForwardPass) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, update: Tensor | None, step: ForwardPass) -> tuple[Tensor, Tensor | None]:
         """The hidden state is x + update, here and in the result. That sum is left to the next norm, which fuses it."""
         ops, model, adapters = self.runtime.ops, self.plan.model, step.batch.adapters
         rows = Rows(ops, self.weights, adapters.slots if adapters else None)
         x, normed = self._enter(MIXER, rows, x, update)
-        mixed = self._mix(rows, normed, step)
+        mixed, inputs = self._mix(rows, normed, step), step.layer_inputs
         shares_norm = model.parallel_residual and f"{FEED_FORWARD}_norm" not in self.weights.norms
         if self.plan.index == model.layers - 1:  # the other rows have left all that is wanted of them in the cache
             x, mixed = ops.gather(x, step.batch.logit_rows), ops.gather(mixed, step.batch.logit_rows)
             normed = ops.gather(normed, step.batch.logit_rows) if shares_norm else normed
+            inputs = None if inputs is None else ops.gather(inputs, step.batch.logit_rows)
             rows = Rows(ops, self.weights, adapters.logit_slots if adapters else None)
         update = rows.linear(self.plan.mixer.output, mixed)
         if model.parallel_residual:  # one sum over the ranks then serves both blocks
             update = self._feed(rows, normed if shares_norm else rows.norm(f"{FEED_FORWARD}_norm", x), update)
         else:
-            x, normed = self._enter(FEED_FORWARD, rows, x, self._leave(MIXER, rows, update))
+            x, normed = self._enter(FEED_FORWARD, rows, x, self._leave(MIXER, rows, self.runtime.all_reduce(update)))
             update = self._feed(rows, normed, None)
-        return x, self._leave(FEED_FORWARD, rows, update)
+        update = update if self.plan.feed_forward.sums_over_ranks else self.runtime.all_reduce(update)
+        update = self._leave(FEED_FORWARD, rows, update)
+        if self.plan.inputs and inputs is not None:
+            x = ops.add(x, update)
+            update = self.plan.inputs.update(rows, x, inputs, self.plan.index)
+        return (ops.remap(ops.add(x, update), self._scaling), None) if self._scaling else (x, update)
 
     def _enter(self, block: str, rows: Rows, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds the last block's update, and gives this one its residual and its input."""
@@ -158,7 +182,7 @@ class Layer:
             x = rows.norm(f"{block}_residual", x) if f"{block}_residual" in self.weights.norms else normed
         return x, normed
 
-    def _leave(self, block: str, rows: Rows, term: Tensor) -> Tensor:
-        """From this rank's term to the block's update."""
-        update, factor = rows.norm(f"{block}_post_norm", self.runtime.all_reduce(term)), self.plan.model.residual_scale
+    def _leave(self, block: str, rows: Rows, result: Tensor) -> Tensor:
+        """From the block's result to its update."""
+        update, factor = rows.norm(f"{block}_post_norm", result), self.plan.model.residual_scale
         return update if factor == 1 else self.runtime.ops.scale(update, factor)

@@ -73,6 +73,9 @@ class LayerPaths:
     def module(self, name: str) -> str:
         return f"{self.names.path.format(self.index)}.{name}"
 
+    def vector(self, name: str) -> str:
+        return self.module(self.names.vectors[name])
+
     def matrix(
         self, stored: Projection, role: Role, widths: Sequence[int], depth: int, outputs: list[range], inputs: range
     ) -> LinearSource:

@@ -30,3 +30,4 @@ class ForwardPass:
     rotations: Sequence[tuple[Tensor | None, Tensor]]  # for each of `ModelSpec.rotaries`, from `Rotation.prepare`
     # By layer, a float32 [slots, *shape] for each of `StateSpec.shapes`. `batch.states` says which slots to use.
     states: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)
+    layer_inputs: Tensor | None = None  # [tokens, layers * width] per-layer embeddings

@@ -27,8 +27,20 @@ def shard_of(spec: ModelSpec, split: Split, added_tokens: int = 0) -> Shard:
     shard, shards, tokens = split.shard, split.shards, spec.vocab_size + added_tokens
     if shards > 1:
         tokens = round_up(tokens, shards * ALIGNED) // shards
-    layers = _part(spec.layers, split.stage, split.stages)
-    return Shard(layers, range(shard * tokens, (shard + 1) * tokens), shard, shards)
+    return Shard(_stage_layers(spec, split), range(shard * tokens, (shard + 1) * tokens), shard, shards)
+
+
+def most_stages(spec: ModelSpec) -> int:
+    """The last pipeline stage must hold every layer from the first whose KV cache another one reads."""
+    sources = [each.kv_from for each in spec.other_attentions if each.kv_from is not None]
+    return min(sources, default=spec.layers - 1) + 1
+
+
+def _stage_layers(spec: ModelSpec, split: Split) -> range:
+    latest, last = most_stages(spec) - 1, split.stages - 1
+    if _part(spec.layers, last, split.stages).start <= latest:
+        return _part(spec.layers, split.stage, split.stages)
+    return range(latest, spec.layers) if split.stage == last else _part(latest, split.stage, last)
 
 
 def _part(total: int, index: int, count: int) -> range:

@@ -25,6 +25,9 @@ class BlockSpec:
         "stepped_gain": "stepped_gain",
         "norms_across_heads": "norms_across_heads",
         "sinks": "sinks",
+        "value_norm": "value_norm",
+        "values_from_keys": "values_from_keys",
+        "kv_from": "kv_from",
     },
 )
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class AttentionSpec(BlockSpec):
     stepped_gain: tuple[float, int] | None = None  # a and n: a query is multiplied by 1 + a * log(1 + position // n)
     norms_across_heads: bool = False  # `LayerNames.head_norms` take all queries as one vector, and all keys
     sinks: bool = False  # each head has a learned score that takes a share of the softmax, and has no value
+    value_norm: bool = False  # `LayerNames.head_norms` are joined by one for values, which has no weights
+    values_from_keys: bool = False  # one matrix makes both
+    kv_from: int | None = None  # the layer makes only queries, and reads the KV cache of this earlier one
 
 
 @spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
@@ -104,6 +110,15 @@ class OpenPrompt:
     masks: Sequence[int]  # the first of these that the prompt has counts
 
 
+@spelled("LayerInputsSpec(width={width}, activation={activation})")
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """Per-layer embeddings; see layer_inputs.py."""
+
+    width: int  # for each layer
+    activation: Activation
+
+
 @spelled("LayerSpec(mixer={mixer}, feed_forward={feed_forward}, rotary={rotary})")
 @dataclass(frozen=True)
 class LayerSpec:
@@ -123,6 +138,8 @@ class LayerSpec:
         "residual_scale": "residual_scale",
         "logit_scale": "logit_scale",
         "logit_cap": "logit_cap",
+        "layer_inputs": "layer_inputs",
+        "layer_scalars": "layer_scalars",
     },
 )
 @dataclass(frozen=True)
@@ -147,6 +164,17 @@ class ModelSpec:
     residual_scale: float = 1.0  # multiplies each block's result
     logit_scale: float = 1.0
     logit_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
+    layer_inputs: LayerInputsSpec | None = None
+    layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a stored number
+
+    @property
+    def carried_width(self) -> int:
+        """Of what a token takes from one layer to the next: the hidden state, and then its per-layer embeddings."""
+        return self.hidden_size + (self.layers * self.layer_inputs.width if self.layer_inputs else 0)
+
+    @property
+    def other_attentions(self) -> list[AttentionSpec]:
+        return [each.mixer for each in (self.other_layers or {}).values() if isinstance(each.mixer, AttentionSpec)]
 
     @property
     def usual_layer(self) -> LayerSpec:
@@ -201,6 +229,7 @@ class LayerNames:
     post_norm: bool = False  # each norm follows its residual sum
     output_norms: tuple[str, str] | None = None  # of each block's result, before its residual sum
     matrices: Mapping[str, Projection] = field(default_factory=dict)  # of other layer kinds, by the names they declare
+    vectors: Mapping[str, str] = field(default_factory=dict)  # their norms and plain tensors, in the same way
     # Tensors that files or adapters may have in place of some modules' weights, which then divide its rows evenly.
     # If those modules have {} for an expert's number, it is a stack of all the experts.
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -229,5 +258,7 @@ class TensorNames:
     learned_positions: str | None = None
     position_offset: int = 0  # unused rows at the start of that table
     projections: tuple[str, str] | None = None  # from the embedding's size to the hidden size, and back
+    layer_inputs: tuple[str, str, str] | None = None  # their table, their projection and its norm
+    unused: Sequence[str] = ()  # modules that files may hold, though the model never reads them
     # If the files hold other models too: the prefixes of this one's tensors, and what stands for each in these names.
     within: Mapping[str, str] | None = None

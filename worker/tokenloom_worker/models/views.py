@@ -44,7 +44,9 @@ class Piece:
 
 def as_named(files: Sequence[WeightFile], names: TensorNames) -> Sequence[WeightFile]:
     files = subset(files, names.within)
-    return [_View(file, dict(_unaliased(file, names))) for file in files] if names.layer.aliases else files
+    if not names.layer.aliases and not names.unused:
+        return files
+    return [_View(file, dict(_unaliased(file, names))) for file in files]
 
 
 def subset(files: Sequence[WeightFile], prefixes: Mapping[str, str] | None) -> Sequence[WeightFile]:
@@ -99,6 +101,8 @@ def _renamed(file: WeightFile, prefixes: Mapping[str, str]) -> Iterator[tuple[st
 
 def _unaliased(file: WeightFile, names: TensorNames) -> Iterator[tuple[str, _Entry]]:
     for name, info in file.infos().items():
+        if name.removeprefix(names.prefix).rpartition(".")[0] in names.unused:
+            continue
         if not (pieces := find_pieces(name, info.shape, names)):
             yield name, _Entry(name, info)
         for piece in pieces:

@@ -132,6 +132,16 @@ class Remap:
     shift: Tensor  # [columns of the result] float32
     factor: Tensor
 
+    @staticmethod
+    def selecting(columns: Tensor) -> "Remap":
+        ones = torch.ones(len(columns), device=columns.device)
+        return Remap(columns.int(), torch.zeros_like(ones), ones)
+
+    @staticmethod
+    def scaling(factors: Tensor) -> "Remap":
+        order = torch.arange(len(factors), dtype=torch.int32, device=factors.device)
+        return Remap(order, torch.zeros_like(factors), factors)
+
 
 @dataclass(frozen=True)
 class Packing:

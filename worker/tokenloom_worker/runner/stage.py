@@ -59,7 +59,7 @@ class Stage:
         rows = partial(torch.zeros, dtype=device.activation_dtype, device=place)
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
         # With images, the first stage too is given its embeddings, so that one recording or graph serves every step.
-        self._received = rows(largest.tokens, spec.hidden_size) if split.stage or inputs.images else None
+        self._received = rows(largest.tokens, spec.carried_width) if split.stage or inputs.images else None
         # A step's Python runs on caches that the weights have just flushed, where each view costs microseconds.
         self._latest: tuple[Extent, tuple[ForwardBatch, Tensor]] | None = None
         self._runs_ahead = device.queue.depth > 1

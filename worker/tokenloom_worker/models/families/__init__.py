@@ -13,6 +13,7 @@ from tokenloom_worker.models.families import (
     deepseek,
     falcon,
     gemma,
+    gemma4,
     glm4,
     glm4_moe,
     gpt2,
@@ -53,6 +54,10 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma.describe_2,
     "gemma3": vision_language.describe,
     "gemma3_text": gemma.describe_3,
+    "gemma4": vision_language.describe,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified": vision_language.describe,
+    "gemma4_unified_text": gemma4.describe_unified,
     "glm4": glm4.describe,
     "glm4_moe": glm4_moe.describe,
     "glm4_moe_lite": glm4_moe.describe_lite,
@@ -115,11 +120,12 @@ def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, T
     if not config.flag("is_causal", True):
         raise config.error("is_causal", "true, since tokens are generated one after another")
     spec, names = family(config)
-    if spec.attention.heads % spec.attention.kv_heads:
-        raise StartupError(
-            f"config.json has {spec.attention.heads} attention heads, "
-            f"which its {spec.attention.kv_heads} KV heads do not divide"
-        )
+    for attention in (spec.attention, *spec.other_attentions):
+        if attention.heads % attention.kv_heads:
+            raise StartupError(
+                f"config.json has {attention.heads} attention heads, "
+                f"which its {attention.kv_heads} KV heads do not divide"
+            )
     text = config.within("text_config") if "text_config" in config else config
     refuse_unread_keys(text, lambda key: restates(spec, key, text.values[key]) or _reads(family, config, key))
     positions = max(spec.max_positions, spec.rotary.reach if spec.rotary else 0)

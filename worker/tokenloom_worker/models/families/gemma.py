@@ -9,7 +9,7 @@ from tokenloom_worker.models.spec import AttentionSpec, MlpSpec, ModelSpec, Norm
 
 
 def describe_2(config: Config) -> tuple[ModelSpec, TensorNames]:
-    spec, names = _describe(config, vocab_size=256000, positions=8192, period=2, logit_cap=30.0)
+    spec, names = describe_block(config, vocab_size=256000, positions=8192, period=2, logit_cap=30.0)
     attention = replace(spec.attention, cap=_cap(config, "attn_logit_softcapping", 50.0))
     return replace(spec, attention=attention, rotary=read_rotary(config, attention.head_size)), names
 
@@ -18,14 +18,14 @@ def describe_3(config: Config) -> tuple[ModelSpec, TensorNames]:
     if "attn_logit_softcapping" in config:
         raise config.error("attn_logit_softcapping", "null, since Gemma 3 normalizes its queries and keys instead")
     period = config.count("sliding_window_pattern", 6)
-    spec, names = _describe(config, vocab_size=262208, positions=131072, period=period, logit_cap=0.0)
+    spec, names = describe_block(config, vocab_size=262208, positions=131072, period=period, logit_cap=0.0)
     spec = with_rotary_by_window(
         spec, config, config.number("rope_theta", 1e6), config.number("rope_local_base_freq", 1e4)
     )
     return spec, replace(names, layer=replace(names.layer, head_norms=("self_attn.q_norm", "self_attn.k_norm")))
 
 
-def _describe(
+def describe_block(
     config: Config, vocab_size: int, positions: int, period: int, logit_cap: float
 ) -> tuple[ModelSpec, TensorNames]:
     """The last layer of each period has full attention. The other arguments are defaults."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import deepseek, gemma, llama, ministral3, mistral, qwen2
+from tokenloom_worker.models.families import deepseek, gemma, gemma4, llama, ministral3, mistral, qwen2
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 # A nested config is saved without the values that are its class's defaults.
@@ -20,9 +20,12 @@ _LANGUAGE_MODELS = {
     "deepseek_v3": (deepseek.describe, {}),
     "kimi_k2": (deepseek.describe, {}),
     "gemma3_text": (gemma.describe_3, {}),
+    "gemma4_text": (gemma4.describe, {}),
+    "gemma4_unified_text": (gemma4.describe_unified, {}),
 }
 # The language model of a checkpoint that names none, and whether its head is tied unless it says otherwise.
 _USUAL = {"gemma3": ("gemma3_text", True), "mistral3": ("mistral", True), "kimi_k25": ("deepseek_v3", True)}
+_USUAL |= {"gemma4": ("gemma4_text", True), "gemma4_unified": ("gemma4_unified_text", True)}
 _PREFIXES = {
     "language_model.": "",  # LLaVA
     "model.language_model.": "model.",  # the same, as transformers holds it in memory

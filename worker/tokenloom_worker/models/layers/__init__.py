@@ -7,7 +7,12 @@ from tokenloom_worker.models.layers.experts import ExpertsSpec, MixtureOfExperts
 from tokenloom_worker.models.layers.kind import FeedForward, Mixer
 from tokenloom_worker.models.layers.latent_attention import LatentAttention, LatentAttentionSpec
 from tokenloom_worker.models.layers.mlp import Mlp
+from tokenloom_worker.models.layers.mlp_and_experts import MlpAndExperts, MlpAndExpertsSpec
 from tokenloom_worker.models.spec import AttentionSpec, MlpSpec
 
 MIXERS: dict[type, type[Mixer[Any]]] = {AttentionSpec: Attention, LatentAttentionSpec: LatentAttention}
-FEED_FORWARDS: dict[type, type[FeedForward[Any]]] = {MlpSpec: Mlp, ExpertsSpec: MixtureOfExperts}
+FEED_FORWARDS: dict[type, type[FeedForward[Any]]] = {
+    MlpSpec: Mlp,
+    ExpertsSpec: MixtureOfExperts,
+    MlpAndExpertsSpec: MlpAndExperts,
+}

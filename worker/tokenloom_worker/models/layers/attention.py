@@ -1,14 +1,14 @@
 """Attention over a paged KV cache. Ranks divide it by heads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.kv_cache.spec import CacheSpec
+from tokenloom_worker.kv_cache.spec import CacheSpec, SharedCache
 from tokenloom_worker.models.layers.kind import Mixer, MixerForward
 from tokenloom_worker.models.parameters import (
     AdapterSite,
@@ -24,6 +24,7 @@ from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.spec import AttentionSpec, LayerNames, RotarySpec
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.checks.probe import HeadShape, Probe
+from tokenloom_worker.ops.codes import Remap
 from tokenloom_worker.ops.interface import AttentionRule, Norm
 from tokenloom_worker.parallel.peers import Peers
 
@@ -52,20 +53,39 @@ class Attention(Mixer[AttentionSpec]):
         return self.model.layer(self.index).rotary
 
     @property
-    def cache(self) -> CacheSpec:
+    def window(self) -> int | None:
+        return self.spec.windows[self.index] if self.spec.windows else None
+
+    @property
+    def shares_kv(self) -> bool:
+        return self.spec.kv_from is not None
+
+    @property
+    def kv_matrices(self) -> int:
+        """How many it has for keys and values."""
+        return 0 if self.shares_kv else 1 if self.spec.values_from_keys else 2
+
+    @property
+    def cache(self) -> CacheSpec | SharedCache:
         spec = self.spec
-        return CacheSpec(spec.kv_heads, spec.head_size, spec.windows[self.index] if spec.windows else None)
+        return (
+            CacheSpec(spec.kv_heads, spec.head_size, self.window) if spec.kv_from is None else SharedCache(spec.kv_from)
+        )
 
     def parameters(self, paths: LayerPaths) -> Parameters:
         names, size, hidden = paths.names, self.spec.head_size, self.model.hidden_size
         queries, keys, whole = self.spec.heads * size, self.spec.kv_heads * size, range(hidden)
         own = [scaled(heads, size) for heads in self._stored_heads(names)]
-        qkv = paths.matrix(names.qkv, "block_input", [queries, keys, keys], hidden, own, whole)
+        stored, widths = names.qkv, [queries, keys, keys]
+        if (parts := 1 + self.kv_matrices) < 3:
+            stored, widths, own = replace(stored, modules=stored.modules[:parts]), widths[:parts], own[:parts]
+        qkv = paths.matrix(stored, "block_input", widths, hidden, own, whole)
         out = paths.matrix(names.attention_out, "block_output", [hidden], queries, [whole], scaled(self.heads, size))
         parameters: Parameters = {self.input: replace(qkv, order=self.rotary_order()), self.output: out}
         if names.head_norms:
-            norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=qkv.width)
-            owners = list(zip(names.head_norms, (self.heads, self.kv_heads), strict=True))
+            width = self.query_width + (0 if self.shares_kv else 2 * self.key_width)
+            norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=width)
+            owners = list(zip(names.head_norms, (self.heads, self.kv_heads), strict=True))[:parts]
             if self.spec.norms_across_heads:
                 spans = [(queries, scaled(self.heads, size)), (keys, scaled(self.kv_heads, size))]
                 norm = replace(norm, modules=[paths.module(module) for module, _ in owners], spans=spans)
@@ -79,7 +99,7 @@ class Attention(Mixer[AttentionSpec]):
         return parameters
 
     def extra_sites(self) -> dict[str, AdapterSite]:
-        return {"prefix": AdapterSite((self.query_width, 2 * self.key_width), 0)}
+        return {} if self.shares_kv else {"prefix": AdapterSite((self.query_width, 2 * self.key_width), 0)}
 
     def divides_among(self, ranks: int) -> bool:
         heads, kv_heads = self.spec.heads, self.spec.kv_heads
@@ -94,20 +114,22 @@ class Attention(Mixer[AttentionSpec]):
         return 2 * self.query_width + 2 * (self.query_width + 2 * self.key_width)
 
     def weights_per_token(self) -> int:
-        return self.model.hidden_size * 2 * (self.query_width + self.key_width)
+        return self.model.hidden_size * (2 * self.query_width + self.kv_matrices * self.key_width)
 
     def extend_probe(self, probe: Probe) -> Probe:
         rotary_size = self.rotary.size if self.rotary else 0
         probe = probe.with_heads(HeadShape(len(self.heads), len(self.kv_heads), self.spec.head_size, rotary_size))
-        return replace(probe, sinks=probe.sinks or self.spec.sinks)
+        return replace(probe, sinks=probe.sinks or self.spec.sinks, shared_kv=probe.shared_kv or self.shares_kv)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
+        if self.spec.value_norm or self.kv_matrices < 2:
+            return []
         values = torch.arange(self.key_width).view(len(self.kv_heads), 1, -1)
         by_query_head = values.expand(-1, len(self.heads) // len(self.kv_heads), -1)
         return [SmoothingPair(self.input, slice(-self.key_width, None), self.output, by_query_head.flatten())]
 
     def build(self, weights: Weights, runtime: Runtime) -> MixerForward:
-        ops, gains = runtime.ops, self._query_gains(runtime)
+        ops, gains, project = runtime.ops, self._query_gains(runtime), self._build_projection(weights, runtime)
         rule = replace(self._rule(runtime.place), sinks=weights.tensors.get("sinks"))
         rotation = self.model.rotaries.index(self.rotary) if self.rotary else None
 
@@ -117,16 +139,12 @@ class Attention(Mixer[AttentionSpec]):
 
         def forward(rows: Rows, x: Tensor, step: ForwardPass) -> Tensor:
             batch, cache = step.batch, step.caches[self.index]
-            qkv = rows.linear(self.input, x)
-            if self.spec.norms_across_heads:
-                normalize = partial(self._norm_across_heads, weights.norms[self.head_norm], runtime.peers)
-                qkv = rows.adapt(self.head_norm, ops.call(normalize, qkv.shape[1], qkv))
-            else:
-                qkv = rows.norm(self.head_norm, qkv)
-            qkv = rows.adapt("prefix", qkv, batch.adapters.virtual if batch.adapters else None)
+            qkv = project(rows, x)
+            if not self.shares_kv:
+                qkv = rows.adapt("prefix", qkv, batch.adapters.virtual if batch.adapters else None)
             positions, table = (None, None) if rotation is None else step.rotations[rotation]
             slot_mapping, sequences = step.groups[cache.group]
-            queries = ops.rotary(qkv, positions, slot_mapping, table, cache)
+            queries = ops.rotary(qkv, positions, None if self.shares_kv else slot_mapping, table, cache)
             if gains is not None:
                 queries = ops.call(scale_queries, queries.shape[1], queries, batch.positions)
             return ops.attention(queries, cache, sequences, rule)
@@ -155,6 +173,25 @@ class Attention(Mixer[AttentionSpec]):
             own[:, 0, :, : rotary.size] /= rotary.amplitude
         order = self.rotary_order()
         return own.flatten(1) if order is None else own.flatten(1)[:, order[self.query_width :] - self.query_width]
+
+    def _build_projection(self, weights: Weights, runtime: Runtime) -> Callable[[Rows, Tensor], Tensor]:
+        """The result gives [queries | keys | values] after their norms, or only queries if the KV is shared."""
+        ops, norm, copy_keys = runtime.ops, weights.norms.get(self.head_norm), None
+        if self.kv_matrices == 1:
+            columns = torch.arange(self.query_width + self.key_width, device=runtime.place)
+            copy_keys = Remap.selecting(torch.cat([columns, columns[self.query_width :]]))
+        if norm and self.spec.value_norm and not self.shares_kv:
+            norm = replace(norm, weight=torch.cat([norm.weight, norm.weight.new_ones(self.key_width)]))
+
+        def project(rows: Rows, x: Tensor) -> Tensor:
+            qkv = rows.linear(self.input, x)
+            qkv = ops.remap(qkv, copy_keys) if copy_keys else qkv
+            if norm and self.spec.norms_across_heads:
+                normalize = partial(self._norm_across_heads, norm, runtime.peers)
+                return rows.adapt(self.head_norm, ops.call(normalize, qkv.shape[1], qkv))
+            return rows.adapt(self.head_norm, ops.norm(qkv, norm)) if norm else qkv
+
+        return project
 
     def _norm_across_heads(self, norm: Norm, peers: Peers | None, qkv: Tensor) -> Tensor:
         """Sums are taken in float64, where the order that torch picks for a batch does not show."""
@@ -188,7 +225,7 @@ class Attention(Mixer[AttentionSpec]):
                 place
             )
         scale = spec.scales[self.index] if spec.scales else spec.head_size**-0.5
-        return AttentionRule(scale, self.cache.window, slopes, spec.cap)
+        return AttentionRule(scale, self.window, slopes, spec.cap)
 
     def _query_gains(self, runtime: Runtime) -> Tensor | None:  # [positions, 1]
         spec, positions = self.spec, torch.arange(runtime.context)

@@ -74,6 +74,8 @@ class Mixer(Block[Spec]):
 
 
 class FeedForward(Block[Spec]):
+    sums_over_ranks: ClassVar[bool] = False  # whether it gives the whole sum, and not this rank's term
+
     @abstractmethod
     def build(self, weights: Weights, runtime: Runtime) -> FeedForwardForward:
         """The result takes the normed input and perhaps something to add, and gives this rank's term of the sum."""
