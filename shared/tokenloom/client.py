@@ -51,6 +51,9 @@ class GenerateOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     n: int | None
     temperature: float | None
     top_p: float | None
@@ -61,6 +64,8 @@ class GenerateOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: str | Sequence[str] | None
     logprobs: int | None
     prompt_logprobs: int | None
     json_schema: Mapping[str, Any] | str | None
@@ -236,8 +241,9 @@ def _channel_options(address: str, tls: ClientTls | None) -> GrpcOptions:
 
 def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:
     fields: dict[str, Any] = {"prompt": prompt, **options}
-    if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters as a stop string
-        fields["stop"] = [fields["stop"]]
+    for name in ("stop", "bad_words"):
+        if isinstance(fields.get(name), str):  # protobuf would take each of its characters as an entry
+            fields[name] = [fields[name]]
     for name in ("json_schema", "chat_template_kwargs"):
         fields[name] = _json(fields.get(name))
     fields["documents"] = [*map(_json, fields.get("documents") or ())]

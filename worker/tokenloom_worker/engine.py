@@ -101,6 +101,9 @@ def check_tokens(max_model_len: int, request: TokenRequest, traits: AdapterTrait
     sampling, context = request.sampling, max_model_len - traits.virtual
     if (length := len(request.prompt) + sampling.max_tokens) > context:
         raise context_exceeded(f"{length} tokens exceed this worker's context", context, "max_tokens")
-    for tokens in (request.prompt, sampling.stop_token_ids, sampling.logit_bias, *request.choices.values()):
+    listed = sampling.stop_token_ids, sampling.logit_bias, *sampling.banned_sequences
+    if not all(sampling.banned_sequences):
+        raise InvalidArgumentError("a banned sequence is empty")
+    for tokens in (request.prompt, *listed, *request.choices.values()):
         if tokens and not 0 <= min(tokens) <= max(tokens) < traits.vocab_size:
             raise InvalidArgumentError(f"a token id is outside 0 to {traits.vocab_size - 1}")

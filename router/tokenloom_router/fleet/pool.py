@@ -39,6 +39,7 @@ class Member:
     own_demands: Counter[SlotDemand] = field(default_factory=Counter)
     other_demands: Counter[SlotDemand] = field(default_factory=Counter)
     suspects: int = 0
+    filters_tokens: bool = False  # an older worker would ignore allowed_token_ids and bad_words
 
     @property
     def depth(self) -> int:
@@ -63,6 +64,7 @@ class Needs:
     images: Sequence[PlacedImage] = ()
     marks: Sequence[int] = ()
     adapter: str = ""
+    filters_tokens: bool = False
     demand: SlotDemand = field(default_factory=SlotDemand)
     avoid: Collection[Member] = ()
     resumed: bool = False  # its client is in mid-answer, so it does not wait for room
@@ -181,6 +183,8 @@ class Pool(Generic[M]):
             return 0
         if not _fits(self._least, needs):
             suitable &= sum(bit for bit, member in self._by_bit.items() if _fits(member.card, needs))
+        if needs.filters_tokens:
+            suitable &= sum(bit for bit, member in self._by_bit.items() if member.filters_tokens)
         for member in needs.avoid:
             if standing := self._standings.get(member):
                 suitable &= ~standing.bit

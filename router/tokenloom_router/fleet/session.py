@@ -55,6 +55,7 @@ class Session(Member):
         self, address: str, number: int, stub: Any, first: pb.Update, card: ModelCard, text: ModelText, patience: float
     ) -> None:
         super().__init__(address, number, card, first.abilities.serves_adapters, time.monotonic())
+        self.filters_tokens = first.abilities.filters_tokens
         self.stub = stub
         self.text = text
         self.adapter_slots = first.abilities.adapter_slots

@@ -1,9 +1,11 @@
 """One choice of an answer, as its tokens arrive: their reasoning, text and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 from dataclasses import replace
 
-from tokenloom.protocol.request import ChoiceDelta
+from tokenloom.protocol.request import ChoiceDelta, Request
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom_router.text.parsers.reasoning import ReasoningParser
 from tokenloom_router.text.parsers.stop_strings import StopScanner
@@ -12,6 +14,23 @@ from tokenloom_router.text.tokenizers.detokenizer import Detokenizer
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
 from tokenloom_router.text.tools.markers import Marker
 from tokenloom_router.text.tools.reasoning import ReasoningRules
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """What the text shows that it would leave out by default."""
+
+    special_tokens: bool = False
+    stop_token: bool = False
+    stop_strings: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        with_stop = request.include_stop_str_in_output
+        return cls(not request.skip_special_tokens, with_stop, request.stop if with_stop else ())
+
+
+_DEFAULT_OPTIONS = TextOptions()
 
 
 class Choice:
@@ -25,6 +44,7 @@ class Choice:
         stops: Sequence[str],
         calls: CallRules | None = None,
         reasoning: ReasoningRules | None = None,
+        options: TextOptions = _DEFAULT_OPTIONS,
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
@@ -32,9 +52,11 @@ class Choice:
         self.last_token_time: float | None = None
         self._sampling = request.sampling
         self._constrained = bool(request.grammar)
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt)
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, request.prompt, options.special_tokens)
+        # A stop token's text would break what a grammar promises.
+        self._unshown = frozenset() if options.stop_token and not request.grammar else request.sampling.stop_token_ids
         self._reasoning = reasoning and ReasoningParser(reasoning, has_tools=calls is not None)
-        self._scanner = StopScanner(stops)
+        self._scanner = StopScanner(stops, options.stop_strings)
         self._calls = calls and CallParser(calls, index)
         self._call_markers = calls.form.markers if calls else ()
         self._markers = {
@@ -57,7 +79,7 @@ class Choice:
         for position, token in enumerate(event.token_ids):
             self.token_ids.append(token)
             self._logprobs += event.logprobs[position : position + 1]
-            if self._detokenizer and token not in self._sampling.stop_token_ids:
+            if self._detokenizer and token not in self._unshown:
                 text, marker = self._detokenizer.push(token), self._markers.get(token)
                 pieces: list[str | Marker] = [text.removesuffix(marker.text), marker] if marker else [text]
                 self._answer(self._reasoning.push(pieces) if self._reasoning else pieces)

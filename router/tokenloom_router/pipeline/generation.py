@@ -23,7 +23,7 @@ from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import MAX_CRASHES, MAX_SILENCES, Loss, Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
-from tokenloom_router.pipeline.choice import Choice
+from tokenloom_router.pipeline.choice import Choice, TextOptions
 from tokenloom_router.pipeline.constraints import AnswerCheck
 from tokenloom_router.pipeline.key_limits import KeyLimits
 from tokenloom_router.pipeline.pacer import Pacer
@@ -48,6 +48,7 @@ class Prepared:
     open_ended: bool = False  # the client set no max_tokens, so it may start on a worker with a shorter context
     check: AnswerCheck | None = None  # for what the grammar cannot enforce
     reasoning: ReasoningRules | None = None  # if the model may reason
+    text_options: TextOptions = field(default_factory=TextOptions)
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,7 @@ class Generation:
 
     def _make_choices(self) -> None:
         request, tokenizer, stops = self.prepared.request, self.prepared.model.text.tokenizer, self.prepared.stop
-        rules = self.prepared.calls, self.prepared.reasoning
+        rules = self.prepared.calls, self.prepared.reasoning, self.prepared.text_options
         self.choices = self.choices or [Choice(index, request, tokenizer, stops, *rules) for index in request.choices]
 
     async def _place(self) -> None:

@@ -23,12 +23,14 @@ from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline import validate
 from tokenloom_router.pipeline.answer_rules import answer_rules
+from tokenloom_router.pipeline.choice import TextOptions
 from tokenloom_router.pipeline.constraints import Grammars
 from tokenloom_router.pipeline.generation import Generation, Prepared, Surroundings
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin
 from tokenloom_router.pipeline.reader_clock import ReaderClock
 from tokenloom_router.pipeline.record import Record
+from tokenloom_router.pipeline.token_filters import with_token_filters
 from tokenloom_router.text.chat.images import CheckedImage, check_images, place_images
 from tokenloom_router.text.chat.options import TemplateOptions
 from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
@@ -159,12 +161,18 @@ class Pipeline:
         model = await self._catalog.find(request.model, request.adapter, doubted)
         record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
-        prompt = request.prompt_token_ids[:]
+        prompt = request.prompt_token_ids
         images: Sequence[PlacedImage] = ()
-        tools, limit = () if request.tool_choice == "none" else request.tools, model.card.max_model_len
+        tools, limit = (
+            () if request.tool_choice == "none" else request.tools,
+            validate.encoding_limit(request, model.card),
+        )
         if not prompt:
             prompt, images = await self._encode(model, request, limit, tools)
+        prompt = validate.truncated(request, prompt, model.card)
         sampling = validate.resolve_sampling(request, prompt, model.card)
+        if request.allowed_token_ids or request.bad_words:
+            sampling = await asyncio.to_thread(with_token_filters, sampling, request, model.text, model.card.vocab_size)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
         find_rules = partial(answer_rules, request, model.text, prompt, sampling)
         rules = await asyncio.to_thread(find_rules) if tools else find_rules()
@@ -196,6 +204,7 @@ class Pipeline:
             open_ended=not request.max_tokens,
             check=check,
             reasoning=rules.reasoning,
+            text_options=TextOptions.of(request),
         )
 
     def _salt(self, tenant: Tenant, given: str) -> str:

@@ -86,6 +86,8 @@ class Placement:
             return f"it needs a context of {context} tokens, and the longest that is left is {pool.card.max_model_len}"
         if not pool.suits(Needs(context=context, images=request.images)):
             return "no worker that is left takes its images"
+        if not pool.suits(Needs(context=context, filters_tokens=request.sampling.filters_tokens)):
+            return "its allowed_token_ids or bad_words need a newer worker"
         return None
 
     def enter(
@@ -103,6 +105,7 @@ class Placement:
             images=request.images,
             marks=prefix_marks(request),
             adapter=request.adapter.name if request.adapter else "",
+            filters_tokens=request.sampling.filters_tokens,
             demand=SlotDemand.of(request),
             avoid=self.avoid | model.lacking,
             resumed=resumed,

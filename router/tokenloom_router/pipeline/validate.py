@@ -17,8 +17,10 @@ from tokenloom_router.text.tools import checks
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_STOP_STRINGS = 32
-MAX_LABEL_CHARACTERS = 256  # a stop string, a request id or a cache salt
+MAX_LABEL_CHARACTERS = 256  # a stop string, a bad word, a request id or a cache salt
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids and logit_bias
+MAX_ALLOWED_TOKENS = 1 << 16
+MAX_BAD_WORDS = 256
 MAX_MESSAGES = 4096
 MAX_PARTS = 1 << 14  # in all messages together
 MAX_IMAGES = 1024  # whatever the model
@@ -80,9 +82,13 @@ def check_request(request: Request) -> None:
     for field, allowed in _RANGES.items():
         if (value := getattr(request, field)) is not None:
             allowed.check(field, value)
-    _check_length("stop", request.stop, MAX_STOP_STRINGS, "strings")
-    for index, stop in enumerate(request.stop):
-        _Range(1, MAX_LABEL_CHARACTERS).check(f"stop[{index}]", len(stop), f"the length of stop[{index}]")
+    if request.truncate_prompt_tokens != -1:
+        _Range(1).check("truncate_prompt_tokens", request.truncate_prompt_tokens)
+    for field, most in (("stop", MAX_STOP_STRINGS), ("bad_words", MAX_BAD_WORDS)):
+        _check_length(field, texts := getattr(request, field), most, "strings")
+        for index, text in enumerate(texts):
+            _Range(1, MAX_LABEL_CHARACTERS).check(f"{field}[{index}]", len(text), f"the length of {field}[{index}]")
+    _check_length("allowed_token_ids", request.allowed_token_ids, MAX_ALLOWED_TOKENS, "entries")
     for field in ("request_id", "cache_salt"):
         _check_length(field, getattr(request, field), MAX_LABEL_CHARACTERS, "characters")
     for field in ("stop_token_ids", "logit_bias"):
@@ -124,14 +130,33 @@ def constrain_sampling(
 
 def check_against_model(request: Request, card: ModelCard, text: ModelText) -> None:
     """What must hold before it is worth tokenizing."""
-    if request.prompt_token_ids:
-        _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
-    else:
+    if not request.prompt_token_ids:
         check_input(request.prompt, request.messages, card)
-    for field in ("stop_token_ids", "logit_bias"):
+    elif request.truncate_prompt_tokens is None:
+        _check_prompt_length("prompt_token_ids", len(request.prompt_token_ids), card)
+    for field in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
         _check_token_ids(field, getattr(request, field), card)
     if request.stop:
         text.need_tokenizer("stop")
+
+
+def encoding_limit(request: Request, card: ModelCard) -> int:
+    """A text of far more tokens than this is not worth encoding."""
+    return card.max_model_len + (0 if request.truncate_prompt_tokens is None else conversion_limit(card))
+
+
+def truncated(request: Request, prompt: Sequence[int], card: ModelCard) -> list[int]:
+    """The end of the prompt that `truncate_prompt_tokens` leaves."""
+    most = request.truncate_prompt_tokens or len(prompt)
+    if most == -1:
+        most = max(card.max_model_len - (request.max_tokens or 1), 1)
+    if most < len(prompt) and any(message.all_images for message in request.messages):
+        raise InvalidArgumentError(
+            f"truncate_prompt_tokens leaves {most} of {len(prompt)} tokens, and a prompt with images cannot be cut; "
+            "send fewer messages",
+            param="truncate_prompt_tokens",
+        )
+    return list(prompt[-most:])
 
 
 def resolve_sampling(request: Request, prompt: Sequence[int], card: ModelCard) -> Sampling:

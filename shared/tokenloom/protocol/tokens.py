@@ -37,6 +37,12 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    allowed_tokens: bytes = b""  # a bit for each token that may be drawn, lowest first; if empty, all may
+    banned_sequences: Sequence[tuple[int, ...]] = ()  # no answer gets the token that would complete one
+
+    @property
+    def filters_tokens(self) -> bool:
+        return bool(self.allowed_tokens or self.banned_sequences)
 
     @property
     def penalizes(self) -> bool:

@@ -72,10 +72,11 @@ def _decode_score(message: inference_pb2.TokenLogprob) -> TokenScore:
 
 
 def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
+    banned = [worker_pb2.TokenSequence(token_ids=tokens) for tokens in request.sampling.banned_sequences]
     return worker_pb2.Submit(
         key=key,
         prompt=request.prompt,
-        sampling=worker_pb2.Sampling(**_fields_of(Sampling, request.sampling)),
+        sampling=worker_pb2.Sampling(**_fields_of(Sampling, request.sampling) | {"banned_sequences": banned}),
         choices=[worker_pb2.Progress(index=index, generated=tokens) for index, tokens in request.choices.items()],
         priority=request.priority,
         cache_salt=request.cache_salt,
@@ -91,6 +92,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
     sampling = message.sampling
     settings: dict[str, Any] = _fields_of(Sampling, sampling) | {
         "logit_bias": dict(sampling.logit_bias),
+        "banned_sequences": tuple(tuple(each.token_ids) for each in sampling.banned_sequences),
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
         "prompt_logprobs": sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,

@@ -18,7 +18,7 @@ def spread_drafts(slices: Sequence[Slice]) -> list[Slice]:
             if seen:
                 (seen := seen.copy()).add(token)
             after = (draw.position + count, draw.prompt_length, seen, draw.guide, piece.draft_tokens[:count])
-            own = SamplingMetadata(draw.sampling, draw.choice, *after)
+            own = SamplingMetadata(draw.sampling, draw.choice, *after, (*draw.recent, *piece.draft_tokens[:count]))
             spread.append(Slice(piece.start + count, (token,), piece.block_tables, own, None, *traits, continues=True))
     return spread
 

@@ -18,6 +18,7 @@ from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.runner.swap import flatten_transfers
 from tokenloom_worker.scheduling.adapter_queue import Upload
+from tokenloom_worker.runner.token_filters import DEAD_END, filter_masks
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     InFlight,
@@ -73,10 +74,12 @@ class Runner:
             stage.decoder.spec.vocab_size,
             flatten_transfers(plan.transfers, plan.state_transfers),
         )
-        collect, postponed = self._lead(step, [slices[index] for index in order])
+        collect, postponed, dead_ends = self._lead(step, [slices[index] for index in order])
 
         def results() -> list[SliceResult]:
             read = _read_results(slices, order, step.wanted, collect())
+            for draw in dead_ends:
+                read[order[draw]] = DEAD_END
             for draw in postponed:
                 read[order[draw]] = replace(read[order[draw]], token_ids=(), logprobs=())
             return verify_drafts(plan.slices, read) if drafting else read
@@ -110,23 +113,27 @@ class Runner:
         if self.stage.split.ranks > 1:  # the others are somewhere in that step
             raise error
 
-    def _lead(self, step: Step, drawing: Sequence[Slice]) -> tuple[Callable[[], NDArray[np.int32]], Sequence[int]]:
-        """Starts a step. Returns what waits for its results, and which of its draws went without their masks."""
+    def _lead(
+        self, step: Step, drawing: Sequence[Slice]
+    ) -> tuple[Callable[[], NDArray[np.int32]], Sequence[int], Sequence[int]]:
+        """Starts a step. Returns what waits for its results, the draws that lack their masks, and the dead ends."""
         guided = [piece for piece in drawing if piece.draw and piece.draw.guide]
         # A mask after a token in flight must wait for that. By then the device has this step's forward pass to run.
         job = None
+        dead_ends: list[int] = []
         if guided and not any(isinstance(piece.tokens, InFlight) for piece in guided):
             job = self._masks.start([piece.draw for piece in drawing if piece.draw])
 
         def sampling() -> SamplingBatch:
-            nonlocal job
+            nonlocal job, dead_ends
             draws = [self._draw(piece) for piece in drawing]
             if guided and not job:
                 job = self._masks.start(draws)
-            return build_sampling(draws, job.result() if job else None)
+            masks, dead_ends = filter_masks(draws, job.result() if job else None, self.stage.vocabulary)
+            return build_sampling(draws, masks)
 
         try:
-            return lead(self.stage, step, sampling), job.postponed if job else ()
+            return lead(self.stage, step, sampling), job.postponed if job else (), dead_ends
         finally:
             if job:
                 job.end()
@@ -134,12 +141,12 @@ class Runner:
     def _draw(self, piece: Slice) -> SamplingMetadata:
         draw, tokens = piece.draw, piece.tokens
         assert draw
-        if not isinstance(tokens, InFlight) or not (draw.seen or draw.guide):
+        if not isinstance(tokens, InFlight) or not (draw.seen or draw.guide or draw.sampling.banned_sequences):
             return draw
         ahead = self._recent[tokens.plan].results()[tokens.slice].token_ids
         if draw.seen and ahead:
             draw.seen.add(ahead[0])
-        return draw._replace(ahead=ahead) if draw.guide else draw
+        return draw._replace(ahead=ahead if draw.guide else (), recent=(*draw.recent, *ahead))
 
 
 def _read_results(

@@ -100,6 +100,7 @@ class SamplingMetadata(NamedTuple):
     seen: TokenCounts | None = None  # if there are penalties; a copy of its own, which lacks a token in flight
     guide: Guide | None = None
     ahead: Sequence[int] = ()  # tokens before this one that the guide has yet to accept
+    recent: Sequence[int] = ()  # the answer's end, if sequences are banned; it lacks a token in flight
 
     @property
     def may_stop(self) -> bool:
@@ -188,3 +189,4 @@ class SliceResult:
     logprobs: Sequence[TokenScore] = ()
     prompt_logprobs: Sequence[TokenScore] = ()
     error: str | None = None
+    refused: bool = False  # the error is the request's fault

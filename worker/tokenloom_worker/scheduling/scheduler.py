@@ -278,9 +278,10 @@ class Scheduler:
 
     def _apply(self, sequence: Sequence, piece: Slice, result: SliceResult) -> TokenEvent | None:
         if result.error is not None:
-            self.cache.uncache(sequence.blocks)  # the cause may lie in them
+            if not result.refused:
+                self.cache.uncache(sequence.blocks)  # the cause may lie in them
             self.abort(sequence.key)
-            return TokenEvent(sequence.key, sequence.choice, error=result.error)
+            return TokenEvent(sequence.key, sequence.choice, error=result.error, refused=result.refused)
         epoch = sequence.epoch
         try:
             event = sequence.accept(piece, result)

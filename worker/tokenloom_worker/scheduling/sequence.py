@@ -104,8 +104,11 @@ class Sequence:
             root += f" {traits} {self.tokens[: self.bidirectional_prefix]}"
         self._hashes, self._block_size = [hashlib.sha256(root.encode()).digest()], block_size
 
-        # How many tokens may be in flight while it goes on. The runner can add one to a draw's counts or guide.
-        self._most_ahead = (1 if self.sampling.penalizes or guide else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
+        # How many of the answer's last tokens decide whether the next one would complete a banned sequence.
+        self._lookback = max(map(len, self.sampling.banned_sequences), default=1) - 1
+        # How many tokens may be in flight while it goes on. The runner can add one to a draw that depends on them.
+        needs_tokens = self.sampling.penalizes or guide or self._lookback
+        self._most_ahead = (1 if needs_tokens else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
 
         self.streaming_since: float = math.inf  # how many requests had arrived when it drew its second token
         self.allocation: Allocation | None = None  # while it runs
@@ -191,6 +194,8 @@ class Sequence:
                 self._seen = TokenCounts.of(prompt, self.tokens[self.prompt_length :])
             seen = self._seen and self._seen.copy()
             draw = SamplingMetadata(self.sampling, self.choice, end, self.prompt_length, seen, self.guide)
+            if self._lookback:
+                draw = draw._replace(recent=self.tokens[max(self.prompt_length, len(self.tokens) - self._lookback) :])
             self.in_flight += 1
             self._last_draw = place
         self.planned = end

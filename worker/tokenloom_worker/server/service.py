@@ -183,6 +183,7 @@ class WorkerService(WorkerServicer):
         update = self._update(session)
         update.model.CopyFrom(wire.encode_card(card))
         update.abilities.caches_prefixes = self._prefixes is not None
+        update.abilities.filters_tokens = True
         update.abilities.serves_adapters = self._adapters is not None
         update.abilities.adapter_slots = self._adapter_use().slots
         await context.write(update)

@@ -92,7 +92,7 @@ def _schema(value: Any) -> str:
 
 # By name: the field, and what reads it. None from that leaves the field unset.
 _Readers = Mapping[str, tuple[str, Callable[[Any], Any]]]
-_INTEGERS = ("n", "max_tokens", "min_tokens", "logprobs")
+_INTEGERS = ("n", "max_tokens", "min_tokens", "logprobs", "truncate_prompt_tokens")
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _CONSTRAINTS: _Readers = {
     "json": ("json_schema", _schema),
@@ -111,7 +111,9 @@ _PARAMETERS: _Readers = {
     "seed": ("seed", lambda value: None if (seed := _integer(value, 64)) == -1 else seed),
     "stop": ("stop", lambda value: _list(_text, value) if isinstance(_decoded(value), list) else [_text(value)]),
     "stop_token_ids": ("stop_token_ids", partial(_list, _integer)),
-    "ignore_eos": ("ignore_eos", _switch),
+    "allowed_token_ids": ("allowed_token_ids", partial(_list, _integer)),
+    "bad_words": ("bad_words", partial(_list, _text)),
+    **{name: (name, _switch) for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")},
     "logit_bias": ("logit_bias", _bias),
     "lora_name": ("adapter", _text),
     "priority": ("priority", _integer),
@@ -122,9 +124,8 @@ _CONSTRAINT_GROUPS = ("structured_outputs", "guided_decoding")
 _NEUTRAL: Mapping[str, tuple[Callable[[Any], Any], Any]] = {
     "best_of": (_integer, 1),
     "length_penalty": (_number, 1),
-    "bad_words": (partial(_list, _text), []),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "detokenize"), (_switch, True)),
-    **dict.fromkeys(("include_stop_str_in_output", "use_beam_search", "early_stopping"), (_switch, False)),
+    **dict.fromkeys(("spaces_between_special_tokens", "detokenize"), (_switch, True)),
+    **dict.fromkeys(("use_beam_search", "early_stopping"), (_switch, False)),
 }
 
 

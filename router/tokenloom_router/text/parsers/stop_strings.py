@@ -6,10 +6,11 @@ from collections.abc import Sequence
 class StopScanner:
     """Holds back text that may still become a stop string, so that no piece of one is ever sent."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], kept: Sequence[str] = ()) -> None:
+        """The text ends after a stop string that is `kept`, and before any other."""
         self.matched = False
         self.stop = ""  # the one that matched
-        self._stops = stops
+        self._stops, self._kept = stops, kept
         self._held = ""
 
     def push(self, piece: str, armed: bool = True) -> str:
@@ -22,7 +23,7 @@ class StopScanner:
             if found := min((each for each in starts if each[0] >= 0), default=None):
                 earliest, self.stop = found
                 self.matched, self._held = True, ""
-                return text[:earliest]
+                return text[:earliest] + (self.stop if self.stop in self._kept else "")
         safe = next((start for start in range(len(text)) if self._could_grow(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -26,6 +26,7 @@ class Commands(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     PATIENCE_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     patience: _builtins.float
     """Above 0, this is a ping: the worker answers at once, and ends the session if the router then says nothing for
     this many seconds. A mesh's sidecar would answer HTTP/2's own pings for a process that is frozen.
@@ -36,20 +37,51 @@ class Commands(_message.Message):
 
     @_builtins.property
     def abort(self) -> _containers.RepeatedCompositeFieldContainer[Global___Abort]: ...
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedCompositeFieldContainer[Global___Keep]:
+        """These apply after aborts."""
+
     def __init__(
         self,
         *,
         submit: _abc.Iterable[Global___Submit] | None = ...,
         abort: _abc.Iterable[Global___Abort] | None = ...,
         patience: _builtins.float = ...,
+        keep: _abc.Iterable[Global___Keep] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "patience", b"patience", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "keep", b"keep", "patience", b"patience", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Commands: _TypeAlias = Commands  # noqa: Y015
+
+@_typing.final
+class Keep(_message.Message):
+    """A turn of a conversation with tools has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: _builtins.int
+    PREVIOUS_TURN_FIELD_NUMBER: _builtins.int
+    turn: _builtins.int
+    """That of its Submit if it ended in a call, so that the next turn will soon need its prefix. Else 0."""
+    previous_turn: _builtins.int
+    """The turn before it, which need not be kept any longer. 0 if there was none."""
+    def __init__(
+        self,
+        *,
+        turn: _builtins.int = ...,
+        previous_turn: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["previous_turn", b"previous_turn", "turn", b"turn"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Keep: _TypeAlias = Keep  # noqa: Y015
 
 @_typing.final
 class Submit(_message.Message):
@@ -91,6 +123,7 @@ class Submit(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     """Chosen by the router, and never used twice in a session."""
     priority: _builtins.int
@@ -103,6 +136,8 @@ class Submit(_message.Message):
     """Whose request it is: the name of an API key, never the key. Empty on a server without keys."""
     tenant_weight: _builtins.int
     """Busy tenants share the batch slots in proportion to this. 0 counts as 1."""
+    turn: _builtins.int
+    """If the answer may be a tool call: a mark of its messages, by which Keep names it. Else 0."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -136,10 +171,11 @@ class Submit(_message.Message):
         grammar: _builtins.str = ...,
         tenant: _builtins.str = ...,
         tenant_weight: _builtins.int = ...,
+        turn: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace", b"trace", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,6 +298,8 @@ class Sampling(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
+    BANNED_SEQUENCES_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     max_tokens: _builtins.int
     min_tokens: _builtins.int
@@ -274,11 +312,19 @@ class Sampling(_message.Message):
     frequency_penalty: _builtins.float
     logprobs: _builtins.int
     prompt_logprobs: _builtins.int
+    allowed_tokens: _builtins.bytes
+    """These two go only to a worker that has the ability filters_tokens.
+    A bit for each token that may be drawn, lowest first. Empty: all.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The model's end-of-sequence ids are among these, unless the client ignores them."""
+
+    @_builtins.property
+    def banned_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSequence]:
+        """The last token of each is not drawn where the answer ends with its others."""
 
     def __init__(
         self,
@@ -297,10 +343,12 @@ class Sampling(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        allowed_tokens: _builtins.bytes = ...,
+        banned_sequences: _abc.Iterable[Global___TokenSequence] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "allowed_tokens", b"allowed_tokens", "banned_sequences", b"banned_sequences", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -312,6 +360,26 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class TokenSequence(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenSequence: _TypeAlias = TokenSequence  # noqa: Y015
 
 @_typing.final
 class Abort(_message.Message):
@@ -374,12 +442,15 @@ class Update(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     HAND_OVER_FIELD_NUMBER: _builtins.int
     OTHER_REQUESTS_FIELD_NUMBER: _builtins.int
+    KEPT_TURNS_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     """The worker is shutting down. It finishes what it has and wants nothing new."""
     failed: _builtins.bool
     """The worker is broken and will finish nothing."""
     hand_over: _builtins.bool
     """The worker is draining, and asks routers to move the requests that another worker can take. It finishes the rest."""
+    kept_turns: _builtins.int
+    """How many of its marks are those of turns."""
     @_builtins.property
     def model(self) -> Global___ModelCard:
         """Only in a session's first message."""
@@ -425,10 +496,11 @@ class Update(_message.Message):
         adapters: Global___AdapterNames | None = ...,
         hand_over: _builtins.bool = ...,
         other_requests: _abc.Iterable[Global___RequestGroup] | None = ...,
+        kept_turns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "load", b"load", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "draining", b"draining", "events", b"events", "failed", b"failed", "hand_over", b"hand_over", "load", b"load", "marks_added", b"marks_added", "marks_dropped", b"marks_dropped", "model", b"model", "other_requests", b"other_requests", "others", b"others"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "adapters", b"adapters", "draining", b"draining", "events", b"events", "failed", b"failed", "hand_over", b"hand_over", "kept_turns", b"kept_turns", "load", b"load", "marks_added", b"marks_added", "marks_dropped", b"marks_dropped", "model", b"model", "other_requests", b"other_requests", "others", b"others"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -475,19 +547,26 @@ class Abilities(_message.Message):
     CACHES_PREFIXES_FIELD_NUMBER: _builtins.int
     SERVES_ADAPTERS_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    FILTERS_TOKENS_FIELD_NUMBER: _builtins.int
+    KEEPS_TURNS_FIELD_NUMBER: _builtins.int
     caches_prefixes: _builtins.bool
     serves_adapters: _builtins.bool
     adapter_slots: _builtins.int
+    filters_tokens: _builtins.bool
+    keeps_turns: _builtins.bool
+    """It acts on Commands.keep."""
     def __init__(
         self,
         *,
         caches_prefixes: _builtins.bool = ...,
         serves_adapters: _builtins.bool = ...,
         adapter_slots: _builtins.int = ...,
+        filters_tokens: _builtins.bool = ...,
+        keeps_turns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "serves_adapters", b"serves_adapters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "filters_tokens", b"filters_tokens", "keeps_turns", b"keeps_turns", "serves_adapters", b"serves_adapters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
