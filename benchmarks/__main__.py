@@ -10,6 +10,7 @@ COMMANDS = {
     "gpu": ("suites.gpu.command", "checks and times a GPU in three stages"),
     "gpu-speed": ("suites.gpu.speed", "the engine beside transformers and the GPU's ceilings"),
     "fleet": ("fleet.command", "faults, routing, overload and the router's own cost"),
+    "agents": ("suites.agents", "cache hits and first-token time of tool loops, beside plain LRU"),
     "adapters": ("suites.adapters", "a LoRA for each request, beside the base model and peft"),
     "structured": ("suites.structured", "answers under JSON schemas, beside free ones"),
     "protocols": ("suites.protocols", "streams over HTTP, beside those over gRPC"),
