@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.fleets import fleet, stand_in
 from tests.support.tokenizers import BOS, EOS, byte_level
 from tokenloom.errors import InvalidArgumentError
 
@@ -42,10 +43,11 @@ def test_a_chat_is_scored_and_cut_to_its_last_tokens(served):
         assert [score.token_id for score in answer.prompt_logprobs] == whole[-(most or 0) :]
 
 
-@pytest.mark.parametrize("given", [{"prompt": "a b " * 5000}, {"prompt_token_ids": [A] * 20_000}])
-def test_a_prompt_past_the_context_is_cut_to_leave_room_for_the_answer(served, given):
-    usage = served.client.generate(**given, max_tokens=3, ignore_eos=True, truncate_prompt_tokens=-1).usage
-    assert (usage.prompt_tokens + 3, usage.completion_tokens) == (served.client.list_models()[0].max_model_len, 3)
+def test_a_prompt_past_the_context_is_cut_to_leave_room_for_the_answer():
+    with fleet(stand_in("--max-model-len=64")) as (router, _):
+        for given in ({"prompt": "a b " * 5000}, {"prompt_token_ids": [A] * 20_000}):
+            usage = router.client.generate(**given, max_tokens=3, truncate_prompt_tokens=-1).usage
+            assert (usage.prompt_tokens, usage.completion_tokens) == (61, 3)
 
 
 @pytest.mark.parametrize(

@@ -126,3 +126,16 @@ def test_a_choice_has_room_and_fits_whenever_some_worker_does_also_after_others_
     assert chosen[0] in able if able else chosen is None
     if able and policy == "least-loaded":
         assert chosen[0] is min(able, key=lambda member: member.own[0])
+
+
+def test_a_request_that_filters_tokens_never_goes_to_a_worker_that_would_ignore_that():
+    pool = pool_of("ab")
+    assert not pool.suits(Needs(filters_tokens=True))
+    pool.members[1].filters_tokens = True
+    assert {place(pool, filters_tokens=True) for _ in range(5)} == {"wb"}
+
+
+def test_a_turn_goes_where_the_last_one_is_kept_until_that_batch_is_full():
+    pool = pool_of("ab", max_batch_size=4)
+    pool.note_prefix_hashes(pool.members[1], [77], ())
+    assert [place(pool, previous_turn=77) for _ in range(5)] == ["wb"] * 4 + ["wa"]

@@ -91,6 +91,7 @@ class _Engine:
     only_decodes = True
     fallbacks = weight_bytes = ()
     gate = SimpleNamespace(tiles=None)
+    turns = SimpleNamespace(keep=lambda turn, previous: None)
     cache = SimpleNamespace(host=SimpleNamespace(size=0, used=0, saved=0, loaded=0))
 
     def __init__(self, options):

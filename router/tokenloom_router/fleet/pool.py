@@ -20,6 +20,8 @@ from tokenloom_router.fleet.sharing import is_owed_slots
 # What a warm worker is worth, in choices: it is taken until it is that much busier than the least busy one.
 _TOKENS_PER_CHOICE = 192
 _ADAPTER_CHOICES = 4.0
+# A new conversation goes to no worker that has over this many times those of the emptiest, and one more.
+_CONVERSATION_SPREAD = 1.1
 # A worker gets this many batches. The rest stays in the router, for whichever worker has room first.
 _DEPTH = 1.25
 
@@ -39,6 +41,7 @@ class Member:
     own_demands: Counter[SlotDemand] = field(default_factory=Counter)
     other_demands: Counter[SlotDemand] = field(default_factory=Counter)
     suspects: int = 0
+    kept_turns: int = 0  # conversations that will come back to it with a tool's result
     filters_tokens: bool = False  # an older worker would ignore allowed_token_ids and bad_words
 
     @property
@@ -63,6 +66,8 @@ class Needs:
     context: int = 0
     images: Sequence[PlacedImage] = ()
     marks: Sequence[int] = ()
+    previous_turn: int = 0  # the mark of its conversation before the last answer
+    first_turn: bool = False  # of a conversation with tools
     adapter: str = ""
     filters_tokens: bool = False
     demand: SlotDemand = field(default_factory=SlotDemand)
@@ -154,6 +159,8 @@ class Pool(Generic[M]):
             place = _find(self._by_number, self._turn, able)
             self._turn = place + 1
             return self._by_bit[self._by_number[place]], "turn"
+        if self._policy == "cache-aware":
+            able = self._for_conversation(able, needs)
         least, chosen = self._least_loaded(able, math.inf)
         if self._policy == "least-loaded" or not (needs.marks or needs.adapter):
             return self._by_bit[self._by_number[_find(self._by_number, 0, chosen)]], "load"
@@ -174,6 +181,21 @@ class Pool(Generic[M]):
         if holders:
             return self._by_bit[bit], "prefix" if bit & holders[-1] else "spill"
         return self._by_bit[bit], "adapter" if bit & loaded else "spill" if loaded else "load"
+
+    def _for_conversation(self, able: int, needs: Needs) -> int:
+        """A turn goes where the last one is kept. New conversations spread out, whatever prefix they share.
+
+        Neither is worth a wait while another worker has a free place in its batch.
+        """
+        if not (needs.previous_turn or needs.first_turn):
+            return able
+        free = sum(bits for load, bits in self._by_load.items() if load < 1) & able or able
+        if needs.previous_turn:
+            return self._by_mark.get(needs.previous_turn, 0) & free or able
+        standings = self._standings.items()
+        counts = {each.bit: member.kept_turns + each.choices for member, each in standings if each.bit & free}
+        most = _CONVERSATION_SPREAD * min(counts.values()) + 1
+        return sum(bit for bit, count in counts.items() if count <= most)
 
     def _suitable(self, needs: Needs) -> int:
         suitable = self._serving_adapters if needs.adapter else self._all

@@ -64,6 +64,7 @@ class Session(Member):
         self.generated_tokens = 0
         self._patience = patience
         self._caches_prefixes = first.abilities.caches_prefixes
+        self._keeps_turns = first.abilities.keeps_turns
         self._marks: set[int] = set()
         self._pool: Pool[Session] | None = None  # while it takes new requests
         self._keys = itertools.count()
@@ -111,6 +112,15 @@ class Session(Member):
             self._outbox.abort.add(key=key, choice=choice)
             self._due.set()
 
+    def keep(self, turn: int, previous: int) -> None:
+        """As `pb.Keep`."""
+        if self._keeps_turns and self._pool and (turn or previous):
+            self._outbox.keep.add(turn=turn, previous_turn=previous)
+            self._due.set()
+            if turn:  # at once, since the next turn may come before the worker's word
+                self._marks.add(turn)
+                self._pool.note_prefix_hashes(self, (turn,), ())
+
     def clear_suspicion(self, key: int) -> None:
         if (request := self._open.get(key)) and request.suspect:
             request.suspect = False
@@ -147,7 +157,7 @@ class Session(Member):
             self._due.set()
         for message in update.events:
             self._dispatch(wire.decode_event(message))
-        self.load = wire.decode_load(update.load)
+        self.load, self.kept_turns = wire.decode_load(update.load), update.kept_turns
         others, demands = dict(update.others), wire.decode_demands(update.other_requests)
         if (others, demands) != (self.others, dict(self.other_demands)):
             self.others, self.other_demands = others, Counter(demands)

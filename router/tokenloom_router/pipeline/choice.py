@@ -1,9 +1,8 @@
 """One choice of an answer, as its tokens arrive: their reasoning, text and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
-from dataclasses import replace
 
 from tokenloom.protocol.request import ChoiceDelta, Request
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore

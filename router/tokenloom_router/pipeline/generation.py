@@ -49,6 +49,7 @@ class Prepared:
     check: AnswerCheck | None = None  # for what the grammar cannot enforce
     reasoning: ReasoningRules | None = None  # if the model may reason
     text_options: TextOptions = field(default_factory=TextOptions)
+    previous_turn: int = 0  # as `TokenRequest.turn`, before the conversation's last answer
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,9 @@ class Generation:
             if self._error:
                 return
         model, open_ended = self.prepared.model, self.prepared.open_ended
-        if placement.enter(model, self._remainder(), self.started, open_ended, self, self.prepared.metrics):
+        if placement.enter(
+            model, self._remainder(), self.started, open_ended, self, self.prepared.metrics, self.prepared.previous_turn
+        ):
             self._homeless_since = None
             asyncio.get_running_loop().call_soon(self._make_choices)  # while the worker computes
             return
@@ -304,6 +307,8 @@ class Generation:
             if suspect and not placement.crashes.suspect:
                 self._note_crashes()
         if not self._unfinished:
+            called = any(each.finish_reason is FinishReason.TOOL_CALLS for each in self.choices)
+            placement.end_turn(self.prepared.request.turn if called else 0)
             asyncio.get_running_loop().call_soon(self.stop)  # after the reader's write, if that has its turn
         elif self._backlog > (most := self._around.max_backlog):
             self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))

@@ -10,6 +10,7 @@ from functools import partial
 from tokenloom.config.router import RouterOptions
 from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
 from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.prefixes import turn_marks
 from tokenloom.protocol.request import Caller, Request, Tool
 from tokenloom.protocol.tokens import TokenRequest
 from tokenloom.serving.tracing import Tracer
@@ -119,7 +120,7 @@ class Pipeline:
             model = await self._catalog.find(request.model, request.adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
-            return (await self._encode(model, request, limit, request.tools, add_special_tokens))[0]
+            return (await self._encode(model, request, tenant, limit, request.tools, add_special_tokens))[0]
 
     async def detokenize(
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
@@ -168,7 +169,7 @@ class Pipeline:
             validate.encoding_limit(request, model.card),
         )
         if not prompt:
-            prompt, images = await self._encode(model, request, limit, tools)
+            prompt, images = await self._encode(model, request, record.tenant, limit, tools)
         prompt = validate.truncated(request, prompt, model.card)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         if request.allowed_token_ids or request.bad_words:
@@ -182,17 +183,20 @@ class Pipeline:
                 constraint.field, request, sampling, model.card, model.text, rules.free_text
             )
             grammar, check = await self._grammars.compile(constraint)
+        cache_salt = self._salt(record.tenant, request.cache_salt)
+        turn, previous_turn = turn_marks(request.messages, cache_salt) if request.tools else (0, 0)
         tokens = TokenRequest(
             prompt,
             sampling,
             choices=dict.fromkeys(range(request.n), ()),
             priority=record.tenant.grant(request.priority),
-            cache_salt=self._salt(record.tenant, request.cache_salt),
+            cache_salt=cache_salt,
             images=images,
             adapter=model.adapter,
             grammar=grammar,
             tenant=record.tenant.name,
             tenant_weight=record.tenant.weight,
+            turn=turn,
         )
         return Prepared(
             model,
@@ -204,6 +208,7 @@ class Pipeline:
             open_ended=not request.max_tokens,
             check=check,
             reasoning=rules.reasoning,
+            previous_turn=previous_turn,
             text_options=TextOptions.of(request),
         )
 
@@ -216,6 +221,7 @@ class Pipeline:
         self,
         model: ServedModel,
         request: Request,
+        tenant: Tenant,
         limit: int,
         tools: Sequence[Tool],
         special: bool = True,
@@ -223,7 +229,8 @@ class Pipeline:
         prompt, messages = request.prompt, request.messages
 
         def encode(images: Sequence[CheckedImage] = ()) -> list[int]:
-            return model.text.encode(prompt, messages, limit, special, images, tools, TemplateOptions.of(request))
+            options = TemplateOptions.of(request, self._salt(tenant, request.cache_salt))
+            return model.text.encode(prompt, messages, limit, special, images, tools, options)
 
         try:
             if prompt is not None and len(prompt) <= _INLINE_CHARACTERS:

@@ -98,6 +98,7 @@ class Placement:
         open_ended: bool,
         listener: Listener,
         metrics: ModelMetrics,
+        previous_turn: int,
     ) -> bool:
         """Gets in line, unless no worker suits it. If `open_ended`, its worker may end it short of `max_tokens`."""
         needs = Needs(
@@ -106,6 +107,8 @@ class Placement:
             marks=prefix_marks(request),
             adapter=request.adapter.name if request.adapter else "",
             filters_tokens=request.sampling.filters_tokens,
+            previous_turn=previous_turn,
+            first_turn=bool(request.turn and not previous_turn),
             demand=SlotDemand.of(request),
             avoid=self.avoid | model.lacking,
             resumed=resumed,
@@ -145,6 +148,11 @@ class Placement:
     def end_choice(self, index: int) -> None:
         if self.session:
             self.session.abort(self._key, index)
+
+    def end_turn(self, turn: int) -> None:
+        """Once all choices have ended. `turn` is the request's mark if one has called a tool, and else 0."""
+        if self.session:
+            self.session.keep(turn, self._granted.previous_turn)
 
     def release(self, error: str | None = None) -> None:
         """Frees its place, on a worker or in line."""

@@ -37,6 +37,12 @@ class SchedulerOptions:
         "X",
     )
     prefix_cache: bool = option(True, "Reuse the KV cache of prompt prefixes across requests.")
+    keep_turns: float = option(
+        120.0,
+        "For how long a turn that ends in a tool call stays cached ahead of other prefixes; 0 for not at all.",
+        seconds,
+        "SECONDS",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

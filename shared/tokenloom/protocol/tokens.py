@@ -70,6 +70,7 @@ class TokenRequest:
     grammar: str = ""  # in llguidance's form
     tenant: str = ""  # whose request it is: the name of an API key, never the key
     tenant_weight: int = 1  # busy tenants share the batch slots in proportion to this
+    turn: int = 0  # if the answer may be a tool call: the mark under which a worker may be told to keep its prefix
 
 
 class SlotDemand(NamedTuple):

@@ -85,6 +85,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         grammar=request.grammar,
         tenant=request.tenant,
         tenant_weight=request.tenant_weight,
+        turn=request.turn,
     )
 
 
@@ -108,6 +109,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         message.grammar,
         message.tenant,
         max(message.tenant_weight, 1),
+        message.turn,
     )
 
 

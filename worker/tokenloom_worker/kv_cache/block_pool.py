@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 BlockKey = tuple[int, bytes]  # a cache group, and the hash of the tokens up to the block's end
@@ -24,12 +24,18 @@ class BlockPool:
         # A stack, so that the memory of blocks which were never needed stays untouched.
         self._blank = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached_kept: OrderedDict[int, None] = OrderedDict()  # likewise, but evicted only after all of those
+        self._kept: Counter[BlockKey] = Counter()
         self._by_key: dict[BlockKey, int] = {}
         self._key_of: dict[int, BlockKey] = {}
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._cached)
+        return len(self._blank) + len(self._cached) + len(self._cached_kept)
+
+    @property
+    def kept(self) -> int:
+        return len(self._kept)
 
     def users(self, block: int) -> int:
         return self._users[block]
@@ -39,12 +45,13 @@ class BlockPool:
 
     def has(self, count: int, reuse: Sequence[int] = ()) -> bool:
         """Whether `count` new blocks can be taken once those of `reuse` are shared."""
-        return count + sum(block in self._cached for block in reuse) <= self.available
+        return count + sum(not self._users[block] for block in reuse) <= self.available
 
     def share(self, blocks: Iterable[int]) -> None:
         """Adds a user to blocks that `find` gave."""
         for block in blocks:
             self._cached.pop(block, None)
+            self._cached_kept.pop(block, None)
             self._users[block] += 1
 
     def take(self) -> int:
@@ -58,7 +65,7 @@ class BlockPool:
             self._users[block] -= 1
             if self._users[block] == 0:
                 if block in self._key_of:
-                    self._cached[block] = None
+                    self._queue_for(self._key_of[block])[block] = None
                 else:
                     self._blank.append(block)
 
@@ -73,12 +80,31 @@ class BlockPool:
         for key in keys:
             if (block := self._by_key.pop(key, None)) is not None:
                 del self._key_of[block]
-                if block in self._cached:
-                    del self._cached[block]
+                if not self._users[block]:
+                    del self._queue_for(key)[block]
                     self._blank.append(block)
 
+    def keep(self, keys: Sequence[BlockKey]) -> None:
+        """These leave the cache after all others, until each call has its `unkeep`."""
+        self._count_kept(keys, 1)
+
+    def unkeep(self, keys: Sequence[BlockKey]) -> None:
+        self._count_kept(keys, -1)
+
+    def _count_kept(self, keys: Sequence[BlockKey], change: int) -> None:
+        for key in reversed(keys):
+            before = self._queue_for(key)
+            if count := self._kept.pop(key, 0) + change:
+                self._kept[key] = count
+            if (block := self._by_key.get(key)) is not None and block in before:
+                del before[block]
+                self._queue_for(key)[block] = None
+
+    def _queue_for(self, key: BlockKey) -> OrderedDict[int, None]:
+        return self._cached_kept if key in self._kept else self._cached
+
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
+        block, _ = (self._cached or self._cached_kept).popitem(last=False)
         key = self._key_of.pop(block)
         del self._by_key[key]
         if self._evicted:

@@ -10,6 +10,9 @@ from tokenloom_worker.kv_cache.connectors.host import HostConnector, Transfers
 from tokenloom_worker.kv_cache.policies import CachePolicy, FullAttention
 from tokenloom_worker.kv_cache.states import StateManager, States
 
+_REWRITTEN = 64  # tokens at a prompt's end that open the answer, and that the next turn's prompt may lack
+_KEPT_SNAPSHOTS = 3  # before those tokens, at the prompt's end, and at the answer's
+
 
 @dataclass(eq=False, slots=True)
 class Allocation:
@@ -53,6 +56,22 @@ class KVCacheManager:
     @property
     def usage(self) -> float:
         return 1 - self.pool.available / self.pool.size
+
+    @property
+    def pools(self) -> list[BlockPool]:
+        return [self.pool, self.states.pool] if self.states else [self.pool]
+
+    def keys_for_next_turn(self, allocation: Allocation, prompt_length: int) -> list[list[BlockKey]]:
+        """For each of `pools`, what a prompt that goes on from this sequence may need, in the order of its tokens."""
+        hashes = [allocation.block_hash(index) for index in range(allocation.computed // self._block_size)]
+        firsts = [policy.first_needed(max(prompt_length - _REWRITTEN, 0)) for policy in self._policies]
+        blocks = [
+            (group, each) for index, each in enumerate(hashes) for group, first in enumerate(firsts) if index >= first
+        ]
+        if not self.states:
+            return [blocks]
+        snapshots = [(0, each) for each in hashes if self.states.pool.find((0, each)) is not None]
+        return [blocks, snapshots[-_KEPT_SNAPSHOTS:]]
 
     def find_prefix(self, block_hash: BlockHash, reusable: int, keys_only: bool = False) -> int:
         """How many of the first `reusable` tokens need not be computed, since the device or the host has them.

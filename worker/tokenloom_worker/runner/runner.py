@@ -17,8 +17,8 @@ from tokenloom_worker.runner.relay import lead, send_adapter
 from tokenloom_worker.runner.sampling import build_sampling
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.runner.swap import flatten_transfers
-from tokenloom_worker.scheduling.adapter_queue import Upload
 from tokenloom_worker.runner.token_filters import DEAD_END, filter_masks
+from tokenloom_worker.scheduling.adapter_queue import Upload
 from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     InFlight,

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
+from tokenloom_worker.kv_cache.kept_turns import KeptTurns
 from tokenloom_worker.kv_cache.manager import KVCacheManager
 from tokenloom_worker.kv_cache.states import NO_STATE
 from tokenloom_worker.scheduling.adapter_queue import Held, StaleAdapterError
@@ -67,10 +68,12 @@ class Scheduler:
         gate: Gate | None = None,
         pace: Pace | None = None,
         speculation: Speculation | None = None,
+        keep_seconds: float = 0.0,
     ) -> None:
         """With several pipeline `stages`, each plan takes a share of the sequences, and those wait for their tokens."""
         self.limits, self.gate, self.pace, self.speculation = limits, gate or Gate(), pace or Pace(), speculation
         self.cache = limits.cache_manager()
+        self.turns = KeptTurns(self.cache.pools, keep_seconds if prefix_cache else 0)
         self.queue = FairQueue()
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
@@ -93,6 +96,7 @@ class Scheduler:
         """`guides` are by choice."""
         arrival = self._arrivals - (_RESUMED if any(request.choices.values()) else 0)
         self._arrivals += 1
+        self.turns.note_request(request.tenant)
         if request.adapter:
             self.gate.hold(Held((request.priority, arrival), key, request.adapter, request, guides))
         else:
@@ -110,6 +114,7 @@ class Scheduler:
         self._take_news()
         if not self._may_plan():
             return None
+        self.turns.expire()
         self._grow()
         self._admit()
         for key, error in self.gate.begin_plan(self.queue.running).items():
@@ -335,6 +340,9 @@ class Scheduler:
         choices = self._requests[sequence.key]
         if sequence.allocation and not self._prefix_cache and len(choices) == 1:
             self.cache.uncache(sequence.allocation, sequence.virtual)  # nobody can find them again
+        if sequence.allocation and sequence.turn and self.turns.seconds:
+            keys = self.cache.keys_for_next_turn(sequence.allocation, sequence.prompt_length)
+            self.turns.note_end(sequence.turn, sequence.tenant.name, keys)
         self._vacate(sequence)
         self._unfinished -= 1
         del choices[sequence.choice]

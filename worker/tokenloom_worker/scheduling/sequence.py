@@ -81,7 +81,7 @@ class Sequence:
         self.tiles, self.adaptation, self.guide = tiles, adaptation, guide
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.rope_length, self.bidirectional_prefix = traits
-        self.key = key
+        self.key, self.turn = key, request.turn
         self.choice = choice
         self.rank = Rank(request.priority, arrival, choice)
         self.tenant = Tenant(request.priority, request.tenant, max(request.tenant_weight, 1))

@@ -1,5 +1,6 @@
 """Which prompt prefixes this worker's cache is likely to hold, for routers to steer by."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -33,4 +34,22 @@ class PrefixNotes:
             mark, tokens = self.marks.popitem(last=False)
             self._room += tokens
             changes[mark] = False
+        return changes
+
+
+class TurnNotes:
+    """The conversations whose last turn ended here, in a tool call. Changes are given as `PrefixNotes` gives them."""
+
+    def __init__(self, seconds: float) -> None:
+        self.marks: OrderedDict[int, float] = OrderedDict()  # with the time at which each runs out
+        self.seconds = seconds
+
+    def note(self, turn: int, previous: int) -> dict[int, bool]:
+        """Either may be 0."""
+        now = time.monotonic()
+        changes = {mark: False for mark in (previous, turn) if self.marks.pop(mark, None)}
+        if turn:
+            self.marks[turn], changes[turn] = now + self.seconds, True
+        while self.marks and (len(self.marks) > _MOST_MARKS or next(iter(self.marks.values())) <= now):
+            changes[self.marks.popitem(last=False)[0]] = False
         return changes

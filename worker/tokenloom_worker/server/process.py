@@ -79,7 +79,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if adapters is not None:
             metrics.watch_adapters(engine.card.name, lambda: adapters.use)
         cache_tokens = limits.tokens_in(limits.blocks + limits.host_blocks) if options.prefix_cache else 0
-        service.open(engine.card, cache_tokens, adapters)
+        service.open(engine.card, cache_tokens, adapters, options.keep_turns)
         await health.report(ready=True)
         tell_supervisor(READY)
         log.info("ready on %s; metrics at %s", address, metrics_url)

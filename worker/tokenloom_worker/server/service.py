@@ -21,7 +21,7 @@ from tokenloom.serving.tracing import Span, Tracer
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerServicer
 from tokenloom_worker.server.adapter_service import AdapterCatalog, AdapterService
-from tokenloom_worker.server.cached_prefixes import PrefixNotes
+from tokenloom_worker.server.cached_prefixes import PrefixNotes, TurnNotes
 from tokenloom_worker.server.metrics import WorkerMetrics
 from tokenloom_worker.server.step_loop import StepLoop
 
@@ -68,6 +68,7 @@ class WorkerService(WorkerServicer):
         self._model_name = model_name
         self._card: asyncio.Future[ModelCard] = asyncio.get_running_loop().create_future()
         self._prefixes: PrefixNotes | None = None
+        self._turns = TurnNotes(0)
         self._adapters: AdapterService | None = None
         self._sessions: set[_Session] = set()
         self._keys = itertools.count()
@@ -76,9 +77,12 @@ class WorkerService(WorkerServicer):
         self._load = Load()
         self._draining = self._handing_over = self._failed = self._closing = False
 
-    def open(self, card: ModelCard, cache_tokens: int = 0, adapters: AdapterCatalog | None = None) -> None:
+    def open(
+        self, card: ModelCard, cache_tokens: int = 0, adapters: AdapterCatalog | None = None, keep_turns: float = 0
+    ) -> None:
         """`cache_tokens` is the size of the prefix cache."""
         self._prefixes = PrefixNotes(cache_tokens) if cache_tokens else None
+        self._turns = TurnNotes(keep_turns if cache_tokens else 0)
         self._adapters = None if adapters is None else AdapterService(adapters)
         self._card.set_result(card)
 
@@ -132,7 +136,7 @@ class WorkerService(WorkerServicer):
         card = await asyncio.shield(self._card)
         if self._draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this worker is shutting down")
-        session = _Session(dict.fromkeys(self._prefixes.marks if self._prefixes else (), True))
+        session = _Session(dict.fromkeys((*(self._prefixes.marks if self._prefixes else ()), *self._turns.marks), True))
         self._sessions.add(session)
         jobs = self._read(session, request_iterator), self._write(session, card, context), self._watch(session)
         reader, *_ = tasks = [asyncio.create_task(job) for job in jobs]
@@ -178,12 +182,17 @@ class WorkerService(WorkerServicer):
                     self._steps.abort(session.keys[abort.key], choice)
                     # A router ends a single choice when it finds a stop string.
                     self._close(session.keys[abort.key], choice, "aborted" if choice is None else "ok")
+            for keep in message.keep:
+                self._steps.keep(keep.turn, keep.previous_turn)
+                self._announce(self._turns.note(keep.turn, keep.previous_turn))
+                self._notify_all()  # the next turn may come through another router
 
     async def _write(self, session: _Session, card: ModelCard, context: Any) -> None:
         update = self._update(session)
         update.model.CopyFrom(wire.encode_card(card))
         update.abilities.caches_prefixes = self._prefixes is not None
         update.abilities.filters_tokens = True
+        update.abilities.keeps_turns = bool(self._turns.seconds)
         update.abilities.serves_adapters = self._adapters is not None
         update.abilities.adapter_slots = self._adapter_use().slots
         await context.write(update)
@@ -197,6 +206,7 @@ class WorkerService(WorkerServicer):
         while session.silence <= session.patience:
             await asyncio.sleep(_TICK)
             session.silence += _TICK
+            self._announce(self._turns.note(0, 0))  # those that have run out
         log.warning("a router has been silent for %g s, so its %d requests end", session.patience, len(session.keys))
 
     def _update(self, session: _Session) -> pb.Update:
@@ -207,6 +217,7 @@ class WorkerService(WorkerServicer):
             draining=self._draining,
             failed=self._failed,
             hand_over=self._handing_over,
+            kept_turns=len(self._turns.marks),
         )
         if len(self._sessions) > 1:
             update.others.update(self._choices - session.choices)
@@ -241,10 +252,12 @@ class WorkerService(WorkerServicer):
         )
         self._count(session, demand, 1)
         if self._prefixes and submit.marks:
-            changes = self._prefixes.note(submit.marks, len(request.prompt))
-            for each in self._sessions:
-                each.marks |= changes
+            self._announce(self._prefixes.note(submit.marks, len(request.prompt)))
         self._steps.submit(key, request)
+
+    def _announce(self, changes: dict[int, bool]) -> None:
+        for session in self._sessions:
+            session.marks |= changes
 
     def _close(self, key: int, choice: int | None, outcome: str) -> None:
         """Ends one choice or all of them. The request is counted when its last one ends."""

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
@@ -23,11 +23,15 @@ log = logging.getLogger(__name__)
 Deliver = Callable[[Sequence[TokenEvent], Load], None]
 
 
+class _Keep(NamedTuple):
+    previous: int
+
+
 class StepLoop:
     def __init__(self, stream_interval: float = 0.0) -> None:
         self.loaded: Future[Engine] = Future()
         self.failure: str | None = None  # why no more steps will run
-        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | int | None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | _Keep | int | None]] = queue.SimpleQueue()
         self._step_started: float | None = None
         self._gatherer = Gatherer(stream_interval)
 
@@ -41,6 +45,9 @@ class StepLoop:
 
     def abort(self, key: int, choice: int | None = None) -> None:
         self._inbox.put((key, choice))
+
+    def keep(self, turn: int, previous: int) -> None:
+        self._inbox.put((turn, _Keep(previous)))
 
     def fail(self, reason: str) -> None:
         """From any thread. The loop's own may be blocked for good."""
@@ -79,6 +86,9 @@ class StepLoop:
                 deliver(self._gatherer.release(), reported)
             events = []
             for key, command in commands:
+                if isinstance(command, _Keep):
+                    engine.scheduler.turns.keep(key, command.previous)
+                    continue
                 if not isinstance(command, TokenRequest):
                     engine.abort(key, command)
                     continue

@@ -113,5 +113,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     pace = Pace(_STRETCH * device.on_host if options.step_stretch is None else options.step_stretch)
     proposer = open_proposer(options, model, loaded, colocated)
     speculator = Speculator(proposer, pace) if proposer else None
-    scheduler = Scheduler(limits, options.prefix_cache, split.stages, model.spec.read_prompt, gate, pace, speculator)
+    scheduler = Scheduler(
+        limits, options.prefix_cache, split.stages, model.spec.read_prompt, gate, pace, speculator, options.keep_turns
+    )
     return Engine(card, scheduler, runner, grammars, loaded.fallbacks, loaded.weight_bytes, world.leave, served, own)

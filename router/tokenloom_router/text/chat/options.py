@@ -22,9 +22,10 @@ class TemplateOptions:
     documents: Sequence[Mapping[str, Any]] = ()
     opens_answer: bool = True
     continues: bool = False  # the prompt ends inside the last message
+    cache_salt: str | None = None  # under which the ids of its messages are cached; None: they are not
 
     @staticmethod
-    def of(request: Request) -> "TemplateOptions":
+    def of(request: Request, cache_salt: str | None = None) -> "TemplateOptions":
         """Of a request that passed `check_options`."""
         return TemplateOptions(
             variables=read_object(request.chat_template_kwargs or "{}", "chat_template_kwargs"),
@@ -32,6 +33,7 @@ class TemplateOptions:
             documents=[read_object(text, f"documents[{index}]") for index, text in enumerate(request.documents)],
             opens_answer=request.add_generation_prompt is not False and not request.continue_final_message,
             continues=request.continue_final_message,
+            cache_salt=cache_salt,
         )
 
 

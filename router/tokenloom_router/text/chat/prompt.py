@@ -1,5 +1,6 @@
 """Turns messages and tools into token ids. Only the template or format writes control tokens."""
 
+import itertools
 import json
 import re
 import secrets
@@ -22,6 +23,7 @@ from tokenloom_router.text.chat.template import ChatTemplate
 from tokenloom_router.text.chat.tools import Json, ToolPrompt
 from tokenloom_router.text.chat.turns import SYSTEM_ROLES, instructed, joined, with_one_system_message
 from tokenloom_router.text.chat.user_text import Flagger
+from tokenloom_router.text.tokenizers.cache import CachedEncoder
 from tokenloom_router.text.tokenizers.prompt_size import check_size
 from tokenloom_router.text.tokenizers.tokenizer import Piece, Tokenizer
 from tokenloom_router.text.tools.forms import CLOSE_TAG, OPEN_TAG
@@ -41,6 +43,8 @@ class ChatPrompt:
         self._rule = card.image_rule
         self._bos = card.special_tokens.get("bos_token", "")
         self._controls = _control_tokens(card, tokenizer, layout)
+        self._plain = CachedEncoder(tokenizer, lambda pieces: tokenizer.encode(_spelling(pieces), False))
+        self._reserving = CachedEncoder(tokenizer, lambda pieces: self._controls.encode(pieces, False))
         self._response_template = card.response_template
         self.reasoning = find_reasoning_form(card.chat_template, card.response_template, tokenizer)
 
@@ -59,17 +63,19 @@ class ChatPrompt:
         messages, tools = [*map(with_json_calls, messages)], [*map(as_function, tools)]
         laid = self._lay_out(messages, tools, options)
         text = "".join(item for item in laid if isinstance(item, str))
-        check_size("messages", text, limit, lambda part: self._tokenizer.encode(part, False))
+        salt = options.cache_salt
+        check_size("messages", text, limit, lambda part: self._plain.encode([part], salt))
         runs = self._split(laid)
         guarded = self._guard(runs, messages, tools, options)
         if spelled := _tokens(guarded) != _tokens(runs):  # the request spells a token, and it must stay text
             runs = guarded
             text = "".join(piece for run in runs if isinstance(run, list) for piece in run if isinstance(piece, str))
-            check_size("messages", text, limit, lambda part: self._controls.encode([part], False))
+            check_size("messages", text, limit, lambda part: self._reserving.encode([part], salt))
         if self._rule and images:
             check_images_fit(self._rule, images, limit)
             runs = self._with_images(runs, self._rule, images)
-        return [token for run in runs for token in ([run] if isinstance(run, int) else self._encode(run, spelled))]
+        encoded = ([run] if isinstance(run, int) else self._encode(run, spelled, salt) for run in runs)
+        return list(itertools.chain.from_iterable(encoded))
 
     def _lay_out(self, messages: Sequence[Message], tools: Sequence[Tool], options: TemplateOptions) -> list[str | int]:
         layout, described = self._layout, list[Json]()
@@ -112,21 +118,23 @@ class ChatPrompt:
 
         return [run if isinstance(run, int) else [each for piece in run for each in expanded(piece)] for run in runs]
 
-    def _encode(self, run: list[Piece], spelled: bool) -> list[int]:
+    def _encode(self, run: list[Piece], spelled: bool, salt: str | None) -> list[int]:
         texts = [piece if isinstance(piece, str) else piece.text for piece in run]
         # A template has the markers. One that writes images is a processor's, which may leave BOS to the tokenizer.
         opening = texts[0] or "".join(texts[1:2])
         of_processor = isinstance(self._layout, ChatTemplate) and self._layout.writes_images
         add_markers = of_processor and (not self._bos or opening != self._bos)
         if not spelled:
-            ids = self._tokenizer.encode("".join(texts), add_markers)
+            ids = self._tokenizer.encode("".join(texts), True) if add_markers else self._plain.encode(run, salt)
             # A normalizer, or the vocabulary itself, can make a control token of text that does not spell it.
             markers = self._tokenizer.encode("", add_markers)
             expected = Counter([*markers, *(token.id for token in _tokens([run]))])
-            found = (token for token in ids if token in self._controls.ids and token != self._tokenizer.unknown_id)
+            found = (
+                token for token in filter(self._controls.ids.__contains__, ids) if token != self._tokenizer.unknown_id
+            )
             if Counter(found) <= expected:
                 return ids
-        return self._controls.encode(run, add_markers)
+        return self._controls.encode(run, True) if add_markers else self._reserving.encode(run, salt)
 
 
 def has_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
@@ -141,6 +149,10 @@ def _cut_at(end: str, laid: Sequence[str | int]) -> list[str | int]:
         "continue_final_message is set, and the chat template leaves out the last message's text",
         param="continue_final_message",
     )
+
+
+def _spelling(pieces: Sequence[Piece]) -> str:
+    return "".join(piece if isinstance(piece, str) else piece.text for piece in pieces)
 
 
 def _tokens(runs: Sequence[Run]) -> list[AddedToken]:

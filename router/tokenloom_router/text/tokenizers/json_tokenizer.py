@@ -76,6 +76,10 @@ class JsonTokenizer(Tokenizer):
             text: str = self._inner.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]
         return text
 
+    def _is_boundary(self, token_id: int) -> bool:
+        """A token that is looked for in normalized text is found only after the normalizer has seen its neighbours."""
+        return super()._is_boundary(token_id) and not (self._inner.normalizer and self._added[token_id].normalized)
+
     def _spell(self, token_id: int) -> bytes:
         token, added = self._inner.id_to_token(token_id), self._added.get(token_id)
         if token is None or (added and added.special):

@@ -17,6 +17,7 @@ class Tokenizer(ABC):
 
     def __init__(self) -> None:
         self._bytes: dict[int, bytes] = {}
+        self._boundaries: dict[int, bool] = {}
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -34,6 +35,18 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _spell(self, token_id: int) -> bytes: ...
+
+    def is_boundary(self, token_id: int) -> bool:
+        """Whether it is an added token that any text is split at, whatever stands beside it."""
+        if token_id not in self._boundaries:
+            self._boundaries[token_id] = self._is_boundary(token_id)
+        return self._boundaries[token_id]
+
+    def _is_boundary(self, token_id: int) -> bool:
+        if any(each.single_word or each.only_after for each in self.added):  # those look at their neighbours
+            return False
+        own = next((each.text for each in self.added if each.id == token_id), "")
+        return bool(own) and sum(own in each.text for each in self.added) == 1
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. Special tokens and padding ids add nothing."""
