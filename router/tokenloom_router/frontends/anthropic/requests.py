@@ -36,11 +36,7 @@ def _reasoning(body: bodies.Create) -> Json:
     """As on Anthropic's servers, it is off unless asked for: programs take the first block to be the text."""
     thinking, variables = body.thinking, body.chat_template_kwargs
     if thinking is None or thinking.type == "disabled":
-        left_to_template = variables and thinking is None
-        return {
-            "reasoning_effort": None if left_to_template else "none",
-            "chat_template_kwargs": json_text(variables) if variables else None,
-        }
+        return {"reasoning_effort": "none", "chat_template_kwargs": json_text(variables) if variables else None}
     return {
         "reasoning_effort": body.output_config.effort,
         "reasoning_budget": thinking.budget_tokens,
