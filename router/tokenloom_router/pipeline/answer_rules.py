@@ -1,7 +1,7 @@
 """Works out how a request's answer is constrained, and how it is read into reasoning, text and calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenloom.protocol.request import Request
 from tokenloom.protocol.tokens import Sampling
@@ -56,7 +56,7 @@ def _reasoning(request: Request, text: ModelText, prompt: Sequence[int], max_tok
     phase = form.phase_after(text.need_tokenizer("messages").decode(prompt[-_PROMPT_END:], False))
     if request.continue_final_message and ((begun := request.messages[-1].as_text()) or form.is_harmony):
         phase = Phase.INSIDE if begun.rfind(form.opening) > begun.rfind(form.closing) else Phase.AFTER
-    budget, options = request.reasoning_budget, TemplateOptions.of(request)
+    budget, options = request.reasoning_budget, TemplateOptions.of(replace(request, documents=()))
     if wants_reasoning(options.variables, options.effort) is False:  # not every template has a switch
         budget = 0
     return ReasoningRules(form, phase, None if budget is None or budget >= max_tokens else budget)

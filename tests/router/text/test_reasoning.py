@@ -11,7 +11,7 @@ from tests.support.published_templates import Answer, Model, published
 from tests.support.stand_in_worker import CARD
 from tests.support.vocabularies import card_of, trained, write
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.protocol.request import Message, Request, Tool
+from tokenloom.protocol.request import Message, Request, Tool, ToolCall
 from tokenloom.protocol.tokens import FinishReason
 from tokenloom_router.pipeline.validate import check_request
 
@@ -124,6 +124,13 @@ def test_a_late_system_message_keeps_its_place(name, role):
     prompt = published(name).prompt(Request(messages=[*map(Message, roles, texts)]))
     shown = re.findall(r"text_\d", prompt)
     assert shown == texts or (name == "mistral_nemo" and shown[4:] == texts[4:] and sorted(shown) == texts)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "mistral_nemo"])
+def test_a_system_message_may_follow_a_tools_result(name):
+    called = Message("assistant", tool_calls=[ToolCall("call00001", "now", "")])
+    talk = [QUESTION, called, Message("tool", "noon", tool_call_id="call00001"), Message("system", "Be brief.")]
+    assert "Be brief." in published(name).prompt(Request(messages=talk)).partition("noon")[2]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3", "gptoss"])

@@ -21,7 +21,7 @@ from tokenloom_router.text.chat.images import CheckedImage, check_images_fit, sp
 from tokenloom_router.text.chat.options import TemplateOptions
 from tokenloom_router.text.chat.template import ChatTemplate
 from tokenloom_router.text.chat.tools import Json, ToolPrompt
-from tokenloom_router.text.chat.turns import SYSTEM_ROLES, instructed, joined, with_one_system_message
+from tokenloom_router.text.chat.turns import SYSTEM_ROLES, behind_results, instructed, joined, with_one_system_message
 from tokenloom_router.text.chat.user_text import Flagger
 from tokenloom_router.text.tokenizers.cache import CachedEncoder
 from tokenloom_router.text.tokenizers.prompt_size import check_size
@@ -90,6 +90,7 @@ class ChatPrompt:
         if has_tools(messages, tools):
             messages, described = self.tools.arrange(messages, tools)
         if any(each.role in SYSTEM_ROLES for each in messages[1:]) and not (is_template and layout.takes_late_system):
+            messages = messages if is_template and layout.takes_user_after_result else behind_results(messages)
             messages = [*with_one_system_message(messages)]
         if is_template:
             laid: list[str | int] = [layout.render(messages, described, options)]

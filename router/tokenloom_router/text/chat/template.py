@@ -152,6 +152,10 @@ class ChatTemplate:
         )
 
     @cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self.attempt([_USER, _CALL, Message("tool", "?", tool_call_id="probe0001", name="probe"), _USER]))
+
+    @cached_property
     def takes_documents(self) -> bool:
         return "probe_text" in self.attempt(
             [_USER], options=TemplateOptions(documents=[{"title": "?", "text": "probe_text"}])

@@ -54,3 +54,14 @@ def with_one_system_message(messages: Sequence[Message]) -> Iterator[Message]:
         is_first, run = False, [message] if message and message.role == "user" else []
         if message and not run:
             yield message
+
+
+def behind_results(messages: Sequence[Message]) -> list[Message]:
+    """A system message that follows a tool's result joins it, for a template in which no user may speak there."""
+    arranged: list[Message] = []
+    for message in messages:
+        if arranged and arranged[-1].role == "tool" and message.role in SYSTEM_ROLES:
+            arranged[-1] = joined(arranged[-1], arranged[-1], "\n\n", message)
+        else:
+            arranged.append(message)
+    return arranged
