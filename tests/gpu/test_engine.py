@@ -50,7 +50,19 @@ def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family)
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "opt 350m", "baichuan 13b", "chatglm1", "qwen", "falcon 7b", "granitemoe", "deepseek_v3", "vaultgemma"],
+    [
+        "qwen3",
+        "opt 350m",
+        "baichuan 13b",
+        "chatglm1",
+        "qwen",
+        "falcon 7b",
+        "granitemoe",
+        "gpt_oss",
+        "gemma4 with shared KV",
+        "deepseek_v3",
+        "vaultgemma",
+    ],
 )
 def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked, name):
     oracle = ARCHITECTURES[name](tmp_path)

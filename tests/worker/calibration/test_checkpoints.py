@@ -10,7 +10,16 @@ import transformers
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from tests.support.architectures import ARCHITECTURES, FALCON, GPT, GROUPED, OPT, SIZES
+from tests.support.architectures import (
+    ARCHITECTURES,
+    FALCON,
+    GEMMA_4_FROM_KEYS,
+    GEMMA_4_SHARING,
+    GPT,
+    GROUPED,
+    OPT,
+    SIZES,
+)
 from tests.support.calibrating import calibrate, prose
 from tests.support.checkpoints import edit_json, edit_tensors, load_oracle, oracle_logprobs, save_tiny
 from tests.support.engines import engine_for, request, run
@@ -97,6 +106,11 @@ def test_transformers_reads_each_scheme_as_we_do(loud, tmp_path, scheme, kv_scal
         ("gpt_neox", {}, None),
         ("gemma2", GROUPED | {"head_dim": 24, "attn_logit_softcapping": None}, None),
         ("qwen3_moe", GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, None),
+        (
+            "gemma4_text",
+            GEMMA_4_SHARING | GEMMA_4_FROM_KEYS | {"num_hidden_layers": 2, "num_kv_shared_layers": 0},
+            None,
+        ),
         ("bloom", SIZES, None),
         ("falcon", FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}, None),
         ("gpt_bigcode", GPT, None),
@@ -179,6 +193,7 @@ def test_a_model_with_an_open_prompt_is_scored_only_where_it_cannot_see_ahead(tm
         (ARCHITECTURES["phi"], {}, "phi has no family"),
         (lambda folder: save_vision(folder, "llava"), {}, "llava takes images"),
         (ARCHITECTURES["bloom"], {"kv_scales": "int8"}, "--kv-scales cannot be written for bloom"),
+        (ARCHITECTURES["gemma4_unified"], {"kv_scales": "int8"}, "its layers differ in their heads"),
         (ARCHITECTURES["llama"], {"scheme": "w4a16"}, "96 and 136 inputs, which groups of 32 do not divide"),
         (ARCHITECTURES["llama"], {"group_size": 32}, "--group-size is for --scheme w4a16"),
         (save_renamed, {}, r"has no layers\.0\.self_attn\.q_proj\.weight"),

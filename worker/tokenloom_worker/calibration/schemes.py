@@ -56,6 +56,7 @@ class OutputScheme:
         group = {"targets": ["Linear"], "format": self.format, "weights": weights}
         # transformers may give the head its usual name in place of the stored one.
         kept = dict.fromkeys([names.head.module, "lm_head", *(names.projections or ())])
+        kept |= dict.fromkeys(names.layer_inputs or ())
         kept |= dict.fromkeys(module for each in layer_matrices(model, ["router"]) for module in each.modules)
         return {
             "quant_method": "compressed-tensors",
@@ -93,6 +94,11 @@ def choose_scheme(options: QuantizeOptions, model: ModelDescription) -> OutputSc
         raise StartupError(
             f"--kv-scales cannot be written for {kind}, since transformers reads none beside its fused "
             f"{names.layer.qkv.modules[0]}; leave it out, and serve with --kv-cache-dtype {options.kv_scales}"
+        )
+    if options.kv_scales and any(each != model.spec.attention for each in model.spec.other_attentions):
+        raise StartupError(
+            f"--kv-scales cannot be written for {kind}, since its layers differ in their heads; "
+            f"leave it out, and serve with --kv-cache-dtype {options.kv_scales}"
         )
     scheme = replace(_SCHEMES[options.scheme], cache=CACHE_TYPES.get(options.kv_scales or ""))
     if scheme.bits == 8:
