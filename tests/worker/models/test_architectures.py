@@ -211,12 +211,12 @@ def test_a_modules_fingerprint_follows_its_whole_config(tmp_path):
     assert engine_for(tmp_path).card.fingerprint != before
 
 
-def test_a_module_is_served_without_the_adapter_that_lies_beside_its_shards(tmp_path):
+def test_a_module_can_be_served_without_the_adapter_that_lies_beside_its_shards(tmp_path):
     oracle = native("gemma", **GROUPED, head_dim=24, shard_size="100KB")(tmp_path)
     save_adapter(tmp_path / "tuned", tmp_path, lora())
     for file in (tmp_path / "tuned").iterdir():
         file.rename(tmp_path / file.name)
-    check("gemma", engine_for(tmp_path), oracle)
+    check("gemma", engine_for(tmp_path, bundled_adapter="ignore"), oracle)
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -49,7 +49,8 @@ def test_four_ranks_together_read_each_weight_once(tmp_path, family):
 @pytest.mark.parametrize(("shards", "stages"), [(4, 1), (5, 2), (1, 3), (1000, 1)])
 def test_an_impossible_split_is_refused_with_the_sizes_that_work(tiny, shards, stages):
     with pytest.raises(
-        StartupError, match=r"6 heads, 2 KV heads and 2 layers.* can be 1, 2, 6, and the second 1 to 2$"
+        StartupError,
+        match=r"6 heads, 2 KV heads, an MLP of 136 channels and 2 layers.* can be 1, 2, 6, and the second 1 to 2$",
     ):
         engine_for(tiny, tensor_parallel_size=shards, pipeline_parallel_size=stages)
 
