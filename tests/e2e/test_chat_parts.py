@@ -5,6 +5,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.http import call, events
 from tests.support.scripted_worker import ECHO, THOUGHT, say
+from tests.support.tokenizers import BOS, byte_level
 
 PATH = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -89,3 +90,25 @@ def test_prompt_logprobs_are_those_of_grpc_in_vllms_shape(served):
         for score, wanted in zip(scores, expected, strict=True):
             assert score[str(wanted.token_id)]["logprob"] == wanted.logprob
             assert [score[str(top.token_id)]["rank"] for top in wanted.top] == [1, 2]
+
+
+A, B = (byte_level().token_to_id(letter) for letter in "ab")
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"allowed_token_ids": [A]}, "aaa"),
+        ({"allowed_token_ids": [A, B], "bad_words": ["a"]}, "bbb"),
+        ({"allowed_token_ids": [A], "stop": "aa", "include_stop_str_in_output": True}, "aa"),
+        ({"allowed_token_ids": [BOS], "skip_special_tokens": False}, "<s>" * 3),
+    ],
+)
+def test_vllms_fields_for_tokens_and_their_text_are_honoured(served, fields, text):
+    assert whole(served, max_tokens=3, **fields)["choices"][0]["message"]["content"] == text
+
+
+def test_a_prompt_is_cut_to_its_last_tokens_and_echoed_as_cut(served):
+    body = {"prompt": "abcdef", "truncate_prompt_tokens": 2, "echo": True, "max_tokens": 0}
+    assert call(served, "/v1/completions", body).json["choices"][0]["text"] == "ef"
+    assert whole(served, truncate_prompt_tokens=2, max_tokens=1)["usage"]["prompt_tokens"] == 2

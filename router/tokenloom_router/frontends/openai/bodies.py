@@ -151,6 +151,7 @@ class Generating(Settings, kw_only=True):
     max_completion_tokens: Int32 | None = None
     stop: str | list[str] = []
     n: Int32 = 1
+    truncate_prompt_tokens: Int32 | None = None
     prompt_logprobs: Int32 | None = None
     best_of: Int32 | None = None
     response_format: ResponseFormat | None = None

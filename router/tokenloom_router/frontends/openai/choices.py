@@ -37,7 +37,8 @@ class CompletionChoices:
     def of(self, delta: Delta) -> list[Json]:
         if self._body.echo and self._prompt is None:
             tokenizer, prompt = self._prepared.model.text.tokenizer, self._prepared.request.prompt
-            text = self._request.prompt or (tokenizer.decode(prompt, False) if tokenizer else "")
+            sent = self._request.prompt if self._request.truncate_prompt_tokens is None else None
+            text = sent or (tokenizer.decode(prompt, False) if tokenizer else "")
             self._prompt = text, logprobs.CompletionScores(tokenizer).of_prompt(delta.prompt_logprobs, text)
         if self._body.prompt_logprobs is not None and delta.prompt_logprobs:
             self._prompt_scores = logprobs.for_prompt(delta.prompt_logprobs, self._prepared.model.text.tokenizer)

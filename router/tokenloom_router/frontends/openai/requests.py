@@ -134,6 +134,7 @@ def _request(body: bodies.Generating, **own: Any) -> Request:
         **_constraint(body),
         **own,
         n=body.n,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
         stop=([body.stop] if body.stop else []) if isinstance(body.stop, str) else body.stop,
     )
 
