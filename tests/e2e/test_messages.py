@@ -138,6 +138,18 @@ def test_a_schema_and_a_forced_tool_are_enforced(served):
         Weather.model_validate(made["input"])
 
 
+def test_many_tools_with_schemas_as_zod_writes_them_are_taken(actor):
+    properties = {
+        "url": {"type": "string", "format": "uri"},
+        "limit": {"type": "integer", "exclusiveMinimum": 0, "maximum": 2**53 - 1},
+        "labels": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {}},
+    }
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "properties": properties}
+    tools = [{"name": f"mcp__web__f{number}", "input_schema": schema} for number in range(18)]
+    [made] = whole(actor, say(calling("mcp__web__f7", '{"limit": 3}')), tools=tools)["content"]
+    assert (made["name"], made["input"]) == ("mcp__web__f7", {"limit": 3})
+
+
 def test_a_slow_start_is_bridged_by_pings_and_the_usage_follows(actor):
     events = streamed(actor, WAIT)
     assert [event["type"] for event in events[:2]] == ["message_start", "ping"]

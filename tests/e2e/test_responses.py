@@ -119,6 +119,18 @@ def test_a_custom_tool_gets_text_that_follows_its_grammar(served):
     assert [item["name"] for item in whole(served, **body, tool_choice=allowed)["output"]] == ["patch"]
 
 
+def test_a_patch_under_a_grammar_like_codexs_comes_back_as_plain_text(actor):
+    rules = 'start: "*** Begin" LF line+ "*** End" LF?\nline: ("+" | "-") /(.*)/ LF -> change\n%import common.LF'
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "lark", "definition": rules}}
+    patch = '*** Begin\n+say("é\\n")\n*** End\n'
+    script = say(calling("patch", json.dumps({"input": patch}, ensure_ascii=False)))
+    for response in (
+        whole(actor, input=script, tools=[tool]),
+        streamed(actor, input=script, tools=[tool])[-1]["response"],
+    ):
+        assert [(item["type"], item["input"]) for item in response["output"]] == [("custom_tool_call", patch)]
+
+
 def test_the_sdk_parses_structured_output_and_a_forced_call(served):
     with sdk(served) as client:
         shared = {"model": "tiny", "input": "Rain?", "extra_body": {"seed": 1}}
