@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.architectures import GEMMA_4_SHARING
+from tests.support.architectures import FAMILIES, GEMMA_4_SHARING
 from tests.support.checkpoints import save_tiny, save_windowed
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.ports import free_ports
@@ -79,6 +79,13 @@ def test_pipeline_stages_carry_per_layer_embeddings_and_keep_shared_kv_together(
     model = save_tiny(tmp_path, "gemma4_text", **GEMMA_4_SHARING)
     with Server("serve", model, PIPELINE, 2, "--max-batch-tokens=64", "--device=cpu") as server:
         assert_matches_one_process(server.ready(), model)
+
+
+def test_a_pipeline_stage_may_have_recurrent_layers_alone(tmp_path):
+    FAMILIES["qwen3_5"](tmp_path)  # the first stage gets a delta net, and the second attention and another
+    with Server("serve", tmp_path, PIPELINE, 2, "--max-batch-tokens=64", "--device=cpu") as server:
+        assert_matches_one_process(server.ready(), tmp_path)
+        assert "ERROR" not in server.log
 
 
 def test_each_of_four_ranks_holds_a_quarter_of_the_weights(tmp_path):

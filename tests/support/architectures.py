@@ -58,6 +58,13 @@ ROUTED |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "n_shared_
 LATENT = WIDE | ROUTED | {"num_attention_heads": 5, "num_key_value_heads": 5, "kv_lora_rank": 76, "q_lora_rank": 44}
 LATENT |= {"qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 28}
 DEEPSEEK_YARN = {"factor": 16.0, "original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 0.7}
+DELTA_NETS = GROUPED | {"head_dim": 24, "num_hidden_layers": 3, "full_attention_interval": 2}
+DELTA_NETS |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA_NETS |= {"linear_key_head_dim": 21, "linear_value_head_dim": 37}
+SPARSE_DELTA_NETS = QWEN_EXPERTS | DELTA_NETS | {"shared_expert_intermediate_size": 52}
+MAMBA = GROUPED | MULTIPLIERS | {"num_hidden_layers": 3, "shared_intermediate_size": 52, "mamba_chunk_size": 32}
+MAMBA |= {"layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 4, "mamba_d_state": 19}
+CONVOLUTIONS = GROUPED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 11}
 FALCON = SIZES | {"max_position_embeddings": 512}
 
 
@@ -293,6 +300,31 @@ FAMILIES = {
     ),
     "glm4_moe_lite": native("glm4_moe_lite", **LATENT, mlp_layer_types=["sparse", "dense", "sparse"]),
     "granitemoe": native("granitemoe", **GROUPED, **MULTIPLIERS, num_local_experts=5, tie_word_embeddings=True),
+    "qwen3_5": native("qwen3_5_text", **DELTA_NETS, attention_bias=True),
+    "qwen3_5_moe": native("qwen3_5_moe_text", **SPARSE_DELTA_NETS, linear_conv_kernel_dim=3),
+    "qwen3_next": native("qwen3_next", **SPARSE_DELTA_NETS, mlp_only_layers=[0], norm_topk_prob=False),
+    "qwen3_next with one key": native(
+        "qwen3_next", {"full_attention_interval": 2}, ["layer_types"], **SPARSE_DELTA_NETS | {"linear_num_key_heads": 1}
+    ),
+    "granitemoehybrid": native(
+        "granitemoehybrid",
+        {"layer_types": MAMBA["layer_types"], "position_embedding_type": "nope"},
+        **MAMBA,
+        num_local_experts=5,
+    ),
+    "granitemoehybrid without experts": native(
+        "granitemoehybrid",
+        **MAMBA | {"mamba_n_groups": 2, "mamba_proj_bias": True, "time_step_limit": (0.3, 1.5)},
+        num_local_experts=0,
+        position_embedding_type="rope",
+    ),
+    "lfm2": native("lfm2", **CONVOLUTIONS, conv_bias=True, block_ffn_dim_multiplier=1.3, tie_word_embeddings=False),
+    "lfm2 as first published": native(
+        "lfm2",
+        {"block_ff_dim": 136, "rope_theta": 1e6},
+        ["intermediate_size", "layer_types", "rope_parameters", "tie_word_embeddings"],
+        **CONVOLUTIONS,
+    ),
 }
 MODULES = {
     "gemma": native("gemma", **GROUPED, head_dim=24),

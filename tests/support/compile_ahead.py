@@ -31,6 +31,7 @@ from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Experts, ExpertWeight, RoutingRule
+from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 from tokenloom_worker.startup.engine import start_engine
 
 META = torch.device("meta")
@@ -122,6 +123,7 @@ def main():
     patch.setattr("tests.support.simulated_gpu.Graph.replay", lambda _: None)
     parts = {"plain": compile_plain, "quantized": compile_quantized, "adapters": compile_adapters}
     parts |= {"adapted": list_adapted, "experts": compile_experts, "latent": compile_latent}
+    parts |= {"recurrent": compile_recurrent}
     parts[sys.argv[2] if sys.argv[2:] else "plain"](compiler, chip)
 
 
@@ -172,6 +174,16 @@ def compile_latent(compiler, chip, narrow=True):
         )
 
 
+def compile_recurrent(compiler, chip):
+    """In the shapes of Qwen3.5, of Granite 4 and of LFM2."""
+    compiler.phase = "starting recurrent layers"
+    delta_net, mamba = ScanShape(32, 16, 128, 128, delta=True), ScanShape(48, 1, 128, 64, delta=False)
+    for convolution, scan in [(ConvolutionShape(8192, 4), delta_net), (ConvolutionShape(2048, 3, gated=True), mamba)]:
+        probe = Probe(torch.bfloat16, 1, 1, 16, 0, 1, convolution=convolution, scan=scan, gates=True)
+        for name in ("convolve", "scan", "gate"):
+            TRIALS[name](CudaOps(META, CudaQueue(META), probe, chip), Inputs(probe, META, probe.dtype))
+
+
 def compile_quantized(compiler, chip):
     """It takes minutes: a quantized engine, every coding in every type, and the other kinds of cache."""
     serve(compiler, "llama", quantize="int4", kv_cache_dtype="int8")
@@ -192,6 +204,7 @@ def compile_quantized(compiler, chip):
 def compile_plain(compiler, chip):
     for family, invariant in [("llama", False), ("llama", True), ("gpt2", False)]:
         serve(compiler, family, batch_invariant=invariant)
+    compile_recurrent(compiler, chip)
     compiler.phase = "quantized"  # one of each kernel
     given = Inputs(Probe(torch.bfloat16, 1, 1, 16, 0, 1, codings=(CODINGS["nf4"],)), META, torch.bfloat16)
     ops = CudaOps(META, CudaQueue(META), given.probe, chip)

@@ -12,10 +12,12 @@ from tests.support import chatglm1
 from tests.support.adapters import lora, save_adapter
 from tests.support.architectures import (
     ARCHITECTURES,
+    DELTA_NETS,
     FAMILIES,
     GEMMA_3,
     GROUPED,
     MODULES,
+    SPARSE_DELTA_NETS,
     STEPPED_YARN,
     TOLERANCES,
     native,
@@ -62,7 +64,7 @@ def test_it_matches_its_oracle(tmp_path, monkeypatch, name):
 def test_every_registered_family_has_a_checkpoint_here(tmp_path):
     seen = {"codegen"}  # which is what MOSS is saved from
     seen |= {"llava", "idefics3", "smolvlm"}  # which have their checkpoints in test_images.py
-    seen |= {"gemma3", "mistral3"}  # in the next test
+    seen |= {"gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"}  # in the next test
     seen |= {"kimi_k25"}  # in test_latent_attention.py
     seen |= {"gemma4", "gemma4_unified"}  # in test_gemma4.py
     for index, save in enumerate(FAMILIES.values()):
@@ -77,6 +79,8 @@ def test_every_registered_family_has_a_checkpoint_here(tmp_path):
         ("gemma3", GEMMA_3, {"image_size": 32, "patch_size": 8}),
         ("mistral3", GROUPED | {"model_type": "mistral", "head_dim": 24, "sliding_window": None}, {"head_dim": 8}),
         ("mistral3", GROUPED | {"model_type": "ministral3", "rope_parameters": STEPPED_YARN}, {"head_dim": 8}),
+        ("qwen3_5", DELTA_NETS, {"depth": 1, "num_heads": 2, "out_hidden_size": 96}),
+        ("qwen3_5_moe", SPARSE_DELTA_NETS, {"depth": 1, "num_heads": 2, "out_hidden_size": 96}),
     ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint_matches_its_oracle(tmp_path, family, text, vision):

@@ -115,7 +115,7 @@ def test_a_modules_missing_and_misshapen_tensors_are_named_at_once(tmp_path):
     ("config", "options", "reason"),
     [
         ({"model_type": "mamba"}, {}, "MambaForCausalLM has no standard attention|layers of type"),
-        ({"model_type": "qwen3_next"}, {}, "it has layers of type linear_attention"),
+        ({"model_type": "olmo_hybrid"}, {}, "it has layers of type linear_attention"),
         ({"model_type": "deepseek_v2"}, {}, "it has latent attention"),
         ({"model_type": "vit"}, {}, "it is not a causal language model"),
         ({"model_type": "bart"}, {}, "it is an encoder-decoder model"),

@@ -15,6 +15,7 @@ from tokenloom_worker.adapters.stacks import unstack
 from tokenloom_worker.adapters.tuning import Edit, Tuning
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.layers.latent_attention import LatentAttentionSpec
+from tokenloom_worker.models.spec import AttentionSpec
 
 _NAME = re.compile(
     r"(?:base_model\.model\.|base_model\.)?(.+?)\."
@@ -45,6 +46,8 @@ def as_prefix(name: str, tensor: Tensor, count: int, modules: Modules) -> Tensor
     layers, attention = modules.spec.layers, modules.spec.attention
     if isinstance(attention, LatentAttentionSpec):
         raise StartupError("a prefix has keys and values for each head, which latent attention does not cache")
+    if not all(isinstance(modules.spec.layer(index).mixer, AttentionSpec) for index in range(layers)):
+        raise StartupError("a learned prefix needs keys and values in every layer, which this model does not have")
     if any(each != attention for each in modules.spec.other_attentions):
         raise StartupError("a learned prefix needs a base whose layers all have the same heads and their own KV cache")
     require_shape(name, tensor, count, layers * 2 * attention.kv_heads * attention.head_size)

@@ -28,6 +28,7 @@ class BlockSpec:
         "value_norm": "value_norm",
         "values_from_keys": "values_from_keys",
         "kv_from": "kv_from",
+        "gated": "gated",
     },
 )
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class AttentionSpec(BlockSpec):
     log_scaled_past: int | None = None  # later queries grow with the logarithm of their position
     cap: float | None = None  # a score x becomes cap * tanh(x / cap)
     stepped_gain: tuple[float, int] | None = None  # a and n: a query is multiplied by 1 + a * log(1 + position // n)
+    gated: bool = False  # each stored query head is followed by as many gates, whose sigmoids multiply its result
     norms_across_heads: bool = False  # `LayerNames.head_norms` take all queries as one vector, and all keys
     sinks: bool = False  # each head has a learned score that takes a share of the softmax, and has no value
     value_norm: bool = False  # `LayerNames.head_norms` are joined by one for values, which has no weights

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.recurrent import Convolution, Scan
 
 PlainActivation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 # clamped_swiglu is g * sigmoid(slope * g) for g = min(x, limit). As a gate it multiplies 1 + clamp(up, -limit, limit).
 Activation = Literal[PlainActivation, "clamped_swiglu"]
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
+GateFunction = Literal[PlainActivation, "sigmoid"]
 Inputs = TypeVar("Inputs")
 
 
@@ -247,6 +249,15 @@ class Ops(Protocol):
         """Prepares `sequences` for `attention`, once for all the layers of a step."""
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor: ...
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
+        """Of x's first columns. `states` is [slots, *shape.state] in float32, and a slot's layout is the device's."""
+
+    def scan(self, x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+        """x holds queries, keys and values, and the last columns of `controls` count. `states` as in `convolve`."""
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
+        """x times the function of as many columns of `gates`, from `first` on; or of its only column."""
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
 

@@ -147,7 +147,8 @@ def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate
     for layer in model.layers:
         for block in layer.blocks:
             probe = block.extend_probe(probe)
-    return probe
+    # A pipeline stage may have recurrent layers alone, and attention is tried all the same.
+    return probe if probe.heads else replace(probe, heads=1, kv_heads=1, head_size=32)
 
 
 def digest_of(*parts: object) -> str:

@@ -10,20 +10,24 @@ from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
     bias = config.flag("attention_bias", False)
-    return _read_spec(config), llama.tensor_names(config, bias, bias, config.flag("mlp_bias", False))
+    return read_spec(config), llama.tensor_names(config, bias, bias, config.flag("mlp_bias", False))
 
 
 def describe_moe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    spec = replace(_read_spec(config), mlp=read_experts(config, llama.read_mlp(config), count=8, top_k=2))
+    spec = replace(read_spec(config), mlp=read_experts(config, llama.read_mlp(config), count=8, top_k=2))
+    return spec, expert_names(config)
+
+
+def expert_names(config: Config) -> TensorNames:
     bias, block = config.flag("attention_bias", False), "block_sparse_moe"
     router, first, second = f"{block}.router.layer", f"{block}.input_linear.{{}}", f"{block}.output_linear.{{}}"
     aliases = {f"{block}.input_linear.weight": [first], f"{block}.output_linear.weight": [second]}
     names = llama.tensor_names(config, bias, bias)
     layer = replace(names.layer, aliases=aliases | {f"{block}.router.weight": [router]})
-    return spec, replace(names, layer=with_experts(layer, router, [first], second, stacked=f"{block}.experts"))
+    return replace(names, layer=with_experts(layer, router, [first], second, stacked=f"{block}.experts"))
 
 
-def _read_spec(config: Config) -> ModelSpec:
+def read_spec(config: Config) -> ModelSpec:
     spec = llama.read_spec(config)
     if not (divisor := config.number("logits_scaling", 1)):
         raise config.error("logits_scaling", "above 0")

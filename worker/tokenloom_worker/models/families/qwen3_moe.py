@@ -27,8 +27,16 @@ def describe_2(config: Config) -> tuple[ModelSpec, TensorNames]:
         spec = mistral.with_windows(spec, config, slides=lambda index: index % 2 == 0 and index < end)
     expert = replace(mlp, width=config.count("moe_intermediate_size", 1408))
     experts = read_experts(config, expert, count=60, top_k=4, renormalize=config.flag("norm_topk_prob", False))
-    shared = replace(mlp, width=config.count("shared_expert_intermediate_size", 5632))
-    names, own = llama.tensor_names(config, qkv_bias=config.flag("qkv_bias", True)), "mlp.shared_expert"
+    names = llama.tensor_names(config, qkv_bias=config.flag("qkv_bias", True))
+    return with_shared_and_routed(config, spec, names, experts, shared_width=5632)
+
+
+def with_shared_and_routed(
+    config: Config, spec: ModelSpec, names: TensorNames, experts: ExpertsSpec, shared_width: int
+) -> tuple[ModelSpec, TensorNames]:
+    """`shared_width` is the family's default."""
+    shared = replace(experts.mlp, width=config.count("shared_expert_intermediate_size", shared_width))
+    own = "mlp.shared_expert"
     layer = with_shared_expert(names.layer, [f"{own}.gate_proj", f"{own}.up_proj"], f"{own}.down_proj", f"{own}_gate")
     return _with_experts(config, spec, replace(names, layer=layer), replace(experts, shared=shared, shared_gate=True))
 

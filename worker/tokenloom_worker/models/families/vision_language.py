@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom_worker.models.config import Config
-from tokenloom_worker.models.families import deepseek, gemma, gemma4, llama, ministral3, mistral, qwen2
+from tokenloom_worker.models.families import deepseek, gemma, gemma4, llama, ministral3, mistral, qwen2, qwen3_5
 from tokenloom_worker.models.spec import ModelSpec, TensorNames
 
 # A nested config is saved without the values that are its class's defaults.
@@ -16,6 +16,8 @@ _LANGUAGE_MODELS = {
     "mistral": (mistral.describe, _MISTRAL),
     "qwen2": (qwen2.describe, _QWEN),
     "qwen3": (qwen2.describe, _QWEN),
+    "qwen3_5_text": (qwen3_5.describe, {}),
+    "qwen3_5_moe_text": (qwen3_5.describe_moe, {}),
     "ministral3": (ministral3.describe, _MISTRAL | {"vocab_size": 131072, "num_hidden_layers": 34}),
     "deepseek_v3": (deepseek.describe, {}),
     "kimi_k2": (deepseek.describe, {}),
@@ -26,6 +28,7 @@ _LANGUAGE_MODELS = {
 # The language model of a checkpoint that names none, and whether its head is tied unless it says otherwise.
 _USUAL = {"gemma3": ("gemma3_text", True), "mistral3": ("mistral", True), "kimi_k25": ("deepseek_v3", True)}
 _USUAL |= {"gemma4": ("gemma4_text", True), "gemma4_unified": ("gemma4_unified_text", True)}
+_USUAL |= {name: (f"{name}_text", False) for name in ("qwen3_5", "qwen3_5_moe")}
 _PREFIXES = {
     "language_model.": "",  # LLaVA
     "model.language_model.": "model.",  # the same, as transformers holds it in memory

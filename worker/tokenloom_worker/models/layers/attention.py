@@ -76,12 +76,15 @@ class Attention(Mixer[AttentionSpec]):
         names, size, hidden = paths.names, self.spec.head_size, self.model.hidden_size
         queries, keys, whole = self.spec.heads * size, self.spec.kv_heads * size, range(hidden)
         own = [scaled(heads, size) for heads in self._stored_heads(names)]
-        stored, widths = names.qkv, [queries, keys, keys]
+        stored, widths = names.qkv, [queries * (1 + self.spec.gated), keys, keys]
         if (parts := 1 + self.kv_matrices) < 3:
             stored, widths, own = replace(stored, modules=stored.modules[:parts]), widths[:parts], own[:parts]
         qkv = paths.matrix(stored, "block_input", widths, hidden, own, whole)
         out = paths.matrix(names.attention_out, "block_output", [hidden], queries, [whole], scaled(self.heads, size))
         parameters: Parameters = {self.input: replace(qkv, order=self.rotary_order()), self.output: out}
+        if self.spec.gated:
+            gates = [moved(rows, size) for rows in own[: len(self.heads)]]
+            parameters["attention_gate"] = replace(qkv, modules=dict([*qkv.modules.items()][:1]), outputs=gates)
         if names.head_norms:
             width = self.query_width + (0 if self.shares_kv else 2 * self.key_width)
             norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=width)
@@ -111,14 +114,15 @@ class Attention(Mixer[AttentionSpec]):
         return f"{self.spec.heads} heads, {self.spec.kv_heads} KV heads"
 
     def activation_width(self, fused: bool) -> int:
-        return 2 * self.query_width + 2 * (self.query_width + 2 * self.key_width)
+        return 2 * (1 + self.spec.gated) * self.query_width + 2 * (self.query_width + 2 * self.key_width)
 
     def weights_per_token(self) -> int:
-        return self.model.hidden_size * (2 * self.query_width + self.kv_matrices * self.key_width)
+        return self.model.hidden_size * ((2 + self.spec.gated) * self.query_width + self.kv_matrices * self.key_width)
 
     def extend_probe(self, probe: Probe) -> Probe:
         rotary_size = self.rotary.size if self.rotary else 0
         probe = probe.with_heads(HeadShape(len(self.heads), len(self.kv_heads), self.spec.head_size, rotary_size))
+        probe = replace(probe, gates=probe.gates or self.spec.gated)
         return replace(probe, sinks=probe.sinks or self.spec.sinks, shared_kv=probe.shared_kv or self.shares_kv)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
@@ -147,7 +151,8 @@ class Attention(Mixer[AttentionSpec]):
             queries = ops.rotary(qkv, positions, None if self.shares_kv else slot_mapping, table, cache)
             if gains is not None:
                 queries = ops.call(scale_queries, queries.shape[1], queries, batch.positions)
-            return ops.attention(queries, cache, sequences, rule)
+            mixed = ops.attention(queries, cache, sequences, rule)
+            return ops.gate(mixed, rows.linear("attention_gate", x), 0, "sigmoid") if self.spec.gated else mixed
 
         return forward
 
@@ -207,6 +212,9 @@ class Attention(Mixer[AttentionSpec]):
     def _stored_heads(self, names: LayerNames) -> list[range]:
         """Where this rank's query heads are among the stored heads, then its keys, then its values."""
         spec = self.spec
+        if spec.gated:
+            queries = [range(2 * head, 2 * head + 1) for head in self.heads]
+            return [*queries, *(moved(self.kv_heads, 2 * spec.heads + offset) for offset in (0, spec.kv_heads))]
         if names.qkv_layout == "stacked":
             return [self.heads, *(moved(self.kv_heads, offset) for offset in (spec.heads, spec.heads + spec.kv_heads))]
         if names.qkv_layout == "quartered":

@@ -129,6 +129,7 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
         probe = replace(probe, clamped_swiglu=self.spec.mlp.activation == "clamped_swiglu")
         if groups := self.spec.groups:
             probe = replace(probe, expert_groups=(groups.count, groups.chosen))
+        probe = replace(probe, gates=probe.gates or self.spec.shared_gate)
         return replace(probe, sizes=sizes, experts=self.spec.count, top_k=self.spec.top_k)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:
@@ -172,7 +173,7 @@ class MixtureOfExperts(FeedForward[ExpertsSpec]):
         if not self.spec.shared_gate:
             return rows.linear("shared_out", wide, residual=mixed)
         y = rows.linear("shared_out", wide)
-        return rows.ops.add(rows.ops.call(_gate, y.shape[1], y, rows.linear("shared_gate", x)), mixed)
+        return rows.ops.add(rows.ops.gate(y, rows.linear("shared_gate", x), 0, "sigmoid"), mixed)
 
     def _group(self, weights: Weights, by_matrix: Sequence[Sequence[str]], ops: Ops) -> Experts | None:
         """None if the grouped matmul cannot take them: a checkpoint mixes formats, or calibration is watching."""
@@ -207,11 +208,6 @@ def _names(expert: int) -> tuple[str, str]:
 
 def _of_expert(stored: Projection, expert: int) -> Projection:
     return replace(stored, modules=[module.format(expert) for module in stored.modules])
-
-
-def _gate(y: Tensor, logits: Tensor) -> Tensor:
-    """In float64, where it does not show which of torch's routines took a row."""
-    return (y * logits.double().sigmoid().float()).to(y.dtype)
 
 
 def _weigh(expert: int, y: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

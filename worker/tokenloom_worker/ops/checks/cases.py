@@ -1,5 +1,6 @@
 """Each op at the sizes of a real model, with the bytes and the arithmetic that it cannot avoid."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.batch import SamplingBatch, Sequences
+from tokenloom_worker.ops.batch import NO_SLOT, SamplingBatch, Sequences, StateIndices
 from tokenloom_worker.ops.checks.lone_site import Effect
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
+from tokenloom_worker.ops.checks.recurrent import random_convolution, random_scan
 from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
 from tokenloom_worker.ops.device import Device, Traits
@@ -28,9 +30,11 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 
 LORA_RANK = 16
 _EXPERTS, _TOP_K = 32, 8  # each is half as wide as the model, as in Granite
+_MOST_SCANNED = 256  # tokens, which the reference ops take one at a time
 _MOST_COPIES = 16
 _DISTINCT_ROWS = 256  # of a coded weight; drawing them all would take longer than timing them
 
@@ -61,6 +65,7 @@ class Shape:
 
     def probe(self, dtype: torch.dtype) -> Probe:
         sizes = Sizes(self.heads * self.head_size, self.mlp, self.vocabulary)
+        scan = ScanShape(self.heads, self.kv_heads, self.head_size, self.head_size, delta=True)
         return Probe(
             dtype,
             self.heads,
@@ -74,6 +79,9 @@ class Shape:
             top_k=_TOP_K,
             expert_groups=(4, 2),
             latent=LatentSizes(4 * self.head_size, self.head_size, self.head_size, self.head_size // 2),
+            convolution=ConvolutionShape(scan.input_width, 4),
+            scan=scan,
+            gates=True,
         )
 
 
@@ -106,6 +114,8 @@ class Cases:
         for rows, adapters in ((1, 1), (batch, 0), (batch, min(batch, 64)), (prefill, 3)):
             yield self._adapt(rows, adapters, (hidden, keys, keys))
         yield from self.attention()
+        for runs, rows in ((1, 1), (batch, 1), (1, min(prefill, _MOST_SCANNED))):
+            yield from self._recurrent(runs, rows)
         for rows in (1, prefill):
             yield from self._row_ops(rows, hidden, keys)
             yield from self._latent_ops(rows)
@@ -212,6 +222,31 @@ class Cases:
         size = f"{count} x {queries} queries on {keys} {'static ' * kind.static}{stored}keys"
         return Case("attention", size, nbytes, 4 * pairs * width, prepare)
 
+    def _recurrent(self, runs: int, rows: int) -> Iterator[Case]:
+        assert self.probe.convolution
+        assert self.probe.scan
+        convolution, rule = (
+            random_convolution(self._given, self.probe.convolution),
+            random_scan(self._given, self.probe.scan),
+        )
+        tokens, slots = self._count(runs * rows), self._count(runs)
+        writes = torch.where(tokens % rows == rows - 1, tokens // rows, NO_SLOT)
+        indices, x = (
+            StateIndices(slots * rows, slots * 0 + rows, slots, writes),
+            self._rows(runs * rows, rule.shape.input_width),
+        )
+
+        def case(op: str, shape: tuple[int, ...], operations: int, *arguments: object) -> Case:
+            def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
+                return [partial(getattr(ops, op), x, *arguments, torch.zeros(runs, *shape, device=x.device), indices)]
+
+            floats = runs * math.prod(shape)
+            size = f"{runs} x {rows} tokens"
+            return Case(op, size, 8 * floats + x.nbytes, operations * rows * floats, prepare, capturable=False)
+
+        yield case("convolve", convolution.shape.state, 2, convolution)
+        yield case("scan", rule.shape.state, 7, x, rule)
+
     def _row_ops(self, rows: int, hidden: int, keys: int) -> Iterator[Case]:
         shape, itemsize = self.shape, self.device.activation_dtype.itemsize
         x, update, qkv = (self._rows(rows, width) for width in (hidden, hidden, hidden + 2 * keys))
@@ -229,6 +264,7 @@ class Cases:
                 lambda ops: partial(ops.activate, self._rows(rows, 2 * shape.mlp), "silu", True),
             ),
             "add": (3 * hidden, lambda ops: partial(ops.add, x, update)),
+            "gate": (3 * hidden, lambda ops: partial(ops.gate, x, update, 0, "silu")),
             "scale": (2 * hidden, lambda ops: partial(ops.scale, x, 0.5, 30.0)),
             "route": (_EXPERTS, lambda ops: lambda: ops.route(logits, RoutingRule(_TOP_K, True)).weights),
             "norm": (4 * hidden, lambda ops: lambda: ops.add_norm(x, update, norm)[1]),

@@ -7,6 +7,7 @@ import torch
 
 from tokenloom_worker.ops.codes import Coding
 from tokenloom_worker.ops.interface import CacheKind
+from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Probe:
     clamped_swiglu: bool = False
     expert_groups: tuple[int, int] | None = None  # how many there are, and how many a token takes
     latent: LatentSizes | None = None  # if it has latent attention
+    convolution: ConvolutionShape | None = None  # these two of recurrent layers
+    scan: ScanShape | None = None
+    gates: bool = False  # whether any layer calls `Ops.gate`
 
     @property
     def cache(self) -> CacheKind:

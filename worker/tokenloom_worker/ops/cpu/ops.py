@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
 from tokenloom_worker.ops.codes import BFLOAT16, CODEBOOKS, FINE, SPAN, SPLIT, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
@@ -22,6 +22,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    GateFunction,
     HeadMatrices,
     Inputs,
     LayerCache,
@@ -30,6 +31,7 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.recurrent import Convolution, Scan
 from tokenloom_worker.ops.reference.experts import mix_experts
 from tokenloom_worker.ops.reference.latent import linear_heads
 from tokenloom_worker.ops.reference.ops import ReferenceOps
@@ -237,6 +239,21 @@ class CpuOps:
         on_reference = (queries, cache, sequences, rule)
         width = queries.shape[1] // cache.keys.shape[3] * cache.values.shape[3]
         return self._call("attention", queries, width, native, on_reference, sequences.query_counts)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
+        shape, activation = convolution.shape, _native.Activation["silu" if convolution.silu else "none"]
+        native = (x, convolution.weight, convolution.bias, activation, shape.gated, states.flatten(1), *indices)
+        return self._call("convolve", x, shape.channels, native, (x, convolution, states, indices), indices.reads)
+
+    def scan(self, x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+        shape, by_head = rule.shape, (rule.rates, rule.step_bias, rule.skip)
+        native = (x, controls, shape.key_heads, shape.key_size, *by_head, *rule.step_limit, states.flatten(1), *indices)
+        return self._call("scan", x, shape.value_width, native, (x, controls, rule, states, indices), indices.reads)
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
+        activation = _native.Activation["none" if function == "sigmoid" else function]
+        native = (x, gates, first, activation, function == "sigmoid")
+        return self._call("gate", x, x.shape[1], native, (x, gates, first, function))
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))

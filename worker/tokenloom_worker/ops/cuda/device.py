@@ -58,7 +58,8 @@ def tune_cuda(plain: Device, claim: Claim, probe: Probe) -> Device:
     if claim.batch_invariant and not reproducible:
         log.error("despite --batch-invariant, answers on this GPU can depend on the load")
     # The reference's attention, adapters and experts read indices back, and its coded ops upload codebooks.
-    capturable = claim.graphs and not {"attention", "adapt", "mix_experts", "linear_heads", *CODED_OPS} & {*fallbacks}
+    read_on_host = {"attention", "adapt", "mix_experts", "linear_heads", "convolve", "scan", *CODED_OPS}
+    capturable = claim.graphs and not read_on_host & {*fallbacks}
     return replace(
         plain,
         ops=ops,

@@ -9,12 +9,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
 from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Codes, Remap, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import activation as activations
-from tokenloom_worker.ops.cuda.kernels import adapters, coded_inputs, latent, matmul, rotary, routing, sampling, scoring
+from tokenloom_worker.ops.cuda.kernels import (
+    adapters,
+    coded_inputs,
+    latent,
+    matmul,
+    recurrent,
+    rotary,
+    routing,
+    sampling,
+    scoring,
+)
 from tokenloom_worker.ops.cuda.kernels import norm as norms
 from tokenloom_worker.ops.cuda.kernels.attention import Attention
 from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
@@ -29,6 +39,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    GateFunction,
     HeadMatrices,
     LayerCache,
     Matrix,
@@ -36,6 +47,7 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.recurrent import Convolution, Scan
 from tokenloom_worker.ops.reference.ops import ReferenceOps
 
 CODED_OPS = ("coded_embed", "coded_linear")  # they share a layout, and so fall back together
@@ -155,6 +167,15 @@ class CudaOps(ReferenceOps):
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         return self._attention(queries, cache, sequences, rule)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
+        return recurrent.convolve(x, convolution, states, indices)
+
+    def scan(self, x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+        return recurrent.scan(x, controls, rule, states, indices)
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
+        return activations.gate(x, gates, first, function)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

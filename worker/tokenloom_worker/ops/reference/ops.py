@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences
+from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     SWIGLU_LIMIT,
@@ -21,6 +21,7 @@ from tokenloom_worker.ops.interface import (
     ExpertGroup,
     Experts,
     ExpertWeight,
+    GateFunction,
     HeadMatrices,
     Inputs,
     LayerCache,
@@ -29,6 +30,8 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.recurrent import Convolution, Scan
+from tokenloom_worker.ops.reference import recurrent
 from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.experts import group_experts, mix_experts, route
@@ -231,6 +234,16 @@ class ReferenceOps:
             mixed = _mix(heads, keys, values, mask, rule)
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
+        return recurrent.convolve(x, convolution, states, indices)
+
+    def scan(self, x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+        return recurrent.scan(x, controls, rule, states, indices)
+
+    def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
+        own = gates[:, first : first + x.shape[1]].double()  # so that it does not show which routine took a row
+        return (x * (own.sigmoid() if function == "sigmoid" else _ACTIVATIONS[function](own)).float()).to(x.dtype)
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]

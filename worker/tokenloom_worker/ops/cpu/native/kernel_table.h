@@ -25,6 +25,7 @@ constexpr long kMaxExperts = 2048;      // that a router with groups chooses fro
 constexpr long kScratchFloats = 1 << 19;
 constexpr long kAdapterLine = 16, kAdapterPanel = 16, kAdapterParts = 3;  // as in ops/adapters.py
 constexpr long kAdapterRows = 48;                                         // in one tile
+constexpr long kMaxTaps = 16, kConvolvedChannels = 512;                   // the second in one tile
 
 struct Rows {
   float* data;
@@ -230,6 +231,44 @@ struct ScoreArgs {
   float* top_logprobs;
 };
 
+// Where recurrent states are kept, a slot in each row, and which slot gets the state after each token; -1 is none.
+struct StateSlots {
+  float* data;
+  long stride;
+  const int32_t* writes;
+};
+
+// Consecutive rows of one sequence, and its state before them, which is null for zeros.
+struct StateRun {
+  long first, count;
+  const float* source;
+};
+
+struct ConvolveArgs {
+  Rows x, out;
+  StateSlots state;
+  const float *weight, *bias;  // the bias may be null
+  long channels, taps;
+  Activation activation;
+  bool gated;
+};
+
+struct ScanArgs {
+  Rows x, controls, out;
+  StateSlots state;
+  const float *rates, *step_bias, *skip;  // a delta net has no skip
+  long heads, key_heads, key_size, value_size;
+  double least_step, most_step;
+  bool delta;
+};
+
+struct GateArgs {
+  Rows x, gates, out;
+  long width;
+  Activation activation;
+  bool sigmoid, shared;  // the first in place of the activation; the second if one gate serves the whole row
+};
+
 struct Kernels {
   long panel_width;
   long (*plan_linear)(LinearArgs&, long rows, long threads);  // returns the number of tiles
@@ -254,6 +293,9 @@ struct Kernels {
   void (*route_in_groups)(const GroupedRouteArgs&, long row);
   void (*latent_rotary)(const LatentRotaryArgs&, long row);
   void (*latent_attention)(const AttentionArgs&, const AttentionTile&, const AttentionTile& following, float* scratch);
+  void (*convolve)(const ConvolveArgs&, const StateRun&, long first_channel, float* scratch);
+  void (*scan)(const ScanArgs&, const StateRun&, long head, float* scratch);
+  void (*gate)(const GateArgs&, long row);
 };
 
 // Those that multiply on a matrix unit. Weights of 16 bits are bfloat16 here, and have no groups.

@@ -102,6 +102,9 @@ NB_MODULE(_native, module) {
   define_op(program, "latent_rotary", &Program::latent_rotary);
   define_op(program, "mix_experts", &Program::mix_experts);
   define_op(program, "scale_routes", &Program::scale_routes);
+  define_op(program, "convolve", &Program::convolve);
+  define_op(program, "scan", &Program::scan);
+  define_op(program, "gate", &Program::gate);
   define_op(program, "sample", &Program::sample);
   define_op(program, "score", &Program::score);
 }

@@ -127,6 +127,12 @@ class Program {
                    Activation activation, bool gated, std::optional<Indices> slots, std::optional<AdapterSite> in_site,
                    std::optional<AdapterSite> out_site, Matrix out);
   void scale_routes(Count rows, IndexRows experts, Matrix weights, Dense<float> scales, Matrix out);
+  void convolve(Count runs, Matrix x, Dense<float, 2> weight, std::optional<Dense<float>> bias, Activation activation, bool gated,
+                Matrix state, Indices first_rows, Indices row_counts, Indices reads, Indices writes, Matrix out);
+  void scan(Count runs, Matrix x, Matrix controls, long key_heads, long key_size, Dense<float> rates, Dense<float> step_bias,
+            std::optional<Dense<float>> skip, double least_step, double most_step, Matrix state, Indices first_rows,
+            Indices row_counts, Indices reads, Indices writes, Matrix out);
+  void gate(Count rows, Matrix x, Matrix gates, long first, Activation activation, bool sigmoid, Matrix out);
   void sample(Matrix logits, Dense<double, 2> settings, Indices edit_starts, Indices edit_ids, Dense<float> edit_offsets,
               Dense<bool> edit_repeated, Indices out);
   void score(Matrix logits, Indices tokens, Dense<float> logprobs, Dense<int32_t, 2> top_ids, Dense<float, 2> top_logprobs);
@@ -160,6 +166,10 @@ class Program {
   void add_by_row(const char* name, Count rows, long capacity, std::function<void(long count)> check, std::function<void(long row)> row);
 
   void group_args(const ExpertGroup& group, long inputs, Activation activation, std::vector<CodedArgs>& matrices, std::vector<RemapArgs>& remaps);
+  struct StateIndices { Indices first_rows, row_counts, reads, writes; };  // as in ops/batch.py
+  struct StateRuns;
+  std::shared_ptr<StateRuns> state_runs(Count runs, const Matrix& state, long floats, const StateIndices& indices, long capacity);
+
   struct Projection;
   struct Mixture;
   void project(Projection& projection, const ExpertGroup& group, long inputs, Activation activation, const std::optional<AdapterSite>& site);

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_worker.ops.codes import ALIGNED, round_up
-from tokenloom_worker.ops.interface import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
+from tokenloom_worker.ops.interface import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation, GateFunction
 
 ACTIVATIONS = get_args(Activation)
 _SILU, _GELU, _GELU_TANH, _RELU, _CLAMPED_SWIGLU = (
@@ -72,6 +72,35 @@ def activate(y: Tensor, width: int, activation: Activation, gated: bool, residua
     _activate[(len(y) * triton.cdiv(width, _COLUMNS),)](
         *(y, residual, out, y.stride(0), 0 if residual is None else residual.stride(0)),
         *(width, _COLUMNS, ACTIVATIONS.index(activation), y.shape[1] // 2 if gated else None),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["stride", "gate_stride", "width", "first", "step", "activation"])
+def _gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    gate_stride: tl.tensor,
+    width: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,  # from one gate to the next: 0 if one serves the whole row
+    activation: tl.tensor,  # -1 for the sigmoid
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    own = tl.load(gates + row * gate_stride + first + columns * step, columns < width, 0.0).to(tl.float32)
+    factor = tl.sigmoid(own) if activation < 0 else activated(own, activation)
+    y = tl.load(x + row * stride + columns, columns < width, 0.0).to(tl.float32) * factor
+    tl.store(out + row * width + columns, y, columns < width)
+
+
+def gate(x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
+    _gate[rows, triton.cdiv(width, _COLUMNS)](
+        *(x, gates, out, x.stride(0), gates.stride(0), width, first, int(gates.shape[1] > 1)),
+        *(-1 if function == "sigmoid" else ACTIVATIONS.index(function), _COLUMNS),
     )
     return out
 

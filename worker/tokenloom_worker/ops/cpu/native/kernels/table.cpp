@@ -1,6 +1,7 @@
 // The kernels of one instruction set. The build compiles this file once for each, naming it TL_PATH.
 #include "adapters.h"
 #include "attention.h"
+#include "convolution.h"
 #include "experts.h"
 #include "latent.h"
 #include "linear.h"
@@ -9,6 +10,7 @@
 #include "rounded.h"
 #include "sampling.h"
 #include "scale.h"
+#include "scan.h"
 #include "words.h"
 
 namespace tokenloom::TL_PATH {
@@ -21,6 +23,6 @@ static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kM
 
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear, coded_embed,
                                 norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
-                                route_in_groups, latent_rotary, latent_attention};
+                                route_in_groups, latent_rotary, latent_attention, convolve, scan, gate};
 
 }  // namespace tokenloom::TL_PATH

@@ -1,0 +1,153 @@
+"""The ops of recurrent layers. A program holds its part of a state in registers, and takes a run's tokens in turn.
+
+States are laid out as their shapes say. Every token goes through the same loop body, in float32, so its bits are the
+same in any chunk and any batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom_worker.ops.batch import StateIndices
+from tokenloom_worker.ops.recurrent import Convolution, Scan
+
+_CHANNELS = 128  # of a convolution, in one program
+_STATE_FLOATS = 4096  # of a head's state, in one program
+
+
+@triton.jit
+def _convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,  # or None
+    states: tl.tensor,
+    first_rows: tl.tensor,
+    row_counts: tl.tensor,
+    reads: tl.tensor,
+    writes: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    GATED: tl.constexpr,
+    SILU: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    run, channels = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside, read = channels < CHANNELS, tl.load(reads + run).to(tl.int64)
+    first, count = tl.load(first_rows + run).to(tl.int64), tl.load(row_counts + run)
+    window, taps = (), ()  # the oldest first
+    for j in tl.static_range(TAPS):
+        taps += (tl.load(weight + j * CHANNELS + channels, inside, 0.0),)
+    for j in tl.static_range(TAPS - 1):
+        stored = states + (read * (TAPS - 1) + j) * CHANNELS + channels
+        window += (tl.load(stored, inside & (read >= 0) & (count > 0), 0.0),)
+    start = tl.zeros((TILE,), tl.float32) if bias is None else tl.load(bias + channels, inside, 0.0)
+    tl.debug_barrier()  # the slot that was read may be written next
+    for token in range(count):
+        row = first + token
+        own, write = x + row * stride + channels, tl.load(writes + row).to(tl.int64)
+        newest = tl.load(own, inside, 0.0).to(tl.float32)
+        if GATED:
+            newest *= tl.load(own + 2 * CHANNELS, inside, 0.0).to(tl.float32)
+        total = start
+        for j in tl.static_range(TAPS - 1):
+            total += taps[j] * window[j]
+        total += taps[TAPS - 1] * newest
+        if SILU:
+            total *= tl.sigmoid(total)
+        if GATED:
+            total *= tl.load(own + CHANNELS, inside, 0.0).to(tl.float32)
+        tl.store(out + row * CHANNELS + channels, total, inside)
+        window = window[1:] + (newest,)  # noqa: RUF005 (Triton cannot unpack)
+        for j in tl.static_range(TAPS - 1):
+            tl.store(states + (write * (TAPS - 1) + j) * CHANNELS + channels, window[j], inside & (write >= 0))
+
+
+def convolve(x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
+    channels, taps, gated = convolution.shape
+    out = x.new_empty((len(x), channels))
+    _convolve[len(indices.reads), triton.cdiv(channels, _CHANNELS)](
+        *(x, convolution.weight, convolution.bias, states, *indices, out, x.stride(0)),
+        *(channels, taps, gated, convolution.silu, _CHANNELS),
+    )
+    return out
+
+
+@triton.jit
+def _scan(
+    x: tl.tensor,
+    controls: tl.tensor,
+    rates: tl.tensor,
+    step_bias: tl.tensor,
+    skip: tl.tensor,  # None in a delta net
+    states: tl.tensor,
+    first_rows: tl.tensor,
+    row_counts: tl.tensor,
+    reads: tl.tensor,
+    writes: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    control_stride: tl.tensor,
+    least_step: tl.tensor,
+    most_step: tl.tensor,
+    LAST_CONTROLS: tl.constexpr,  # the column of the first head's a
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    run, head = tl.program_id(0), tl.program_id(1)
+    down, across = tl.arange(0, PADDED_KEY), tl.program_id(2) * TILE + tl.arange(0, TILE)
+    in_key, in_value = down < KEY_SIZE, across < VALUE_SIZE
+    inside = in_key[:, None] & in_value[None, :]
+    cells = states + (head * KEY_SIZE + down[:, None]) * VALUE_SIZE + across[None, :]
+    first, count = tl.load(first_rows + run).to(tl.int64), tl.load(row_counts + run)
+    read, rate, bias = tl.load(reads + run).to(tl.int64), tl.load(rates + head), tl.load(step_bias + head)
+    state = tl.load(cells + read * (HEADS * KEY_SIZE * VALUE_SIZE), inside & (read >= 0) & (count > 0), 0.0)
+    keys, values = head // (HEADS // KEY_HEADS) * KEY_SIZE + down, head * VALUE_SIZE + across
+    tl.debug_barrier()  # the slot that was read may be written next
+    for token in range(count):
+        row = first + token
+        own, control = x + row * stride, controls + row * control_stride + LAST_CONTROLS + head
+        q = tl.load(own + keys, in_key, 0.0).to(tl.float32)
+        k = tl.load(own + KEY_HEADS * KEY_SIZE + keys, in_key, 0.0).to(tl.float32)
+        v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + values, in_value, 0.0).to(tl.float32)
+        step = tl.minimum(tl.maximum(_softplus(tl.load(control).to(tl.float32) + bias), least_step), most_step)
+        state *= tl.exp(-rate * step)
+        if skip is None:
+            q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
+            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+            strength = tl.sigmoid(tl.load(control - HEADS).to(tl.float32))
+            state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * strength)[None, :]
+            result = tl.sum(q[:, None] * state, 0)
+        else:
+            state += k[:, None] * (v * step)[None, :]
+            result = tl.sum(q[:, None] * state, 0) + tl.load(skip + head) * v
+        tl.store(out + row * (HEADS * VALUE_SIZE) + values, result, in_value)
+        write = tl.load(writes + row).to(tl.int64)
+        if write >= 0:
+            tl.store(cells + write * (HEADS * KEY_SIZE * VALUE_SIZE), state, inside)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """Where 1 + e would lose most of e, a series takes the logarithm."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+
+
+def scan(x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+    heads, key_heads, key_size, value_size, _ = rule.shape
+    out, padded = x.new_empty((len(x), rule.shape.value_width)), triton.next_power_of_2(key_size)
+    tile = min(max(_STATE_FLOATS // padded, 1), triton.next_power_of_2(value_size))
+    limits = (min(float(each), torch.finfo(torch.float32).max) for each in rule.step_limit)
+    _scan[len(indices.reads), heads, triton.cdiv(value_size, tile)](
+        *(x, controls, rule.rates, rule.step_bias, rule.skip, states, *indices, out),
+        *(x.stride(0), controls.stride(0), *limits),
+        *(controls.shape[1] - heads, heads, key_heads, key_size, value_size, padded, tile),
+    )
+    return out
