@@ -107,7 +107,8 @@ def test_a_key_that_says_what_the_model_does_anyway_is_accepted(tmp_path, family
 
 @pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() & transformers.CONFIG_MAPPING.keys()))
 def test_each_familys_config_as_transformers_writes_it_is_accepted(family):
-    written = transformers.AutoConfig.for_model(family)
+    published = {"glm4_moe": {"head_dim": 128}}  # its defaults would rotate 21 channels of 42
+    written = transformers.AutoConfig.for_model(family, **published.get(family, {}))
     spec, _ = families.describe(Config(json.loads(written.to_json_string())))
     assert spec.layers == written.get_text_config().num_hidden_layers
 
