@@ -25,6 +25,9 @@ KINDS = {
     "windows and sinks": FAMILIES["gpt_oss"],
     "shared KV and unequal heads": native("gemma4_text", **GEMMA_4_SHARING | GEMMA),
     "latent attention": FAMILIES["deepseek_v3"],
+    "gated delta net": FAMILIES["qwen3_5"],
+    "Mamba-2": FAMILIES["granitemoehybrid"],
+    "short convolutions": FAMILIES["lfm2"],
 }
 CONTEXT = 256
 FEW = dict.fromkeys(range(40, 43), 30.0)  # an answer of so few tokens repeats itself, so that lookups draft
