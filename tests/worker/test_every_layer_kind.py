@@ -15,6 +15,7 @@ from tests.support.plans import assert_as_planned, plan_for
 from tests.support.tokenizers import EOS
 from tests.worker.scheduling.test_grammars import PHONE, matching
 from tokenloom_worker.grammars import guide
+from tokenloom_worker.memory import cache_size
 
 pytestmark = needs_kernels
 
@@ -102,7 +103,8 @@ def test_across_a_failover(served):
     assert (rest.tokens, rest.logprobs, rest.cached_tokens) == (whole.tokens[17:], whole.logprobs[17:], 0)
 
 
-def test_in_small_chunks_on_more_threads_and_after_preemption_and_swap(served):
+def test_in_small_chunks_on_more_threads_and_after_preemption_and_swap(served, monkeypatch):
+    monkeypatch.setattr(cache_size, "_count_states", lambda rank, *_: 7 if rank.recurrent_layers else 0)
     plan = plan_for(served.model, max_model_len=CONTEXT)
     needs, blocks = plan.ranks[0], plan.groups.most_blocks(CONTEXT, 16, chunk=13)
     tight = {"kv_cache_memory": blocks * needs.block_bytes + 7 * needs.state_bytes, "swap_space": 8 << 20}

@@ -191,6 +191,7 @@ def test_a_model_with_an_open_prompt_is_scored_only_where_it_cannot_see_ahead(tm
     [
         (ARCHITECTURES["gpt2"], {}, "gpt2 keeps its weights in Conv1D"),
         (ARCHITECTURES["phi"], {}, "phi has no family"),
+        (ARCHITECTURES["lfm2"], {}, "lfm2 has layers that are recurrent"),
         (lambda folder: save_vision(folder, "llava"), {}, "llava takes images"),
         (ARCHITECTURES["bloom"], {"kv_scales": "int8"}, "--kv-scales cannot be written for bloom"),
         (ARCHITECTURES["gemma4_unified"], {"kv_scales": "int8"}, "its layers differ in their heads"),
