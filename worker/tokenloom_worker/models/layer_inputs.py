@@ -50,6 +50,5 @@ class LayerInputs:
     def update(self, rows: Rows, x: Tensor, inputs: Tensor, layer: int) -> Tensor:
         """What a layer adds to its result, x."""
         gate = rows.linear("layer_input_gate", x, self.spec.activation)
-        own = slice(layer * self.spec.width, (layer + 1) * self.spec.width)
-        gated = rows.ops.call(lambda gate, inputs: gate * inputs[:, own], self.spec.width, gate, inputs)
+        gated = rows.ops.gate(gate, inputs, layer * self.spec.width, "none")
         return rows.norm("layer_input_norm", rows.linear("layer_input_out", gated))

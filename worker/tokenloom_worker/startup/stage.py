@@ -144,6 +144,7 @@ def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate
     narrow = estimate.cache if estimate.cache.dtype != dtype else None
     rank = options.max_lora_rank * model.adapted
     probe = Probe(dtype, 0, 0, 0, 0, model.context, sizes, options.block_size, narrow, estimate.codings, rank)
+    probe = replace(probe, gates=model.spec.layer_inputs is not None)
     for layer in model.layers:
         for block in layer.blocks:
             probe = block.extend_probe(probe)

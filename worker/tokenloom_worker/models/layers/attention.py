@@ -67,10 +67,9 @@ class Attention(Mixer[AttentionSpec]):
 
     @property
     def cache(self) -> CacheSpec | SharedCache:
-        spec = self.spec
-        return (
-            CacheSpec(spec.kv_heads, spec.head_size, self.window) if spec.kv_from is None else SharedCache(spec.kv_from)
-        )
+        if self.spec.kv_from is not None:
+            return SharedCache(self.spec.kv_from)
+        return CacheSpec(self.spec.kv_heads, self.spec.head_size, self.window)
 
     def parameters(self, paths: LayerPaths) -> Parameters:
         names, size, hidden = paths.names, self.spec.head_size, self.model.hidden_size
@@ -86,17 +85,7 @@ class Attention(Mixer[AttentionSpec]):
             gates = [moved(rows, size) for rows in own[: len(self.heads)]]
             parameters["attention_gate"] = replace(qkv, modules=dict([*qkv.modules.items()][:1]), outputs=gates)
         if names.head_norms:
-            width = self.query_width + (0 if self.shares_kv else 2 * self.key_width)
-            norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=width)
-            owners = list(zip(names.head_norms, (self.heads, self.kv_heads), strict=True))[:parts]
-            if self.spec.norms_across_heads:
-                spans = [(queries, scaled(self.heads, size)), (keys, scaled(self.kv_heads, size))]
-                norm = replace(norm, modules=[paths.module(module) for module, _ in owners], spans=spans)
-            else:
-                norm = replace(
-                    norm, modules=[paths.module(each.format(head)) for each, heads in owners for head in heads]
-                )
-            parameters[self.head_norm] = norm
+            parameters[self.head_norm] = self._head_norms(paths, names.head_norms)
         if self.spec.sinks:
             parameters["sinks"] = TensorSource(f"{self.module(paths)}.sinks", (self.spec.heads,), [self.heads])
         return parameters
@@ -178,6 +167,16 @@ class Attention(Mixer[AttentionSpec]):
             own[:, 0, :, : rotary.size] /= rotary.amplitude
         order = self.rotary_order()
         return own.flatten(1) if order is None else own.flatten(1)[:, order[self.query_width :] - self.query_width]
+
+    def _head_norms(self, paths: LayerPaths, modules: tuple[str, str]) -> NormSource:
+        spec, size = self.spec, self.spec.head_size
+        width = self.query_width + (0 if self.shares_kv else 2 * self.key_width)
+        norm = NormSource([], size, gain=True, bias=False, offset=self.model.norm.offset, row_width=width)
+        owners = list(zip(modules, (self.heads, self.kv_heads), strict=True))[: 1 if self.shares_kv else 2]
+        if not spec.norms_across_heads:
+            return replace(norm, modules=[paths.module(each.format(head)) for each, heads in owners for head in heads])
+        spans = [(spec.heads * size, scaled(self.heads, size)), (spec.kv_heads * size, scaled(self.kv_heads, size))]
+        return replace(norm, modules=[paths.module(module) for module in modules], spans=spans)
 
     def _build_projection(self, weights: Weights, runtime: Runtime) -> Callable[[Rows, Tensor], Tensor]:
         """The result gives [queries | keys | values] after their norms, or only queries if the KV is shared."""

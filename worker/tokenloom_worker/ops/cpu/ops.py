@@ -226,7 +226,7 @@ class CpuOps:
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         native = (
-            *([] if rule.sinks is None else [rule.sinks]),
+            rule.sinks,
             queries,
             _arrays(cache),
             *sequences[:5],

@@ -18,13 +18,6 @@ void define_op(nb::class_<Program>& program, const char* name, void (Program::*o
   program.def(name, op, ((void)sizeof(Arguments), nb::arg().noconvert())...);
 }
 
-// The op once more, for callers that leave out its second argument.
-template <class Optional, class... Rest>
-void define_shorter_op(nb::class_<Program>& program, const char* name, void (Program::*op)(Count, Optional, Rest...)) {
-  auto shorter = [op](Program& self, Count rows, Rest... rest) { (self.*op)(rows, {}, rest...); };
-  program.def(name, shorter, nb::arg(), ((void)sizeof(Rest), nb::arg().noconvert())...);
-}
-
 template <class Record, class... Fields>
 void define_record(nb::module_& module, const char* name) {
   nb::class_<Record>(module, name).def(nb::init<Fields...>(), ((void)sizeof(Fields), nb::arg().noconvert())...);
@@ -92,7 +85,6 @@ NB_MODULE(_native, module) {
   define_op(program, "remap", &Program::remap);
   define_op(program, "rotary", &Program::rotary);
   define_op(program, "attention", &Program::attention);
-  define_shorter_op(program, "attention", &Program::attention);
   define_op(program, "gather", &Program::gather);
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);
