@@ -12,7 +12,7 @@ from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
 from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.loading.model import ModelDescription
-from tokenloom_worker.loading.weights import declared_dtype, foresee
+from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
 from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 from tokenloom_worker.models.spec import TensorNames
@@ -21,6 +21,8 @@ from tokenloom_worker.ops.registry import default_dtype, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 
+# By all that remedies change of the weights. Each takes seconds for a model with tens of thousands of experts.
+Estimates = dict[tuple[Split, torch.dtype, str | None, str], WeightEstimate]
 Changes = dict[str, Any]  # to the options, by field
 
 _SPLITS = (2, 3, 4, 6, 8, 16, 32)
@@ -76,8 +78,11 @@ class MemoryPlan:
         return min(self.batch_size, self.blocks // self.blocks_for(length))
 
 
-def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machine) -> MemoryPlan:
+def plan_memory(
+    options: EngineOptions, model: ModelDescription, machine: Machine, estimates: Estimates | None = None
+) -> MemoryPlan:
     """All ranks are taken to be on one machine."""
+    estimates = {} if estimates is None else estimates
     claim, checkpoint = Claim(machine.device), DummyCheckpoint(declared_dtype(model))
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
     traits, split = traits_of(claim), Split(options.tensor_parallel_size, options.pipeline_parallel_size)
@@ -85,8 +90,10 @@ def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machin
     budget = int(memory_fraction(options) * (host if traits.on_host else machine.device_memory // machine.colocated))
     ranks = []
     for each in (replace(split, rank=rank) for rank in range(split.ranks)):
-        own = model.on(each)
-        ranks.append(Rank(options, own, each, dtype, foresee(options, own, checkpoint, dtype, traits), traits))
+        own, key = model.on(each), (each, dtype, options.quantize, options.kv_cache_dtype)
+        if key not in estimates:
+            estimates[key] = foresee(options, own, checkpoint, dtype, traits)
+        ranks.append(Rank(options, own, each, dtype, estimates[key], traits))
     needs = [rank.needs(host) for rank in ranks]
     if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy
         shared = (rank.estimate.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
@@ -121,13 +128,13 @@ def find_remedies(
     """The fewest changes that serve the whole context, or failing that, a longer one. The mildest come first."""
     found: list[tuple[Changes, MemoryPlan]] = []
     partial: list[tuple[Changes, MemoryPlan]] = []
-    ladders = _ladders(options, machine)
+    ladders, estimates = _ladders(options, machine), Estimates()
     for count in range(1, 4):
         for chosen in itertools.combinations(ladders, count):
             fields = {field for ladder in chosen for field in ladder[0]}
             if any(changes.keys() <= fields for changes, _ in found):
                 continue
-            for changes, tried in _attempts(options, model, machine, chosen):
+            for changes, tried in _attempts(options, model, machine, chosen, estimates):
                 if not tried.problem:
                     found.append((changes, tried))
                     break
@@ -139,14 +146,18 @@ def find_remedies(
 
 
 def _attempts(
-    options: EngineOptions, model: ModelDescription, machine: Machine, ladders: Sequence[list[Changes]]
+    options: EngineOptions,
+    model: ModelDescription,
+    machine: Machine,
+    ladders: Sequence[list[Changes]],
+    estimates: Estimates,
 ) -> Iterator[tuple[Changes, MemoryPlan]]:
     for steps in itertools.product(*ladders):
         changes = {field: value for step in steps for field, value in step.items()}
         changed = replace(options, **changes)
         try:
             context = changed.max_model_len or model.spec.max_positions
-            yield changes, plan_memory(changed, replace(model, context=context), machine)
+            yield changes, plan_memory(changed, replace(model, context=context), machine, estimates)
         except StartupError:  # such as a split that the heads do not allow
             continue
 
