@@ -5,7 +5,7 @@ import torch
 
 from tests.support.cpu_ops import REFERENCE, close, open_ops
 from tests.support.recurrences import SHAPES, Recurrence, assert_same_bits_in_any_chunks
-from tokenloom_worker.ops.batch import NO_SLOT
+from tokenloom_worker.ops.state_slots import NO_SLOT
 
 each_kind = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 

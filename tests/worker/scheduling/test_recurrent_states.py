@@ -11,7 +11,7 @@ from tests.support.drafting import SteadyPace
 from tests.support.engines import request
 from tests.support.scheduling import STOP, Bench, expected_tokens, next_token
 from tokenloom_worker.kv_cache.states import LEAST_SLOTS, most_sequences
-from tokenloom_worker.ops.batch import NO_SLOT
+from tokenloom_worker.ops.state_slots import NO_SLOT
 from tokenloom_worker.runner.draft_rows import spread_drafts, verify_drafts
 from tokenloom_worker.speculation.policy import Speculator
 

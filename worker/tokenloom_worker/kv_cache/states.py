@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tokenloom_worker.kv_cache.block_pool import BlockHash, BlockKey, BlockPool
 from tokenloom_worker.kv_cache.connectors.host import HostConnector
-from tokenloom_worker.ops.batch import NO_SLOT
+from tokenloom_worker.ops.state_slots import NO_SLOT
 
 # Between steps a sequence holds one slot, and a step needs at most this many more. So with these some step can run.
 _SPARE = 2

@@ -10,8 +10,6 @@ from torch import Tensor
 if TYPE_CHECKING:
     from tokenloom_worker.ops.interface import Ops
 
-NO_SLOT = -1
-
 
 class Sequences(NamedTuple):
     """Which rows of a batch belong together, and where their keys and values are. All int32."""

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.batch import NO_SLOT, ForwardBatch, GroupIndices, Sequences, StateIndices
+from tokenloom_worker.ops.batch import ForwardBatch, GroupIndices, Sequences, StateIndices
+from tokenloom_worker.ops.state_slots import NO_SLOT
 from tokenloom_worker.runner.swap import NO_TRANSFERS
 from tokenloom_worker.scheduling.plan import AdapterTraits, Limits, Slice
 

@@ -1,7 +1,5 @@
 """Where in a prompt the state of recurrent layers is worth a snapshot: where a later prompt is likely to part."""
 
-import numpy as np
-
 from tokenloom_worker.scheduling.sequence import Sequence
 
 _TAIL = 32  # a prompt whose last 1/32 is rewritten, such as a document with another question, still finds the rest
@@ -13,8 +11,8 @@ def snapshot_marks(sequence: Sequence, cached: int, shared: int, block_size: int
     length = sequence.prompt_length
     # A chat template ends each message with a token that also ends an answer. Other chats share the first message.
     # The next turn may rewrite what follows the last one, and an edit replaces the last one.
-    prompt = np.array(sequence.tokens[:length], np.int32)
-    ends = (np.flatnonzero(np.isin(prompt, list(sequence.sampling.stop_token_ids))) + 1).tolist()
+    stops = sequence.sampling.stop_token_ids
+    ends = [end for end, token in enumerate(sequence.tokens[:length], 1) if token in stops]
     # The prompt's end serves the request's other choices, and the same prompt again.
     certain = {each - each % block_size for each in (length - 1, *ends[-1:])}
     likely = (*ends[:1], *ends[-2:-1], shared, sequence.virtual, length - length // _TAIL)

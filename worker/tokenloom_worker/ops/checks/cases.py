@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
-from tokenloom_worker.ops.batch import NO_SLOT, SamplingBatch, Sequences, StateIndices
+from tokenloom_worker.ops.batch import SamplingBatch, Sequences, StateIndices
 from tokenloom_worker.ops.checks.lone_site import Effect
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.recurrent import random_convolution, random_scan
@@ -31,6 +31,7 @@ from tokenloom_worker.ops.interface import (
     RoutingRule,
 )
 from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
+from tokenloom_worker.ops.state_slots import NO_SLOT
 
 LORA_RANK = 16
 _EXPERTS, _TOP_K = 32, 8  # each is half as wide as the model, as in Granite

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.batch import NO_SLOT, StateIndices
+from tokenloom_worker.ops.batch import StateIndices
 from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.recurrent import Convolution, ConvolutionShape, Scan, ScanShape
+from tokenloom_worker.ops.state_slots import NO_SLOT
 
 if TYPE_CHECKING:
     from tokenloom_worker.ops.checks.trials import Inputs

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_worker.ops.batch import NO_SLOT, StateIndices
+from tokenloom_worker.ops.batch import StateIndices
 from tokenloom_worker.ops.recurrent import Convolution, Scan
+from tokenloom_worker.ops.state_slots import NO_SLOT
 
 _Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]  # from a row and the state before it to its result and state
 

@@ -1,0 +1,3 @@
+"""Stands in for a slot of recurrent state. It is apart from `batch.py` since the scheduler imports no torch."""
+
+NO_SLOT = -1
