@@ -5,10 +5,14 @@ import torch
 
 from tests.support.adapters import lora, prefix_tuning, save_adapter
 from tests.support.architectures import CONVOLUTIONS, DELTA_NETS, FAMILIES, MAMBA
+from tests.support.checkpoints import save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.threaded_ranks import two_ranks
+from tokenloom.config.engine import EngineOptions
 from tokenloom.errors import StartupError
+from tokenloom_worker.calibration.options import QuantizeOptions
+from tokenloom_worker.calibration.quantize import quantize
 from tokenloom_worker.models import families
 from tokenloom_worker.models.config import Config
 
@@ -77,3 +81,11 @@ def test_a_size_that_cannot_be_served_is_named(family, key, value, expected):
     sizes = {"qwen3_5_text": DELTA_NETS, "granitemoehybrid": MAMBA, "lfm2": CONVOLUTIONS}[family]
     with pytest.raises(StartupError, match=rf"{key} in config.json is .*; it must be {expected}"):
         families.describe(Config(sizes | {"model_type": family, "vocab_size": 300, key: value}))
+
+
+@pytest.mark.parametrize(("period", "reason"), [(2, "has layers that are recurrent"), (1, "gated attention")])
+def test_calibration_refuses_qwen3_5_with_or_without_delta_nets(tmp_path, period, reason):
+    model = save_tiny(tmp_path / "model", "qwen3_5_text", **DELTA_NETS | {"full_attention_interval": period})
+    (text := tmp_path / "text.txt").write_text("some words")
+    with pytest.raises(StartupError, match=reason):
+        quantize(QuantizeOptions(model=str(model), out=str(tmp_path / "out"), text=str(text)), EngineOptions())

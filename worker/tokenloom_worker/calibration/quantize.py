@@ -103,6 +103,8 @@ def _find_original(loading: EngineOptions) -> ModelDescription:
             f"{values['model_type']} has layers that are recurrent, latent or share a KV cache, which cannot be "
             "calibrated; serve it with --quantize instead"
         )
+    if model.spec.attention.gated:  # two matrices then share one module, which could get only one's rounding
+        raise StartupError("gated attention cannot be calibrated; serve the model with --quantize instead")
     return model
 
 
