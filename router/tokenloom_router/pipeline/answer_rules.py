@@ -47,7 +47,7 @@ def answer_rules(request: Request, text: ModelText, prompt: Sequence[int], sampl
         return AnswerRules(call_grammar(request, calls.form, reasoning, text.space_tokens), free_text, reasoning, calls)
     if constraint:
         return AnswerRules(after_reasoning(constraint, reasoning), free_text, reasoning)
-    return AnswerRules(reasoning and budget_grammar(reasoning, text.space_tokens), free_text, reasoning)
+    return AnswerRules(budget_grammar(reasoning, text.space_tokens) if reasoning else None, free_text, reasoning)
 
 
 def _reasoning(request: Request, text: ModelText, prompt: Sequence[int], max_tokens: int) -> ReasoningRules | None:

@@ -73,10 +73,11 @@ def _decode_score(message: inference_pb2.TokenLogprob) -> TokenScore:
 
 def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
     banned = [worker_pb2.TokenSequence(token_ids=tokens) for tokens in request.sampling.banned_sequences]
+    sampling: dict[str, Any] = _fields_of(Sampling, request.sampling) | {"banned_sequences": banned}
     return worker_pb2.Submit(
         key=key,
         prompt=request.prompt,
-        sampling=worker_pb2.Sampling(**_fields_of(Sampling, request.sampling) | {"banned_sequences": banned}),
+        sampling=worker_pb2.Sampling(**sampling),
         choices=[worker_pb2.Progress(index=index, generated=tokens) for index, tokens in request.choices.items()],
         priority=request.priority,
         cache_salt=request.cache_salt,

@@ -39,7 +39,7 @@ class LayerPlan:
 
     @property
     def inputs(self) -> LayerInputs | None:
-        return self.model.layer_inputs and LayerInputs(self.model.layer_inputs, self.model)
+        return LayerInputs(self.model.layer_inputs, self.model) if self.model.layer_inputs else None
 
     def parameters(self, names: LayerNames) -> Parameters:
         paths = LayerPaths(names, self.index)

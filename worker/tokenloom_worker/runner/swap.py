@@ -40,8 +40,8 @@ class Swap:
 
     def move(self, flat: NDArray[np.int32]) -> None:
         """Before each step. That may overwrite the blocks saved, and read those that earlier calls loaded."""
-        for tier in filter(None, self._tiers):
-            tier.await_loads()
+        for each in filter(None, self._tiers):
+            each.await_loads()
         for tier in self._tiers if len(flat) else ():
             saves, loads, urgent = flat[:3]
             copies, flat = np.split(flat[3:], [2 * (saves + loads)])

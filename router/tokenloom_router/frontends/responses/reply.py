@@ -82,7 +82,9 @@ class ResponseReply(BlockReply):
         yield self._event("in_progress", response=self._response("in_progress"))
 
     def on_open(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
+        item: Json = self._item(block) | {"status": "in_progress"}
+        if block.kind != "call":
+            item["content"] = []
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._event("content_part.added", **self._place(block), part=_part(block))

@@ -29,7 +29,9 @@ _PLAIN_PATTERN = re.compile(r"(?:\\[^a-zA-Z0-9]|[^\\()\[\]{}|?*+.^$])+")
 
 def find_reasoning_form(source: str, response_template: str, tokenizer: Tokenizer) -> ReasoningForm | None:
     fields = _fields(response_template)
-    declared = next((fields[name] for name in _REASONING_FIELDS if isinstance(fields.get(name), dict)), {})
+    declared: dict[str, Any] = next(
+        (fields[name] for name in _REASONING_FIELDS if isinstance(fields.get(name), dict)), {}
+    )
     opening, closing = _anchor(declared, "open"), _anchor(declared, "close")
     for hints in (_unescaped(declared), "" if opening and closing else source):
         for form in FORMS:

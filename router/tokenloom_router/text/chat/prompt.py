@@ -79,20 +79,20 @@ class ChatPrompt:
 
     def _lay_out(self, messages: Sequence[Message], tools: Sequence[Tool], options: TemplateOptions) -> list[str | int]:
         layout, described = self._layout, list[Json]()
-        is_template = isinstance(layout, ChatTemplate)
+        template = layout if isinstance(layout, ChatTemplate) else None
         if options.continues:  # the prompt is cut where this shows up
             end = secrets.token_hex(16)
             messages = [*messages[:-1], joined(messages[-1], messages[-1], end)]
-        if options.documents and not (is_template and layout.takes_documents):
+        if options.documents and not (template and template.takes_documents):
             listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in options.documents)
-            takes_system = layout.takes_system if is_template else bool(layout.system)
+            takes_system = layout.takes_system if isinstance(layout, ChatTemplate) else bool(layout.system)
             messages = instructed(messages, _DOCUMENTS % listing, takes_system)
         if has_tools(messages, tools):
             messages, described = self.tools.arrange(messages, tools)
-        if any(each.role in SYSTEM_ROLES for each in messages[1:]) and not (is_template and layout.takes_late_system):
-            messages = messages if is_template and layout.takes_user_after_result else behind_results(messages)
+        if any(each.role in SYSTEM_ROLES for each in messages[1:]) and not (template and template.takes_late_system):
+            messages = messages if template and template.takes_user_after_result else behind_results(messages)
             messages = [*with_one_system_message(messages)]
-        if is_template:
+        if isinstance(layout, ChatTemplate):
             laid: list[str | int] = [layout.render(messages, described, options)]
         else:
             laid = lay_out(layout, messages, self._rule.token if self._rule else "", options.opens_answer)

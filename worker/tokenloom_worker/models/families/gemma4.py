@@ -110,7 +110,11 @@ def _tensor_names(config: Config, names: TensorNames, layers: dict[int, LayerSpe
         vectors |= {"experts_norm": "pre_feedforward_layernorm_2", "experts_post_norm": "post_feedforward_layernorm_2"}
         vectors |= {"router_gain": "router.scale", "expert_scales": "router.per_expert_scale"}
         layer = replace(layer, mlp_norm=None, vectors={**layer.vectors, **vectors})
-    sharing = [index for index, each in layers.items() if each.mixer.kv_from is not None]
+    sharing = [
+        index
+        for index, each in layers.items()
+        if isinstance(each.mixer, AttentionSpec) and each.mixer.kv_from is not None
+    ]
     return replace(
         names,
         layer=layer,

@@ -56,7 +56,7 @@ class DeltaNet(ScanningMixer[DeltaNetSpec]):
             scaled(self.heads, whole.value_size),
         )
         norms = [f"{module}.norm"] * len(self.heads)
-        return {
+        parameters: Parameters = {
             "delta_in": paths.matrix(first, "block_input", [whole.input_width, whole.value_width], hidden, own, inputs),
             # Like a router, it is small and stays in floats: an error in a rate of decay lasts for many tokens.
             "delta_controls": paths.matrix(controls, "router", [whole.heads] * 2, hidden, own_controls, inputs),
@@ -64,7 +64,8 @@ class DeltaNet(ScanningMixer[DeltaNetSpec]):
             "delta_norm": NormSource(norms, whole.value_size, gain=True, bias=False, row_width=len(channels)),
             "log_rates": self.by_head(f"{module}.A_log"),
             "step_bias": self.by_head(f"{module}.dt_bias"),
-        } | convolution_parameters(f"{module}.conv1d", whole.input_width, self.taps, False, convolved)
+        }
+        return parameters | convolution_parameters(f"{module}.conv1d", whole.input_width, self.taps, False, convolved)
 
     def build(self, weights: Weights, runtime: Runtime) -> MixerForward:
         ops, convolution = runtime.ops, loaded_convolution(weights, self.convolved, silu=True)

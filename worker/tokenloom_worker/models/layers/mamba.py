@@ -57,19 +57,22 @@ class Mamba(ScanningMixer[MambaSpec]):
         own = [*(moved(each, inner) for each in convolved), channels, moved(self.heads, inner + whole.input_width)]
         width, group = inner + whole.input_width + spec.heads, len(channels) // len(self.key_heads)
         norm = NormSource([f"{module}.norm"], group, True, False, row_width=len(channels), spans=[(inner, channels)])
-        return {
+        parameters: Parameters = {
             "mamba_in": paths.matrix(first, "block_input", [width], hidden, own, inputs),
             self.output: paths.matrix(last, "block_output", [hidden], inner, [inputs], channels),
             "mamba_norm": norm,
             "log_rates": self.by_head(f"{module}.A_log"),
             "step_bias": self.by_head(f"{module}.dt_bias"),
             "skip": self.by_head(f"{module}.D"),
-        } | convolution_parameters(f"{module}.conv1d", whole.input_width, spec.taps, spec.convolution_bias, convolved)
+        }
+        return parameters | convolution_parameters(
+            f"{module}.conv1d", whole.input_width, spec.taps, spec.convolution_bias, convolved
+        )
 
     def build(self, weights: Weights, runtime: Runtime) -> MixerForward:
         ops, convolution = runtime.ops, loaded_convolution(weights, self.convolved, silu=True)
-        by_head = (weights.tensors[name] for name in ("log_rates", "step_bias", "skip"))
-        rule = Scan.of(self.scanned, *by_head, step_limit=self.spec.step_limit)
+        log_rates, step_bias, skip = (weights.tensors[name] for name in ("log_rates", "step_bias", "skip"))
+        rule = Scan.of(self.scanned, log_rates, step_bias, skip, self.spec.step_limit)
 
         def forward(rows: Rows, x: Tensor, step: ForwardPass) -> Tensor:
             (windows, states), indices = step.states[self.index], step.batch.states

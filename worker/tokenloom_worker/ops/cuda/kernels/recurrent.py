@@ -39,10 +39,10 @@ def _convolve(
     first, count = tl.load(first_rows + run).to(tl.int64), tl.load(row_counts + run)
     window, taps = (), ()  # the oldest first
     for j in tl.static_range(TAPS):
-        taps += (tl.load(weight + j * CHANNELS + channels, inside, 0.0),)
+        taps += (tl.load(weight + j * CHANNELS + channels, inside, 0.0),)  # type: ignore[assignment]
     for j in tl.static_range(TAPS - 1):
         stored = states + (read * (TAPS - 1) + j) * CHANNELS + channels
-        window += (tl.load(stored, inside & (read >= 0) & (count > 0), 0.0),)
+        window += (tl.load(stored, inside & (read >= 0) & (count > 0), 0.0),)  # type: ignore[assignment]
     start = tl.zeros((TILE,), tl.float32) if bias is None else tl.load(bias + channels, inside, 0.0)
     tl.debug_barrier()  # the slot that was read may be written next
     for token in range(count):
@@ -60,7 +60,7 @@ def _convolve(
         if GATED:
             total *= tl.load(own + CHANNELS, inside, 0.0).to(tl.float32)
         tl.store(out + row * CHANNELS + channels, total, inside)
-        window = window[1:] + (newest,)  # noqa: RUF005 (Triton cannot unpack)
+        window = window[1:] + (newest,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack)
         for j in tl.static_range(TAPS - 1):
             tl.store(states + (write * (TAPS - 1) + j) * CHANNELS + channels, window[j], inside & (write >= 0))
 
