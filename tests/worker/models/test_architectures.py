@@ -131,6 +131,13 @@ def test_a_wrong_rotary_style_qkv_order_slope_or_window_fails(tmp_path, monkeypa
         check(name, engine_for(tmp_path), oracle)
 
 
+def test_gemma_3_as_published_has_the_context_of_its_model_card():
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
+    spec, _ = families.describe(Config({"model_type": "gemma3", "text_config": text}))
+    assert spec.max_positions == 128 * 1024
+
+
 def test_the_family_comes_from_the_config_and_not_from_the_path(tmp_path):
     oracle = FAMILIES["gpt_neox"](tmp_path / "llama-opt-test")
     check("gpt_neox", engine_for(tmp_path / "llama-opt-test"), oracle)

@@ -22,6 +22,8 @@ def describe_3(config: Config) -> tuple[ModelSpec, TensorNames]:
     spec = with_rotary_by_window(
         spec, config, config.number("rope_theta", 1e6), config.number("rope_local_base_freq", 1e4)
     )
+    # Unlike Llama's, its max_position_embeddings is the length after scaling.
+    spec = replace(spec, rotary=spec.rotary and replace(spec.rotary, reach=0))
     return spec, replace(names, layer=replace(names.layer, head_norms=("self_attn.q_norm", "self_attn.k_norm")))
 
 
