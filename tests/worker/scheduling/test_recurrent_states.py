@@ -10,6 +10,7 @@ import pytest
 from tests.support.drafting import SteadyPace
 from tests.support.engines import request
 from tests.support.scheduling import STOP, Bench, expected_tokens, next_token
+from tokenloom_worker.kv_cache import policies
 from tokenloom_worker.kv_cache.states import LEAST_SLOTS, most_sequences
 from tokenloom_worker.ops.state_slots import NO_SLOT
 from tokenloom_worker.runner.draft_rows import spread_drafts, verify_drafts
@@ -88,11 +89,14 @@ class Moody:
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_under_random_traffic_every_step_reads_the_right_state_and_no_slot_leaks(seed):
+def test_under_random_traffic_every_step_reads_the_right_state_and_no_slot_leaks(seed, monkeypatch):
     draw = random.Random(seed)
+    monkeypatch.setattr(policies, "KEY_SPAN", draw.choice([1, 4]))
+    windows = draw.choice([(None,), (None,), (None, 5), (None, 2, 9)])
     slots, host = draw.choice([LEAST_SLOTS, 4, 6, 10, 30]), seed % 3 * 10
-    sizes = (draw.randint(8, 40), draw.choice([1, 2, 4]), draw.randint(1, 24), most_sequences(slots))
-    bench = StateBench(*sizes, draw.random() < 0.9, draw.choice([1, 1, 3]), 4 * host, states=(slots, host))
+    sizes = (draw.randint(8, 40) * len(windows), draw.choice([1, 2, 4]), draw.randint(1, 24), most_sequences(slots))
+    bench = StateBench(*sizes, draw.random() < 0.9, draw.choice([1, 1, 3]), 4 * host, windows, (slots, host))
+    bench.scheduler.turns.seconds = 3600
     bench.scheduler.speculation = Speculator(Moody(draw), SteadyPace()) if seed % 2 else None
     depth, longest = draw.choice([1, 2, 4]), min(bench.limits.max_model_len, 64)
     stems, requests, aborted = [draw.choices(range(7), k=longest) for _ in range(3)], [], set()
@@ -108,16 +112,23 @@ def test_under_random_traffic_every_step_reads_the_right_state_and_no_slot_leaks
                 stop_token_ids=frozenset(draw.choice([(), (STOP,)])),
                 prompt_logprobs=draw.choice([None, None, 0]),
             )
+            tenant = draw.choice([1, 1, 5])
+            each = replace(each, tenant=str(tenant), tenant_weight=tenant, turn=len(requests) + 1)
             bench.scheduler.add(len(requests), each, dict.fromkeys(range(draw.choice([0, 3])), Moody(draw)))
             requests.append(each)
         elif action < 0.1 and requests:
             bench.scheduler.abort(key := draw.randrange(len(requests)))
             aborted.add(key)
+        elif action < 0.2:
+            bench.scheduler.turns.keep(draw.randint(0, len(requests)), draw.randint(0, len(requests)))
         elif (len(bench.outstanding) == depth or not bench.plan()) and bench.outstanding:
             bench.commit()
         bench.check_references()
     bench.finish()
     assert bench.scheduler.cache.states.pool.available == slots
+    for each in requests:
+        bench.scheduler.turns.keep(0, each.turn)
+    assert [pool.kept for pool in bench.scheduler.cache.pools] == [0, 0]
     for key, each in enumerate(requests):
         for choice in each.choices:
             tokens, expected = bench.answers[key, choice].tokens, expected_tokens(each, choice)
