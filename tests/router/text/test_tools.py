@@ -19,6 +19,7 @@ from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.request import Message, Request, Tool, ToolCall
 from tokenloom.protocol.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
 from tokenloom_router.pipeline.choice import Choice
+from tokenloom_router.pipeline.validate import check_request
 from tokenloom_router.text.grammars.compiler import compile_constraint
 from tokenloom_router.text.grammars.tool_calls import call_grammar
 from tokenloom_router.text.model_text import ModelText
@@ -350,6 +351,15 @@ def test_a_forced_tool_that_lists_no_parameters_is_called_with_none(model, param
 def is_allowed(card, text, request, written):
     matcher = LLMatcher(open_vocabulary(card), grammar_of(request, text), log_level=0)
     return matcher.consume_tokens(tokens_of(text, written)) and matcher.is_accepting()
+
+
+def test_an_agent_may_offer_hundreds_of_tools(model):
+    card, text = model("tagged")
+    tools = [Tool(f"mcp__{index}", "It does this. " * 100, json.dumps(PLACE)) for index in range(300)]
+    check_request(request := Request(messages=TALK[:1], tools=tools))
+    assert is_allowed(
+        card, text, request, '<tool_call>\n{"name": "mcp__299", "arguments": {"city": "北京"}}\n</tool_call>'
+    )
 
 
 GOOD, BAD = '{"city": "北京"}', '{"city": "Paris"}'

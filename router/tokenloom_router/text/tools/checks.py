@@ -12,8 +12,8 @@ from tokenloom.protocol.request import Message, Request, Tool
 MODES = ("auto", "none", "required")
 NAME_CHARACTER = re.compile(r"[\w.:/-]")
 MAX_NAME_CHARACTERS = 128
-_MAX_TOOLS = 128
-_MAX_TOOL_CHARACTERS = 1 << 18  # of all tools together
+_MAX_TOOLS = 512  # a coding agent with a few MCP servers offers hundreds
+_MAX_TOOL_CHARACTERS = 1 << 20  # of all tools together
 _MAX_CALLS = 4096  # in all messages together
 _MAX_DEPTH = 64
 _NAME = re.compile(f"{NAME_CHARACTER.pattern}{{1,{MAX_NAME_CHARACTERS}}}")
@@ -54,7 +54,7 @@ def is_forced(request: Request) -> bool:
 def callable_tools(request: Request) -> dict[int, Tool]:
     """By their places among the request's tools."""
     named = is_forced(request) and request.tool_choice not in MODES
-    names = [request.tool_choice] if named else request.allowed_tools
+    names = {request.tool_choice} if named else set(request.allowed_tools)
     return {index: tool for index, tool in enumerate(request.tools) if not names or tool.name in names}
 
 
