@@ -11,7 +11,7 @@ from tokenloom.config.router import RouterOptions
 from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
 from tokenloom.protocol.images import PlacedImage
 from tokenloom.protocol.prefixes import turn_marks
-from tokenloom.protocol.request import Caller, Request, Tool
+from tokenloom.protocol.request import Caller, Request
 from tokenloom.protocol.tokens import TokenRequest
 from tokenloom.serving.tracing import Tracer
 from tokenloom_router.fleet.adapters import ServedModel, list_adapters
@@ -120,7 +120,7 @@ class Pipeline:
             model = await self._catalog.find(request.model, request.adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
-            return (await self._encode(model, request, tenant, limit, request.tools, add_special_tokens))[0]
+            return (await self._encode(model, request, tenant, limit, add_special_tokens))[0]
 
     async def detokenize(
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
@@ -164,19 +164,16 @@ class Pipeline:
         validate.check_against_model(request, model.card, model.text)
         prompt = request.prompt_token_ids
         images: Sequence[PlacedImage] = ()
-        tools, limit = (
-            () if request.tool_choice == "none" else request.tools,
-            validate.encoding_limit(request, model.card),
-        )
         if not prompt:
-            prompt, images = await self._encode(model, request, record.tenant, limit, tools)
+            limit = validate.encoding_limit(request, model.card)
+            prompt, images = await self._encode(model, request, record.tenant, limit)
         prompt = validate.truncated(request, prompt, model.card)
         sampling = validate.resolve_sampling(request, prompt, model.card)
         if request.allowed_token_ids or request.bad_words:
             sampling = await asyncio.to_thread(with_token_filters, sampling, request, model.text, model.card.vocab_size)
         stops = (*request.stop, *(model.text.chat_stops if request.messages and not request.ignore_eos else ()))
         find_rules = partial(answer_rules, request, model.text, prompt, sampling)
-        rules = await asyncio.to_thread(find_rules) if tools else find_rules()
+        rules = await asyncio.to_thread(find_rules) if request.tools else find_rules()
         grammar, check, constraint = "", None, rules.constraint
         if constraint:
             sampling = validate.constrain_sampling(
@@ -218,15 +215,10 @@ class Pipeline:
         return f"{owner} {given}" if owner or given else ""
 
     async def _encode(
-        self,
-        model: ServedModel,
-        request: Request,
-        tenant: Tenant,
-        limit: int,
-        tools: Sequence[Tool],
-        special: bool = True,
+        self, model: ServedModel, request: Request, tenant: Tenant, limit: int, special: bool = True
     ) -> tuple[list[int], Sequence[PlacedImage]]:
         prompt, messages = request.prompt, request.messages
+        tools = () if request.tool_choice == "none" else request.tools
 
         def encode(images: Sequence[CheckedImage] = ()) -> list[int]:
             options = TemplateOptions.of(request, self._salt(tenant, request.cache_salt))
