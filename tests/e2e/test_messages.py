@@ -94,6 +94,13 @@ def test_what_claude_code_sends_reaches_the_prompt_in_its_order_and_stays_cached
     )
 
 
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_the_count_is_that_of_the_prompt_whatever_the_choice_of_tools(actor, choice):
+    fields = {"tools": [WEATHER], "tool_choice": {"type": choice}}
+    count = call(actor, "/v1/messages/count_tokens", body_of(ECHO, **fields)).json
+    assert count == {"input_tokens": len(prompt_of(whole(actor, ECHO, **fields)).replace("</s>", "."))}
+
+
 def test_thinking_is_off_unless_it_is_asked_for(actor):
     for off in ({}, {"thinking": {"type": "disabled"}}, {"output_config": {"effort": "high"}}):
         assert whole(actor, "Hi", **off)["content"] == [text("Hello.")]
@@ -188,6 +195,10 @@ def test_a_full_context_is_worded_as_claude_code_expects(actor, length, stream):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "only Anthropic's servers"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, 400, "tool_choice.name"),
         ({"mcp_servers": [{"name": "a"}]}, 400, "cannot honour"),
+        ({"documents": [{"text": "a"}]}, 400, "documents is set"),
+        ({"guided_regex": "a"}, 400, "guided_regex is set"),
+        ({"allowed_tools": ["weather"]}, 400, "allowed_tools is set"),
+        ({"parallel_tool_calls": False}, 400, "parallel_tool_calls is set"),
     ],
 )
 def test_a_bad_body_is_refused_in_anthropics_shape(actor, fields, status, message):

@@ -191,6 +191,10 @@ def test_a_stream_that_overflows_or_breaks_ends_as_failed(actor, text, code):
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "one of weather"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "has no schema"),
         ({"max_tokens": 5}, "max_tokens", "cannot honour"),
+        ({"documents": [{"text": "a"}]}, "documents", "cannot honour"),
+        ({"guided_json": {}}, "guided_json", "cannot honour"),
+        ({"enable_thinking": False}, "enable_thinking", "cannot honour"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "cannot honour"),
         ({"temperature": -1, "stream": True}, "temperature", "at least 0"),
     ],
 )

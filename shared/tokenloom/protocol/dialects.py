@@ -40,6 +40,8 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha", "diversity_penalty", "smoothing_factor"), (0,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "dynatemp_range", "min_length", "min_keep", "n_probs"), (0,)),
     **dict.fromkeys(("top_n_sigma", "nsigma", "t_max_predict_ms"), (0, -1)),
+    **dict.fromkeys(("allowed_tools", "documents", "functions", "prompt_token_ids"), ([],)),
+    "enable_thinking": (),
     "function_call": ("none",),
     "reasoning_effort": ("none",),
 }

@@ -6,16 +6,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenloom.protocol import dialects
-from tokenloom_router.frontends.http.json_body import Int32, Json, Settings
+from tokenloom_router.frontends.http.json_body import CHAT_ONLY, Int32, Json, Settings
 
 # Mostly OpenAI's names for what has another name here.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dialects.UNSUPPORTED,
-    **dict.fromkeys(("prompt", "instructions", "max_completion_tokens", "response_format", "reasoning"), ()),
-    **dict.fromkeys(("json_schema", "regex", "grammar", "structured_outputs", "reasoning_effort"), ()),
+    **CHAT_ONLY,
+    **dict.fromkeys(("prompt", "instructions", "reasoning"), ()),
     **dict.fromkeys(("mcp_servers", "stop"), ([],)),
-    "n": (1,),
+    "parallel_tool_calls": (True,),
 }
 
 

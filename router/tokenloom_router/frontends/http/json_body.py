@@ -20,6 +20,16 @@ _MAX_MARKS = 1 << 20  # brackets and quotes. A short list or string is 20 times 
 _PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
+# What Responses and Messages must not ignore: the fields of chat completions that neither has.
+CHAT_ONLY: Mapping[str, tuple[object, ...]] = {
+    **dialects.UNSUPPORTED,
+    **dict.fromkeys(("max_completion_tokens", "response_format", "reasoning_effort", "think", "prompt_logprobs"), ()),
+    **dict.fromkeys(("json_schema", "regex", "grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice"), ()),
+    **dict.fromkeys(("logprobs", "top_logprobs", "echo"), (False,)),
+    **dict.fromkeys(("n", "best_of"), (1,)),
+}
+
 
 class Settings(Struct, kw_only=True):
     """The fields that every API passes to `Request` as they are."""

@@ -13,8 +13,8 @@ from tokenloom_router.frontends.http.json_body import Body, Int32, Settings
 # Fields that would change the answer, each with the values that change nothing. A route that has one takes it.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dialects.UNSUPPORTED,
-    **dict.fromkeys(("audio", "reasoning", "thinking", "think", "enable_thinking"), ()),
-    **dict.fromkeys(("documents", "functions", "tools", "messages", "images", "image_data", "prompt_token_ids"), ([],)),
+    **dict.fromkeys(("audio", "reasoning", "thinking", "think"), ()),
+    **dict.fromkeys(("tools", "messages", "images", "image_data"), ([],)),
     **dict.fromkeys(("prompt", "suffix", "system", "system_prompt", "instructions", "template", "format"), ("",)),
     **dict.fromkeys(("options", "parameters"), ({},)),
     "modalities": (["text"],),

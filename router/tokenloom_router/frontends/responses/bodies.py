@@ -6,16 +6,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenloom.protocol import dialects
-from tokenloom_router.frontends.http.json_body import Int32, Json, Settings
+from tokenloom_router.frontends.http.json_body import CHAT_ONLY, Int32, Json, Settings
 
 # Mostly chat's names for what has another name here.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dialects.UNSUPPORTED,
-    **dict.fromkeys(("messages", "system", "max_tokens", "max_completion_tokens", "response_format", "thinking"), ()),
-    **dict.fromkeys(("json_schema", "regex", "grammar", "structured_outputs", "reasoning_effort"), ()),
-    "n": (1,),
-    "top_logprobs": (0,),
+    **CHAT_ONLY,
+    **dict.fromkeys(("messages", "system", "max_tokens", "thinking"), ()),
 }
 
 
