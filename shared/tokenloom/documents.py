@@ -94,7 +94,9 @@ def _message(message: object, place: str) -> Message:
     parts = content if isinstance(content, list) else [content]
     texts = (part.get("text", "") if isinstance(part, dict) else part for part in parts)
     name = _text(message.get("name") or "", f"a message's name at {place}")
-    return Message(message["role"], "".join(_text(text, f"a content at {place}") for text in texts), name=name)
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning") or "", f"a reasoning at {place}")
+    said = "".join(_text(text, f"a content at {place}") for text in texts)
+    return Message(message["role"], said, name=name, reasoning=reasoning)
 
 
 def _text(value: object, what: str) -> str:

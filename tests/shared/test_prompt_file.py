@@ -1,5 +1,6 @@
 """Files of prompts, as people save them."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tokenloom.cli.prompt_file import read_prompts
 from tokenloom.errors import StartupError
 from tokenloom.protocol.request import Message
+from tokenloom.v1.inference_pb2 import GenerateRequest
 
 
 def read(path, content, encoding=None):
@@ -52,6 +54,13 @@ def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_p
         ({"max_new_tokens": 7, "repeat_penalty": 1.2}, {"max_tokens": 7, "repetition_penalty": 1.2}),
         ({"max_completion_tokens": 7, "do_sample": False}, {"max_tokens": 7, "temperature": 0}),
         ({"seed": -1, "n_predict": "-1"}, {"seed": None, "max_tokens": None}),
+        (
+            {"reasoning_effort": "none", "thinking_token_budget": "5"},
+            {"reasoning_effort": "none", "reasoning_budget": 5},
+        ),
+        ({"chat_template_kwargs": {"thinking": False}}, {"chat_template_kwargs": '{"thinking": false}'}),
+        ({"documents": [{"text": "b"}], "bad_words": "no"}, {"documents": ['{"text": "b"}'], "bad_words": ["no"]}),
+        ({"skip_special_tokens": "FALSE"}, {"skip_special_tokens": False}),
         ({"seed": 1234567890123456789}, {"seed": 1234567890123456789}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": '{"type": "object"}'}),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}, {"json_schema": "{}"}),
@@ -60,6 +69,18 @@ def test_a_record_brings_its_settings_and_its_label_but_not_its_completion(tmp_p
 )
 def test_a_setting_counts_under_any_of_its_usual_names(tmp_path, record, settings):
     assert read(tmp_path / "a.jsonl", json.dumps({"prompt": "a", **record}))[0].settings == settings
+
+
+@pytest.mark.parametrize("field", sorted({*GenerateRequest.DESCRIPTOR.fields_by_name} - {"prompt", "messages"}))
+def test_no_field_of_a_request_is_dropped(tmp_path, field):
+    with contextlib.suppress(StartupError):
+        assert field in read(tmp_path / "a.jsonl", json.dumps({"prompt": "a", field: [7]}))[0].settings
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_an_earlier_answer_keeps_its_reasoning(tmp_path, key):
+    [entry] = read(tmp_path / "a.jsonl", json.dumps({"messages": [{"role": "assistant", "content": "4", key: "Hm."}]}))
+    assert entry.content == (Message("assistant", "4", reasoning="Hm."),)
 
 
 @pytest.mark.parametrize("asked", [{"prompt": "Hi"}, {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}])

@@ -57,7 +57,10 @@ def _generate(given: Prompts, opening: Opening, settings: Settings, shape: Shape
     def request(content: Content, own: dict[str, Any]) -> dict[str, Any]:
         options = asdict(settings) | ({} if own.keys() & asdict(shape) else constraint) | own
         if not isinstance(content, str):
-            messages: list[Any] = [{"role": each.role, "content": each.content, "name": each.name} for each in content]
+            messages: list[Any] = [
+                {"role": each.role, "content": each.content, "name": each.name, "reasoning": each.reasoning}
+                for each in content
+            ]
         elif given.chat or system or images:
             messages = [{"role": "user", "content": content}]
         else:

@@ -13,21 +13,39 @@ from tokenloom.protocol.request import Message
 from tokenloom.v1.inference_pb2 import GenerateRequest
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
-_WHOLE_NUMBERS = ("max_tokens", "min_tokens", "n", "top_k", "seed", "priority")
+_WHOLE_NUMBERS = (
+    "max_tokens",
+    "min_tokens",
+    "n",
+    "top_k",
+    "seed",
+    "priority",
+    "reasoning_budget",
+    "truncate_prompt_tokens",
+)
+_SWITCHES = (
+    *("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"),
+    *("add_generation_prompt", "continue_final_message"),
+)
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _SETTINGS = (
-    *(*_CONSTRAINTS, *_WHOLE_NUMBERS, *_NUMBERS),
-    *("model", "adapter", "stop", "stop_token_ids", "ignore_eos", "logit_bias", "cache_salt", "request_id"),
+    *(*_CONSTRAINTS, *_WHOLE_NUMBERS, *_NUMBERS, *_SWITCHES),
+    *("model", "adapter", "stop", "stop_token_ids", "logit_bias", "cache_salt", "request_id"),
+    *("allowed_token_ids", "bad_words", "reasoning_effort", "chat_template_kwargs", "documents"),
 )
-_RENAMED = {"max_completion_tokens": "max_tokens", "system_prompt": "system"} | {
-    f"guided_{name.removesuffix('_schema')}": name for name in _CONSTRAINTS
+_RENAMED = {
+    "max_completion_tokens": "max_tokens",
+    "system_prompt": "system",
+    "thinking_token_budget": "reasoning_budget",
+    **{f"guided_{name.removesuffix('_schema')}": name for name in _CONSTRAINTS},
 }
 _KNOWN = frozenset((*_SETTINGS, *_RENAMED, "system", "response_format"))
 _UNSUPPORTED = {
     **dialects.UNSUPPORTED,
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "echo"), (False,)),
-    **dict.fromkeys(("prompt_token_ids", "guided_choice", "structured_outputs", "functions"), ([], {})),
+    **dict.fromkeys(("guided_choice", "structured_outputs"), ([], {})),
     "best_of": (1,),
+    "parallel_tool_calls": (True, False),  # there are no tools
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
 }
@@ -138,12 +156,17 @@ def _check_one_prompt(record: dict[str, Any], content: Content, place: str) -> N
 
 
 def _setting(name: str, value: Any, place: str) -> Any:
-    if name in (*_WHOLE_NUMBERS, *_NUMBERS, "ignore_eos") and isinstance(value, str):  # as from a spreadsheet
+    if name in (*_WHOLE_NUMBERS, *_NUMBERS, *_SWITCHES) and isinstance(value, str):  # as from a spreadsheet
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value.lower())
-    if name == "json_schema" and not isinstance(value, str):
+    if name in ("json_schema", "chat_template_kwargs") and not isinstance(value, str):
         value = json.dumps(value)
-    elif name == "stop" and isinstance(value, str):
+    elif name == "documents":
+        documents = value if isinstance(value, list) else [value]
+        if not all(isinstance(each, dict) for each in documents):
+            raise StartupError(f"documents at {place} must be objects, such as with a title and a text")
+        value = [*map(json.dumps, documents)]
+    elif name in ("stop", "bad_words") and isinstance(value, str):
         value = [value]
     elif isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:  # a larger one has lost digits
         value = int(value)  # as pandas writes a column of whole numbers with gaps
