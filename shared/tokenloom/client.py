@@ -39,7 +39,18 @@ class Tool(TypedDict):
     regex: NotRequired[str]
 
 
-class GenerateOptions(TypedDict, total=False):
+class PromptOptions(TypedDict, total=False):
+    """What shapes the prompt of a chat, beside its messages."""
+
+    tools: Sequence[Tool | pb.Tool] | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    documents: Sequence[Mapping[str, Any] | str] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+class GenerateOptions(PromptOptions, total=False):
     """The fields of `GenerateRequest`. None leaves a field unset."""
 
     model: str | None
@@ -71,16 +82,10 @@ class GenerateOptions(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     grammar: str | None
-    tools: Sequence[Tool | pb.Tool] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
     allowed_tools: Sequence[str] | None
-    reasoning_effort: str | None
     reasoning_budget: int | None
-    chat_template_kwargs: Mapping[str, Any] | str | None
-    documents: Sequence[Mapping[str, Any] | str] | None
-    add_generation_prompt: bool | None
-    continue_final_message: bool | None
     priority: int | None
     cache_salt: str | None
     request_id: str | None
@@ -116,10 +121,16 @@ class Client:
             call.cancel()
 
     def tokenize(
-        self, prompt: str | Sequence[Message], *, model: str = "", adapter: str = "", timeout: float | None = None
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        model: str = "",
+        adapter: str = "",
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
     ) -> list[int]:
         with _typed_errors():
-            request = _tokenize_request(prompt, model, adapter)
+            request = _tokenize_request(prompt, model, adapter, options)
             return list(self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata).token_ids)
 
     def detokenize(
@@ -178,10 +189,16 @@ class AsyncClient:
             call.cancel()
 
     async def tokenize(
-        self, prompt: str | Sequence[Message], *, model: str = "", adapter: str = "", timeout: float | None = None
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        model: str = "",
+        adapter: str = "",
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
     ) -> list[int]:
         with _typed_errors():
-            request = _tokenize_request(prompt, model, adapter)
+            request = _tokenize_request(prompt, model, adapter, options)
             return list((await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)).token_ids)
 
     async def detokenize(
@@ -244,12 +261,17 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
     for name in ("stop", "bad_words"):
         if isinstance(fields.get(name), str):  # protobuf would take each of its characters as an entry
             fields[name] = [fields[name]]
-    for name in ("json_schema", "chat_template_kwargs"):
-        fields[name] = _json(fields.get(name))
-    fields["documents"] = [*map(_json, fields.get("documents") or ())]
-    fields["messages"] = [*map(_message, fields.get("messages") or ())]
-    fields["tools"] = _tools(fields.get("tools") or ())
-    return pb.GenerateRequest(**fields)
+    fields["json_schema"] = _json(fields.get("json_schema"))
+    return pb.GenerateRequest(**_with_chat_encoded(fields))
+
+
+def _with_chat_encoded(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {
+        "messages": [*map(_message, fields.get("messages") or ())],
+        "tools": _tools(fields.get("tools") or ()),
+        "chat_template_kwargs": _json(fields.get("chat_template_kwargs")),
+        "documents": [*map(_json, fields.get("documents") or ())],
+    }
 
 
 def _message(message: Message | pb.Message) -> pb.Message:
@@ -273,10 +295,11 @@ def _tools(tools: Sequence[Any]) -> list[pb.Tool]:
     ]
 
 
-def _tokenize_request(prompt: str | Sequence[Message], model: str, adapter: str) -> pb.TokenizeRequest:
-    if isinstance(prompt, str):
-        return pb.TokenizeRequest(model=model, adapter=adapter, prompt=prompt)
-    return pb.TokenizeRequest(model=model, adapter=adapter, messages=map(_message, prompt))
+def _tokenize_request(
+    prompt: str | Sequence[Message], model: str, adapter: str, options: PromptOptions
+) -> pb.TokenizeRequest:
+    fields: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
+    return pb.TokenizeRequest(model=model, adapter=adapter, **_with_chat_encoded(fields))
 
 
 @contextlib.contextmanager
