@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.fleets import fleet, stand_in
+from tests.support.http import call
 from tests.support.tokenizers import BOS, EOS, byte_level
 from tokenloom.errors import InvalidArgumentError
 
@@ -64,3 +65,18 @@ def test_a_prompt_past_the_context_is_cut_to_leave_room_for_the_answer():
 def test_a_value_that_cannot_be_honoured_is_refused(served, options, message):
     with pytest.raises(InvalidArgumentError, match=message):
         text(served, **options)
+
+
+def test_truncation_leaves_room_for_the_default_length_of_a_completion():
+    body = {"prompt": [A] * 100, "truncate_prompt_tokens": -1, "ignore_eos": True}
+    with fleet(stand_in("--max-model-len=64")) as (router, _):
+        usage = call(router, "/v1/completions", body).json["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (48, 16)
+
+
+def test_the_client_tokenizes_the_prompt_that_generate_uses(served):
+    messages, options = [{"role": "user", "content": "Hi"}], {"documents": [{"text": "Rain."}]}
+    usage = served.client.generate(messages=messages, max_tokens=1, **options).usage
+    assert (
+        len(served.client.tokenize(messages)) < len(served.client.tokenize(messages, **options)) == usage.prompt_tokens
+    )

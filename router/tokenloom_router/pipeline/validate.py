@@ -149,7 +149,7 @@ def truncated(request: Request, prompt: Sequence[int], card: ModelCard) -> list[
     """The end of the prompt that `truncate_prompt_tokens` leaves."""
     most = request.truncate_prompt_tokens or len(prompt)
     if most == -1:
-        most = max(card.max_model_len - (request.max_tokens or 1), 1)
+        most = max(card.max_model_len - (request.max_tokens or request.default_max_tokens or 1), 1)
     if most < len(prompt) and any(message.all_images for message in request.messages):
         raise InvalidArgumentError(
             f"truncate_prompt_tokens leaves {most} of {len(prompt)} tokens, and a prompt with images cannot be cut; "
