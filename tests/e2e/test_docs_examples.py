@@ -110,7 +110,7 @@ def test_the_options_of_a_serve_example_start_an_engine_that_answers(folder, mon
 def test_a_client_example_succeeds_and_prints(folder, server, line):
     printed = output("sh", line.text, folder, server)
     assert printed or (folder / line.text.rpartition("> ")[2]).read_text()
-    assert b'"error"' not in printed  # curl succeeds whatever the status
+    assert b'"error"' not in printed.replace(b'"error":null', b"")  # curl succeeds whatever the status
 
 
 def test_the_examples_with_images_get_answers(folder):
