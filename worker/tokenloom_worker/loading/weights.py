@@ -71,7 +71,7 @@ def foresee(
     options: EngineOptions, model: ModelDescription, checkpoint: Checkpoint, dtype: torch.dtype, traits: Traits
 ) -> WeightEstimate:
     """It reads no tensor. With a `DummyCheckpoint` it goes by the config alone."""
-    if options.activation_rounding == "amx" and not traits.has_unit:
+    if options.activation_rounding == "amx" and not traits.has_amx:
         raise StartupError("--activation-rounding is amx, but this device has no AMX, or these kernels do not use it")
     quantization = _quantization(options, model, checkpoint, traits)
     cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.kv_scales is not None)

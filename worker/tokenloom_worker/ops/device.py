@@ -92,14 +92,14 @@ class Traits:
 
     def fine_rounding(self, coding: Coding) -> Rounding | None:
         """What suits the other weight-only formats in a 16-bit model."""
-        if self.has_unit and coding.bits == 8:  # few rows would wait for 4 bits to be widened
+        if self.has_amx and coding.bits == 8:  # few rows would wait for 4 bits to be widened
             return coding.amx_rounding
         if torch.int16 not in self.fast_roundings or coding.levels == "e4m3":
             return None
         return RUNS if coding.plain else FINE
 
     @property
-    def has_unit(self) -> bool:
+    def has_amx(self) -> bool:
         return self.for_bytes == SPLIT
 
 

@@ -19,7 +19,7 @@ from tokenloom_worker.ops.device import Claim, Device, DeviceLostError, Traits
 log = logging.getLogger(__name__)
 
 KERNELS_VARIABLE = "TOKENLOOM_CUDA_KERNELS"
-# Twins round each intermediate result to the activations' type, and the kernels only their last.
+# Reference ops round each intermediate result to the activations' type, and the kernels only their last.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _PACKING = Packing(outputs=ALIGNED, gated_outputs=ALIGNED, coded_depth=CHUNK)
 _RECENT = Chip(capability=90, multiprocessors=132)
