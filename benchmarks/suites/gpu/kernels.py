@@ -116,8 +116,8 @@ def run_tests(run: Run) -> None:
     import pytest
 
     os.environ["OMP_NUM_THREADS"] = "1"
-    own = (f"--ignore={ROOT}/tests/gpu/{name}" for name in ("test_stages.py", "test_tools.py"))
-    everything = [f"{ROOT}/tests/gpu", *own, "--numprocesses=auto", "--maxprocesses=12"]
+    own = f"--ignore={ROOT}/tests/gpu/test_tools.py"
+    everything = [f"{ROOT}/tests/gpu", own, "--numprocesses=auto", "--maxprocesses=12"]
     chosen = run.sized(everything, [f"{ROOT}/tests/gpu/test_kernels.py", "-k", "test_sampling_at_the_edges and 32"])
     if status := pytest.main([*chosen, "--quiet", "--tb=short", "-p", "no:cacheprovider"]):
         raise SystemExit(int(status))
