@@ -126,7 +126,9 @@ def test_a_modules_missing_and_misshapen_tensors_are_named_at_once(tmp_path):
     ],
     ids=lambda value: value.get("model_type", "") if isinstance(value, dict) else "",
 )
-def test_an_architecture_that_cannot_be_served_is_refused_with_the_reason(tmp_path, monkeypatch, config, options, reason):
+def test_an_architecture_that_cannot_be_served_is_refused_with_the_reason(
+    tmp_path, monkeypatch, config, options, reason
+):
     monkeypatch.delitem(families.FAMILIES, "gpt_oss")  # as a module, it stands for all that have attention sinks
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 64}))
     with pytest.raises(StartupError, match=f"cannot run as a transformers module: .*({reason})"):
