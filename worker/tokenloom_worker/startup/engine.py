@@ -12,6 +12,7 @@ import torch
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import apply_preset, find_preset
+from tokenloom.identity import digest
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.text import Texts
@@ -31,7 +32,7 @@ from tokenloom_worker.scheduling.tile_cache import TileCache
 from tokenloom_worker.speculation.policy import Speculator
 from tokenloom_worker.startup.adapters import find_adapters, load_own_adapter, open_catalog
 from tokenloom_worker.startup.speculation import check_draft, open_proposer
-from tokenloom_worker.startup.stage import digest_of, load_stage
+from tokenloom_worker.startup.stage import load_stage
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
     card = ModelCard(
         name=name,
-        fingerprint=digest_of(*identity),
+        fingerprint=digest(tuple(identity)),
         dtype=str(loaded.dtype).removeprefix("torch."),
         quantization=loaded.quantization,
         kv_cache_dtype=options.kv_cache_dtype.replace("auto", str(loaded.dtype).removeprefix("torch.")),
@@ -106,7 +107,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     served, own = catalog, None
     if catalog and model.own_adapter:
         served, adapter = None, load_own_adapter(catalog, model.own_adapter.name)
-        card, own = replace(adapter.model, fingerprint=digest_of(*identity, adapter.version.digest)), adapter.version
+        card, own = replace(adapter.model, fingerprint=digest((*identity, adapter.version.digest))), adapter.version
     grammars = Compiler(card, served.describe if served else None)
     adapters = Adapters(catalog.queue, runner.upload, partial(check_tokens, limits.max_model_len)) if catalog else None
     gate = Gate(adapters, tiles, BackgroundMasks(grammars))

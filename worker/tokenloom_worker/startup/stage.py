@@ -59,7 +59,7 @@ def load_stage(
     _require_equal(
         world,
         {
-            "config.json": digest_of(model.arithmetic),
+            "config.json": digest((model.arithmetic,)),
             "--dtype": str(dtype),
             "--block-size": str(options.block_size),
             "--device": device.place.type,
@@ -97,7 +97,7 @@ def load_stage(
                 fallbacks.add("graph")
             run_largest_step(stage)  # the graphs' memory was only estimated
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
-    content = digest_of(sorted(read.items()), split.shards)
+    content = digest((sorted(read.items()), split.shards))
     sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
     reproducible = reproducible and network.recordable
     return Loaded(
@@ -150,10 +150,6 @@ def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate
             probe = block.extend_probe(probe)
     # A pipeline stage may have recurrent layers alone, and attention is tried all the same.
     return probe if probe.heads else replace(probe, heads=1, kv_heads=1, head_size=32)
-
-
-def digest_of(*parts: object) -> str:
-    return digest(parts)
 
 
 def _require_equal(world: World, settings: dict[str, str]) -> None:
