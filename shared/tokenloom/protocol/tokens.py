@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol.images import ImageRule, PlacedImage
+from tokenloom.protocol.pooling import PoolingRules, Task
 from tokenloom.protocol.text_rules import ChatFormat, Infilling, SentencePieceRules
 
 
@@ -122,6 +123,7 @@ class TokenEvent:
     stale: bool = False  # the error is that this worker lacks that version of the adapter; another may have it
     param: str = ""  # these two are those of the error that refused the request
     code: str = ""
+    pooled: bytes = b""  # answers a `PoolRequest`: a vector or a score for each text, as little-endian float32
 
     @classmethod
     def failure(cls, key: int, choice: int, error: TokenloomError, stale: bool = False) -> Self:
@@ -165,6 +167,11 @@ class ModelCard:
     image_rule: ImageRule | None = None
     max_images: int = 0  # in a request; these two may differ among workers with one fingerprint
     max_image_pixels: int = 0
+    pooling: PoolingRules | None = None  # if it embeds or reranks
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else Task.GENERATE
 
     def allows(self, images: Sequence[PlacedImage]) -> bool:
         return len(images) <= self.max_images and all(image.pixels <= self.max_image_pixels for image in images)

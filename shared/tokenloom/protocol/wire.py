@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar, cast
 
 from tokenloom.protocol.images import ImageRule, PlacedImage
+from tokenloom.protocol.pooling import PoolingRules, PoolRequest, Task
 from tokenloom.protocol.text_rules import AddedToken, ChatFormat, Infilling, SentencePieceRules
 from tokenloom.protocol.tokens import (
     AdapterCard,
@@ -114,6 +115,15 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
     )
 
 
+def encode_pool(key: int, request: PoolRequest) -> worker_pb2.Pool:
+    return worker_pb2.Pool(key=key, **_fields_of(PoolRequest, request))
+
+
+def decode_pool(message: worker_pb2.Pool) -> PoolRequest:
+    others: dict[str, Any] = {"lengths": message.lengths[:], "tenant_weight": max(message.tenant_weight, 1)}
+    return PoolRequest(**_fields_of(PoolRequest, message) | others)
+
+
 def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
     """`key` is the router's name for the request, which differs from the engine's."""
     return worker_pb2.Event(
@@ -129,6 +139,7 @@ def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
         stale=event.stale,
         param=event.param,
         code=event.code,
+        pooled=event.pooled,
     )
 
 
@@ -146,6 +157,7 @@ def decode_event(message: worker_pb2.Event) -> TokenEvent:
         message.stale,
         message.param,
         message.code,
+        message.pooled,
     )
 
 
@@ -192,6 +204,11 @@ def _decode_infilling(message: worker_pb2.Infilling) -> Infilling:
     return Infilling(**_fields_of(Infilling, message) | containers)
 
 
+def _decode_pooling(message: worker_pb2.PoolingRules) -> PoolingRules:
+    others: dict[str, Any] = {"task": Task(message.task), "prompts": dict(message.prompts)}
+    return PoolingRules(**_fields_of(PoolingRules, message) | others)
+
+
 def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
     containers: dict[str, Any] = {
         "eos_token_ids": tuple(message.eos_token_ids),
@@ -201,6 +218,7 @@ def decode_card(message: worker_pb2.ModelCard) -> ModelCard:
         "chat_format": _decode_chat_format(message.chat_format) if message.HasField("chat_format") else None,
         "tool_format": _decode_chat_format(message.tool_format) if message.HasField("tool_format") else None,
         "infilling": _decode_infilling(message.infilling) if message.HasField("infilling") else None,
+        "pooling": _decode_pooling(message.pooling) if message.HasField("pooling") else None,
         "image_rule": ImageRule(**_fields_of(ImageRule, message.image_rule))
         if message.HasField("image_rule")
         else None,

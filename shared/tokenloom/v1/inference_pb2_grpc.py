@@ -44,6 +44,16 @@ class InferenceStub:
                 request_serializer=tokenloom_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tokenloom.v1.Inference/Embed',
+                request_serializer=tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tokenloom.v1.Inference/Rerank',
+                request_serializer=tokenloom_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenloom.v1.Inference/Tokenize',
                 request_serializer=tokenloom_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -73,6 +83,18 @@ class InferenceServicer:
     def StreamGenerate(self, request, context):
         """Each message holds only what is new. Joined, they equal the answer of Generate.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -107,6 +129,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.StreamGenerate,
                     request_deserializer=tokenloom_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tokenloom_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -178,6 +210,60 @@ class Inference:
             '/tokenloom.v1.Inference/StreamGenerate',
             tokenloom_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tokenloom_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Inference/Embed',
+            tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Inference/Rerank',
+            tokenloom_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            tokenloom_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,7 @@ class Commands(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     PATIENCE_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     patience: _builtins.float
     """Above 0, this is a ping: the worker answers at once, and ends the session if the router then says nothing for
     this many seconds. A mesh's sidecar would answer HTTP/2's own pings for a process that is frozen.
@@ -41,6 +42,10 @@ class Commands(_message.Message):
     def keep(self) -> _containers.RepeatedCompositeFieldContainer[Global___Keep]:
         """These apply after aborts."""
 
+    @_builtins.property
+    def pool(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pool]:
+        """These apply before aborts. They go only to a worker whose card has `pooling`, and that gets no Submit."""
+
     def __init__(
         self,
         *,
@@ -48,14 +53,152 @@ class Commands(_message.Message):
         abort: _abc.Iterable[Global___Abort] | None = ...,
         patience: _builtins.float = ...,
         keep: _abc.Iterable[Global___Keep] | None = ...,
+        pool: _abc.Iterable[Global___Pool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "keep", b"keep", "patience", b"patience", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "keep", b"keep", "patience", b"patience", "pool", b"pool", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Commands: _TypeAlias = Commands  # noqa: Y015
+
+@_typing.final
+class Pool(_message.Message):
+    """Texts to embed, or pairs to score. It counts as one choice, with the index 0, and ends with one Event.
+    tokenloom/protocol/pooling.py explains its fields, and those of PoolingRules.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TraceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    KEY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    TOKEN_TYPES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
+    BULK_FIELD_NUMBER: _builtins.int
+    key: _builtins.int
+    """As in Submit."""
+    request_id: _builtins.str
+    token_ids: _builtins.bytes
+    token_types: _builtins.bytes
+    prompt_tokens: _builtins.int
+    dimensions: _builtins.int
+    priority: _builtins.int
+    tenant: _builtins.str
+    tenant_weight: _builtins.int
+    bulk: _builtins.bool
+    @_builtins.property
+    def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        key: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+        trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        token_ids: _builtins.bytes = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        token_types: _builtins.bytes = ...,
+        prompt_tokens: _builtins.int = ...,
+        dimensions: _builtins.int = ...,
+        priority: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        tenant_weight: _builtins.int = ...,
+        bulk: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "dimensions", b"dimensions", "key", b"key", "lengths", b"lengths", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "token_ids", b"token_ids", "token_types", b"token_types", "trace", b"trace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pool: _TypeAlias = Pool  # noqa: Y015
+
+@_typing.final
+class PoolingRules(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    LOWERCASE_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    dimensions: _builtins.int
+    default_prompt_name: _builtins.str
+    lowercase: _builtins.bool
+    template: _builtins.str
+    template_kwargs: _builtins.str
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        dimensions: _builtins.int = ...,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt_name: _builtins.str = ...,
+        lowercase: _builtins.bool = ...,
+        template: _builtins.str = ...,
+        template_kwargs: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt_name", b"default_prompt_name", "dimensions", b"dimensions", "lowercase", b"lowercase", "prompts", b"prompts", "task", b"task", "template", b"template", "template_kwargs", b"template_kwargs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingRules: _TypeAlias = PoolingRules  # noqa: Y015
 
 @_typing.final
 class Keep(_message.Message):
@@ -616,6 +759,7 @@ class Event(_message.Message):
     STALE_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     choice: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
@@ -630,6 +774,8 @@ class Event(_message.Message):
     param: _builtins.str
     """Of a refusal: the request's field at fault, and a name for the kind of error. Either may be empty."""
     code: _builtins.str
+    pooled: _builtins.bytes
+    """Answers a Pool, with FINISH_REASON_STOP: a vector or a score for each text, in order, as little-endian float32."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -651,10 +797,11 @@ class Event(_message.Message):
         stale: _builtins.bool = ...,
         param: _builtins.str = ...,
         code: _builtins.str = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "code", b"code", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "param", b"param", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "stale", b"stale", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_error", b"_error", "cached_tokens", b"cached_tokens", "choice", b"choice", "code", b"code", "error", b"error", "finish_reason", b"finish_reason", "key", b"key", "logprobs", b"logprobs", "param", b"param", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "stale", b"stale", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
@@ -762,6 +909,7 @@ class ModelCard(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     RESPONSE_TEMPLATE_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     fingerprint: _builtins.str
     dtype: _builtins.str
@@ -803,6 +951,10 @@ class ModelCard(_message.Message):
     def tool_format(self) -> Global___ChatFormat:
         """For requests with tools, if the model was trained on a form of them that its chat_template lacks."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingRules:
+        """Unset: the model generates."""
+
     def __init__(
         self,
         *,
@@ -830,10 +982,11 @@ class ModelCard(_message.Message):
         kv_cache_dtype: _builtins.str = ...,
         tool_format: Global___ChatFormat | None = ...,
         response_template: _builtins.str = ...,
+        pooling: Global___PoolingRules | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "sentencepiece", b"sentencepiece", "tool_format", b"tool_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "image_rule", b"image_rule", "infilling", b"infilling", "pooling", b"pooling", "sentencepiece", b"sentencepiece", "tool_format", b"tool_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "quantization", b"quantization", "reproducible", b"reproducible", "response_template", b"response_template", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "tool_format", b"tool_format", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "image_rule", b"image_rule", "infilling", b"infilling", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "max_batch_size", b"max_batch_size", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "pooling", b"pooling", "quantization", b"quantization", "reproducible", b"reproducible", "response_template", b"response_template", "sampling_defaults", b"sampling_defaults", "sentencepiece", b"sentencepiece", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "tool_format", b"tool_format", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
