@@ -1,15 +1,18 @@
 """Quantized weights as the ops take them. Every format reduces to these records, and so they share a few kernels.
-from tokenloom.identity import spelled
 
-A weight is (level of its code - zero) * scale. Scale and zero belong to one output and a group of consecutive inputs.
+    weight = (level of its code - zero) * (scale * super scale) - min * super min
+
+Scale, zero and min belong to one output and a group of consecutive inputs. The super scale and the super min belong to
+a longer run of them, a super group. Most formats have only some of these terms.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom.identity import spelled
 
@@ -28,6 +31,15 @@ CODEBOOKS = {
     ),
     "fp4": (*_FP4, *(-level for level in _FP4)),
 }
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# The levels of block formats. Twice each is a whole number, so they meet rounded activations as they are.
+BLOCK_CODEBOOKS = {
+    "e2m1": (*_E2M1, *(-level for level in _E2M1)),
+    "iq4": tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))),
+}
+# A code is stored as one or two fields whose widths divide a byte, the low bits first.
+PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+SIDES = ("scales", "zeros", "mins", "super_scales", "super_mins")
 
 
 @spelled("Rounding(dtype={dtype}, steps={steps}, outliers={outliers})")
@@ -51,17 +63,53 @@ SPLIT = Rounding(torch.int16, "row")  # a matrix unit takes its values as two by
 BFLOAT16 = Rounding(torch.bfloat16)  # it needs no steps; the weights may be rounded to it as well
 
 
+class Side(NamedTuple):
+    """A tensor beside the codes."""
+
+    dtype: torch.dtype
+    inputs: int | None  # that share one of its values; None for all
+
+    def count(self, depth: int) -> int:
+        return -(-depth // (self.inputs or depth))
+
+
 @spelled(
-    "Coding(bits={bits}, levels={levels}, group={group}, scale_dtype={scale_dtype}, zeros={zeros}, rounding={rounding})"
+    "Coding(bits={bits}, levels={levels}, group={group}, scale_dtype={scale_dtype}, zeros={zeros}, "
+    "rounding={rounding})",
+    optional={"mins": "mins", "super_dtype": "super_dtype", "super_group": "super_group"},
 )
 @dataclass(frozen=True)
 class Coding:
-    bits: Literal[4, 8]
-    levels: Literal["integer", "nf4", "fp4", "e4m3"] = "integer"  # an integer level is the code, unsigned
+    bits: Literal[2, 3, 4, 5, 6, 8]
+    levels: Literal["integer", "nf4", "fp4", "e4m3", "e2m1", "iq4"] = "integer"  # an integer is the code, unsigned
     group: int | None = None  # a multiple of 4, and of SPAN with rounding; None for all inputs. The last may be short.
+    # A float of 8 to 32 bits, or int8. In uint8, a byte's low half is the scale and its high half the min.
     scale_dtype: torch.dtype = torch.float32
-    zeros: bool = False  # for integer levels; without them the zero is 2 ** (bits - 1)
+    zeros: bool = False  # for integer levels; without them the zero is 2 ** (bits - 1), or 0 if there are mins
     rounding: Rounding | None = None
+    mins: bool = False  # for integer levels; they have the scales' type
+    super_dtype: torch.dtype | None = None  # float16 or float32; None if there are no super scales
+    super_group: int | None = None  # a multiple of SPAN; None for all inputs. The last may be short.
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it takes the kernels for block formats. It then has groups of 16 or 32, and no zeros."""
+        simple = self.bits in (4, 8) and self.levels not in BLOCK_CODEBOOKS and self.scale_dtype.itemsize > 1
+        return not simple or self.mins or self.super_dtype is not None
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        """By their names in `Codes`."""
+        sides = {"scales": Side(self.scale_dtype, self.group)}
+        if self.zeros:
+            sides["zeros"] = Side(torch.uint8, self.group)
+        if self.mins and self.scale_dtype != torch.uint8:
+            sides["mins"] = sides["scales"]
+        if self.super_dtype is not None:
+            sides["super_scales"] = Side(self.super_dtype, self.super_group)
+            if self.mins:
+                sides["super_mins"] = sides["super_scales"]
+        return sides
 
     def groups(self, depth: int) -> int:
         return -(-depth // (self.group or depth))
@@ -79,8 +127,12 @@ class Coding:
     @property
     def codebook(self) -> tuple[float, ...]:
         """The levels of 4-bit codes. To meet rounded activations they are rounded too, to multiples of 2 ** -13."""
-        levels = CODEBOOKS.get(self.levels, range(16))
+        levels = (CODEBOOKS | BLOCK_CODEBOOKS).get(self.levels, range(16))
         return tuple(round(level * 8192) / 8192 if self.rounding else float(level) for level in levels)
+
+
+MXFP4 = Coding(4, "e2m1", 32, torch.float8_e8m0fnu)
+NVFP4 = Coding(4, "e2m1", 16, torch.float8_e4m3fn, super_dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -92,6 +144,26 @@ class Codes:
     scales: Tensor  # [outputs, groups] of either sign
     zeros: Tensor | None = None  # [outputs, groups] uint8
     input_step: Tensor | None = None  # [1] float32, for static rounding
+    mins: Tensor | None = None  # [outputs, groups]
+    super_scales: Tensor | None = None  # [outputs, super groups]
+    super_mins: Tensor | None = None
+
+    @property
+    def sides(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self.coding.sides}
+
+    def factors(self) -> tuple[Tensor, Tensor | None]:
+        """Each group's scale and min in float32, times their super scale and super min."""
+        coding, scales, mins = self.coding, self.scales, self.mins
+        if coding.scale_dtype == torch.uint8:
+            scales, mins = scales & 15, scales >> 4
+
+        def product(own: Tensor, shared: Tensor | None) -> Tensor:
+            if shared is not None and coding.group and coding.super_group:
+                shared = shared.repeat_interleave(coding.super_group // coding.group, 1)[:, : own.shape[1]]
+            return own.float() if shared is None else own.float() * shared.float()
+
+        return product(scales, self.super_scales), None if mins is None else product(mins, self.super_mins)
 
     def widen(self) -> Tensor:
         """The weights, in float32. This is their definition."""
@@ -100,13 +172,16 @@ class Codes:
         def spread(by_group: Tensor) -> Tensor:
             return by_group.float().repeat_interleave(coding.group, 1)[:, :depth] if coding.group else by_group.float()
 
+        scales, mins = self.factors()
+        if mins is not None:
+            return self.codes.float() * spread(scales) - spread(mins)
         if coding.levels == "integer":
             levels = self.codes.float() - (2 ** (coding.bits - 1) if self.zeros is None else spread(self.zeros))
         elif coding.levels == "e4m3":
             levels = self.codes.view(torch.float8_e4m3fn).float()
         else:
             levels = torch.tensor(coding.codebook).to(self.codes.device)[self.codes.int()]
-        return levels * spread(self.scales)
+        return levels * spread(scales)
 
 
 @dataclass(frozen=True)
@@ -114,14 +189,14 @@ class CodedMatrix:
     """`Codes` and a bias, laid out by the `Ops.pack_codes` that made it."""
 
     coding: Coding
-    tensors: Mapping[str, Tensor]  # codes and scales; zeros, bias and input_step where there are any
+    tensors: Mapping[str, Tensor]  # the codes, their sides, and any bias and input_step
     width: int  # outputs, after the gate
     depth: int
     gated: bool
 
     @property
     def nbytes(self) -> int:
-        return sum(self.tensors[name].nbytes for name in ("codes", "scales", "zeros") if name in self.tensors)
+        return sum(self.tensors[name].nbytes for name in ("codes", *SIDES) if name in self.tensors)
 
 
 @dataclass(frozen=True)
@@ -158,8 +233,38 @@ class Packing:
     def nbytes(self, outputs: int, depth: int, gated: bool, form: torch.dtype | Coding) -> int:
         if isinstance(form, torch.dtype):
             return self.rows(outputs, gated) * round_up(depth, self.depth) * form.itemsize
-        beside = form.groups(depth) * (form.scale_dtype.itemsize + form.zeros)
+        depth = round_up(depth, SPAN) if form.blocked else depth
+        beside = sum(side.count(depth) * side.dtype.itemsize for side in form.sides.values())
         return self.rows(outputs, gated) * (round_up(depth, self.coded_depth) * form.bits // 8 + beside)
+
+
+def sides_near(coding: Coding, scales: Tensor) -> dict[str, Tensor]:
+    """For made-up weights: sides that make about these scales, [outputs, groups], and centre the levels on 0."""
+    sides, middle = {}, 2 ** (coding.bits - 1)
+    if coding.super_dtype is not None:
+        size = coding.super_group // coding.group if coding.super_group and coding.group else scales.shape[1]
+        peaks = functional.pad(scales.abs(), (0, -scales.shape[1] % size)).view(len(scales), -1, size).amax(2)
+        sides = {"super_scales": peaks / 15, "super_mins": peaks / 15 * middle}
+        scales, middle = scales / sides["super_scales"].repeat_interleave(size, 1)[:, : scales.shape[1]], 1
+    if coding.scale_dtype == torch.uint8:
+        scales = scales.abs().round() * 0x11
+    elif coding.scale_dtype.is_floating_point and coding.scale_dtype.itemsize == 1:
+        scales = scales.abs()
+    sides |= {"scales": scales, "mins": scales * middle, "zeros": torch.full_like(scales, middle)}
+    return {name: sides[name].to(side.dtype) for name, side in coding.sides.items()}
+
+
+def whole_spans(codes: Codes) -> Codes:
+    """Pads the inputs to a multiple of SPAN, as every device does for a block format."""
+    if (depth := round_up(codes.codes.shape[1], SPAN)) == codes.codes.shape[1]:
+        return codes
+
+    def padded(tensor: Tensor, count: int) -> Tensor:
+        missing = (count - tensor.shape[1]) * tensor.itemsize
+        return functional.pad(tensor.contiguous().view(torch.uint8), (0, missing)).view(tensor.dtype)
+
+    sides = {name: padded(codes.sides[name], side.count(depth)) for name, side in codes.coding.sides.items()}
+    return Codes(codes.coding, padded(codes.codes, depth), **sides)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -17,7 +17,7 @@ from tokenloom_worker.ops.batch import SamplingBatch, Sequences
 from tokenloom_worker.ops.checks import recurrent
 from tokenloom_worker.ops.checks.lone_site import Effect, expert_site, lone_site
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.codes import ALIGNED, LARGEST, CodedMatrix, Codes, Coding, Remap, round_up
+from tokenloom_worker.ops.codes import ALIGNED, LARGEST, CodedMatrix, Codes, Coding, Remap, round_up, sides_near
 from tokenloom_worker.ops.interface import (
     Activation,
     AttentionRule,
@@ -115,11 +115,11 @@ class Inputs:
         codes = torch.randint(levels, (width, depth), generator=self.generator, dtype=torch.uint8)
         codes[codes & 127 == 127] -= int(coding.levels == "e4m3")
         zeros = torch.randint(levels, by_group, generator=self.generator, dtype=torch.uint8) if coding.zeros else None
-        spread = {"integer": levels / 3, "e4m3": 100}.get(coding.levels, 0.5)
-        scales = (self.normal(*by_group) / spread / depth**0.5).to(coding.scale_dtype)
+        spread = {"integer": levels / 3, "e4m3": 100, "e2m1": 3, "iq4": 70}.get(coding.levels, 0.5)
+        sides = sides_near(coding, self.normal(*by_group) / spread / depth**0.5)
         static = coding.rounding and coding.rounding.steps == "static"
         step = torch.tensor([5 / LARGEST[coding.rounding.dtype]]) if coding.rounding and static else None
-        return Codes(coding, codes, scales, zeros, step)
+        return replace(Codes(coding, codes, **sides), zeros=zeros, input_step=step)
 
     def remap(self, depth: int) -> Remap:
         order = torch.randperm(depth, generator=self.generator, dtype=torch.int32)

@@ -1,7 +1,10 @@
 """Quantized weights in plain torch, and the definition of rounding to 8 bits.
 
-Codes are [outputs, bytes]. At 4 bits a byte holds two consecutive inputs, the first in its low half.
+Codes are [outputs, bytes], one of their `PLANES` after the other.
+A byte holds consecutive inputs, the first in its low bits.
 """
+
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,28 +14,37 @@ from tokenloom_worker.ops.codes import (
     LARGEST,
     LARGEST_SPLIT,
     LONGEST_RUN,
+    PLANES,
     RUN,
     SPAN,
     SPLIT,
     CodedMatrix,
     Codes,
     Rounding,
+    whole_spans,
 )
 
 
 def pack_rows(codes: Codes) -> dict[str, Tensor]:
-    stored = functional.pad(codes.codes, (0, codes.codes.shape[1] % 2))
-    stored = stored[:, ::2] | stored[:, 1::2] << 4 if codes.coding.bits == 4 else stored
-    tensors = {"codes": stored, "scales": codes.scales, "zeros": codes.zeros, "input_step": codes.input_step}
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    codes = whole_spans(codes) if codes.coding.blocked else codes
+    rest, planes = functional.pad(codes.codes, (0, codes.codes.shape[1] % 2)), []
+    for width in PLANES[codes.coding.bits]:
+        fields = torch.unflatten(rest & (1 << width) - 1, 1, (-1, 8 // width)).unbind(2)
+        planes.append(reduce(torch.bitwise_or, (field << width * index for index, field in enumerate(fields))))
+        rest = rest >> width
+    step = {} if codes.input_step is None else {"input_step": codes.input_step}
+    return {"codes": torch.cat(planes, 1), **codes.sides, **step}
 
 
 def widen_rows(matrix: CodedMatrix, rows: slice | Tensor) -> Tensor:
-    tensors = matrix.tensors
-    codes, zeros = tensors["codes"][rows], tensors["zeros"][rows] if matrix.coding.zeros else None
-    if matrix.coding.bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-    return Codes(matrix.coding, codes[:, : matrix.depth], tensors["scales"][rows], zeros).widen()
+    coding, stored = matrix.coding, matrix.tensors["codes"][rows]
+    widths, planes = PLANES[coding.bits], []
+    sizes = [stored.shape[1] * width // coding.bits for width in widths]
+    for width, plane in zip(widths, stored.split(sizes, 1), strict=True):
+        planes.append(torch.stack([plane >> low & (1 << width) - 1 for low in range(0, 8, width)], 2).flatten(1))
+    codes = planes[0] if len(planes) == 1 else planes[0] | planes[1] << widths[0]
+    sides = {name: matrix.tensors[name][rows] for name in coding.sides}
+    return Codes(coding, codes[:, : matrix.depth], **sides).widen()
 
 
 def narrow(x: Tensor, dtype: torch.dtype, steps: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -130,9 +130,8 @@ def _fuse(storage: Storage, opened: Mapping[str, tuple[Module, Opened]], ops: Op
     module, one = next(iter(opened.values()))
     source, inputs, extent = module.source, one.inputs, extent_of(storage, module)
     coding, columns = extent.coding, arrange(storage, module, inputs.groups)
-    by_group = (source.width, len(columns.groups))
-    zeros = scratch(by_group, torch.uint8) if coding.zeros else None
-    codes, scales = scratch((source.width, extent.depth), torch.uint8), scratch(by_group, coding.scale_dtype)
+    codes = scratch((source.width, extent.depth), torch.uint8)
+    sides = {name: scratch((source.width, side.count(extent.depth)), side.dtype) for name, side in coding.sides.items()}
     bias = read_bias(source, module.checkpoint)
     if inputs.offset is not None:
         bias = torch.zeros(source.width) if bias is None else bias.clone()
@@ -143,27 +142,44 @@ def _fuse(storage: Storage, opened: Mapping[str, tuple[Module, Opened]], ops: Op
             piece = _cut(reader.read(rows), reader.first, module, columns, coding)
             stacked = slice(first, first := first + len(piece.codes))
             target = stacked if places is None else places[stacked]
-            codes[target], scales[target] = piece.codes, piece.scales
-            if zeros is not None and piece.zeros is not None:
-                zeros[target] = piece.zeros
+            codes[target] = piece.codes
+            for kind, values in piece.sides.items():
+                sides[kind].view(torch.uint8)[target] = values.view(torch.uint8)  # torch cannot index every 8-bit float
             if bias is not None and inputs.offset is not None:
                 bias[target] -= piece.widen().sum(1) * inputs.offset
-    tensors = ops.pack_codes(Codes(coding, codes, scales, zeros, inputs.scale), bias, source.gated).tensors
+    tensors = ops.pack_codes(Codes(coding, codes, input_step=inputs.scale, **sides), bias, source.gated).tensors
     return dict(tensors) | _remap(inputs, columns, source.inputs)
 
 
 def _cut(stored: Codes, first: int, module: Module, columns: Columns, coding: Coding) -> Codes:
     """This rank's columns of some rows that begin at input `first`."""
-    start, groups = module.source.inputs.start - first, columns.groups - first // (stored.coding.group or module.depth)
+    start = module.source.inputs.start - first
     codes = stored.codes[:, start : start + len(module.source.inputs)]
     codes = codes.index_select(1, columns.order) if columns.moved else codes
-    zeros = None if stored.zeros is None else stored.zeros.index_select(1, groups)
-    scales = stored.scales.index_select(1, groups)
-    if module.source.unit_rows:
-        scales = scales / stored.widen().norm(dim=1, keepdim=True).clamp(min=1e-12)
-    if not (scales := scales.to(coding.scale_dtype)).isfinite().all():
-        raise module.refusal("weight", f"holds NaN, or values too large for scales of {coding.scale_dtype}")
-    return Codes(coding, codes, scales, zeros)
+    sides = _unit_rows(stored, module) if module.source.unit_rows else stored.sides
+    for kind, side in coding.sides.items():
+        wanted = columns.super_groups if kind.startswith("super") else columns.groups
+        own = _select(sides[kind], wanted - first // (stored.coding.sides[kind].inputs or module.depth))
+        sides[kind] = own.to(side.dtype).contiguous()
+        if side.dtype.is_floating_point and not sides[kind].float().isfinite().all():
+            raise module.refusal("weight", f"holds NaN, or values too large for scales of {side.dtype}")
+    return Codes(coding, codes, **sides)
+
+
+def _select(values: Tensor, columns: Tensor) -> Tensor:
+    if torch.equal(columns, torch.arange(values.shape[1])):
+        return values
+    as_integers = values.view(torch.uint8) if values.itemsize == 1 else values
+    return as_integers.index_select(1, columns).view(values.dtype)
+
+
+def _unit_rows(stored: Codes, module: Module) -> dict[str, Tensor]:
+    """The sides that give each output's weights a length of 1."""
+    outermost = ("super_scales", "super_mins") if stored.coding.super_dtype else ("scales", "mins")
+    if stored.coding.sides[outermost[0]].dtype.itemsize == 1:
+        raise module.refusal("weight", "must be normalized, which its 8-bit scales do not allow; keep it in floats")
+    lengths = stored.widen().norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return {kind: values / lengths if kind in outermost else values for kind, values in stored.sides.items()}
 
 
 def _remap(inputs: Inputs, columns: Columns, own: range) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ class Columns:
     order: Tensor  # [depth with padding] of the rank's inputs
     live: Tensor  # [depth with padding] false for padding
     groups: Tensor  # [groups as loaded] of the stored ones
+    super_groups: Tensor  # likewise
 
     @property
     def moved(self) -> bool:
@@ -35,7 +36,7 @@ def extent_of(storage: Storage, module: Module) -> Extent:
     if not coding.group or len(inputs) == module.depth:
         return Extent(coding, len(inputs))
     if not storage.scattered:
-        return Extent(coding, len(inputs) + inputs.start % coding.group)
+        return Extent(coding, len(inputs) + inputs.start % (coding.super_group or coding.group))
     # A rank then has some inputs of every group. Each lot is padded to whole groups, so smaller ones waste less.
     groups, whole = coding.groups(module.depth), coding.group
     sizes = [size for size in _SMALLER_GROUPS if whole % size == 0 and not (coding.rounding and size % SPAN)]
@@ -48,6 +49,8 @@ def extent_of(storage: Storage, module: Module) -> Extent:
 
 def arrange(storage: Storage, module: Module, stored_groups: Tensor | None) -> Columns:
     extent, inputs = extent_of(storage, module), module.source.inputs
+    if storage.coding.blocked:
+        return _whole_blocks(extent, inputs)
     if stored_groups is None:
         stored_groups = torch.arange(module.depth) // (storage.coding.group or module.depth)
     groups, order = stored_groups[inputs.start : inputs.stop].long().sort(stable=True)
@@ -60,4 +63,14 @@ def arrange(storage: Storage, module: Module, stored_groups: Tensor | None) -> C
     padded, live = torch.zeros(extent.depth, dtype=torch.int64), torch.zeros(extent.depth, dtype=torch.bool)
     loaded = present[:1].repeat(extent.coding.groups(extent.depth))
     padded[places], live[places], loaded[places // size] = order, True, groups
-    return Columns(padded, live, loaded)
+    return Columns(padded, live, loaded, loaded[:0])
+
+
+def _whole_blocks(extent: Extent, inputs: range) -> Columns:
+    """The padding comes first, so that every input keeps its place in its group and its super group."""
+    coding, stored = extent.coding, torch.arange(inputs.stop - extent.depth, inputs.stop)
+    groups, super_groups = (
+        stored[::size] // size if size else torch.zeros(1, dtype=torch.int64)
+        for size in (coding.group, coding.super_group)
+    )
+    return Columns((stored - inputs.start).clamp(min=0), stored >= inputs.start, groups, super_groups)

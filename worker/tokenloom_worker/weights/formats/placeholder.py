@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenloom.identity import spelled
-from tokenloom_worker.ops.codes import LARGEST, Codes
+from tokenloom_worker.ops.codes import LARGEST, Codes, sides_near
 from tokenloom_worker.weights.checkpoint import Shapes
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Storage
 
@@ -31,14 +31,13 @@ class Placeholder(Storage):
             top = LARGEST[torch.float8_e4m3fn]
             pool = ((torch.rand(size, generator=generator) * 2 - 1) * top).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
-            top = half if coding.levels == "integer" else 1
+            top = half if coding.levels == "integer" else max(coding.codebook)
             pool = torch.randint(1, 2 * half, size, generator=generator, dtype=torch.uint8)
         codes = pool.as_strided((module.width, module.depth), (_ROW_STEP, 1))
 
         def read(rows: slice) -> Codes:
-            shape = (rows.stop - rows.start, groups)
-            zeros = torch.full(shape, half, dtype=torch.uint8) if coding.zeros else None
-            return Codes(coding, codes[rows], torch.full(shape, _LARGEST_WEIGHT / top), zeros)
+            scales = torch.full((rows.stop - rows.start, groups), _LARGEST_WEIGHT / top)
+            return Codes(coding, codes[rows], **sides_near(coding, scales))
 
         static = coding.rounding if self.static else None
         input_scale = torch.tensor([_LARGEST_INPUT / LARGEST[static.dtype]]) if static else None

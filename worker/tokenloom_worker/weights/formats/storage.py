@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -128,7 +128,7 @@ class Inputs:
 class Opened:
     read: Callable[[slice], Codes]  # these outputs; the scales may be of any float type
     inputs: Inputs = Inputs()
-    first: int = 0  # the input that `read` starts at, which begins a group; it reaches past this rank's last
+    first: int = 0  # the input that `read` starts at, which begins a (super) group; it reaches past this rank's last
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,7 @@ class Storage(ABC):
 
     coding: Coding
     scattered: bool = field(default=False, kw_only=True)  # whether the inputs of a group may lie anywhere
+    rounds_inputs: ClassVar[bool] = False  # whether the format's own runtime rounds activations to 8 bits on a CPU
 
     @abstractmethod
     def shapes(self, module: Module) -> Shapes:
