@@ -7,6 +7,7 @@ import sys
 # Only the one that runs is imported, since each needs other libraries.
 COMMANDS = {
     "peers": ("suites.peers.command", "speed and quality beside other engines, on a CPU"),
+    "kinds": ("suites.kinds.command", "each kind of layer beside llama.cpp, on random weights"),
     "gpu": ("suites.gpu.command", "checks and times a GPU in three stages"),
     "gpu-speed": ("suites.gpu.speed", "the engine beside transformers and the GPU's ceilings"),
     "fleet": ("fleet.command", "faults, routing, overload and the router's own cost"),

@@ -60,14 +60,26 @@ class LlamaCpp:
         model.close()
 
     def weights(self, kind: str) -> Path:
-        def convert(out: Path) -> None:
-            if kind in KINDS["16-bit"]:
-                script = self._source / "convert_hf_to_gguf.py"
-                run(sys.executable, script, self._folder, "--outtype", kind.lower(), "--outfile", out)
-            else:
-                run(self.program("llama-quantize"), self.weights("BF16"), out, kind)
+        file = self._cache / f"{self._folder.name}-{kind.lower()}.gguf"  # named for the model's commit
+        return made(file, lambda out: self._convert(kind, out))
 
-        return made(self._cache / f"{self._folder.name}-{kind.lower()}.gguf", convert)  # named for the model's commit
+    def _convert(self, kind: str, out: Path) -> None:
+        if kind in KINDS["16-bit"]:
+            script = self._source / "convert_hf_to_gguf.py"
+            run(sys.executable, script, self._folder, "--outtype", kind.lower(), "--outfile", out)
+        else:
+            run(self.program("llama-quantize"), self.weights("BF16"), out, kind)
+
+
+class WithoutTokenizer(LlamaCpp):
+    """For random weights, which only `llama-batched-bench` can then run. Its one 16-bit kind is F16."""
+
+    def _convert(self, kind: str, out: Path) -> None:
+        if kind == "F16":
+            path = os.pathsep.join(map(str, (self._source / "gguf-py", self._source)))
+            run(sys.executable, Path(__file__).with_name("llama_cpp_convert.py"), self._folder, out, PYTHONPATH=path)
+        else:
+            run(self.program("llama-quantize"), self.weights("F16"), out, kind)
 
 
 def _tensor_bytes(source: Path, weights: Path) -> int:

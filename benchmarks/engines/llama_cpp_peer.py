@@ -31,27 +31,31 @@ _LOOKUPS = {
 
 
 def setups(subject: Subject, demands: Demands) -> list[Setup]:
+    build = partial(LlamaCpp, subject.folder, subject.threads, subject.cache)
+    kinds = KINDS.get(subject.format, ())
+    return [setup for kind in kinds for setup in setups_of(build(), kind, subject.threads, demands)]
+
+
+def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> list[Setup]:
     found = []
-    for kind in KINDS.get(subject.format, ()):
-        build = LlamaCpp(subject.folder, subject.threads, subject.cache)
-        model, nbytes = ("-m", build.weights(kind), "-t", subject.threads, "-tb", subject.threads), build.nbytes(kind)
-        for flash in ("on", "off"):
-            flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
-            setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
-            if demands.rectangular:
-                found.append(setup(name, partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)))
-                continue
-            slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
-            server = (
-                build.program("llama-server"),
-                *flags,
-                *slots,
-                *(() if demands.shares_prefixes else ("-cram", 0)),
-            )
-            name += f", server with {demands.in_flight} slot{'s' * (demands.in_flight > 1)}"
-            for lookup, more in {"": (), **(_LOOKUPS if demands.copies else {})}.items():
-                start = partial(_serve, (*server, *more), nbytes, demands.shares_prefixes)
-                found.append(setup(f"{name}, {lookup}".removesuffix(", "), start))
+    model, nbytes = ("-m", build.weights(kind), "-t", threads, "-tb", threads), build.nbytes(kind)
+    for flash in ("on", "off"):
+        flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
+        setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
+        if demands.rectangular:
+            found.append(setup(name, partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)))
+            continue
+        slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
+        server = (
+            build.program("llama-server"),
+            *flags,
+            *slots,
+            *(() if demands.shares_prefixes else ("-cram", 0)),
+        )
+        name += f", server with {demands.in_flight} slot{'s' * (demands.in_flight > 1)}"
+        for lookup, more in {"": (), **(_LOOKUPS if demands.copies else {})}.items():
+            start = partial(_serve, (*server, *more), nbytes, demands.shares_prefixes)
+            found.append(setup(f"{name}, {lookup}".removesuffix(", "), start))
     return found
 
 

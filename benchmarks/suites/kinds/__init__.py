@@ -1,0 +1,1 @@
+"""Each kind of layer beside llama.cpp."""
