@@ -5,6 +5,8 @@ Results are the protobuf messages of `tokenloom.v1`. Failures are the errors of 
 
 import contextlib
 import json
+import queue
+import threading
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, Self, TypedDict, Unpack
 
@@ -116,7 +118,7 @@ class Client:
         call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
         try:
             with _typed_errors():
-                yield from call
+                yield from _read_aside(call) if threading.current_thread() is threading.main_thread() else call
         finally:
             call.cancel()
 
@@ -300,6 +302,34 @@ def _tokenize_request(
 ) -> pb.TokenizeRequest:
     fields: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
     return pb.TokenizeRequest(model=model, adapter=adapter, **_with_chat_encoded(fields))
+
+
+def _read_aside(call: Iterator[pb.GenerateResponse]) -> Iterator[pb.GenerateResponse]:
+    """Reads each message on another thread, where Ctrl-C is not raised.
+
+    Raised inside gRPC's iterator, it can leave a lock held, and every later stream on the channel then hangs.
+    """
+    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    results: queue.SimpleQueue[pb.GenerateResponse | Exception | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            while wanted.get():
+                results.put(next(call, None))
+        except Exception as error:
+            results.put(error)
+
+    try:
+        threading.Thread(target=read, daemon=True).start()
+        while True:
+            wanted.put(True)
+            if isinstance(result := results.get(), Exception):
+                raise result
+            if result is None:
+                return
+            yield result
+    finally:
+        wanted.put(False)
 
 
 @contextlib.contextmanager

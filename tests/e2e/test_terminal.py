@@ -1,7 +1,10 @@
 """`chat`, `generate --input`, `status --watch` and `bench --sweep`, as a person at a terminal meets them."""
 
+import contextlib
+import itertools
 import json
 import re
+import sys
 
 import grpc
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from tests.support.fleets import fleet, stand_in
 from tests.support.servers import error_line, eventually, run_command
 from tests.support.terminals import CTRL_C, CTRL_D, UP, Terminal
+from tokenloom.client import Client
 from tokenloom.v1.inference_pb2 import GenerateRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 
@@ -80,6 +84,29 @@ def test_ctrl_c_stops_only_the_reply_or_the_line_being_typed(router):
         terminal.wait_for(r"\[stopped\](?s:.*)> ")
         terminal.type("/exit\n")
         assert terminal.status() == 0
+
+
+def test_a_client_streams_on_after_an_interruption_at_any_line_of_a_stream(router):
+    """A signal's handler can raise between any two lines that the main thread runs, gRPC's own included."""
+
+    def interrupt(stream, lines):
+        left = itertools.count(lines, -1)
+
+        def trace(frame, event, _):
+            if event in ("line", "return") and next(left) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        next(stream)
+        sys.settrace(trace)
+        list(stream)
+
+    with Client(router.address) as client:
+        for lines in range(40):
+            with contextlib.closing(client.stream("Hi", timeout=20)) as stream, pytest.raises(KeyboardInterrupt):
+                interrupt(stream, lines)
+            assert sum(len(each.choices[0].token_ids) for each in client.stream("Hi", timeout=20, **FEW)) == 5
+    eventually(router.idle)
 
 
 def test_chat_forgets_the_oldest_turns_when_the_context_is_full(router):

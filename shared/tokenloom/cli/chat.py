@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tokenloom.client import Client, Message
     from tokenloom.v1.inference_pb2 import Model
 
+    _Turn = tuple[Message, Reply]
+
 _FENCE = '"""'
 _ROOM = 512  # tokens kept free for a reply whose length is not given
 _HELP = f"""\
@@ -31,7 +33,7 @@ Ctrl-C stops a reply. The up arrow and Ctrl-R find earlier messages."""
 
 class _Conversation:
     def __init__(self, client: Client, opening: Opening, settings: Settings) -> None:
-        self.turns: list[tuple[Message, str]] = []  # each with its reply
+        self.turns: list[_Turn] = []
         self._client = client
         self._system, self._images = opening.messages(), opening.images()
         self._settings = settings
@@ -43,25 +45,25 @@ class _Conversation:
     def say(self, text: str) -> Reply:
         return self.ask({"role": "user", "content": with_images(text, () if self.turns else self._images)}, self.turns)
 
-    def ask(self, message: Message, earlier: list[tuple[Message, str]]) -> Reply:
+    def ask(self, message: Message, earlier: list[_Turn]) -> Reply:
         """A reply that is stopped stays as far as it was shown. A message with no reply at all changes nothing."""
         reply, kept = Reply(), self._fitting(earlier, message)
         try:
             reply.show(self._client.stream(messages=self._messages(kept, message), **asdict(self._settings)))
         finally:
             if reply.tokens:
-                self.turns = [*kept, (message, reply.text)]
+                self.turns = [*kept, (message, reply)]
                 if dropped := len(earlier) - len(kept):
                     note(f"[the context was full, so the oldest {dropped} of {len(earlier)} turns are forgotten]")
         return reply
 
-    def _messages(self, turns: list[tuple[Message, str]], last: Message) -> list[Message]:
+    def _messages(self, turns: list[_Turn], last: Message) -> list[Message]:
         messages = self._system.copy()
-        for asked, answer in turns:
-            messages += (asked, {"role": "assistant", "content": answer})
+        for asked, reply in turns:
+            messages += (asked, {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning})
         return [*messages, last]
 
-    def _fitting(self, turns: list[tuple[Message, str]], message: Message) -> list[tuple[Message, str]]:
+    def _fitting(self, turns: list[_Turn], message: Message) -> list[_Turn]:
         """The latest turns that leave room for a reply."""
         if not turns or not (model := self.model()):
             return turns
