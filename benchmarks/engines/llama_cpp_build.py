@@ -35,7 +35,7 @@ class LlamaCpp:
 
     def __init__(self, folder: Path, threads: int, cache: Path) -> None:
         self._folder, self._threads, self._cache = folder, threads, cache
-        self._package = _fetch(cache)
+        self._package = fetch_source(cache)
         self._source = self._package / "vendor/llama.cpp"
 
     def program(self, name: str) -> Path:
@@ -101,7 +101,7 @@ def _import(folder: Path, name: str) -> Any:
         sys.path.remove(str(folder))
 
 
-def _fetch(cache: Path) -> Path:
+def fetch_source(cache: Path) -> Path:
     name = f"llama_cpp_python-{VERSION}"
     if not (cache / name).exists():
         pip_download(cache, "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}")

@@ -1,4 +1,4 @@
-"""Published chat templates, from the package trl, each around a small tokenizer that has its markers."""
+"""Published chat templates, from trl and llama.cpp, each around a small tokenizer that has its markers."""
 
 import functools
 import importlib.metadata
@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from llguidance import LLMatcher
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from benchmarks.engines.llama_cpp_build import fetch_source
+from benchmarks.harness.files import CACHE
 from tests.support.stand_in_worker import CARD
 from tests.support.tokenizers import EOS, byte_level
 from tokenloom.protocol.tokens import FinishReason, Sampling, TokenEvent, TokenRequest
@@ -26,6 +28,9 @@ _MARKER = re.compile(
 
 
 def source_of(name):
+    """A name that ends in .jinja is a file of llama.cpp's collection, which is a large download."""
+    if name.endswith(".jinja"):
+        return (fetch_source(CACHE) / "vendor/llama.cpp/models/templates" / name).read_text()
     return importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 

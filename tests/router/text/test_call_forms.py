@@ -48,7 +48,7 @@ QUESTION = Message("user", "Rain?")
 ASKED = Request(messages=[QUESTION], tools=TOOLS)
 THINKING = replace(ASKED, chat_template_kwargs='{"enable_thinking": true}')
 
-# Kimi's own template is in no package. This one writes calls in the way that its guide to tool calls describes.
+# Kimi's own template is among the slow cases. This short one writes calls as that does.
 KIMI = (
     "{% if tools %}<|im_system|>{{ tools | tojson }}<|im_end|>{% endif %}"
     "{% for m in messages %}<|im_{{ m.role }}|>{{ m.tool_call_id }}{{ m.content }}"
@@ -58,14 +58,18 @@ KIMI = (
 )
 WRITE_CALLS = ["qwen3", "qwen3_coder", "qwen3_5_think", "qwen3_8", "nemotron_3_nano", "glm4moe", "glm4_7"]
 WRITE_CALLS += ["deepseekv4_1_flash", "gemma4", "gemma4_v10", "lfm2_2_5", "gptoss", "mistral_medium_3_5", KIMI]
+PUBLISHED_KIMI = "moonshotai-Kimi-K2.jinja"
+WRITE_CALLS += [PUBLISHED_KIMI, "deepseek-ai-DeepSeek-V3.2.jinja", "deepseek-ai-DeepSeek-V4.jinja"]
+WRITE_CALLS += ["ibm-granite-granite-4.0.jinja"]
 TAKE_JSON_TEXT = ["deepseekv3_v2", "deepseekv3_v5"]  # for the arguments, and list no tools
 ALL = [*WRITE_CALLS, *TAKE_JSON_TEXT]
 ONE_OF_EACH = ["qwen3_5_think", "glm4moe", "deepseekv4_1_flash", "gemma4", "lfm2_2_5", "gptoss", "deepseekv3_v2", KIMI]
-ENDS = r"(<\|im_end\|>\n?|<｜end▁of▁sentence｜>|<\|call\|>|<\|tool_response>|<turn\|>\n|</s>)$"
+ENDS = r"(<\|(im_end|end_of_text)\|>\n?|<｜end▁of▁sentence｜>|<\|call\|>|<\|tool_response>|<turn\|>\n|</s>)$"
 
 
 def each_of(names):
-    return pytest.mark.parametrize("name", names, ids=lambda name: "kimi" if name == KIMI else name)
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * name.endswith(".jinja")) for name in names]
+    return pytest.mark.parametrize("name", cases, ids=lambda name: "kimi" if name == KIMI else name)
 
 
 def model_of(name, markers="special"):
@@ -76,7 +80,7 @@ def turn(name, calls):
     listed = []
     for number, (called, arguments) in enumerate(calls):
         given = json.dumps(arguments, ensure_ascii=False) if name in TAKE_JSON_TEXT else arguments
-        label = f"functions.{called}:{number}" if name == KIMI else f"call0000{number}"
+        label = f"functions.{called}:{number}" if name in (KIMI, PUBLISHED_KIMI) else f"call0000{number}"
         listed.append({"id": label, "type": "function", "function": {"name": called, "arguments": given}})
     return {"role": "assistant", "content": "", "tool_calls": listed, "reasoning_content": "Hm.", "thinking": "Hm."}
 
@@ -180,15 +184,18 @@ def test_lfm2_gets_its_own_calls_back_though_its_template_writes_none():
     assert model.prompt(replace(ASKED, messages=[QUESTION, said, Message("tool", "dry")])) == expected
 
 
-def test_granite_3_calls_in_a_list_behind_its_own_token():
+@pytest.mark.parametrize("opening", ["<|tool_call|>", "<tool_call>", "Let me see. <tool_call>"])
+def test_granite_3_calls_in_a_list_behind_its_own_token_or_the_tag_that_its_small_models_write(opening):
     real = transformers.AutoTokenizer.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     fields = {"chat_template": real.chat_template, "vocab_size": len(real), "eos_token_ids": [real.eos_token_id]}
     model = Model(replace(CARD, tokenizer=real.backend_tokenizer.to_str(), **fields))
-    text = '<|tool_call|>[{"name": "weather", "arguments": {"code": "007", "days": 3}}]'
+    listed = '[{"name": "weather", "arguments": {"code": "007", "days": 3}}]'
+    text = opening + listed
     answer = model.read(ASKED, text)
     assert parsed(answer.calls) == [("weather", {"code": "007", "days": 3})]
     assert (model.allows(ASKED, text), model.allows(ASKED, text.replace("3", "0"))) == (True, False)
-    said = Message("assistant", tool_calls=[ToolCall("", *answer.calls[0])])
+    assert (model.read(ASKED, "A <tool> is").text, model.allows(ASKED, "A <tool> is")) == ("A <tool> is", True)
+    said, text = Message("assistant", tool_calls=[ToolCall("", *answer.calls[0])]), "<|tool_call|>" + listed
     talk = [{"role": role, "content": each} for role, each in (("user", "Rain?"), ("assistant", text), ("tool", "dry"))]
     request = replace(ASKED, messages=[QUESTION, said, Message("tool", "dry")], documents=['{"text": "It is May."}'])
     expected = real.apply_chat_template(talk, DESCRIBED, [{"text": "It is May."}], add_generation_prompt=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenloom.protocol.request import ToolCall
 from tokenloom_router.text.tokenizers.tokenizer import Tokenizer
-from tokenloom_router.text.tools.forms import GRANITE_TAG, HARMONY_CALLS, OPEN_TAG, RECIPIENT, CallForm, Syntax
+from tokenloom_router.text.tools.forms import HARMONY_CALLS, OPEN_TAG, RECIPIENT, CallForm, Syntax
 from tokenloom_router.text.tools.layouts import LAYOUTS
 from tokenloom_router.text.tools.reasoning import FORMS, ReasoningForm
 from tokenloom_router.text.tools.spelling import spell_calls
@@ -56,7 +56,7 @@ def shown_call_form(history: str, tokenizer: Tokenizer) -> CallForm | None:
 
 def hinted_call_form(source: str, response_template: str, tokenizer: Tokenizer, lists_tools: bool) -> CallForm | None:
     """A template that neither lists tools nor has the model's tokens for calls was only copied from another model."""
-    forms = [*_laid_out(tokenizer), CallForm.of(Syntax.LISTED, tokenizer, GRANITE_TAG)]
+    forms = [*_laid_out(tokenizer), CallForm.granite(tokenizer)]
     declared = _unescaped(_fields(response_template).get("tool_calls", ""))
     for form in forms:
         if _is_in(form, declared):

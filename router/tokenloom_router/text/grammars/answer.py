@@ -44,7 +44,7 @@ def with_free_text(reasoning: ReasoningRules | None, calls: CallForm | None, spa
     reasoning = reasoning if reasoning and reasoning.phase is not Phase.AFTER else None
     opener = reasoning and first_marker(reasoning.form.opening, reasoning.form.markers)
     trigger = calls and calls.trigger
-    if (reasoning and not opener) or (calls and not (trigger and calls.needs_opening)):
+    if (reasoning and not opener) or (calls and (calls.other_opening or not (trigger and calls.needs_opening))):
         return _with_free_characters(reasoning, calls)
     banned = [trigger.token] if trigger else []
     if reasoning and reasoning.budget is not None:  # or it could reason on in its answer
@@ -92,10 +92,11 @@ def _with_free_characters(reasoning: ReasoningRules | None, calls: CallForm | No
         lead = f"(TEXT? {opening})? " if calls.trigger else ""
         rules = [f"reply: {lead}calls | TEXT", f"TEXT: {text} & ~LIKE_A_CALL {without(calls.opening)}"]
     elif calls.trigger:
-        rules = [
-            f"reply: TEXT ({fixed(calls.opening[calls.opening.index(calls.trigger.text) :], calls.markers)} calls)?"
-        ]
-        rules.append(f"TEXT: {text} {without(calls.trigger.text)}")
+        from_trigger = fixed(calls.opening[calls.opening.index(calls.trigger.text) :], calls.markers)
+        rules = [f"reply: TEXT ({from_trigger} calls)?", f"TEXT: {text} {without(calls.trigger.text)}"]
+        if calls.other_opening:
+            rules[0] += " | opened calls"
+            rules.append(f"opened[lazy]: TEXT {literal(calls.other_opening)}")
     else:
         rules = ["reply: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", f"TEXT: {text}"]
     if not reasoning:

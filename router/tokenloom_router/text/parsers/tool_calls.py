@@ -86,6 +86,8 @@ class CallParser(Cursor):
         while not self.satisfied and (unit := (yield from self.peek())):
             if looking and unit[0] == form.opening[0]:
                 opened = yield from self.take(form.opening, trigger)
+                if form.other_opening and not opened:
+                    opened = yield from self.take(form.other_opening)
                 # A few characters, such as "<t", may as well be the start of something else.
                 seen = range(self.at, len(self.units))
                 self._in_call = opened or len(seen) > len(form.opening) // 2 or any(at in self.marked for at in seen)

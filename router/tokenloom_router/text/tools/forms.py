@@ -40,6 +40,7 @@ class CallForm:
     opening: str  # what leads from text to a call
     markers: Sequence[Marker] = ()
     layout: Layout | None = None
+    other_opening: str = ""  # a text that the model writes in the opening's place, though its template never does
 
     @property
     def needs_opening(self) -> bool:
@@ -52,9 +53,14 @@ class CallForm:
         return first_marker(self.opening, self.markers)
 
     @staticmethod
-    def of(syntax: Syntax, tokenizer: Tokenizer, opening: str = "") -> "CallForm":
-        texts = (opening,) if opening else _MARKERS[syntax]
+    def of(syntax: Syntax, tokenizer: Tokenizer) -> "CallForm":
+        texts = _MARKERS[syntax]
         return CallForm(syntax, texts[0], find_markers(texts, tokenizer))
+
+    @staticmethod
+    def granite(tokenizer: Tokenizer) -> "CallForm":
+        """Granite 3's template asks for a token, and its smaller models write a tag instead."""
+        return CallForm(Syntax.LISTED, GRANITE_TAG, find_markers([GRANITE_TAG], tokenizer), other_opening=OPEN_TAG)
 
     @staticmethod
     def laid_out(layout: Layout, tokenizer: Tokenizer) -> "CallForm":
