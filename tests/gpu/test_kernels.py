@@ -35,6 +35,11 @@ def test_attention_with_capped_scores_and_with_open_prompts(kit, invariant):
     check_attention(kit, 4, 2, 64, lengths, invariant=invariant, cap=3.0, opened=[98, 20, 70, 9, 0])
 
 
+@pytest.mark.parametrize(("window", "causal"), [(9, False), (None, True)])
+def test_attention_within_an_image_keeps_its_window_or_stays_causal(kit, window, causal):
+    check_attention(kit, 2, 1, 32, [(70, 100), (1, 40)], window, opened=[90, 0], causal=causal)
+
+
 @pytest.mark.parametrize(("window", "invariant"), [(None, False), (40, False), (40, True)])
 def test_a_sink_counts_once_however_the_keys_are_split(kit, window, invariant):
     lengths, sinks = [(1, 600), (20, 70), (1, 1), (3, 3)], torch.tensor([-90.0, 0, 6, 90], device=kit.place)

@@ -95,13 +95,24 @@ def attend(ops, queries, cache, sequences, rule):
 
 
 def check_attention(
-    kit, heads, kv_heads, size, lengths, window=None, alibi=False, invariant=False, cap=None, opened=None, sinks=None
+    kit,
+    heads,
+    kv_heads,
+    size,
+    lengths,
+    window=None,
+    alibi=False,
+    invariant=False,
+    cap=None,
+    opened=None,
+    sinks=None,
+    causal=False,
 ):
     ops = kit.ops(heads, kv_heads, size, invariant)
     cache, sequences = kit.paged(ops, kv_heads, size, lengths)
     queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
     rule = AttentionRule(
-        size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap, sinks
+        size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap, sinks, causal
     )
     sequences = sequences._replace(bidirectional_counts=opened and kit.ints(opened))
     with sdpa_kernel(SDPBackend.MATH):

@@ -131,6 +131,21 @@ def test_attention_matches_its_reference_and_gives_a_token_the_same_bits_in_any_
     assert torch.equal(ops.attention(queries, cache, everything, rule)[:66], whole[:66])
 
 
+@pytest.mark.parametrize(("window", "causal"), [(None, False), (9, False), (70, False), (None, True)])
+def test_a_bidirectional_run_sees_to_its_end_and_back_as_far_as_each_rows_window(ops, window, causal):
+    length, size, rule = 300, 32, AttentionRule(0.2, window, causal=causal)
+    cache, blocks = ops.allocate_cache((19, 1, 16, size), torch.float32), torch.arange(19, dtype=torch.int32)
+    positions, qkv = torch.arange(length, dtype=torch.int32), torch.randn(length, 3 * size)
+    queries = ops.rotary(qkv, positions, positions, None, cache)[100:]
+    own, keys = positions[100:, None], positions
+    seen = ((keys <= own) | (keys < (0 if causal else 280))) & (keys > own - (window or length))
+    scores = (queries @ qkv[:, size : 2 * size].T * 0.2).masked_fill(~seen, -math.inf)
+    run = Sequences(ints(200), ints(length), ints(0), blocks, ints(280))
+    for each in (REFERENCE, ops):
+        close(whole := each.attention(queries, cache, run, rule), scores.softmax(1) @ qkv[:, 2 * size :], 5e-5)
+    assert torch.equal(ops.attention(queries[77:], cache, run._replace(query_counts=ints(123)), rule), whole[77:])
+
+
 @pytest.mark.parametrize(
     ("window", "size", "sinks"),
     [(None, 64, None), (300, 20, None), (300, 64, torch.tensor([-200.0, 0, 5, 9, 14, 200]))],

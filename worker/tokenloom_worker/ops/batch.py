@@ -18,7 +18,8 @@ class Sequences(NamedTuple):
     key_counts: Tensor  # [sequences]
     block_starts: Tensor  # [sequences] into block_ids
     block_ids: Tensor  # [blocks of all sequences]
-    # [sequences] how many of its first keys all its tokens see, causal or not; never with a window or slopes
+    # [sequences] how many of its first keys a token sees even if they follow it. A window still counts back from the
+    # token itself. Never with slopes.
     bidirectional_counts: Tensor | None = None
     work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 

@@ -115,6 +115,7 @@ class AttentionRule:
     slopes: Tensor | None = None  # [heads] float32, for ALiBi
     cap: float | None = None  # the scaled product x becomes cap * tanh(x / cap)
     sinks: Tensor | None = None  # [heads] float32: one more score in each softmax, which has no value
+    causal: bool = False  # whatever `Sequences.bidirectional_counts` says
 
 
 @dataclass(frozen=True)

@@ -225,9 +225,10 @@ class ReferenceOps:
                 expired = positions[:, None] <= key_count - len(rows) - rule.window
                 keys, values = keys.masked_fill(expired, 0), values.masked_fill(expired, 0)
             ages = positions[key_count - len(rows) :, None] - positions
-            mask = (ages >= 0) & (ages < (rule.window or key_count))
-            if sequences.bidirectional_counts is not None:
+            mask = ages >= 0
+            if sequences.bidirectional_counts is not None and not rule.causal:
                 mask = mask | (positions < sequences.bidirectional_counts[index])
+            mask = mask & (ages < (rule.window or key_count))
             if rule.slopes is not None:
                 mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
             heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]

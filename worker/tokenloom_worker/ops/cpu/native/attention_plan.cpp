@@ -14,7 +14,7 @@ constexpr long kPartFloatsPerThread = 1 << 20;
 long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 AttentionTile with_keys(AttentionTile tile, long window) {
-  tile.first_key = std::max(0L, std::max(tile.first_key_count, tile.open_count) - window) / kKeySpan * kKeySpan;
+  tile.first_key = std::max(0L, tile.first_key_count - window) / kKeySpan * kKeySpan;
   tile.end_key = std::max(tile.first_key_count + tile.tokens - 1, tile.open_count);
   tile.parts = -1;
   return tile;

@@ -72,6 +72,7 @@ def _attend(
     E4M3: tl.constexpr,
     ROTARY: tl.constexpr,  # in a latent cache, the elements of a key that follow the first SIZE; else 0
     PADDED_ROTARY: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
     token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
@@ -88,7 +89,8 @@ def _attend(
         row, position = (tl.load(item) + token).to(tl.int64), tl.load(item + 2)
         used = (token < tl.load(item + 1)) & (member < GROUP)
         blocks, begin, end = block_ids + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-        last = tl.maximum(position + token, tl.load(item + 7) - 1)[:, None]  # of the keys that each row sees
+        own = (position + token)[:, None]
+        last = own if CAUSAL else tl.maximum(own, tl.load(item + 7) - 1)  # of the keys that each row sees
         if window is not None:
             begin = tl.maximum(begin, position + 1 - window)
         inside = used[:, None] & (columns < SIZE)
@@ -131,8 +133,8 @@ def _attend(
                 scores += more if token_scales is None else more * tl.load(steps, present, 0.0)[None, :]
             if cap is not None:
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
-            age = last - key[None, :]
-            visible = age >= 0
+            age = own - key[None, :]
+            visible = key[None, :] <= last
             if window is not None:
                 visible &= age < window
             if slopes is not None:
@@ -245,7 +247,7 @@ class _ShapedAttention:
                 *(queries.stride(0), probe.kv_heads, self._group),
                 *(size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
                 *(reader(8, "e4m3" if e4m3 else "integer", queries.dtype) if narrow else None, e4m3),
-                *(rotary, max(triton.next_power_of_2(rotary), 16)),
+                *(rotary, max(triton.next_power_of_2(rotary), 16), rule.causal),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )

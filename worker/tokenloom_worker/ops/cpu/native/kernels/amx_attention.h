@@ -107,7 +107,7 @@ TL_INLINE Vec rough_exp2(Vec x) {
 }
 
 struct Sight {
-  long key_counts[UnitKernels::kAttentionRows];
+  long key_counts[UnitKernels::kAttentionRows], own_counts[UnitKernels::kAttentionRows];
   float slopes[UnitKernels::kAttentionRows];
 };
 
@@ -121,7 +121,8 @@ __attribute__((noinline)) void weigh_segment(const AttentionArgs& a, const Sight
     float* own = scores + r * kScoreStride;
     Vec best[2] = {splat(kNoPeak), splat(kNoPeak)};
     for (long key = 0, visible = sight.key_counts[row + r] - first_key; key < count; key += kSpan, visible -= kSpan) {
-      if (adjusted || visible < kSpan || visible > a.window) adjust_scores(a, no_steps, own + key, visible, sight.slopes[row + r]);
+      if (adjusted || visible < kSpan || visible > a.window)
+        adjust_scores(a, no_steps, own + key, visible, sight.own_counts[row + r] - first_key - key, sight.slopes[row + r]);
       TL_UNROLL for (long v = 0; v < kSpanVectors; v++) best[v % 2] = larger(load(own + key + v * kLanes), best[v % 2]);
     }
     parts[(r + 1) * stride + kPeakAt] = max_of(larger(best[0], best[1]));
@@ -152,7 +153,8 @@ void unit_attention(const AttentionArgs& a, const AttentionTile& tile, const Att
     for (long head = 0; head < tile.heads; head++, row++, from += size) {
       for (long i = 0; i < size; i += 32) store_narrowed(queries + row * query_bytes + 2 * i, load(from + i) * scale, load(from + i + kLanes) * scale);
       sight.slopes[row] = a.slopes ? a.slopes[first_head + head] * kLog2e : 0.f;
-      sight.key_counts[row] = greater(tile.first_key_count + token, tile.open_count);
+      sight.own_counts[row] = tile.first_key_count + token;
+      sight.key_counts[row] = greater(sight.own_counts[row], tile.open_count);
     }
   }
 

@@ -198,12 +198,13 @@ struct Attending {
   float *parts, *merged;  // [rows, stride]: of this segment, and of those before it
   float peaks[kMaxAttentionRows], slopes[kMaxAttentionRows];
   Vec totals[kMaxAttentionRows];
-  long key_counts[kMaxAttentionRows];
+  long key_counts[kMaxAttentionRows], own_counts[kMaxAttentionRows];  // up to the last that it sees, and up to its own
 };
 
-// A row's scores with all that may change them. `visible` counts the keys from the span's first to the row's own.
-__attribute__((noinline)) void adjust_scores(const AttentionArgs& a, const float* const* steps, float* scores, long visible, float slope) {
-  const long expired = lesser(visible - a.window, kSpan);
+// A row's scores with all that may change them. From the span's first key, `visible` counts those up to the last that the
+// row sees, and `own` those up to its own, where its window ends.
+__attribute__((noinline)) void adjust_scores(const AttentionArgs& a, const float* const* steps, float* scores, long visible, long own, float slope) {
+  const long expired = lesser(own - a.window, kSpan);
   const float cap = a.cap * kLog2e;
   for (long key = 0; key < kSpan; key += kLanes) {
     const Ints keys = lane_numbers() + (int32_t)key;
@@ -223,7 +224,8 @@ __attribute__((noinline)) void weigh(const AttentionArgs& a, Attending& state, l
   for (long r = 0; r < rows; r++) {
     float *own = scores + r * kSpan, &peak = state.peaks[row + r];
     const long visible = state.key_counts[row + r] - first_key;
-    if (adjusted || visible < kSpan || visible > a.window) adjust_scores(a, steps, own, visible, state.slopes[row + r]);
+    if (adjusted || visible < kSpan || visible > a.window)
+      adjust_scores(a, steps, own, visible, state.own_counts[row + r] - first_key, state.slopes[row + r]);
     Vec best = splat(peak);
     TL_UNROLL for (long v = 0; v < kSpanVectors; v++) best = larger(load(own + v * kLanes), best);
     const float before = peak;
@@ -329,7 +331,8 @@ void attention_tile(const AttentionArgs& a, const AttentionTile& tile, const Att
       for (long i = 0; i < size; i += kLanes) store(queries + row * stride + i, load_up_to(from + i, size - i) * scale);
       for (long i = 0; key_steps && i < size; i++) queries[row * stride + i] *= key_steps[i];
       state.slopes[row] = a.slopes ? a.slopes[first_head + head] * kLog2e : 0.f;
-      state.key_counts[row] = greater(tile.first_key_count + token, tile.open_count);
+      state.own_counts[row] = tile.first_key_count + token;
+      state.key_counts[row] = greater(state.own_counts[row], tile.open_count);
     }
   }
 

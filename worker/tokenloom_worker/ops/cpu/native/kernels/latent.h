@@ -147,7 +147,8 @@ void latent_tile(const AttentionArgs& a, const AttentionTile& tile, const Attent
     const float* from = a.queries.data + (tile.first_row + token) * a.queries.stride + head * size;
     for (long i = 0; i < size; i += kLanes) store(queries + row * query_stride + i, load_up_to(from + i, size - i) * (a.scale * kLog2e));
     state.slopes[row] = a.slopes ? a.slopes[head] * kLog2e : 0.f;
-    state.key_counts[row] = greater(tile.first_key_count + token, tile.open_count);
+    state.own_counts[row] = tile.first_key_count + token;
+    state.key_counts[row] = greater(state.own_counts[row], tile.open_count);
   }
 
   Cache whole = a.cache;
