@@ -26,6 +26,7 @@ from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.frontends.kserve.service import KServeService
 from tokenloom_router.frontends.openai.routes import OpenAiRoutes
 from tokenloom_router.frontends.responses.routes import ResponsesRoutes
+from tokenloom_router.frontends.retrieval.routes import RetrievalRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline.pipeline import Pipeline
@@ -58,7 +59,8 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     add_service(endpoints.server, own, InferenceService(pipeline))
     add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
     origins = Origins(options.allowed_origins, loopback)
-    routes = {**OpenAiRoutes(pipeline).table, **ResponsesRoutes(pipeline).table, **AnthropicRoutes(pipeline).table}
+    apis = OpenAiRoutes(pipeline), ResponsesRoutes(pipeline), AnthropicRoutes(pipeline), RetrievalRoutes(pipeline)
+    routes = {path: route for api in apis for path, route in api.table.items()}
     app = App(routes, metrics, keys, origins, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):

@@ -25,6 +25,7 @@ from tokenloom.config.flags import options_of
 from tokenloom_router.frontends.anthropic import bodies as anthropic
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.frontends.responses import bodies as responses
+from tokenloom_router.frontends.retrieval import bodies as retrieval
 
 ROOT = Path(__file__).parents[2]
 BASELINE = ROOT / "tests/stored/interfaces.txt"
@@ -35,6 +36,8 @@ BODIES = {
     "/detokenize": bodies.Detokenize,
     **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), responses.Create),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), anthropic.Create),
+    "/v1/embeddings": retrieval.Embeddings,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank"), retrieval.Rerank),
 }
 
 

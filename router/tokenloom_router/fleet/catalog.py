@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError, quote, some_of
+from tokenloom.protocol.pooling import Task
 from tokenloom_router.fleet.adapters import Adapters, ServedModel, sample_adapters
 from tokenloom_router.fleet.fleet import Fleet, ServedName
 from tokenloom_router.fleet.session import Session
@@ -11,6 +12,7 @@ from tokenloom_router.fleet.session import Session
 _MOST_LISTED = 20
 _MAX_NAME_CHARACTERS = 256
 _RETRY_SECONDS = 0.25
+_DOES = {Task.GENERATE: "generates text", Task.EMBED: "embeds", Task.RERANK: "reranks"}
 
 
 class ModelCatalog:
@@ -20,25 +22,40 @@ class ModelCatalog:
         self._fleet = fleet
         self._adapters = Adapters()
 
-    def guess(self, name: str) -> str:
+    def guess(self, name: str, task: Task | None = None) -> str:
         """The model that a request will turn out to be for, without asking a worker. Empty if that is open."""
-        current = self._fleet.current
         name = name if name in self._fleet.models else self._alias_target(name)
-        return name if name in self._fleet.models else current[0] if len(current) == 1 else ""
+        return name if name in self._fleet.models else able[0] if len(able := self._able(task)) == 1 else ""
 
     def capacity(self, name: str) -> int:
         """Of a name that `guess` gave."""
         models = self._fleet.models
         return models[name].capacity if name else sum(model.capacity for model in models.values())
 
-    async def find(self, name: str, adapter: str, doubted: Collection[Session] = ()) -> ServedModel:
-        """An alias counts only for a name that no model or adapter has."""
+    async def find(
+        self, name: str, adapter: str, doubted: Collection[Session] = (), task: Task | None = None
+    ) -> ServedModel:
+        """An alias counts only for a name that no model or adapter has. Without a `task`, any model will do."""
         try:
-            return await self._wait_for(name, adapter, doubted)
+            served = await self._wait_for(name, adapter, doubted, task)
         except NotFoundError as error:
             if error.param != "model" or (target := self._alias_target(name)) == name:
                 raise
-        return await self._wait_for(target, adapter, doubted)
+            served = await self._wait_for(target, adapter, doubted, task)
+        if task and served.card.task is not task:
+            raise self._wrong_task(served.card.name, served.card.task, task)
+        return served
+
+    def _able(self, task: Task | None) -> list[str]:
+        """The models that a request which names none may be for. Without a task, it is the one that generates."""
+        current, models = self._fleet.current, self._fleet.models
+        able = [name for name in current if models[name].task is (task or Task.GENERATE)]
+        return able if able or task else current
+
+    def _wrong_task(self, name: str, does: Task, task: Task) -> InvalidArgumentError:
+        able = [each for each in self._able(task) if each != name]
+        advice = f"use {' or '.join(able)}" if able else f"no model here {_DOES[task]}"
+        return InvalidArgumentError(f"model {name} {_DOES[does]}, and cannot {task}; {advice}", param="model")
 
     def _alias_target(self, name: str) -> str:
         """The name itself if it is no alias."""
@@ -47,30 +64,30 @@ class ModelCatalog:
                 return target
         return name
 
-    async def _wait_for(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel:
+    async def _wait_for(self, name: str, adapter: str, doubted: Collection[Session], task: Task | None) -> ServedModel:
         """A model whose workers are away for now is worth waiting for. One that was never here is not."""
         since = time.monotonic()
         while True:
             poll = None
             try:
-                if served := await self._find(name, adapter, doubted):
+                if served := await self._find(name, adapter, doubted, task):
                     return served
             except UnavailableError:
                 poll = _RETRY_SECONDS
             await self._fleet.wait(name, since, poll)
 
-    async def _find(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
+    async def _find(
+        self, name: str, adapter: str, doubted: Collection[Session], task: Task | None
+    ) -> ServedModel | None:
         fleet = self._fleet
         if name not in fleet.models:
             if not (fleet.settled and fleet.current) or name in fleet.loading():
                 return None
             if name:
                 return await self._find_unlisted(name, adapter, doubted)
-            if len(fleet.current) > 1:
-                raise InvalidArgumentError(
-                    f"model is empty; it must be one of {', '.join(fleet.current)}", param="model"
-                )
-        model = fleet.models[name or fleet.current[0]]
+            if not (name := self._only_model(task)):
+                return None
+        model = fleet.models[name]
         if not model.pools:
             return None
         if not adapter:
@@ -81,6 +98,16 @@ class ModelCatalog:
         listed = await _some_adapters([model])
         known = f"the adapters of {model.name} are {listed}" if listed else f"{model.name} has no adapters"
         raise NotFoundError(f"adapter {quote(adapter)} does not exist; {known}", param="adapter")
+
+    def _only_model(self, task: Task | None) -> str:
+        """Empty while one that is loading may be it."""
+        able, fleet = self._able(task), self._fleet
+        if len(able) > 1:
+            raise InvalidArgumentError(f"model is empty; it must be one of {', '.join(able)}", param="model")
+        if task and not able and fleet.loading() <= fleet.models.keys():
+            others = "; ".join(f"{name} {_DOES[fleet.models[name].task]}" for name in fleet.current)
+            raise InvalidArgumentError(f"no model here {_DOES[task]}: {others}", param="model")
+        return able[0] if able else ""
 
     async def _find_unlisted(self, name: str, adapter: str, doubted: Collection[Session]) -> ServedModel | None:
         """A name that is no model's may be an adapter's."""

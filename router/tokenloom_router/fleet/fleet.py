@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import UnavailableError
+from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.fleet.dialer import Dialer
 from tokenloom_router.fleet.discovery import DNS_SCHEME, follow_name, split_address
@@ -33,6 +34,7 @@ class ServedName:
         self.pools: dict[str, Pool[Session]] = {}  # by fingerprint; none is empty
         self.line = Line(lambda: any(pool.has_room for pool in self.pools.values()))
         self.serves_adapters = False
+        self.task = Task.GENERATE  # of the worker that joined last
 
     @property
     def capacity(self) -> int:
@@ -49,7 +51,8 @@ class Fleet:
         self.links: dict[str, WorkerLink] = {}
         self.models: dict[str, ServedName] = {}  # all that were ever here, since their workers may come back
         self.current: list[str] = []  # the names that a listed address serves, or served last
-        # Until every address has had its chance, a model that is missing may only be slower to connect.
+        # Until every address has had its chance, and every expected model a worker, a model that is missing
+        # may only be slower to connect.
         self.settled = False
         self.change = asyncio.Event()  # set, and replaced, whenever the ready workers may differ
         self.losses: Counter[str] = Counter()
@@ -117,6 +120,7 @@ class Fleet:
         name, fingerprint = session.card.name, session.card.fingerprint
         model = self.models.setdefault(name, ServedName(name))
         model.serves_adapters |= session.serves_adapters
+        model.task = session.card.task
         session.join(model.pools.setdefault(fingerprint, Pool(self._options.routing, model.line.wake)))
         self._last_served[link.address] = name
         log.info("worker %s serves %s", link.address, name)
@@ -159,6 +163,8 @@ class Fleet:
             if len(self._listed) == targets and all(link.tried for link in self.links.values()):
                 break
             await asyncio.sleep(0.01)
+        while not self.models.keys() >= set(self._workers.expect_model):
+            await self.change.wait()
         self.settled = True
         self.changed()
 

@@ -41,6 +41,7 @@ class Member:
     own_demands: Counter[SlotDemand] = field(default_factory=Counter)
     other_demands: Counter[SlotDemand] = field(default_factory=Counter)
     suspects: int = 0
+    bulk: int = 0  # this router's parts of large requests to embed or rerank
     kept_turns: int = 0  # conversations that will come back to it with a tool's result
     filters_tokens: bool = False  # an older worker would ignore allowed_token_ids and bad_words
 
@@ -70,6 +71,7 @@ class Needs:
     first_turn: bool = False  # of a conversation with tools
     adapter: str = ""
     filters_tokens: bool = False
+    bulk: bool = False  # such parts fill at most half a batch, so that a single query always finds room
     demand: SlotDemand = field(default_factory=SlotDemand)
     avoid: Collection[Member] = ()
     resumed: bool = False  # its client is in mid-answer, so it does not wait for room
@@ -152,6 +154,8 @@ class Pool(Generic[M]):
     def choose(self, needs: Needs) -> tuple[M, str] | None:
         """A member and the reason for it, or None if the request has to wait."""
         suitable = self._suitable(needs) & ~self._kept_from(needs)
+        if needs.bulk:
+            suitable &= sum(bit for bit, each in self._by_bit.items() if 2 * each.bulk < each.card.max_batch_size)
         able = suitable & self._open or (suitable if needs.resumed else self._making_room(suitable, needs.demand))
         if not able:
             return None

@@ -7,6 +7,7 @@ from array import array
 from dataclasses import dataclass, replace
 
 from tokenloom.errors import InvalidArgumentError
+from tokenloom.protocol.pooling import PoolRequest
 from tokenloom.protocol.tokens import TokenRequest
 
 MAX_CRASHES = 3
@@ -44,12 +45,12 @@ class Quarantine:
     def __init__(self) -> None:
         self._known: dict[bytes, tuple[float, Crashes]] = {}  # each with its end, the earliest first
 
-    def note(self, fingerprint: str, request: TokenRequest, crashes: Crashes) -> None:
+    def note(self, fingerprint: str, request: TokenRequest | PoolRequest, crashes: Crashes) -> None:
         self._known.pop(digest := _digest(fingerprint, request), None)
         if crashes.count and crashes.suspect:
             self._known[digest] = time.monotonic() + _SECONDS, crashes
 
-    def recall(self, fingerprint: str, request: TokenRequest) -> Crashes:
+    def recall(self, fingerprint: str, request: TokenRequest | PoolRequest) -> Crashes:
         """What an equal request has against it. Refuses one that has had all its tries."""
         while self._known:
             digest, (end, _) = next(iter(self._known.items()))
@@ -65,8 +66,10 @@ class Quarantine:
         return crashes
 
 
-def _digest(fingerprint: str, request: TokenRequest) -> bytes:
+def _digest(fingerprint: str, request: TokenRequest | PoolRequest) -> bytes:
     """A retry draws a new seed."""
+    if isinstance(request, PoolRequest):
+        return hashlib.sha256(request.token_ids + repr((fingerprint, request.lengths)).encode()).digest()
     images = [image.digest for image in request.images]
     rest = fingerprint, replace(request.sampling, seed=0), len(request.choices), request.cache_salt, request.adapter
     return hashlib.sha256(

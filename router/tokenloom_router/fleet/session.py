@@ -12,6 +12,7 @@ import grpc
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError, UnavailableError
 from tokenloom.protocol import wire
+from tokenloom.protocol.pooling import PoolRequest
 from tokenloom.protocol.tokens import Load, ModelCard, SlotDemand, TokenEvent, TokenRequest, count_demand
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.pool import Member, Needs, Pool
@@ -34,7 +35,7 @@ class Listener(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    request: TokenRequest
+    request: TokenRequest | PoolRequest
     needs: Needs
     request_id: str
     trace: Mapping[str, str]
@@ -48,6 +49,7 @@ class _Open:
     choices: set[int]  # unfinished
     demand: SlotDemand
     suspect: bool
+    bulk: bool
 
 
 class Session(Member):
@@ -69,7 +71,7 @@ class Session(Member):
         self._pool: Pool[Session] | None = None  # while it takes new requests
         self._keys = itertools.count()
         self._open: dict[int, _Open] = {}
-        self._held: dict[int, pb.Submit] = {}  # until the worker's next word
+        self._held: dict[int, pb.Submit | pb.Pool] = {}  # until the worker's next word
         self._outbox = pb.Commands()
         self._due = asyncio.Event()
 
@@ -86,11 +88,13 @@ class Session(Member):
 
     def submit(self, submission: Submission, listener: Listener) -> int:
         key, request, needs = next(self._keys), submission.request, submission.needs
-        message = wire.encode_request(key, request)
+        message = (
+            wire.encode_pool(key, request) if isinstance(request, PoolRequest) else wire.encode_request(key, request)
+        )
         message.request_id = submission.request_id
         if submission.trace:
             message.trace.update(submission.trace)
-        if needs.marks and self._caches_prefixes and self._pool:
+        if needs.marks and self._caches_prefixes and self._pool and isinstance(message, pb.Submit):
             message.marks.extend(needs.marks)
             self._marks.update(needs.marks)
             self._pool.note_prefix_hashes(self, needs.marks, ())  # at once, for the rest of a burst
@@ -98,11 +102,12 @@ class Session(Member):
             self._held[key] = message
             self.ping()
         else:
-            self._outbox.submit.append(message)
-            self._due.set()
+            self._send(message)
         suspect = needs.suspect_since is not None
-        self._open[key] = _Open(listener, set(request.choices), needs.demand, suspect)
+        choices = {0} if isinstance(request, PoolRequest) else set(request.choices)
+        self._open[key] = _Open(listener, choices, needs.demand, suspect, needs.bulk)
         self.suspects += suspect
+        self.bulk += needs.bulk
         self._count(needs.demand, 1)
         self._refresh()
         return key
@@ -151,10 +156,9 @@ class Session(Member):
             await call.write(commands)
 
     def read(self, update: pb.Update) -> None:
-        if self._held:
-            self._outbox.submit.extend(self._held.values())
-            self._held.clear()
-            self._due.set()
+        for held in self._held.values():
+            self._send(held)
+        self._held.clear()
         for message in update.events:
             self._dispatch(wire.decode_event(message))
         self.load, self.kept_turns = wire.decode_load(update.load), update.kept_turns
@@ -181,6 +185,13 @@ class Session(Member):
         for key, request in orphans.items():
             request.listener.on_lost(Loss.ORDERLY if key in self._held else loss)
 
+    def _send(self, message: pb.Submit | pb.Pool) -> None:
+        if isinstance(message, pb.Pool):
+            self._outbox.pool.append(message)
+        else:
+            self._outbox.submit.append(message)
+        self._due.set()
+
     def _dispatch(self, event: TokenEvent) -> None:
         request = self._open.get(event.key)
         if request is None:
@@ -204,6 +215,7 @@ class Session(Member):
         if not request.choices:
             del self._open[key]
             self.suspects -= request.suspect
+            self.bulk -= request.bulk
         self._count(request.demand, -1)
         request.demand = request.demand._replace(choices=len(request.choices))
         self._count(request.demand, 1)

@@ -10,8 +10,9 @@ from functools import partial
 from tokenloom.config.router import RouterOptions
 from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
 from tokenloom.protocol.images import PlacedImage
+from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.prefixes import turn_marks
-from tokenloom.protocol.request import Caller, Request
+from tokenloom.protocol.request import Caller, Request, RetrievalRequest
 from tokenloom.protocol.tokens import TokenRequest
 from tokenloom.serving.tracing import Tracer
 from tokenloom_router.fleet.adapters import ServedModel, list_adapters
@@ -29,6 +30,8 @@ from tokenloom_router.pipeline.constraints import Grammars
 from tokenloom_router.pipeline.generation import Generation, Prepared, Surroundings
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin
+from tokenloom_router.pipeline.pooling import Pooled, Pooling, VersionGone
+from tokenloom_router.pipeline.pooling_input import Packer, check_retrieval, queue_places
 from tokenloom_router.pipeline.reader_clock import ReaderClock
 from tokenloom_router.pipeline.record import Record
 from tokenloom_router.pipeline.token_filters import with_token_filters
@@ -55,7 +58,8 @@ class Pipeline:
         self._options = options
         # Long texts take turns, which bounds their memory and keeps short ones from waiting behind them.
         self._long_texts = ThreadPoolExecutor(1)
-        self._images = ThreadPoolExecutor(1)  # so do images, and so only one is ever decoded
+        self._slices = ThreadPoolExecutor(1)  # of requests with many texts
+        self._images = ThreadPoolExecutor(1)  # so that only one is ever decoded
         self._records: set[Record] = set()
         metrics.watch(lambda: [(record.model, record.started) for record in list(self._records)])
 
@@ -75,13 +79,11 @@ class Pipeline:
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, caller: Caller) -> AsyncIterator[Generation]:
         """Leaving the block, in any way, frees the request on its worker."""
-        record, outcome = Record(request, caller, self._tracer), "internal"
-        self._records.add(record)
-        try:
-            tenant = record.tenant = self._keys.tenant_of(caller.api_key)
+        with self._recording(request, caller) as record:
+            tenant = record.tenant
             validate.check_request(request)
-            record.model, image_bytes = self._catalog.guess(request.model), validate.image_bytes(request.messages)
-            limits = self._around.limits
+            record.model = self._catalog.guess(request.model, Task.GENERATE)
+            limits, image_bytes = self._around.limits, validate.image_bytes(request.messages)
             with (
                 limits.admit(tenant, request.n),
                 self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority),
@@ -97,6 +99,39 @@ class Pipeline:
                     record.generation = Generation(origin, prepared, prepare, self._around, clock)
                     with contextlib.closing(record.generation):
                         yield record.generation
+
+    async def pool(self, request: RetrievalRequest, caller: Caller) -> Pooled:
+        """Embeds or reranks. All of an answer comes from one version of the model."""
+        with self._recording(request, caller) as record:
+            tenant, limits = record.tenant, self._around.limits
+            check_retrieval(request)
+            record.model = self._catalog.guess(request.model, request.task)
+            with (
+                limits.admit(tenant, 1),
+                self.admission.admit(queue_places(request), 0, record.model, tenant, request.priority),
+            ):
+                origin = Origin(
+                    record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
+                )
+                while True:
+                    model = await self._catalog.find(request.model, "", task=request.task)
+                    record.model = model.card.name
+                    packer = await self._pack(request, model, tenant)
+                    if not record.pooling:  # it pays once
+                        limits.check_tokens(tenant)
+                        limits.spend(tenant, packer.tokens)
+                    record.pooling = Pooling(origin, model, packer, self._around, self._metrics.of(record.model))
+                    with contextlib.suppress(VersionGone):
+                        return await record.pooling.run()
+
+    @contextlib.contextmanager
+    def _recording(self, request: Request | RetrievalRequest, caller: Caller) -> Iterator[Record]:
+        """Checks the key, and notes how the request ends."""
+        record, outcome = Record(request, caller, self._tracer), "internal"
+        self._records.add(record)
+        try:
+            record.tenant = self._keys.tenant_of(caller.api_key)
+            yield record
             outcome = "ok"
         except TokenloomError as error:
             outcome = error.status.lower()
@@ -155,11 +190,20 @@ class Pipeline:
         reason = "the router shut down before this request finished"
         self._around.fleet.close(reason)
         for record in self._records:
-            if record.generation:
-                record.generation.stop(UnavailableError(reason))
+            if work := record.generation or record.pooling:
+                work.stop(UnavailableError(reason))
+
+    async def _pack(self, request: RetrievalRequest, model: ServedModel, tenant: Tenant) -> Packer:
+        packer, run = Packer(request, model, tenant), asyncio.get_running_loop().run_in_executor
+        for indices, characters in packer.slices():
+            if characters <= _INLINE_CHARACTERS and len(indices) == len(request.texts):
+                packer.add(indices)
+            else:
+                await run(self._long_texts if characters > PIECE_LENGTH else self._slices, packer.add, indices)
+        return packer
 
     async def _prepare(self, request: Request, record: Record, doubted: Collection[Session]) -> Prepared:
-        model = await self._catalog.find(request.model, request.adapter, doubted)
+        model = await self._catalog.find(request.model, request.adapter, doubted, Task.GENERATE)
         record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
         prompt = request.prompt_token_ids

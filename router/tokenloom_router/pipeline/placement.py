@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tokenloom.protocol.pooling import PoolRequest
 from tokenloom.protocol.prefixes import prefix_marks
 from tokenloom.protocol.tokens import ModelCard, SlotDemand, TokenRequest
 from tokenloom.serving.tracing import Span
@@ -112,9 +113,37 @@ class Placement:
             demand=SlotDemand.of(request),
             avoid=self.avoid | model.lacking,
             resumed=resumed,
-            suspect_since=self.crashes.latest if self.crashes.suspect else None,
-            isolated=self.crashes.count > 1,
         )
+
+        def fitted(card: ModelCard) -> tuple[TokenRequest, int]:
+            sent, before = request, len(request.prompt) + model.reserved_tokens
+            if (room := card.max_model_len - before) < request.sampling.max_tokens:
+                sent = replace(request, sampling=replace(request.sampling, max_tokens=room))
+            return sent, before + sent.sampling.max_tokens
+
+        return self._line_up(model, needs, fitted, listener, metrics)
+
+    def enter_pooling(
+        self, model: ServedModel, request: PoolRequest, listener: Listener, metrics: ModelMetrics
+    ) -> bool:
+        """Like `enter`."""
+        demand = SlotDemand(request.tenant, request.tenant_weight, request.priority)
+        needs = Needs(context=max(request.lengths), demand=demand, bulk=request.bulk)
+        return self._line_up(model, needs, lambda _: (request, needs.context), listener, metrics)
+
+    def _line_up(
+        self,
+        model: ServedModel,
+        needs: Needs,
+        fitted: Callable[[ModelCard], tuple[TokenRequest | PoolRequest, int]],
+        listener: Listener,
+        metrics: ModelMetrics,
+    ) -> bool:
+        """`fitted` gives what to send to a worker with that card, and the context that it gets there."""
+        if (crashes := self.crashes).latest:
+            needs = replace(
+                needs, suspect_since=crashes.latest if crashes.suspect else None, isolated=crashes.count > 1
+            )
         pool, origin, entered = self._fleet.pool_of(model.card), self._origin, time.monotonic()
         if pool is None or not pool.suits(needs):
             return False
@@ -126,10 +155,8 @@ class Placement:
                 return
             session, reason = chosen
             span = origin.span.call("worker", {"server.address": session.address, "tokenloom.routing": reason})
-            sent, before = request, len(request.prompt) + model.reserved_tokens
-            if (room := session.card.max_model_len - before) < request.sampling.max_tokens:
-                sent = replace(request, sampling=replace(request.sampling, max_tokens=room))
-            self._granted = replace(needs, context=before + sent.sampling.max_tokens)
+            sent, context = fitted(session.card)
+            self._granted = needs if context == needs.context else replace(needs, context=context)
             submission = Submission(sent, needs, origin.request_id, span.carrier, suspected=bool(self.crashes.latest))
             self.session, self._span, self._key = session, span, session.submit(submission, listener)
             asyncio.get_running_loop().call_soon(metrics.placed, reason, time.monotonic() - entered)  # after the write
@@ -139,8 +166,8 @@ class Placement:
                 fields = {"request_id": origin.request_id, "trace_id": span.trace_id}
                 log.info("a request goes on at worker %s", session.address, extra=fields)
 
-        line, order = self._fleet.models[model.card.name].line, (request.priority, not resumed, *self._order)
-        ticket = Ticket(origin.tenant, len(request.choices), order, pool, needs, answer)
+        line, order = self._fleet.models[model.card.name].line, (needs.demand.priority, not needs.resumed, *self._order)
+        ticket = Ticket(origin.tenant, needs.demand.choices, order, pool, needs, answer)
         self._leave_line = partial(line.leave, ticket)
         line.enter(ticket)
         return True

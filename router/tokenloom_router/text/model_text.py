@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tokenloom.errors import InvalidArgumentError, quote
+from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.request import Message, Tool
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.text.chat.images import CheckedImage
@@ -13,6 +14,9 @@ from tokenloom_router.text.chat.options import NO_OPTIONS, TemplateOptions
 from tokenloom_router.text.chat.prompt import ChatPrompt, has_tools
 from tokenloom_router.text.chat.template import ChatTemplate
 from tokenloom_router.text.chat.tools import ToolPrompt
+from tokenloom_router.text.pooling.layout import Layout
+from tokenloom_router.text.pooling.marked import MarkedLayout
+from tokenloom_router.text.pooling.templated import TemplatedLayout
 from tokenloom_router.text.tokenizers.infilling import encode_infilling
 from tokenloom_router.text.tokenizers.json_tokenizer import JsonTokenizer
 from tokenloom_router.text.tokenizers.prompt_size import check_size
@@ -37,7 +41,7 @@ class ModelText:
             if card.sentencepiece:
                 self.tokenizer = SentencePieceTokenizer(card.sentencepiece)
             elif card.tokenizer:
-                self.tokenizer = JsonTokenizer(card.tokenizer)
+                self.tokenizer = JsonTokenizer(card.tokenizer, bool(card.pooling and card.pooling.lowercase))
         except Exception as error:  # the libraries raise nothing more specific
             self._lack = f"has one that cannot be read: {quote(str(error), 200)}"
             log.error("the tokenizer of %s cannot be read, so it is served as token ids only: %s", card.name, error)
@@ -58,6 +62,14 @@ class ModelText:
     @property
     def reasoning(self) -> ReasoningForm | None:
         return self._chat.reasoning
+
+    @cached_property
+    def pooling_layout(self) -> Layout:
+        """Of a model that embeds or reranks."""
+        card, tokenizer = self._card, self.need_tokenizer("model")
+        if card.pooling and card.pooling.template:
+            return TemplatedLayout(card, tokenizer, card.pooling)
+        return MarkedLayout(card, tokenizer, pairs=card.task is Task.RERANK)
 
     @cached_property
     def space_tokens(self) -> list[int]:

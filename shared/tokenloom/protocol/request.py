@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.tokens import FinishReason, TokenScore
 
 
@@ -102,6 +103,29 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RetrievalRequest:
+    """Unchecked input, with the fields of `EmbedRequest` or, if it has a query, of `RerankRequest`."""
+
+    model: str = ""
+    texts: Sequence[str] = ()
+    field: str = "texts"  # the client's name for them
+    query: str | None = None
+    dimensions: int | None = None
+    top_n: int | None = None
+    prompt_name: str | None = None
+    prompt: str | None = None
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = None  # with `truncate`: the length to cut at, if below the context
+    max_tokens_per_doc: int | None = None
+    priority: int = 0
+    request_id: str = ""
+
+    @property
+    def task(self) -> Task:
+        return Task.EMBED if self.query is None else Task.RERANK
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

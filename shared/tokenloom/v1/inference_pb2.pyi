@@ -821,9 +821,9 @@ class RerankRequest(_message.Message):
     """As in EmbedRequest. The prompt goes with the query."""
     prompt: _builtins.str
     truncate: _builtins.bool
-    """A pair that is longer than the model's context is cut, the longer text first. False: the request is refused."""
+    """A pair that is longer than the model's context is cut, as sentence-transformers does. False: the request is refused."""
     max_tokens_per_doc: _builtins.int
-    """Only a document's first so many tokens are used. It implies truncate."""
+    """Only a document's first so many tokens are used."""
     priority: _builtins.int
     """As in GenerateRequest."""
     request_id: _builtins.str

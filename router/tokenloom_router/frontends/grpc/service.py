@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.protocol import wire
+from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.request import ChoiceDelta, Delta, Message, Request, Tool, ToolCall
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceServicer
 from tokenloom_router.fleet.session import Session
+from tokenloom_router.frontends.grpc import retrieval
 from tokenloom_router.frontends.grpc.calls import caller_of, statuses, write
 from tokenloom_router.pipeline.generation import Generation
 from tokenloom_router.pipeline.pipeline import Pipeline
@@ -30,6 +32,16 @@ class InferenceService(InferenceServicer):
                 response, last = _response(delta), delta.usage is not None
                 await write(context, _labelled(response, answer) if first or last else response)
                 first = False
+
+    async def Embed(self, request: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
+        async with statuses(context):
+            answer = await self._pipeline.pool(retrieval.embed_request(request), caller_of(context))
+            return await retrieval.embed_response(answer)
+
+    async def Rerank(self, request: pb.RerankRequest, context: Any) -> pb.RerankResponse:
+        async with statuses(context):
+            answer = await self._pipeline.pool(retrieval.rerank_request(request), caller_of(context))
+            return retrieval.rerank_response(answer, request.top_n or None)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with statuses(context):
@@ -73,6 +85,9 @@ def _model(workers: Sequence[Session], adapters: Sequence[str], queued: int) -> 
         max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and max_images else 0,
         adapters=adapters,
         queued=queued,
+        task=card.task,
+        dimensions=card.pooling.dimensions if card.pooling and card.task is Task.EMBED else 0,
+        prompts=card.pooling.prompts if card.pooling else {},
         workers=map(_worker, workers),
     )
 

@@ -89,8 +89,9 @@ class KServeService(GRPCInferenceServiceServicer):
             await RequestStream(self._pipeline, context).serve(request_iterator)
 
     async def _names(self, context: Any) -> dict[str, str]:
-        """Every name that has a ready worker, with its model: the models, then their adapters."""
-        versions = await self._pipeline.list_models(caller_of(context))
+        """Every name that has a ready worker that generates, with its model: the models, then their adapters."""
+        listed = await self._pipeline.list_models(caller_of(context))
+        versions = [(workers, adapters) for workers, adapters in listed if not workers[0].card.pooling]
         names = {workers[0].card.name: workers[0].card.name for workers, _ in versions}
         for workers, adapters in versions:
             for adapter in adapters:

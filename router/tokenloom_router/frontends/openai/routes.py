@@ -52,7 +52,8 @@ class OpenAiRoutes:
         versions = await self._pipeline.list_models(exchange.caller)
         for workers, _ in versions:
             name, context = workers[0].card.name, max(each.card.max_model_len for each in workers)
-            entries.setdefault(name, {"id": name, **shared, "root": name, "parent": None, "max_model_len": context})
+            own = {"root": name, "parent": None, "max_model_len": context, "task": workers[0].card.task}
+            entries.setdefault(name, {"id": name, **shared, **own})
         for workers, adapters in versions:
             for name in adapters:
                 entries.setdefault(name, {"id": name, **shared, "root": name, "parent": workers[0].card.name})

@@ -8,19 +8,23 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from tokenloom.byte_alphabet import BYTE_OF
 from tokenloom.errors import InvalidArgumentError, quote
 from tokenloom.protocol.text_rules import AddedToken
-from tokenloom_router.text.tokenizers.tokenizer import Piece, PieceEncoder, Tokenizer
+from tokenloom_router.text.tokenizers.tokenizer import Piece, PieceEncoder, Slot, Tokenizer
 
 _FLAGS = ("special", "single_word", "lstrip", "rstrip")
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, lowercase: bool = False) -> None:
         super().__init__()
         self._inner, parsed = _load(definition), json.loads(definition)
+        if lowercase:
+            own = self._inner.normalizer
+            self._inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *([] if own is None else [own])])
         self._decoders = _decoder_types(parsed.get("decoder"))
         self._added = self._inner.get_added_tokens_decoder()
         plain = (token for token in range(self._inner.get_vocab_size()) if token not in self._added)
@@ -35,6 +39,17 @@ class JsonTokenizer(Tokenizer):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = _encode(self._inner, text, add_special_tokens).ids
         return ids
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        with _refusing("these texts"):
+            return [each.ids for each in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def slots(self, pair: bool) -> list[Slot]:
+        probe, slots = self._inner.encode("a", "a" if pair else None), list[Slot]()
+        for text, token, token_type in zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True):
+            if text is None or not slots or slots[-1].text != text:
+                slots.append(Slot(text, token, token_type))
+        return slots
 
     def reserving(self, tokens: Collection[AddedToken]) -> PieceEncoder:
         """A second tokenizer, which shares the vocabulary's memory, knows the tokens only by secret names."""

@@ -2,11 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
+from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.text_rules import AddedToken
 
 Piece = str | AddedToken
 PieceEncoder = Callable[[Sequence[Piece], bool], list[int]]  # the second argument is `add_special_tokens`
+
+
+class Slot(NamedTuple):
+    """A place in what `add_special_tokens` makes of a text or a pair."""
+
+    text: int | None  # which text goes here; None for a marker
+    token_id: int = 0  # of the marker
+    token_type: int = 0
 
 
 class Tokenizer(ABC):
@@ -21,6 +31,20 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens."""
+        return [self.encode(text, False) for text in texts]
+
+    def slots(self, pair: bool) -> list[Slot]:
+        if pair:
+            raise InvalidArgumentError(
+                "this model's tokenizer has no form for a pair of texts; it needs tokenizer.json"
+            )
+        marked, own = self.encode("a", True), self.encode("a", False)
+        start = marked.index(own[0])
+        before, after = ([Slot(None, token) for token in side] for side in (marked[:start], marked[start + len(own) :]))
+        return [*before, Slot(0), *after]
 
     @abstractmethod
     def reserving(self, tokens: Collection[AddedToken]) -> PieceEncoder:
