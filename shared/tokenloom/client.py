@@ -93,6 +93,28 @@ class GenerateOptions(PromptOptions, total=False):
     request_id: str | None
 
 
+class _RetrievalOptions(TypedDict, total=False):
+    model: str | None
+    prompt_name: str | None
+    prompt: str | None
+    truncate: bool | None
+    priority: int | None
+    request_id: str | None
+
+
+class EmbedOptions(_RetrievalOptions, total=False):
+    """The fields of `EmbedRequest`."""
+
+    dimensions: int | None
+
+
+class RerankOptions(_RetrievalOptions, total=False):
+    """The fields of `RerankRequest`."""
+
+    top_n: int | None
+    max_tokens_per_doc: int | None
+
+
 class Client:
     """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds."""
 
@@ -121,6 +143,20 @@ class Client:
                 yield from _read_aside(call) if threading.current_thread() is threading.main_thread() else call
         finally:
             call.cancel()
+
+    def embed(
+        self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> pb.EmbedResponse:
+        with _typed_errors():
+            request = pb.EmbedRequest(**_with_texts("texts", texts, options))
+            return self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> pb.RerankResponse:
+        with _typed_errors():
+            request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
+            return self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
 
     def tokenize(
         self,
@@ -189,6 +225,20 @@ class AsyncClient:
                     yield response
         finally:
             call.cancel()
+
+    async def embed(
+        self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> pb.EmbedResponse:
+        with _typed_errors():
+            request = pb.EmbedRequest(**_with_texts("texts", texts, options))
+            return await self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
+    ) -> pb.RerankResponse:
+        with _typed_errors():
+            request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
+            return await self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
 
     async def tokenize(
         self,
@@ -265,6 +315,11 @@ def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.Genera
             fields[name] = [fields[name]]
     fields["json_schema"] = _json(fields.get("json_schema"))
     return pb.GenerateRequest(**_with_chat_encoded(fields))
+
+
+def _with_texts(field: str, texts: str | Iterable[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Protobuf would take each character of a lone text as an entry."""
+    return {field: [texts] if isinstance(texts, str) else list(texts), **options}
 
 
 def _with_chat_encoded(fields: dict[str, Any]) -> dict[str, Any]:

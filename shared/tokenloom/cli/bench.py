@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokenloom.cli.target import Target, connect, ready_models
+from tokenloom.cli.target import Target, connect, generates, ready_models
 from tokenloom.config.flags import Command, integer, option
 
 Figures = dict[str, float]
@@ -46,7 +46,8 @@ def _bench(workload: Workload, target: Target) -> None:
     from tokenloom.load import drive, random_prompts
 
     with connect(target) as client:
-        vocab_size = min(model.vocab_size for model in ready_models(client, target))
+        models = ready_models(client, target)
+        vocab_size = min(model.vocab_size for model in [*filter(generates, models)] or models)
 
     def measure(requests: int, concurrency: int) -> Figures:
         prompts = random_prompts(requests, workload.input_tokens, vocab_size)

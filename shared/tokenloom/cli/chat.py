@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenloom.cli.asking import Opening, Reply, Settings, note, typed, with_images
-from tokenloom.cli.target import Target, connect
+from tokenloom.cli.target import Target, connect, generates
 from tokenloom.config.flags import Command
 from tokenloom.errors import TokenloomError
 
@@ -40,7 +40,9 @@ class _Conversation:
 
     def model(self) -> Model | None:
         name, models = self._settings.model, self._client.list_models()
-        return next((each for each in models if not name or name == each.name or name in each.adapters), None)
+        if not name:
+            return next(filter(generates, models), None)
+        return next((each for each in models if name == each.name or name in each.adapters), None)
 
     def say(self, text: str) -> Reply:
         return self.ask({"role": "user", "content": with_images(text, () if self.turns else self._images)}, self.turns)

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tokenloom.cli import bench, chat, generate, models, serve, status
+from tokenloom.cli import bench, chat, generate, models, retrieval, serve, status
 from tokenloom.cli.entry_points import entry_points, version
 from tokenloom.config.flags import Command, add_flags, options_of, read_flags
 from tokenloom.errors import StartupError, TokenloomError
@@ -31,7 +31,8 @@ class _Parser(argparse.ArgumentParser):
 
 def commands() -> dict[str, Command]:
     servers = {entry.name: entry.load() for entry in entry_points("tokenloom.commands")}
-    clients = {"generate": generate.COMMAND, "chat": chat.COMMAND, "status": status.COMMAND, "bench": bench.COMMAND}
+    clients = {"generate": generate.COMMAND, "chat": chat.COMMAND, "embed": retrieval.EMBED, "rerank": retrieval.RERANK}
+    clients |= {"status": status.COMMAND, "bench": bench.COMMAND}
     return {"serve": serve.COMMAND, **servers, "models": models.COMMAND, **clients}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenloom.cli.target import Target, connect, ready_models
+from tokenloom.cli.target import Target, connect, generates, ready_models
 from tokenloom.config.flags import Command, option, period
 from tokenloom.errors import DeadlineExceededError, UnavailableError, some_of
 
@@ -77,14 +77,16 @@ def _view(models: Sequence[Model], rates: Mapping[str, float] | None) -> Iterato
         images = f", up to {model.max_images} images" if model.max_images else ""
         cache = f"{model.kv_cache_dtype} KV cache" if model.kv_cache_dtype not in ("", model.dtype) else ""
         types = ", ".join(filter(None, (model.dtype, model.quantization, cache)))
-        yield f"{model.name}: {types}, context {model.max_model_len}{images}, {answers}"
+        task = {"embed": f"embeds in {model.dimensions} dimensions, ", "rerank": "reranks, "}.get(model.task, "")
+        yield f"{model.name}: {task}{types}, context {model.max_model_len}{images}, {answers}"
 
         workers = model.workers
         figures = {
             "running": [str(each.running) for each in workers],
             "waiting": [str(each.waiting) for each in workers],
-            "KV cache": [f"{each.kv_cache_usage:.0%}" for each in workers],
         }
+        if generates(model):
+            figures["KV cache"] = [f"{each.kv_cache_usage:.0%}" for each in workers]
         totals = [
             f"{sum(each.running for each in workers)} running",
             f"{sum(each.waiting for each in workers)} waiting",
@@ -92,7 +94,7 @@ def _view(models: Sequence[Model], rates: Mapping[str, float] | None) -> Iterato
         totals.append(f"{model.queued} queued in the router")
         if model.adapters:
             figures["adapters"] = [str(len(each.loaded_adapters)) for each in workers]
-        if rates is not None:
+        if rates is not None and generates(model):
             figures["tokens/s"] = [f"{rates[each.address]:.0f}" if each.address in rates else "" for each in workers]
             if known := [rates[each.address] for each in workers if each.address in rates]:
                 totals.append(f"{sum(known):.0f} tokens/s")
@@ -102,6 +104,8 @@ def _view(models: Sequence[Model], rates: Mapping[str, float] | None) -> Iterato
             table.add_row(worker.address, worker.device, worker.kernels, *row)
         yield table
         yield f"in all: {', '.join(totals)}"
+        if model.prompts:
+            yield f"prompts: {', '.join(f'{name} {text!r}' for name, text in sorted(model.prompts.items()))}"
         if model.adapters:
             yield f"adapters: {some_of(model.adapters[:_SHOWN_ADAPTERS], len(model.adapters))}"
 

@@ -59,3 +59,7 @@ def ready_models(client: Client, target: Target, timeout: float | None = None) -
     if models := client.list_models(timeout=timeout):
         return models
     raise UnavailableError(f"the router at {target.address} has no ready worker")
+
+
+def generates(model: Model) -> bool:
+    return model.task in ("generate", "")  # an older router does not say
