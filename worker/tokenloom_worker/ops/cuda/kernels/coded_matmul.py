@@ -18,12 +18,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_worker.ops.codes import ALIGNED, SPAN, CodedMatrix, Coding, Rounding, round_up
+from tokenloom_worker.ops.codes import ALIGNED, SIDES, SPAN, CodedMatrix, Rounding, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated, gated_operand
 from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
 from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, code_at
-from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, nibble_levels, nibble_offset, reader
+from tokenloom_worker.ops.cuda.kernels.coded_product import coded_product, decoding
 from tokenloom_worker.ops.interface import Activation
 
 _OUTLIERS_AT_ONCE = tl.constexpr(32)
@@ -32,28 +32,6 @@ _PARTS_AT_ONCE = tl.constexpr(8)
 _MOST_DECODED = 64  # rows; more take the tiles of a prompt
 _FEWEST_CHUNKS = 2  # in a split
 _SWITCHES = ["rows", "splits", "activation", "gated", "biased", "added"]
-
-
-@triton.jit
-def _beside(
-    table: tl.tensor,
-    chunk: tl.tensor,
-    output: tl.tensor,
-    outputs: tl.tensor,
-    groups: tl.tensor,
-    GROUP: tl.constexpr,
-    SHARED: tl.constexpr,
-) -> tl.tensor:
-    """The scales or zeros of a chunk, [outputs, CHUNK / SHARED]."""
-    first = tl.arange(0, CHUNK // SHARED)[None, :] * SHARED + chunk * CHUNK
-    group = first * 0 if GROUP is None else tl.minimum(first // GROUP, groups - 1)
-    return tl.load(table + group * outputs + output[:, None], (output < outputs)[:, None], 0)
-
-
-@triton.jit
-def _spread(each: tl.tensor) -> tl.tensor:
-    runs = tl.broadcast_to(each[:, :, None], (each.shape[0], each.shape[1], CHUNK // each.shape[1]))
-    return tl.reshape(runs, (each.shape[0], CHUNK))
 
 
 @triton.jit
@@ -88,57 +66,6 @@ def finish(
         _store(activated(y, activation), row, tile * y.shape[1], rows, outputs, ending)
 
 
-@triton.jit
-def coded_product(
-    extent: tl.tuple,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,  # or None
-    BITS: tl.constexpr,
-    E4M3: tl.constexpr,
-    READER: tl.constexpr,
-    ZERO: tl.constexpr,  # what a level that is read has too much, besides its `zeros`
-    GROUP: tl.constexpr,  # or None
-    SHARED: tl.constexpr,  # so many inputs, from any multiple of it on, are in one group
-    WIDE_SCALES: tl.constexpr,
-) -> tl.tensor:
-    """[outputs, rows] in float32, over the chunks from `begin` to `end`. Only the scales of groups are in it."""
-    x, own, output, outputs, depth, groups, begin, end = extent  # x is [1, rows] pointers, and `own` their mask
-    real = (output < outputs)[:, None]
-    dtype: tl.constexpr = x.dtype.element_ty
-    LENGTH: tl.constexpr = CHUNK if dtype == tl.int8 else CHUNK * BITS // 16
-    weights = codes.to(tl.pointer_type(tl.int8)) if dtype == tl.int8 else codes
-
-    # Triton prefetches no load as small as a chunk's scales, so the loop asks for them a chunk ahead.
-    if GROUP is not None:
-        next_scale = _beside(scales, begin, output, outputs, groups, GROUP, SHARED)
-    if zeros is not None:
-        next_zero = _beside(zeros, begin, output, outputs, groups, GROUP, SHARED)
-    summed: tl.constexpr = tl.int32 if dtype == tl.int8 and not E4M3 else tl.float32
-    total = tl.zeros((output.shape[0], x.shape[1]), summed)
-    for chunk in range(begin, end):
-        column = (tl.arange(0, CHUNK) + chunk * CHUNK)[:, None]
-        present = own if dtype == tl.int8 else own & (column < depth)
-        inputs = tl.load(x + column, present, 0)
-        stored = weights + chunk * (outputs * LENGTH).to(tl.int64)
-        weight = tl.load(stored + (output * LENGTH)[:, None] + tl.arange(0, LENGTH)[None, :], real, 0)
-        if dtype != tl.int8:
-            weight = nibble_levels(weight, dtype, READER) if BITS == 4 else byte_levels(weight, dtype, READER, E4M3)
-            if zeros is not None:
-                zero, next_zero = next_zero, _beside(zeros, chunk + 1, output, outputs, groups, GROUP, SHARED)
-                weight -= _spread((zero.to(tl.float32) + ZERO).to(dtype))
-            elif ZERO != 0:
-                weight -= ZERO
-            if GROUP is not None:
-                scale, next_scale = next_scale, _beside(scales, chunk + 1, output, outputs, groups, GROUP, SHARED)
-                weight = (weight * _spread(scale.to(tl.float32 if WIDE_SCALES else dtype))).to(dtype)
-        elif E4M3:
-            weight, inputs = weight.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True)
-        # Hopper sums e4m3 in 14 bits, so each chunk's sum is added apart.
-        total = tl.dot(weight, inputs, total, "ieee", max_num_imprecise_acc=CHUNK if E4M3 else 0, out_dtype=summed)
-    return total.to(tl.float32)
-
-
 @triton.jit(do_not_specialize=["groups", *_SWITCHES])
 def _coded_matmul(
     x: tl.tensor,
@@ -147,7 +74,10 @@ def _coded_matmul(
     unrounded: tl.tensor,  # None without outliers
     codes: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,  # or None
+    zeros: tl.tensor,  # this side and the next three may be None
+    mins: tl.tensor,
+    super_scales: tl.tensor,
+    super_mins: tl.tensor,
     parts: tl.tensor,  # [splits, rows, outputs] float32
     bias: tl.tensor,
     residual: tl.tensor,
@@ -172,6 +102,8 @@ def _coded_matmul(
     GROUP: tl.constexpr,
     SHARED: tl.constexpr,
     WIDE_SCALES: tl.constexpr,
+    SCALES: tl.constexpr,
+    SUPER: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
@@ -181,7 +113,10 @@ def _coded_matmul(
     real, split, chunks = (output < outputs)[:, None], tl.program_id(2), tl.cdiv(depth, CHUNK)
     begin, end = split * chunks // splits, (split + 1) * chunks // splits
     extent = (x + (row * stride)[None, :], (row < rows)[None, :], output, outputs, depth, groups, begin, end)
-    y = coded_product(extent, codes, scales, zeros, BITS, E4M3, READER, ZERO, GROUP, SHARED, WIDE_SCALES)
+    y = coded_product(
+        extent, codes, scales, zeros, mins, super_scales, super_mins,
+        BITS, E4M3, READER, ZERO, GROUP, SHARED, WIDE_SCALES, SCALES, SUPER,
+    )  # fmt: skip
     if steps is not None:
         y *= tl.load(steps + row, row < rows, 0.0)[None, :]
     if outliers is not None:
@@ -262,21 +197,6 @@ def choose_tile(rows: int, dtype: torch.dtype, group: int | None, as_bytes: bool
     return Tile(128 if chip.is_large or as_bytes else 64, 128, 8, 3, 1)
 
 
-def _zero(coding: Coding, dtype: torch.dtype) -> float:
-    if coding.levels != "integer":
-        return 0.0
-    return (nibble_offset(dtype) if coding.bits == 4 else -128.0) + (0 if coding.zeros else 1 << coding.bits - 1)
-
-
-def decoding(coding: Coding, dtype: torch.dtype) -> tuple[object, ...]:
-    """The constants of `coded_product`."""
-    # With one scale for a whole chunk, Triton would send the decoded weight through shared memory.
-    shared = math.gcd(coding.group or 0, CHUNK.value // 2)
-    wide_scales = coding.bits == 8 and dtype == torch.float16 != coding.scale_dtype  # or they could underflow
-    levels = (coding.levels == "e4m3", reader(coding.bits, coding.levels, dtype), _zero(coding, dtype))
-    return (coding.bits, *levels, coding.group, shared, wide_scales)
-
-
 def aligned(x: Tensor) -> Tensor:
     width = x.shape[1]
     if width % ALIGNED or x.stride(0) % ALIGNED or x.storage_offset() % ALIGNED:
@@ -306,7 +226,7 @@ def coded_matmul(
         rounded = round_rows(x, coding.rounding, tensors.get("input_step"), as_bytes, tile.rows)
     listed = rounded.outliers is not None
     _coded_matmul[(*grid, splits)](
-        *(*rounded, x if listed else None, tensors["codes"], tensors["scales"], tensors.get("zeros"), *ending),
+        *(*rounded, x if listed else None, tensors["codes"], *map(tensors.get, SIDES), *ending),
         *(rounded.values.stride(0), x.stride(0), added.stride(0), depth, outputs, len(tensors["scales"])),
         *(rows, splits, *switches, coding.rounding.outliers if coding.rounding and listed else None),
         *(*decoding(coding, x.dtype), tile.rows, tile.outputs),

@@ -16,14 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
-from tokenloom_worker.ops.codes import ALIGNED, CodedMatrix, Coding, round_up
+from tokenloom_worker.ops.codes import ALIGNED, SIDES, CodedMatrix, Coding, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels import coded_matmul as coded
 from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activate
 from tokenloom_worker.ops.cuda.kernels.adapters import adapt
 from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
 from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK
-from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_product, finish
+from tokenloom_worker.ops.cuda.kernels.coded_matmul import finish
+from tokenloom_worker.ops.cuda.kernels.coded_product import DECODING_CONSTANTS, coded_product, decoding
 from tokenloom_worker.ops.cuda.kernels.routing import SortedPairs, combine, sort_pairs
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -36,8 +37,9 @@ from tokenloom_worker.ops.interface import (
 )
 
 # A table's columns. One more follows, whose first half is the bits of a static step.
-_TENSORS = ("codes", "scales", "zeros", "bias", "order", "shift", "factor")
-_CODES, _SCALES, _ZEROS, _BIAS, _ORDER, _SHIFT, _FACTOR = map(tl.constexpr, range(len(_TENSORS)))
+_TENSORS = (*SIDES, "codes", "bias", "order", "shift", "factor")
+_SCALES, _ZEROS, _MINS, _SUPER_SCALES, _SUPER_MINS = map(tl.constexpr, range(len(SIDES)))
+_CODES, _BIAS, _ORDER, _SHIFT, _FACTOR = map(tl.constexpr, range(len(SIDES), len(_TENSORS)))
 _FIELDS = tl.constexpr(len(_TENSORS) + 1)
 _UNIT = tl.constexpr(16)  # bytes
 _COLUMNS = tl.constexpr(512)
@@ -135,9 +137,12 @@ def _grouped_matmul(
     tiles: tl.tensor,
     tokens: tl.tensor,
     table: tl.tensor,
-    codes: tl.tensor,  # these four are the first expert's; floats stand in for codes
+    codes: tl.tensor,  # these seven are the first expert's; floats stand in for codes
     scales: tl.tensor,  # None for floats
-    zeros: tl.tensor,  # or None
+    zeros: tl.tensor,  # this side and the next three may be None
+    mins: tl.tensor,
+    super_scales: tl.tensor,
+    super_mins: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
@@ -155,6 +160,8 @@ def _grouped_matmul(
     GROUP: tl.constexpr,
     SHARED: tl.constexpr,
     WIDE_SCALES: tl.constexpr,
+    SCALES: tl.constexpr,
+    SUPER: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
@@ -176,6 +183,9 @@ def _grouped_matmul(
                 weight,
                 own_scales,
                 None if zeros is None else _of_expert(zeros, fields, _ZEROS),
+                None if mins is None else _of_expert(mins, fields, _MINS),
+                None if super_scales is None else _of_expert(super_scales, fields, _SUPER_SCALES),
+                None if super_mins is None else _of_expert(super_mins, fields, _SUPER_MINS),
                 BITS,
                 E4M3,
                 READER,
@@ -183,6 +193,8 @@ def _grouped_matmul(
                 GROUP,
                 SHARED,
                 WIDE_SCALES,
+                SCALES,
+                SUPER,
             )
             if steps is not None:
                 y *= tl.load(steps + source, row < end, 0.0)[None, :]
@@ -284,10 +296,10 @@ def _multiply(
     out = x.new_empty((rows, outputs // (1 + matrix.gated)))
     _grouped_matmul[len(pairs.tiles), triton.cdiv(outputs, tile.outputs)](
         *(rounded.values, rounded.steps, pairs.tiles, pairs.tokens, group.table),
-        *(tensors["codes"], tensors.get("scales"), tensors.get("zeros"), tensors.get("bias", out), out),
+        *(tensors["codes"], *map(tensors.get, SIDES), tensors.get("bias", out), out),
         *(rounded.values.stride(0), depth, outputs, len(tensors["scales"]) if coding else 0),
         *(int(gathers), ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in tensors)),
-        *(coded.decoding(coding, x.dtype) if coding else [None] * 7),
+        *(decoding(coding, x.dtype) if coding else [None] * DECODING_CONSTANTS),
         *(tile.rows, tile.outputs),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom_worker.ops.codes import CODEBOOKS
+from tokenloom_worker.ops.codes import BLOCK_CODEBOOKS, CODEBOOKS
 
 _AND_OR = "0xEA"  # lop3's table for (a & b) | c
+BOOKS = CODEBOOKS | BLOCK_CODEBOOKS
 
 
 def nibble_offset(dtype: torch.dtype) -> float:
@@ -24,9 +25,9 @@ def nibble_offset(dtype: torch.dtype) -> float:
 
 @functools.cache
 def reader(bits: int, levels: str, dtype: torch.dtype) -> tuple[float, ...] | str | None:
-    """PTX from two words in $4 to pairs in $0 to $3. For 4 bits in float32 it is the codebook, if there is one."""
-    book = CODEBOOKS.get(levels)
-    if bits == 4 and dtype == torch.float32:
+    """PTX from two words in $4 to pairs in $0 to $3. For nibbles in float32 it is the codebook, if there is one."""
+    book = BOOKS.get(levels)
+    if bits < 8 and dtype == torch.float32:
         return book
     dtype = torch.float16 if dtype == torch.float32 else dtype
     if book:
@@ -34,7 +35,7 @@ def reader(bits: int, levels: str, dtype: torch.dtype) -> tuple[float, ...] | st
     elif levels == "e4m3":
         lines = _shifting(4 if dtype == torch.bfloat16 else 1)
     else:
-        fields = [(0, 15), (4, 15), (8, 15), (12, 15)] if bits == 4 else [(0, 127), (8, 127), (0, 128), (8, 128)]
+        fields = [(0, 15), (4, 15), (8, 15), (12, 15)] if bits < 8 else [(0, 127), (8, 127), (0, 128), (8, 128)]
         lines = _masking(fields, 0x4300 if dtype == torch.bfloat16 else 0x6400)
     return f"{{ .reg .b32 codes, low, top, small, big, other; mov.b32 codes, $4; {'; '.join(lines)}; }}"
 
