@@ -93,6 +93,30 @@ def repack(folder, pack, oracle=None, **config):
     return oracle
 
 
+def repack_files(folder, packer_of, **config):
+    """As `repack`, by the names in the file, where each expert is a module. `packer_of` gives None to keep floats."""
+    packed = {}
+
+    def restored(tensors):
+        for name, weight in list(tensors.items()):
+            module, _, kind = name.rpartition(".")
+            if ".layers." in name and kind == "weight" and weight.ndim > 1 and "conv" not in name and packer_of(module):
+                own, tensors[name] = packer_of(module)(weight)
+                packed[name] = {f"{module}.{kind}": each.clone().contiguous() for kind, each in own.items()}
+        return {name: each.contiguous() for name, each in tensors.items()}
+
+    def quantized(tensors):
+        return {new: each for name, old in tensors.items() for new, each in packed.get(name, {name: old}).items()}
+
+    edit_tensors(folder, restored)
+    oracle = load_oracle(folder)
+    for parameter in oracle.parameters():  # they may be views of the file
+        parameter.data = parameter.data.clone()
+    edit_tensors(folder, quantized)
+    edit_json(folder / "config.json", **config)
+    return oracle
+
+
 def words(rows, bits):
     """Each row as one long Python integer, the first field lowest, cut into int32."""
     count = -(-rows.shape[1] * bits // 32)

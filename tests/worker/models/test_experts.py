@@ -135,15 +135,8 @@ def test_a_wrong_number_of_experts_is_named(tmp_path, config, message):
         engine_for(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "experts in MXFP4, .* give a 16-bit copy"),
-        ({"swiglu_limit": 5.0}, "swiglu_limit in config.json is 5.0; it must be 7.0"),
-    ],
-)
-def test_a_gpt_oss_that_the_kernels_cannot_follow_is_refused(tmp_path, config, message):
+def test_a_gpt_oss_that_the_kernels_cannot_follow_is_refused(tmp_path):
     FAMILIES["gpt_oss"](tmp_path)
-    edit_json(tmp_path / "config.json", **config)
-    with pytest.raises(StartupError, match=message):
+    edit_json(tmp_path / "config.json", swiglu_limit=5.0)
+    with pytest.raises(StartupError, match=r"swiglu_limit in config.json is 5.0; it must be 7.0"):
         engine_for(tmp_path)

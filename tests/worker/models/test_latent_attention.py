@@ -106,18 +106,6 @@ def test_kimi_k2_5_serves_its_text_model(tmp_path):
     assert_matches_oracle(engine_for(tmp_path), oracle, PROMPTS)
 
 
-def test_an_fp8_checkpoint_is_refused_by_its_format(tmp_path):
-    save_tiny(tmp_path, "deepseek_v3", **LATENT)
-    name = "model.layers.0.self_attn.o_proj.weight"
-    edit_tensors(
-        tmp_path, lambda old: old | {name: old[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 2)}
-    )
-    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    edit_json(tmp_path / "config.json", quantization_config=settings)
-    with pytest.raises(StartupError, match=r"quant_method in quantization_config of config.json is 'fp8'; it must be"):
-        engine_for(tmp_path)
-
-
 @pytest.mark.parametrize(
     "change",
     [{"scoring_func": "softmax"}, {"moe_layer_freq": 2}, {"n_group": 5}, {"topk_group": 5}, {"kv_lora_rank": 1024}],

@@ -25,6 +25,7 @@ from tests.support.quantized import (
     loaded_weight,
     pack_awq,
     repack,
+    repack_files,
     rounded_in_groups,
     save_bitsandbytes,
     save_compressed,
@@ -227,6 +228,30 @@ def test_gptq_weights_are_the_packers(tmp_path, bits, group, shuffle, layout):
     assert_runs_from_its_config(tmp_path)
 
 
+def test_gptqs_dynamic_overrides_go_by_the_first_pattern_and_exclusions_come_before_all(tmp_path):
+    def packer_of(name):
+        return None if "1.mlp.up" in name else gptq_packer(*(8, 32) if ".mlp." in name else (2 + ("0." in name), 64))
+
+    dynamic = {r"+:.*\.mlp\.": {"bits": 8, "group_size": 32}, r"model\.layers\.0": {"bits": 3}, "-:.*1.mlp.up": {}}
+    config = GPTQ | {"bits": 2, "dynamic": dynamic | {"layers": {"bits": 4}}}  # the last matches no name's start
+    assert_serves(tmp_path, repack_files(save_floats(tmp_path), packer_of, quantization_config=config))
+
+
+@pytest.mark.parametrize(("packing", "offset"), [("auto_round", 0), ("auto_round:auto_gptq", 1)])
+def test_auto_round_gives_modules_their_own_settings_by_name_or_pattern(tmp_path, packing, offset):
+    def packer_of(name):
+        bits, group = (3, 64) if name == DOWN else (2, 32) if ".mlp." in name else (4, 64)
+        return None if "1.self_attn.k_proj" in name else gptq_packer(bits, group, offset=offset, wraps=not offset)
+
+    extra = {
+        ".*mlp.*": {"bits": 2, "group_size": 32},
+        DOWN: {"bits": 3},
+        "model.layers.1.self_attn.k_proj": {"bits": 16},
+    }
+    config = GPTQ | {"quant_method": "auto-round", "packing_format": packing, "extra_config": extra}
+    assert_serves(tmp_path, repack_files(save_floats(tmp_path), packer_of, quantization_config=config), tolerance=5e-3)
+
+
 def test_an_early_gptq_checkpoint_with_its_own_config_and_spare_biases_loads(tmp_path):
     oracle = repack(save_floats(tmp_path), gptq_packer(4, 64, spare_bias=True))
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64, "desc_act": False}))
@@ -413,14 +438,17 @@ def test_a_bad_tensor_is_refused_by_name(tmp_path, method, kind, change, message
         ("gptq", {"bits": 8}, r"q_proj.qweight is \[16, 128\], not \[32, 128\]"),
         ("gptq", {"group_size": 0}, "group_size in .* is 0"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format in .* is 'marlin'"),
+        ("gptq", {"dynamic": {"+:(": {}}}, r"dynamic in .* has '\(', which is no valid pattern"),
+        ("gptq", {"dynamic": {".*up": {"bits": 5}}}, r"bits in \.\*up of dynamic of .* is 5"),
+        ("gptq", {"quant_method": "auto-round", "packing_format": "mlx"}, "packing_format in .* is 'mlx'"),
         ("awq", {"version": "gemv"}, "version in .* is 'gemv'"),
-        ("compressed", {"format": "nvfp4-pack-quantized"}, "format in .* is 'nvfp4"),
+        ("compressed", {"format": "marlin-24"}, "format in .* is 'marlin-24"),
         ("compressed", {"ignore": ["re:("]}, "ignore in .* valid patterns"),
         ("compressed", {"ignore": ["re:.*"]}, "q_proj.weight_scale belongs to none"),
         (
             "compressed",
-            {"config_groups": {"one": {"targets": ["Linear"], "weights": FP8 | {"num_bits": 4}}}},
-            "num_bits in .* describes model.layers.0.self_attn.q_proj.weight, is 4",
+            {"config_groups": {"one": {"targets": ["Linear"], "weights": FP8 | {"num_bits": 6}}}},
+            "num_bits in .* describes model.layers.0.self_attn.q_proj.weight, is 6",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -13,6 +13,7 @@ from tokenloom_worker.adapters.files import CONFIG
 from tokenloom_worker.adapters.tuning import Tuning
 from tokenloom_worker.weights.formats.awq import Awq
 from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
+from tokenloom_worker.weights.formats.modelopt import ModelOpt
 from tokenloom_worker.weights.formats.registry import find_scheme, paddle_type, quantization_section
 from tokenloom_worker.weights.formats.storage import Settings
 from tokenloom_worker.weights.source import Source, read_json, read_text
@@ -43,7 +44,7 @@ class RescaledBase:
 def find_rescaling(source: Source) -> RescaledBase | None:
     config = Settings(read_json(source, "config.json") or {}, "config.json")
     scheme, section = find_scheme(config, source), quantization_section(config)
-    if isinstance(scheme, Awq):
+    if isinstance(scheme, Awq) or (isinstance(scheme, ModelOpt) and scheme.rescaled):
         return RescaledBase(source.name, "AWQ")
     if paddle_type(config) and any(section.get(key) for key in ("smooth", "shift", "shift_smooth_all_linears")):
         return RescaledBase(source.name, "PaddleNLP's smoothing")

@@ -1,16 +1,30 @@
 """Weight files under the names that a family uses: one model of several, and one expert of a stack."""
 
 import contextlib
+import math
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.weights.checkpoint import TensorInfo
 from tokenloom_worker.weights.containers.weight_file import WeightFile
+
+# How the names of a quantized stack's tensors go on from its own, and the kind that each is to one expert's module.
+_COMPANIONS = {
+    "_blocks": "weight_packed",  # these two are gpt-oss's
+    "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+    "_activation_scale": "input_scale",
+    "_weight_scale": "weight_scale",
+    "_input_scale": "input_scale",
+    "_scale": "weight_scale",
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,9 @@ def as_named(files: Sequence[WeightFile], names: TensorNames) -> Sequence[Weight
     files = subset(files, names.within)
     if not names.layer.aliases and not names.unused:
         return files
-    return [_View(file, dict(_unaliased(file, names))) for file in files]
+    infos = [file.infos() for file in files]
+    everywhere = ChainMap(*map(dict, infos))  # a stack and its scales may be in different files
+    return [_View(file, dict(_unaliased(own, everywhere, names))) for file, own in zip(files, infos, strict=True)]
 
 
 def subset(files: Sequence[WeightFile], prefixes: Mapping[str, str] | None) -> Sequence[WeightFile]:
@@ -87,10 +103,62 @@ def _interleaved_pieces(
 
 
 @dataclass(frozen=True)
+class _Companion:
+    """One module's part of the codes or the scales of a quantized stack."""
+
+    of: Piece
+    kind: str
+    block: int = 1  # outputs that share a row of it; the module gets a row for each output
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.of.module}.{self.kind}"
+
+    def shape_within(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (len(self.of.rows), *(shape[1:2] if self.transposed else shape[2:])) if shape[1:] else ()
+
+    def cut(self, stored: Any) -> Tensor:
+        own: Tensor = stored[self.of.expert]
+        own = own.t() if self.transposed else own
+        if self.block == 1:
+            return own[self.of.row_slice] if own.ndim else own
+        blocks = torch.tensor(self.of.rows) // self.block
+        return own.contiguous().view(torch.uint8)[blocks].view(own.dtype)  # not every 8-bit float can be indexed
+
+
+def _find_companions(
+    name: str, shape: tuple[int, ...], stored: Mapping[str, TensorInfo], names: TensorNames
+) -> list[_Companion]:
+    for ending, kind in _COMPANIONS.items():
+        if not name.endswith(ending) or not shape:
+            continue
+        stack = stored.get(name.removesuffix(ending))
+        sides = stack.shape if stack else (shape[0], *shape[1:2] * 2)  # packed codes have their outputs first
+        pieces = find_pieces(name.removesuffix(ending), sides, names)
+        if not pieces or pieces[-1].expert != shape[0] - 1:
+            continue
+        transposed = bool(stack) and pieces[0].transposed and len(shape) == 3
+        rows = shape[2] if transposed else shape[1] if shape[1:] else None
+        if block := _block_of(max(piece.rows.stop for piece in pieces), rows, shape):
+            return [_Companion(piece, kind, block, transposed) for piece in pieces]
+    return []
+
+
+def _block_of(outputs: int, rows: int | None, shape: Sequence[int]) -> int | None:
+    """How many outputs share a row of scales: one, a module's, or a power of two. None if none of those fits."""
+    if rows is None or not outputs:
+        return 1
+    if rows in (1, 2) and math.prod(shape[1:]) == rows and outputs % rows == 0:
+        return outputs // rows
+    return next((2**power for power in range(20) if -(-outputs // 2**power) == rows), None)
+
+
+@dataclass(frozen=True)
 class _Entry:
     stored: str
     info: TensorInfo
-    piece: Piece | None = None
+    piece: Piece | _Companion | None = None
 
 
 def _renamed(file: WeightFile, prefixes: Mapping[str, str]) -> Iterator[tuple[str, _Entry]]:
@@ -99,11 +167,14 @@ def _renamed(file: WeightFile, prefixes: Mapping[str, str]) -> Iterator[tuple[st
             yield prefixes[prefix] + name.removeprefix(prefix), _Entry(name, info)
 
 
-def _unaliased(file: WeightFile, names: TensorNames) -> Iterator[tuple[str, _Entry]]:
-    for name, info in file.infos().items():
+def _unaliased(
+    infos: Mapping[str, TensorInfo], everywhere: Mapping[str, TensorInfo], names: TensorNames
+) -> Iterator[tuple[str, _Entry]]:
+    for name, info in infos.items():
         if name.removeprefix(names.prefix).rpartition(".")[0] in names.unused:
             continue
-        if not (pieces := find_pieces(name, info.shape, names)):
+        pieces = find_pieces(name, info.shape, names) or _find_companions(name, info.shape, everywhere, names)
+        if not pieces:
             yield name, _Entry(name, info)
         for piece in pieces:
             yield piece.name, _Entry(name, replace(info, shape=piece.shape_within(info.shape)), piece)

@@ -16,10 +16,12 @@ _HARMLESS = (
     # ChatGLM's P-tuning, which is served as an adapter.
     r"(^|\.)prefix_encoder\.",
     # Scales for rounding that is optional, that of attention and its cache.
-    r"\.([qkv]|kv|prob)_(scale|zero_point)$|_quanter\b",
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.[kv]_bias$|_quanter\b",
 )
 # Of a quantized matrix: what only describes it, and scales for rounding its inputs or outputs, which is optional.
-_DESCRIBING = re.compile(r"(.+)\.(weight_(shape|format|g_idx|zero_point)|wf\w*|(input|output)_(scale|zero_point))")
+_DESCRIBING = re.compile(
+    r"(.+)\.(weight_(shape|format|g_idx|zero_point)|wf\w*|(input|output|activation|act)_(global_)?(scale|zero_point))"
+)
 _AWQ_SCALES = re.compile(r"(.+\.)(act|gelu_impl)\.scales")  # that format reads them with the matrix that follows
 
 

@@ -13,6 +13,7 @@ from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.weights.activation_rounding import choose_rounding
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats import at_load
+from tokenloom_worker.weights.formats.auto_round import AutoRound
 from tokenloom_worker.weights.formats.bitsandbytes import THRESHOLD, four_bits_at_load
 from tokenloom_worker.weights.formats.gptq import Gptq
 from tokenloom_worker.weights.formats.paddle import Paddle, ScaleFolder, paddle
@@ -30,6 +31,13 @@ from tokenloom_worker.weights.linear import LAYER_ROLES
 from tokenloom_worker.weights.source import Source, open_source
 
 _TABLE_OPTIONS = {"head": "quantize_head", "embedding": "quantize_embeddings"}
+_MARKS = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    "_scale_inv",
+    "_proj_blocks",
+)  # ends of quantized tensors' names
 # Of the head, and of an embedding that is not tied to it.
 _USUAL_TABLES = {"int8": ("int8", "int8"), "w8a8": ("int8", "int8"), "int4": ("int8", "int4")}
 
@@ -61,7 +69,7 @@ class Quantization:
     @property
     def adds_biases(self) -> bool:
         """Old GPTQ files have one of zeros in every module, and Paddle's shift needs them."""
-        return isinstance(self.scheme, Gptq | Paddle)
+        return isinstance(self.scheme, Gptq | AutoRound | Paddle)
 
     @property
     def cache_dtype(self) -> torch.dtype | None:
@@ -84,6 +92,11 @@ class Quantization:
 
     def check(self) -> None:
         options = self.options
+        if not self.scheme and (found := next((name for name in self.checkpoint if name.endswith(_MARKS)), None)):
+            raise StartupError(
+                f"{self.source.name} holds quantized tensors, such as {found}, but its config.json has no "
+                "quantization_config to say how they are stored"
+            )
         if options.scales_dir and not isinstance(self.scheme, Paddle) and not self.kv_scales:
             raise StartupError(
                 f"--scales-dir is {options.scales_dir}, but nothing there is used: act_scales.json serves "
@@ -125,7 +138,7 @@ class Quantization:
 
     @cached_property
     def _stored(self) -> Scheme | None:
-        packed = self._dummy or any(name.endswith(".qweight") for name in self.checkpoint)
+        packed = self._dummy or any(name.endswith(_MARKS) for name in self.checkpoint)
         return find_scheme(self.config, self.source if packed else None)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tokenloom.errors import StartupError
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import llama, mistral
 from tokenloom_worker.models.layers.experts import read_experts, with_experts
@@ -14,11 +13,6 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
-    if config.section("quantization_config").get("quant_method") == "mxfp4":
-        raise StartupError(
-            "this checkpoint keeps its experts in MXFP4, which tokenloom cannot read; give a 16-bit copy of it, "
-            "such as transformers saves after loading it with Mxfp4Config(dequantize=True)"
-        )
     for key, value in (("swiglu_limit", SWIGLU_LIMIT), ("swiglu_alpha", SWIGLU_SLOPE)):
         if config.number(key, value) != value:
             raise config.error(key, f"{value}, the only one that the kernels have")

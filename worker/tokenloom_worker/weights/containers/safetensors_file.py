@@ -1,8 +1,10 @@
 """A safetensors file."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,10 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.weights.checkpoint import TensorInfo
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn"}
-_DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+_DTYPES |= {"F8_E8M0": "float8_e8m0fnu", "U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+# Mapping a file parses its whole header, which with thousands of experts takes far longer than reading one of them.
+_MANY_TENSORS = 1000
+_SMALL_TENSOR = 1 << 22  # elements
 
 
 @dataclass(frozen=True)
@@ -32,5 +37,14 @@ class SafetensorsFile:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Any]:
+        if self._reader and math.prod(self._reader.get_slice(name).get_shape()) <= _SMALL_TENSOR:
+            yield self._reader.get_tensor(name)
+            return
         with safe_open(self.path, "pt") as file:
             yield file.get_slice(name)
+
+    @cached_property
+    def _reader(self) -> Any:
+        """Only a file of many tensors has one. It stays open, and maps nothing."""
+        reader = safe_open(self.path, "pt", backend="pread")
+        return reader if len(reader.keys()) > _MANY_TENSORS else None

@@ -8,6 +8,7 @@ from torch import Tensor
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
 from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
+from tokenloom_worker.weights.formats.overrides import Dynamic
 from tokenloom_worker.weights.formats.storage import (
     Inputs,
     Module,
@@ -48,14 +49,24 @@ class Awq:
     name = "awq 4-bit"
 
     def __init__(self, settings: Settings) -> None:
-        settings.choice("w_bit" if settings.get("w_bit") else "bits", [4], 4)
-        settings.choice("version" if settings.get("version") else "format", ["gemm"], "gemm")
-        settings.choice("zero_point", [True], True)
-        self._group = settings.group("q_group_size" if settings.get("q_group_size") else "group_size", 128)
+        self._group, self._dynamic = _read_group(settings), Dynamic.read(settings, _read_group)
         self._skipped = settings.names("modules_to_not_convert")
 
     def storage(self, module: Module) -> Storage | None:
-        return _Packed(module.coding(4, self._group, zeros=True)) if module.holds("qweight", self._skipped) else None
+        group = self._dynamic.find(module, self._group) if module.holds("qweight", self._skipped) else None
+        return awq_storage(module, module.depth if group == -1 else group) if group else None
+
+
+def awq_storage(module: Module, group: int | None) -> Storage:
+    return _Packed(module.coding(4, group, zeros=True))
+
+
+def _read_group(settings: Settings) -> int:
+    """-1 for all inputs."""
+    settings.choice("w_bit" if settings.get("w_bit") else "bits", [4], 4)
+    settings.choice("version" if settings.get("version") else "format", ["gemm"], "gemm")
+    settings.choice("zero_point", [True], True)
+    return settings.group("q_group_size" if settings.get("q_group_size") else "group_size", 128) or -1
 
 
 def _by_output(words: Tensor) -> Tensor:

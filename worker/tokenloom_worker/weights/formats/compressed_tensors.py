@@ -1,6 +1,7 @@
-"""compressed-tensors checkpoints: integer or FP8 weights, perhaps with scales for activations and the KV cache."""
+"""compressed-tensors checkpoints: integer, FP8 or FP4 weights, perhaps with scales for activations and the KV cache."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes, Rounding
 from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
+from tokenloom_worker.weights.formats.fp4 import compressed_nvfp4, mxfp4_storage
+from tokenloom_worker.weights.formats.fp8 import MXFP8, fp8_storage, read_block, read_e4m3, with_fp8_inputs
 from tokenloom_worker.weights.formats.storage import (
     Inputs,
     Module,
@@ -20,7 +23,10 @@ from tokenloom_worker.weights.formats.storage import (
     unsigned,
 )
 
-_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
+_FORMATS = (
+    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 _TYPES = {"int": torch.int8, "float": torch.float8_e4m3fn}
 
 
@@ -86,12 +92,9 @@ class _Compressed(Storage):
         return unpack(words, self.bits, count) + ((1 << self.coding.bits) - (1 << self.bits)) // 2
 
     def _codes(self, module: Module, kind: str, *region: slice) -> Tensor:
-        stored = module.read(kind, *region)
         if self.coding.levels == "e4m3":
-            if (stored.view(torch.uint8) & 127).max() == 127:
-                raise module.refusal(kind, "holds NaN")
-            return stored.view(torch.uint8)
-        codes = unsigned(stored) - (0 if self.coding.bits == 8 else 120)
+            return read_e4m3(module, kind, *region).view(torch.uint8)
+        codes = unsigned(module.read(kind, *region)) - (0 if self.coding.bits == 8 else 120)
         if int(codes.max()) >= 2**self.coding.bits:
             raise module.refusal(kind, f"holds values that do not fit {self.bits} bits")
         return codes
@@ -105,8 +108,9 @@ class CompressedTensors:
             raise settings.error("transform_config", "empty, since rotated weights cannot be served")
         groups = settings.section("config_groups")
         self._groups = [groups.section(name) for name in groups.values]
-        self._ignored, self._cache = _targets(settings, "ignore"), settings.section("kv_cache_scheme")
-        self._targets = {target: group for group in self._groups for target in _targets(group, "targets")}
+        self._ignored, self._cache = _Targets(_targets(settings, "ignore")), settings.section("kv_cache_scheme")
+        self._group_by_target = {target: group for group in self._groups for target in _targets(group, "targets")}
+        self._targets = _Targets(self._group_by_target)
         kinds = dict.fromkeys(_kind(group) for group in self._groups if group.get("weights"))
         self.name = " ".join(["compressed-tensors", *kinds])
 
@@ -130,8 +134,14 @@ class CompressedTensors:
         weights, inputs = (group.section(key) for key in ("weights", "input_activations"))
         weights = Settings(weights.values, f"{weights.place}, which describes {module.full_name}.weight,")
         floating = weights.choice("type", list(_TYPES), "int") == "float"
-        bits = weights.choice("num_bits", [8] if floating else range(2, 9), 8)
+        bits = weights.choice("num_bits", [4, 8] if floating else range(2, 9), 8)
         zeros = not weights.choice("symmetric", [True] if floating else [True, False], True)
+        if floating and bits == 4:
+            nvfp4 = weights.choice("group_size", [16, 32]) == 16
+            return compressed_nvfp4() if nvfp4 else mxfp4_storage("weight_packed")
+        if floating and weights.get("scale_dtype") == "torch.uint8":
+            weights.choice("group_size", [32])
+            return fp8_storage(module, MXFP8)
         tile, size = _tile(weights)
         scale, rounding = module.info("weight_scale"), None
         short = getattr(torch, scale.dtype) if scale and scale.dtype in ("float16", "bfloat16") else module.dtype
@@ -151,6 +161,8 @@ class CompressedTensors:
                 rounding = Rounding(steps="span")
         levels = "e4m3" if floating else "integer"
         coding = module.coding(bits, size, short, levels=levels, zeros=zeros, rounding=rounding)
+        if floating and coding.group and inputs.get("type") == "float" and inputs.get("dynamic"):
+            coding = with_fp8_inputs(coding, static=False)
         packed = group.choice("format", _FORMATS, self._format) == "pack-quantized"
         packed = not floating and (packed or bool(module.info("weight_packed")))
         reordered = weights.get("actorder") in ("group", "dynamic", True) or bool(module.info("weight_g_idx"))
@@ -158,20 +170,27 @@ class CompressedTensors:
         return _Compressed(coding, bits, packed, tile, shifted, scattered=reordered and bool(coding.group))
 
     def _group_of(self, module: Module) -> Settings | None:
-        """A name wins over a pattern, and that over a class."""
         if module.source.role == "router" and not module.holds("weight_scale"):  # few have it as a Linear
             return None
         kind = "Embedding" if module.source.is_table else "Conv1D" if module.source.transposed else "Linear"
+        target = None if self._ignored.best(module, kind) else self._targets.best(module, kind)
+        return self._group_by_target[target] if target else None
+
+
+class _Targets:
+    """Names, patterns and classes. A mixture of experts may list thousands, and looks each of its modules up."""
+
+    def __init__(self, targets: Collection[str]) -> None:
+        self._plain = frozenset(targets)
+        self._patterns = {each: re.compile(each[3:]) for each in sorted(targets) if each.startswith("re:")}
+
+    def best(self, module: Module, kind: str) -> str | None:
+        """A name wins over a pattern, and that over a class."""
         spellings = module.spellings
-
-        def matches(target: str) -> bool:
-            pattern = target.startswith("re:") and any(re.match(target[3:], name) for name in spellings)
-            return pattern or target in (*spellings, module.name, kind)
-
-        if any(map(matches, self._ignored)):
-            return None
-        ranked = sorted(filter(matches, self._targets), key=lambda each: (each == kind, each.startswith("re:"), each))
-        return self._targets[ranked[0]] if ranked else None
+        if names := self._plain.intersection([*spellings, module.name]):
+            return min(names)
+        matching = (target for target, pattern in self._patterns.items() if any(map(pattern.match, spellings)))
+        return next(matching, kind if kind in self._plain else None)
 
 
 def _targets(settings: Settings, key: str) -> tuple[str, ...]:
@@ -189,14 +208,11 @@ def _tile(weights: Settings) -> tuple[int | None, int | None]:
     strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], implied)
     if strategy != "block":
         return None if strategy == "tensor" else 1, weights.group("group_size") if strategy == "group" else None
-    block = weights.get("block_structure")
-    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
-        raise weights.error("block_structure", "two positive whole numbers")
-    return block[0], block[1]
+    return read_block(weights, "block_structure")
 
 
 def _kind(group: Settings) -> str:
     weights, inputs = group.section("weights"), group.section("input_activations")
     if weights.get("type") == "float":
-        return "fp8"
+        return "fp8" if weights.get("num_bits") != 4 else "nvfp4" if weights.get("group_size") == 16 else "mxfp4"
     return f"w{weights.get('num_bits', 8)}a{inputs.get('num_bits', 8) if inputs.values else 16}"

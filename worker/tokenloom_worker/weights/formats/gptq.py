@@ -1,7 +1,7 @@
 """GPTQ checkpoints, MOSS's among them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from tokenloom.identity import spelled
 from tokenloom_worker.ops.codes import Codes
 from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
+from tokenloom_worker.weights.formats.overrides import Dynamic
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Settings, Storage, packed_words, unpack
 
 _BITS = (2, 3, 4, 8)
@@ -64,23 +65,31 @@ class Gptq:
     wraps: bool = True
     head: bool = False
     by_word: bool = False
+    dynamic: Dynamic["Gptq"] = field(default_factory=Dynamic)
 
     @property
     def name(self) -> str:
         return f"gptq {self.bits}-bit"
 
     def storage(self, module: Module) -> Storage | None:
-        if not module.holds("qweight", head=self.head):
-            return None
+        own = self.dynamic.find(module, self) if module.holds("qweight", head=self.head) else None
+        return own.packed(module) if own else None
+
+    def packed(self, module: Module) -> Storage:
         coding = module.coding(self.bits, self.group, zeros=True)
         scattered = self.reordered and bool(coding.group)
         return _Packed(coding, self.bits, self.zero_offset, self.wraps, self.by_word, scattered=scattered)
 
 
 def gptq(settings: Settings) -> Gptq:
+    return replace(_read_settings(settings), dynamic=Dynamic.read(settings, _read_settings))
+
+
+def _read_settings(settings: Settings) -> Gptq:
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     first = settings.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq"
     settings.choice("is_marlin_format", [False], False)
+    settings.choice("pack_dtype", ["int32"], "int32")
     for key in ("rotation", "adapter"):  # GPTQModel applies these as it runs
         if settings.get(key):
             raise settings.error(key, "absent, since tokenloom does not implement it")
