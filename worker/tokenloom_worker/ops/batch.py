@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.ops.pooling import PackedTexts
+
 if TYPE_CHECKING:
     from tokenloom_worker.ops.interface import Ops
 
@@ -64,6 +66,7 @@ class ForwardBatch(NamedTuple):
     adapters: AdapterRows | None = None  # None on a worker without adapters
     other_groups: tuple[GroupIndices, ...] = ()
     states: StateIndices | None = None  # None in a model without recurrent layers
+    texts: PackedTexts | None = None  # in a model that embeds or reranks, which has no cache and no `sequences`
 
     def by_group(self, ops: "Ops") -> list[tuple[Tensor, Sequences]]:
         """For each `LayerCache.group`: its slot mapping, and its sequences, ready for `ops.attention`."""

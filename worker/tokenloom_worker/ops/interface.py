@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, PoolingMode
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 
 PlainActivation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
@@ -250,6 +251,14 @@ class Ops(Protocol):
         """Prepares `sequences` for `attention`, once for all the layers of a step."""
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor: ...
+
+    def packed_attention(
+        self, qkv: Tensor, positions: Tensor | None, table: Tensor | None, texts: PackedTexts, rule: PackedRule
+    ) -> Tensor:
+        """Attention within each text, with no cache. The first three are as in `rotary`."""
+
+    def pool(self, x: Tensor, rows: PooledRows, modes: Sequence[PoolingMode]) -> Tensor:
+        """A row for each text: what each mode makes of its rows, side by side."""
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
         """Of x's first columns. `states` is [slots, *shape.state] in float32, and a slot's layout is the device's."""

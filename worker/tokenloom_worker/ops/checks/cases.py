@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.batch import SamplingBatch, Sequences, StateIndices
 from tokenloom_worker.ops.checks.lone_site import Effect
+from tokenloom_worker.ops.checks.pooling import packed_texts
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.recurrent import random_convolution, random_scan
 from tokenloom_worker.ops.checks.trials import Inputs
@@ -30,6 +31,7 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.pooling import PackedRule, PooledRows
 from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 from tokenloom_worker.ops.state_slots import NO_SLOT
 
@@ -83,6 +85,7 @@ class Shape:
             convolution=ConvolutionShape(scan.input_width, 4),
             scan=scan,
             gates=True,
+            pools=True,
         )
 
 
@@ -115,6 +118,7 @@ class Cases:
         for rows, adapters in ((1, 1), (batch, 0), (batch, min(batch, 64)), (prefill, 3)):
             yield self._adapt(rows, adapters, (hidden, keys, keys))
         yield from self.attention()
+        yield from self._pooling_ops(4, prefill // 4)
         for runs, rows in ((1, 1), (batch, 1), (1, min(prefill, _MOST_SCANNED))):
             yield from self._recurrent(runs, rows)
         for rows in (1, prefill):
@@ -297,6 +301,19 @@ class Cases:
             "linear_heads", size, weights * self.probe.dtype.itemsize, 2 * rows * weights, partial(_repeated, multiply)
         )
         yield Case("latent_rotary", size, 2 * (heads + 1) * keys.nbytes, 0, partial(_repeated, rotate))
+
+    def _pooling_ops(self, count: int, length: int) -> Iterator[Case]:
+        shape, size = self.shape, f"{count} texts of {length} tokens"
+        hidden, texts = shape.heads * shape.head_size, packed_texts(self._given, [length] * count)
+        qkv = self._rows(count * length, hidden + 2 * shape.kv_heads * shape.head_size)
+        rule, x = PackedRule(shape.heads, shape.head_size, shape.head_size**-0.5), self._rows(len(qkv), hidden)
+        rows = PooledRows(texts.starts, texts.lengths, torch.zeros_like(texts.starts))
+
+        def attend(ops: Ops) -> list[Callable[[], Tensor]]:
+            return [partial(ops.packed_attention, qkv, None, None, texts, rule)]
+
+        yield Case("packed_attention", size, qkv.nbytes, 4 * len(qkv) * length * hidden, attend, capturable=False)
+        yield Case("pool", size, x.nbytes, 0, lambda ops: [partial(ops.pool, x, rows, ("mean",))], capturable=False)
 
     def _logit_ops(self, rows: int) -> Iterator[Case]:
         logits, tokens = self._rows(rows, self.shape.vocabulary) * 3, self._count(rows)

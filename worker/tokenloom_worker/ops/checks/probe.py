@@ -61,6 +61,7 @@ class Probe:
     convolution: ConvolutionShape | None = None  # these two of recurrent layers
     scan: ScanShape | None = None
     gates: bool = False  # whether any layer calls `Ops.gate`
+    pools: bool = False  # whether it embeds or reranks, and so has packed attention
 
     @property
     def cache(self) -> CacheKind:

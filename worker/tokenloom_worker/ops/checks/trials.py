@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER, Change, Site
 from tokenloom_worker.ops.batch import SamplingBatch, Sequences
-from tokenloom_worker.ops.checks import recurrent
+from tokenloom_worker.ops.checks import pooling, recurrent
 from tokenloom_worker.ops.checks.lone_site import Effect, expert_site, lone_site
 from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.codes import ALIGNED, LARGEST, CodedMatrix, Codes, Coding, Remap, round_up, sides_near
@@ -452,6 +452,6 @@ TRIALS: dict[str, Trial] = {
     for trial in (
         *(_embed, _add, _scale, _norm, _linear, _coded_embed, _coded_linear, _remap, _adapt, _activate),
         *(_route, _mix_experts, _rotary, _attention, _linear_heads, _latent_rotary, _gather, _sample, _score),
-        *(recurrent.convolve, recurrent.scan, recurrent.gate),
+        *(recurrent.convolve, recurrent.scan, recurrent.gate, pooling.packed_attention, pooling.pool),
     )
 }

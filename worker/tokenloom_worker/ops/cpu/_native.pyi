@@ -5,6 +5,14 @@ import enum
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, the default first."""
 
+class PoolingMode(enum.Enum):
+    cls = 0
+    max = 1
+    mean = 2
+    mean_sqrt_len_tokens = 3
+    weightedmean = 4
+    lasttoken = 5
+
 class Activation(enum.Enum):
     none = 0
     silu = 1

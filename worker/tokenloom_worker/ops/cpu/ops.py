@@ -31,6 +31,7 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, PoolingMode
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 from tokenloom_worker.ops.reference.experts import mix_experts
 from tokenloom_worker.ops.reference.latent import linear_heads
@@ -240,6 +241,18 @@ class CpuOps:
         on_reference = (queries, cache, sequences, rule)
         width = queries.shape[1] // cache.keys.shape[3] * cache.values.shape[3]
         return self._call("attention", queries, width, native, on_reference, sequences.query_counts)
+
+    def packed_attention(
+        self, qkv: Tensor, positions: Tensor | None, table: Tensor | None, texts: PackedTexts, rule: PackedRule
+    ) -> Tensor:
+        scores = (float(rule.scale), rule.causal, rule.window, float(rule.cap or 0), rule.biases)
+        native = (qkv, texts.starts, texts.lengths, positions, table, rule.head_size, *scores)
+        on_reference = (qkv, positions, table, texts, rule)
+        return self._call("packed_attention", qkv, rule.heads * rule.head_size, native, on_reference, texts.starts)
+
+    def pool(self, x: Tensor, rows: PooledRows, modes: Sequence[PoolingMode]) -> Tensor:
+        native = (x, *rows, [_native.PoolingMode[mode] for mode in modes])
+        return self._call("pool", rows.starts, len(modes) * x.shape[1], native, (x, rows, modes))
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
         shape, activation = convolution.shape, _native.Activation["silu" if convolution.silu else "none"]

@@ -31,6 +31,7 @@ from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
 from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
 from tokenloom_worker.ops.cuda.kernels.experts import linear_heads, mix_experts, with_table
+from tokenloom_worker.ops.cuda.kernels.packed_attention import packed_attention
 from tokenloom_worker.ops.device import Queue
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -47,8 +48,10 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.pooling import PackedRule, PackedTexts
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 from tokenloom_worker.ops.reference.ops import ReferenceOps
+from tokenloom_worker.ops.reference.pooling import split_heads
 
 CODED_OPS = ("coded_embed", "coded_linear")  # they share a layout, and so fall back together
 _METHODS = {
@@ -167,6 +170,11 @@ class CudaOps(ReferenceOps):
 
     def attention(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         return self._attention(queries, cache, sequences, rule)
+
+    def packed_attention(
+        self, qkv: Tensor, positions: Tensor | None, table: Tensor | None, texts: PackedTexts, rule: PackedRule
+    ) -> Tensor:
+        return packed_attention(*split_heads(self, qkv, positions, table, rule), texts, rule)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
         return recurrent.convolve(x, convolution, states, indices)

@@ -30,8 +30,9 @@ from tokenloom_worker.ops.interface import (
     Routes,
     RoutingRule,
 )
+from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, PoolingMode
 from tokenloom_worker.ops.recurrent import Convolution, Scan
-from tokenloom_worker.ops.reference import recurrent
+from tokenloom_worker.ops.reference import pooling, recurrent
 from tokenloom_worker.ops.reference.adapters import adapt
 from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.experts import group_experts, mix_experts, route
@@ -235,6 +236,14 @@ class ReferenceOps:
             mixed = _mix(heads, keys, values, mask, rule)
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def packed_attention(
+        self, qkv: Tensor, positions: Tensor | None, table: Tensor | None, texts: PackedTexts, rule: PackedRule
+    ) -> Tensor:
+        return pooling.packed_attention(*pooling.split_heads(self, qkv, positions, table, rule), texts, rule)
+
+    def pool(self, x: Tensor, rows: PooledRows, modes: Sequence[PoolingMode]) -> Tensor:
+        return pooling.pool(x, rows, modes)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, indices: StateIndices) -> Tensor:
         return recurrent.convolve(x, convolution, states, indices)

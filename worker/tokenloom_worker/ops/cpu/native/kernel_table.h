@@ -12,6 +12,7 @@ enum class DType { f32, f16, bf16, i8, f8 };
 enum class Levels { integer, codebook, e4m3 };
 // Fine is by span, to 14 bits, and run is to 16. A matrix unit takes the last two: split is by row, to 16 bits.
 enum class Steps { none, span, row, fixed, fine, run, split, bf16 };
+enum class PoolingMode { cls, max, mean, mean_sqrt_len_tokens, weightedmean, lasttoken };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
@@ -21,6 +22,7 @@ constexpr long kMaxTileRows = 12;       // in a register tile
 constexpr long kMaxHeadSize = 576;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
 constexpr long kLatentRows = 48;        // the same in latent attention, whose long rows must stay in L2
+constexpr long kPackedQueries = 128;    // in one tile of packed attention
 constexpr long kMaxExperts = 2048;      // that a router with groups chooses from
 constexpr long kScratchFloats = 1 << 19;
 constexpr long kAdapterLine = 16, kAdapterPanel = 16, kAdapterParts = 3;  // as in ops/adapters.py
@@ -152,6 +154,20 @@ struct AttentionTile {
   long open_count;  // keys that every token sees
   long first_key, end_key;
   long parts;  // where in the workspace its [segments, rows] parts go; -1 if it has all keys and writes the result
+};
+
+// The `PackedRule` of ops/pooling.py, with its arrays. The table and the positions are as in `RotaryArgs`.
+struct PackedAttentionArgs {
+  Rows qkv, out, table, biases;  // the last two may be null
+  const int32_t* positions;
+  long heads, kv_heads, head_size, rotary_size, longest, window;
+  float scale, cap;  // a cap of 0 is none
+  bool causal;
+};
+
+// Consecutive queries of one head, in the text that has `length` rows from `first_row` on.
+struct PackedTile {
+  long first_row, length, first_query, queries, head;
 };
 
 // The fields of ops/adapters.py.
@@ -296,6 +312,7 @@ struct Kernels {
   void (*convolve)(const ConvolveArgs&, const StateRun&, long first_channel, float* scratch);
   void (*scan)(const ScanArgs&, const StateRun&, long head, float* scratch);
   void (*gate)(const GateArgs&, long row);
+  void (*packed_attention)(const PackedAttentionArgs&, const PackedTile&, float* scratch);
 };
 
 // Those that multiply on a matrix unit. Weights of 16 bits are bfloat16 here, and have no groups.

@@ -42,6 +42,14 @@ NB_MODULE(_native, module) {
       .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("relu", Activation::relu);
 
+  nb::enum_<PoolingMode>(module, "PoolingMode")
+      .value("cls", PoolingMode::cls)
+      .value("max", PoolingMode::max)
+      .value("mean", PoolingMode::mean)
+      .value("mean_sqrt_len_tokens", PoolingMode::mean_sqrt_len_tokens)
+      .value("weightedmean", PoolingMode::weightedmean)
+      .value("lasttoken", PoolingMode::lasttoken);
+
   nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
   nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed).value("fine", Steps::fine).value("run", Steps::run).value("split", Steps::split).value("bfloat16", Steps::bf16);
 
@@ -85,6 +93,8 @@ NB_MODULE(_native, module) {
   define_op(program, "remap", &Program::remap);
   define_op(program, "rotary", &Program::rotary);
   define_op(program, "attention", &Program::attention);
+  define_op(program, "packed_attention", &Program::packed_attention);
+  define_op(program, "pool", &Program::pool);
   define_op(program, "gather", &Program::gather);
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);

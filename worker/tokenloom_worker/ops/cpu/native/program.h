@@ -114,6 +114,9 @@ class Program {
   void attention(Count sequences, std::optional<Dense<float>> sinks, Matrix queries, CacheArrays arrays, Indices query_counts, Indices key_counts,
                  Indices block_starts, Indices block_ids, std::optional<Indices> open_counts, double scale,
                  std::optional<long> window, std::optional<Dense<float>> slopes, double cap, bool on_unit, Matrix out);
+  void packed_attention(Count texts, Matrix qkv, Indices starts, Indices lengths, std::optional<Indices> positions, std::optional<Matrix> table,
+                        long head_size, double scale, bool causal, std::optional<long> window, double cap, std::optional<Matrix> biases, Matrix out);
+  void pool(Count texts, Matrix x, Indices starts, Indices counts, Indices positions, std::vector<PoolingMode> modes, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
   void adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site);
   void activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out);

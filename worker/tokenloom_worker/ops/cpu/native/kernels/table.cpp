@@ -6,6 +6,7 @@
 #include "latent.h"
 #include "linear.h"
 #include "norm.h"
+#include "packed_attention.h"
 #include "rotary.h"
 #include "rounded.h"
 #include "sampling.h"
@@ -23,6 +24,6 @@ static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kM
 
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear, coded_embed,
                                 norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
-                                route_in_groups, latent_rotary, latent_attention, convolve, scan, gate};
+                                route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention};
 
 }  // namespace tokenloom::TL_PATH
