@@ -36,15 +36,15 @@ class LlamaCpp:
     def __init__(self, folder: Path, threads: int, cache: Path) -> None:
         self._folder, self._threads, self._cache = folder, threads, cache
         self._package = fetch_source(cache)
-        self._source = self._package / "vendor/llama.cpp"
+        self.source = self._package / "vendor/llama.cpp"
 
     def program(self, name: str) -> Path:
         """Built on first use."""
-        return _build(self._source, self._threads, name)
+        return _build(self.source, self._threads, name)
 
     def nbytes(self, kind: str) -> int:
         """Of the tensors, without the vocabulary that the file holds too."""
-        return _tensor_bytes(self._source, self.weights(kind))
+        return _tensor_bytes(self.source, self.weights(kind))
 
     def logits(self, kind: str, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         """For each window, after all its tokens but the last."""
@@ -65,7 +65,7 @@ class LlamaCpp:
 
     def _convert(self, kind: str, out: Path) -> None:
         if kind in KINDS["16-bit"]:
-            script = self._source / "convert_hf_to_gguf.py"
+            script = self.source / "convert_hf_to_gguf.py"
             run(sys.executable, script, self._folder, "--outtype", kind.lower(), "--outfile", out)
         else:
             run(self.program("llama-quantize"), self.weights("BF16"), out, kind)
@@ -76,7 +76,7 @@ class WithoutTokenizer(LlamaCpp):
 
     def _convert(self, kind: str, out: Path) -> None:
         if kind == "F16":
-            path = os.pathsep.join(map(str, (self._source / "gguf-py", self._source)))
+            path = os.pathsep.join(map(str, (self.source / "gguf-py", self.source)))
             run(sys.executable, Path(__file__).with_name("llama_cpp_convert.py"), self._folder, out, PYTHONPATH=path)
         else:
             run(self.program("llama-quantize"), self.weights("F16"), out, kind)

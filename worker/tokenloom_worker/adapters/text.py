@@ -11,7 +11,7 @@ from tokenloom.config.model import TextOptions
 from tokenloom.identity import digest
 from tokenloom_worker.adapters.files import TEMPLATES, TEXT, TOKENIZER, VOCABULARY, AdapterFolder, State
 from tokenloom_worker.text.files import TextFiles, tokenizer_source
-from tokenloom_worker.weights.source import Source, read_json
+from tokenloom_worker.weights.source import HoldsFiles, Source, read_json
 
 _KEPT = 16  # tokenizers; most adapters that bring one bring the same
 
@@ -29,7 +29,14 @@ class _Overlay:
     def find(self, file: str, essential: bool = False) -> Path | None:
         if file in TEXT and ((own := self.adapter.find(file)) or file in self.hidden):
             return own
-        return (self.tokenizer if file in (*TOKENIZER, *TEMPLATES) else self.model).find(file, essential)
+        return self._base(file).find(file, essential)
+
+    def held(self, file: str) -> bytes | None:
+        base, own = self._base(file), file in TEXT and (self.adapter.find(file) or file in self.hidden)
+        return base.held(file) if isinstance(base, HoldsFiles) and not own else None
+
+    def _base(self, file: str) -> Source:
+        return self.tokenizer if file in (*TOKENIZER, *TEMPLATES) else self.model
 
 
 @dataclass(frozen=True)

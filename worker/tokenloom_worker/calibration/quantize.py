@@ -30,6 +30,7 @@ from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TOOL_TEMPLATE, tokenizer_source
 from tokenloom_worker.weights.files import find_weight_files
+from tokenloom_worker.weights.gguf.source import GgufSource
 from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.source import open_source, read_json
 
@@ -90,6 +91,8 @@ def quantize(options: QuantizeOptions, loading: EngineOptions, progress: Progres
 
 def _find_original(loading: EngineOptions) -> ModelDescription:
     source = open_source(loading.model, HubSettings.of(loading), loading.subfolder)
+    if isinstance(source, GgufSource):
+        raise StartupError(f"{source.name} is a GGUF model; give its original checkpoint")
     values = read_json(source, "config.json") or {}
     for key in ("quantization_config", "quantization_bit", "wbits"):
         if values.get(key) not in (None, 0, 32):

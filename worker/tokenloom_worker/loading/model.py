@@ -19,6 +19,7 @@ from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.origin import open_model
 from tokenloom_worker.adapters.text import TextReader
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
+from tokenloom_worker.loading.gguf import with_gguf_types
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
@@ -27,6 +28,8 @@ from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TextFiles
 from tokenloom_worker.weights.formats.registry import declares_quantization
+from tokenloom_worker.weights.gguf.source import GgufSource
+from tokenloom_worker.weights.hub import GGUF_HINT
 from tokenloom_worker.weights.source import Source
 
 if TYPE_CHECKING:  # transformers takes seconds to import
@@ -94,7 +97,7 @@ class ModelDescription:
 def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     source, config, own_adapter = open_model(options)
     if not config.values:
-        raise StartupError(f"model {source.name!r} has no config.json")
+        raise StartupError(f"model {source.name!r} has no config.json; {GGUF_HINT.format(source.name)}")
     build: TensorNames | Architecture
     if family := find_family(config):
         spec, build = describe(config, family)
@@ -102,6 +105,9 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
         config, build = _find_architecture(source, config, options)
         spec = build.spec
     _require_plausible(spec)
+    if isinstance(source, GgufSource) and isinstance(build, TensorNames):
+        adapted = bool(own_adapter or options.adapter or options.adapter_dir or options.merge_adapter)
+        config, build = with_gguf_types(source, config, spec, build, adapted)
     context = options.max_model_len or spec.max_positions
     if context > spec.max_positions:
         raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")

@@ -15,6 +15,7 @@ from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.merging import MergedCheckpoint
+from tokenloom_worker.loading.gguf import open_gguf
 from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.models.kv_scales import read_kv_scales
 from tokenloom_worker.models.loader import Loader, Progress
@@ -36,6 +37,7 @@ from tokenloom_worker.weights.formats.dense import DenseFormat
 from tokenloom_worker.weights.formats.flipped import FlippingFormat
 from tokenloom_worker.weights.formats.paddle import as_torch
 from tokenloom_worker.weights.formats.storage import Settings
+from tokenloom_worker.weights.gguf.source import GgufSource
 from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.quantization import Quantization
 from tokenloom_worker.weights.source import Source, open_source
@@ -194,6 +196,8 @@ def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoin
     names = model.build if isinstance(model.build, TensorNames) else None
 
     def stored(source: Source, variant: str | None) -> Checkpoint:
+        if isinstance(source, GgufSource) and names:
+            return open_gguf(source, model.spec, names, declared_dtype(model))
         files = as_torch(find_weight_files(source, variant))
         return StoredCheckpoint(source.name, as_named(files, names) if names else files, names.prefix if names else "")
 

@@ -25,6 +25,7 @@ _OWN_KEYS = {
     | {"truncate", "finetuned"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
     "proportional": {"factor"},
+    "divisors": {"divisors"},
 }
 _NEUTRAL = {"factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
 _Scaling = Callable[[Tensor, Config], RotarySpec]  # from the plain frequencies and the settings
@@ -164,6 +165,11 @@ def _proportional(plain: Tensor, settings: Config) -> RotarySpec:
     return RotarySpec(_listed(plain * turning / settings.number("factor", 1)))
 
 
+def _divided(plain: Tensor, settings: Config) -> RotarySpec:
+    """How a GGUF file has Llama 3's scaling, and proportional rotation."""
+    return RotarySpec(_listed(plain / torch.tensor(settings.numbers("divisors", len(plain)))))
+
+
 _SCALINGS: dict[str, _Scaling] = {
     "default": lambda plain, _: RotarySpec(_listed(plain)),
     "linear": _linear,
@@ -172,4 +178,5 @@ _SCALINGS: dict[str, _Scaling] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "proportional": _proportional,
+    "divisors": _divided,
 }

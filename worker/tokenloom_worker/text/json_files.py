@@ -10,6 +10,7 @@ from typing import Any
 from tokenloom.byte_alphabet import BYTE_OF
 from tokenloom.protocol.text_rules import AddedToken
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary, is_id
+from tokenloom_worker.weights.gguf.tokenizer import template_processing
 from tokenloom_worker.weights.source import read_bytes, read_json, read_text
 
 _QWEN_PATTERN = (
@@ -42,9 +43,9 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
         changes["added_tokens"] = added = [*added, *map(_added_entry, further)]
     if files.llama_names and before and (bos := ids.get(names.get("bos_token", ""), before[0])) != before[0]:
         before = (bos,)
-        changes["post_processor"] = _post_processor(before, ())
+        changes["post_processor"] = template_processing(before, ())
     elif not before and names.get("bos_token") and (before := files.marker("bos_token", False, ids, names)):
-        changes["post_processor"] = _post_processor(before, after)
+        changes["post_processor"] = template_processing(before, after)
     text = json.dumps(definition | changes) if changes else text
     special = [entry["content"] for entry in added if entry.get("special")]
     return Vocabulary(ids=ids, special=special, names=names, before=before, definition=text)
@@ -143,7 +144,7 @@ def _byte_level(
         "added_tokens": [_added_entry(token) for token in added],
         "normalizer": {"type": "NFC"} if qwen else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "post_processor": _post_processor(before, after),
+        "post_processor": template_processing(before, after),
         "decoder": to_bytes,
     }
     special = [token.text for token in added if token.special]
@@ -153,13 +154,6 @@ def _byte_level(
 def _added_entry(token: AddedToken) -> dict[str, Any]:
     flags = {"special": token.special, "lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
     return {"id": token.id, "content": token.text, "normalized": False, **flags}
-
-
-def _post_processor(before: Sequence[int], after: Sequence[int]) -> dict[str, Any]:
-    opening, closing = ([{"SpecialToken": {"id": str(id), "type_id": 0}} for id in ids] for ids in (before, after))
-    single = [*opening, {"Sequence": {"id": "A", "type_id": 0}}, *closing]
-    markers = {str(id): {"id": str(id), "ids": [id], "tokens": [str(id)]} for id in (*before, *after)}
-    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": markers}
 
 
 def _marker_ids(processor: Mapping[str, Any] | None, opening: bool) -> tuple[int, ...]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tokenloom.errors import StartupError
+from tokenloom_worker.weights.containers.gguf_file import MAGIC
 from tokenloom_worker.weights.containers.safetensors_file import SafetensorsFile
 from tokenloom_worker.weights.containers.torch_file import TorchFile
 from tokenloom_worker.weights.containers.weight_file import WeightFile
-from tokenloom_worker.weights.hub import NotCachedError
+from tokenloom_worker.weights.hub import GGUF_HINT, NotCachedError
 from tokenloom_worker.weights.source import Source, read_json, refuse_lfs_pointer
 
 _NAMES = (("model", "safetensors"), ("pytorch_model", "bin"))
@@ -21,7 +22,8 @@ def find_weight_files(source: Source, variant: str | None) -> list[WeightFile]:
         name, path = found
         kind = "safetensors" if ".safetensors" in name else "bin"
         return [_weight_file(each, kind) for each in (_shards(source, name) if name.endswith(".json") else [path])]
-    raise StartupError(f"{source.name} has no weights: none of {', '.join(_file_names(source, variant))}")
+    names = ", ".join(_file_names(source, variant))
+    raise StartupError(f"{source.name} has no weights: none of {names}; {GGUF_HINT.format(source.name)}")
 
 
 def find_first_file(source: Source, variant: str | None) -> tuple[str, Path] | None:
@@ -75,4 +77,6 @@ def _weight_file(path: Path, extension: str) -> WeightFile:
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(str(path), start)
+    if start.startswith(MAGIC):
+        raise StartupError(f"{path} is a GGUF file in spite of its name; give that path as MODEL")
     return _CONTAINERS[extension](path)

@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub. A repository is never listed, which mirrors often do not allow."""
+"""Files on the Hugging Face hub. Mirrors often do not list a repository, so only a GGUF tag needs that."""
 
 import logging
 import os
@@ -11,8 +11,11 @@ from tokenloom.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+GGUF_HINT = "if it has GGUF files, add the type that you want, as in {}:Q4_K_M"
 _BUSY = (429, 500, 502, 503, 504)  # HTTP statuses
 _LONGEST_REASON = 400
+_RANGE_TIMEOUT = 30  # seconds
 
 
 class NotCachedError(StartupError):
@@ -134,7 +137,8 @@ class Hub:
         if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
             return StartupError(f"--revision is {self._settings.revision!r}, which {self.name} does not have")
         if isinstance(error, errors.RemoteEntryNotFoundError):
-            return StartupError(f"{self.name} has no {file}")
+            hint = f"; {GGUF_HINT.format(self.name)}" * (file == "config.json")
+            return StartupError(f"{self.name} has no {file}{hint}")
         unknown = _status(error) == 404 or any(isinstance(cause, errors.RepositoryNotFoundError) for cause in causes)
         if self._commit is None and unknown:
             return StartupError(
@@ -145,6 +149,101 @@ class Hub:
         return StartupError(
             f"cannot download {file} of {self.name}: {_reason(error)}{hint * (_status(error) in (401, 403))}"
         )
+
+
+class PartialHub(Hub):
+    """A repository whose large files can be read in part, before they are downloaded."""
+
+    def __init__(self, name: str, settings: HubSettings) -> None:
+        import huggingface_hub as hub
+
+        self.name, self._settings = name, settings
+        self._offline = settings.offline or hub.is_offline_mode()
+        self._commit, self._outage = None, "this is offline" * self._offline
+
+    @property
+    def listed(self) -> str:
+        """For people: what `list_files` has listed."""
+        return f"the download cache of {self.name} ({self._outage})" if self._outage else self.name
+
+    def list_files(self) -> list[str]:
+        """Those in the download cache, if the hub is out of reach."""
+        import huggingface_hub as hub
+
+        if not self._offline:
+            try:
+                found = hub.model_info(self.name, revision=self._settings.revision, token=self._settings.token)
+                self._commit = found.sha
+                return [each.rfilename for each in found.siblings or ()]
+            except Exception as error:
+                if not self._cached_files():
+                    advice = f"; where a mirror lists no files, name one, as in {self.name}:FILE.gguf"
+                    raise StartupError(f"{self._failure('the list of files', error)}{advice}") from None
+                self._use_cache(error)
+        return self._cached_files()
+
+    def locate(self, file: str) -> Path | int | None:
+        """Its path if it is downloaded, or else its size. None if there is no such file."""
+        import huggingface_hub as hub
+
+        if not self._outage:
+            try:
+                url = hub.hf_hub_url(self.name, file, revision=self._commit or self._settings.revision)
+                found = hub.get_hf_file_metadata(url, self._settings.token)
+                self._commit = self._commit or found.commit_hash
+                return Path(cached) if isinstance(cached := self._cached(file, self._commit), str) else found.size
+            except hub.errors.RemoteEntryNotFoundError:
+                return None
+            except Exception as error:
+                if not isinstance(self._cached(file), str):
+                    raise self._failure(file, error) from None
+                self._use_cache(error)
+        if not isinstance(cached := self._cached(file), str):
+            raise StartupError(f"{file} is not in {self.listed}")
+        return Path(cached)
+
+    def read_range(self, file: str, offset: int, count: int) -> bytes:
+        import huggingface_hub as hub
+        from huggingface_hub import utils
+
+        url, content = hub.hf_hub_url(self.name, file, revision=self._commit), bytearray()
+        headers = utils.build_hf_headers(token=self._settings.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
+        try:
+            with hub.get_session().stream("GET", url, headers=headers, timeout=_RANGE_TIMEOUT) as response:
+                utils.hf_raise_for_status(response)
+                skipped = 0 if response.status_code == 206 else offset  # a mirror may send the whole file
+                for piece in response.iter_bytes():
+                    content += piece[skipped:]
+                    skipped = max(skipped - len(piece), 0)
+                    if len(content) >= count:
+                        return bytes(content[:count])
+        except Exception as error:
+            raise self._failure(file, error) from None
+        raise StartupError(f"cannot download {file} of {self.name}: it ends before byte {offset + count}")
+
+    def download(self, file: str) -> Path:
+        try:
+            path = self._download(file, self._settings.revision)  # by branch, so that the cache notes its commit
+        except Exception as error:
+            raise self._failure(file, error) from None
+        if path.parents[file.count("/")].name != self._commit:
+            raise StartupError(f"{self.name} has changed on the hub during this start; start again")
+        return path
+
+    def _use_cache(self, error: Exception) -> None:
+        self._commit, self._outage = None, f"the hub did not answer: {_reason(error)}"
+        log.warning("using %s", self.listed)
+
+    def _cached_files(self) -> list[str]:
+        import huggingface_hub as hub
+
+        settings = self._settings
+        try:
+            where = {"revision": settings.revision, "cache_dir": settings.folder, "allow_patterns": []}
+            folder = Path(hub.snapshot_download(self.name, local_files_only=True, **where))  # type: ignore[call-overload]
+        except (OSError, ValueError):
+            return []
+        return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
 def _status(error: BaseException) -> int | None:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tokenloom.errors import StartupError
 from tokenloom.text_files import decode_text
-from tokenloom_worker.weights.hub import Hub, HubSettings
+from tokenloom_worker.weights.hub import HUB_NAME, Hub, HubSettings
 
 
 class Source(Protocol):
@@ -22,6 +22,13 @@ class Source(Protocol):
 
         It raises where that cannot be found out. With --subfolder, an `essential` file is not looked for above it.
         """
+
+
+@runtime_checkable
+class HoldsFiles(Protocol):
+    """A source whose small files are in memory, where `find` does not see them."""
+
+    def held(self, file: str) -> bytes | None: ...
 
 
 def open_source(
@@ -37,13 +44,20 @@ def open_source(
         if not (path / folder).is_dir():
             raise StartupError(f"--subfolder is {subfolder!r}, but {model} has no such folder")
         source = Folder(model, path)
-    elif path.exists():
-        raise StartupError(f"model {model!r} is a file; give the folder that holds config.json")
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    elif path.exists() or _names_gguf(model):
+        from tokenloom_worker.weights.gguf.source import GgufSource  # which builds on this module
+
+        return GgufSource(model, settings or HubSettings(), folder)
+    elif not re.fullmatch(HUB_NAME, model):
         raise StartupError(f"model {model!r} is neither a folder nor a hub name such as owner/model")
     else:
         source = Hub(model, settings or HubSettings(), [f"{folder}/{mark}".lstrip("/") for mark in marks])
     return _Subfolder(f"{model}/{folder}", source, folder) if folder else source
+
+
+def _names_gguf(model: str) -> bool:
+    """As a file that is not there, or with a tag after a colon."""
+    return model.endswith(".gguf") or bool(re.fullmatch(r".+:\w[\w.-]*", model))
 
 
 def refuse_lfs_pointer(file: str, start: bytes) -> None:
@@ -62,6 +76,8 @@ def file_identity(path: Path) -> tuple[int, int, int] | None:
 
 
 def read_bytes(source: Source, file: str) -> bytes | None:
+    if isinstance(source, HoldsFiles) and (held := source.held(file)) is not None:
+        return held
     if (path := source.find(file)) is None:
         return None
     try:

@@ -10,6 +10,7 @@ from tokenloom_worker.weights.formats.chatglm import ChatGlm
 from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
 from tokenloom_worker.weights.formats.fp4 import Mxfp4
 from tokenloom_worker.weights.formats.fp8 import Fp8
+from tokenloom_worker.weights.formats.gguf import Gguf
 from tokenloom_worker.weights.formats.gptq import gptq, moss
 from tokenloom_worker.weights.formats.modelopt import ModelOpt
 from tokenloom_worker.weights.formats.storage import Scheme, Settings
@@ -21,6 +22,7 @@ METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "bitsandbytes": Bitsandbytes,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "gguf": Gguf,
     "gptq": gptq,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,

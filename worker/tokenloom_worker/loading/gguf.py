@@ -1,0 +1,45 @@
+"""Fits a GGUF model's tensors to its family, from the headers alone."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+
+from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.gguf_names import GgufNames
+from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.weights.gguf.source import GgufSource
+from tokenloom_worker.weights.gguf.tensors import FLOATS, GgufCheckpoint, View
+
+
+def with_gguf_types(
+    source: GgufSource, config: Config, spec: ModelSpec, names: TensorNames, adapted: bool
+) -> tuple[Config, TensorNames]:
+    """Writes each module's type into the config, so that memory can be planned. Adapters need the family's modules."""
+    found = GgufNames(source, spec, names)
+    if not adapted and (apart := found.with_one_type_a_module()) != names:
+        names, found = apart, GgufNames(source, spec, apart)
+    matrices = {name.removesuffix(".weight"): view for name, view in found.views.items() if view.is_matrix}
+    if not any(view.block_type or view.is_widened for view in matrices.values()):
+        return config, names
+    settings = {
+        "quant_method": "gguf",
+        "name": _summary(matrices),
+        "types": {module: view.block_type for module, view in matrices.items()},
+        "input_orders": {module: view.input_order for module, view in matrices.items() if view.input_order},
+    }
+    return Config(dict.fromkeys(config.nulls) | config.values | {"quantization_config": settings}), names
+
+
+def open_gguf(source: GgufSource, spec: ModelSpec, names: TensorNames, dtype: torch.dtype) -> GgufCheckpoint:
+    return GgufCheckpoint(source.name, source.files, GgufNames(source, spec, names).views, dtype)
+
+
+def _summary(matrices: Mapping[str, View]) -> str:
+    """Such as "GGUF Q4_K+Q6_K (IQ2_S widened to floats)". The commonest type comes first."""
+    kept, widened = Counter[str](), Counter[str]()
+    for view in matrices.values():
+        for name in set(view.types) - FLOATS.keys():
+            (widened if view.is_widened else kept)[name] += len(view.rows) * view.runs[0].depth
+    first, second = ("+".join(sorted(each, key=lambda name: (-each[name], name))) for each in (kept, widened))
+    return f"GGUF {first}".strip() + f" ({second} widened to floats)" * bool(second)
