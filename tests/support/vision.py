@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageOps
+from torch.nn.functional import pad
 from transformers.image_transforms import convert_to_rgb
 
 from tests.support.checkpoints import VOCAB_SIZE
@@ -89,8 +90,9 @@ class Oracle:
         prompt = inputs.pop("input_ids")
         assert [score.token_id for score in prompt_logprobs] == prompt[0].tolist()
         ids = torch.tensor([[score.token_id for score in scores]])
-        pixels = {key: value for key, value in inputs.items() if key.startswith("pixel")}
-        expected = self.model(input_ids=ids, **pixels).logits[0, :-1].double().log_softmax(-1)
+        pixels = {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
+        kinds = {key: pad(value, (0, len(logprobs))) for key, value in inputs.items() if key.endswith("type_ids")}
+        expected = self.model(input_ids=ids, **pixels, **kinds, use_cache=False).logits[0, :-1].double().log_softmax(-1)
         ours = torch.tensor([score.logprob for score in scores[1:]]).double()
         return (expected.gather(1, ids[0, 1:, None])[:, 0] - ours).abs().max().item()
 
@@ -116,12 +118,16 @@ def ask(*images, content="What is this?"):
 
 def image_request(engine, messages, max_tokens=6, n=1, priority=0, cache_salt="", **sampling):
     """What a router would send."""
-    card, turns = engine.card, [Message(**message) for message in messages]
+    card, turns = engine.card, [_message(**message) for message in messages]
     images = check_images(turns, card.max_image_pixels)
     prompt = ModelText(card).encode(None, turns, card.max_model_len, images=images)
     settings = Sampling(max_tokens=max_tokens, **{"logprobs": 0, "logit_bias": {IMAGE_ID: -100}} | sampling)
     placed = place_images(card.image_rule, prompt, images) if images else ()
     return TokenRequest(prompt, settings, dict.fromkeys(range(n), ()), priority, cache_salt, placed)
+
+
+def _message(role, content, images=()):
+    return Message(role, content, images=images) if isinstance(content, str) else Message(role, parts=content)
 
 
 def edit_preprocessor(folder, **changes):

@@ -82,10 +82,14 @@ class Engine:
         if not rule or not self.card.allows(request.images):
             count, pixels = self.card.max_images, self.card.max_image_pixels
             raise InvalidArgumentError(f"this worker takes up to {count} images a request, of up to {pixels} pixels")
-        for start in (start for image in request.images for start in image.tile_starts):
-            if not free <= start <= len(request.prompt) - rule.tile_tokens:
-                raise InvalidArgumentError(f"a tile at token {start} overlaps another, or lies outside the prompt")
-            free = start + rule.tile_tokens
+        for image in request.images:
+            grid, tokens = image.token_grid, rule.tokens_of(image.token_grid)
+            if len(grid) != 2 * bool(rule.scaling) or min(grid, default=1) < 1 or tokens > rule.tile_tokens:
+                raise InvalidArgumentError(f"an image's token grid is {[*grid]}; this model needs a newer router")
+            for start in image.tile_starts:
+                if not free <= start <= len(request.prompt) - tokens:
+                    raise InvalidArgumentError(f"a tile at token {start} overlaps another, or lies outside the prompt")
+                free = start + tokens
 
     def _commit(self) -> list[TokenEvent]:
         plan, collect, began = self._started.popleft()

@@ -107,7 +107,7 @@ class ModelText:
     def _chat(self) -> ChatPrompt:
         card, tokenizer = self._card, self.need_tokenizer("messages")
         if card.chat_template:
-            image_token = card.image_rule.token if card.image_rule else ""
+            image_token = card.image_rule.written if card.image_rule else ""
             return ChatPrompt(card, tokenizer, ChatTemplate(card.chat_template, card.special_tokens, image_token))
         if card.chat_format:
             return ChatPrompt(card, tokenizer, card.chat_format)

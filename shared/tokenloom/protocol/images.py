@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tokenloom.identity import spelled
 
@@ -12,16 +13,20 @@ MAX_ASPECT_RATIO = 100  # scaling the short side of a thinner image up could tak
 @spelled(
     "ImageRule(token={token}, token_id={token_id}, tile_tokens={tile_tokens}, tile_size={tile_size}, "
     "longest_edge={longest_edge}, before_tile={before_tile}, after_row={after_row}, after_grid={after_grid}, "
-    "before_whole={before_whole}, after_whole={after_whole})"
+    "before_whole={before_whole}, after_whole={after_whole})",
+    optional={"slot": "slot", "scaling": "scaling", "min_pixels": "min_pixels", "max_pixels": "max_pixels"},
 )
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageRule:
     """An image is a grid of square tiles, which may be empty, and then one tile of all of it. No family is named here.
 
-    A tile is `tile_tokens` times `token` in the prompt. The last five fields are the text around those.
+    A tile is `tile_tokens` times `token` in the prompt. `before_tile` to `after_whole` are the text around those.
+
+    With `scaling`, an image is instead one tile that keeps its shape. It has a token for each square of `tile_size`,
+    and `tile_tokens` at most.
     """
 
-    token: str  # also what a chat template writes for a whole image
+    token: str
     token_id: int
     tile_tokens: int
     tile_size: int  # pixels along a side
@@ -31,6 +36,20 @@ class ImageRule:
     after_grid: str = ""
     before_whole: str = ""
     after_whole: str = ""
+    slot: str = ""  # what a chat template writes for a whole image, if that is not `token` alone
+    # nearest: to the nearest whole tokens, unless that leaves the two bounds. fill: up or down to `max_pixels`.
+    scaling: Literal["", "nearest", "fill"] = ""
+    min_pixels: int = 0
+    max_pixels: int = 0
+
+    @property
+    def written(self) -> str:
+        return self.slot or self.token
+
+    @property
+    def placeholder(self) -> str:
+        """The token, of what is written, that gives way to an image's text."""
+        return self.token if self.token in self.written else self.slot
 
     @property
     def most_tiles(self) -> int:
@@ -49,9 +68,37 @@ class ImageRule:
     def count_tiles(self, width: int, height: int) -> int:
         return math.prod(self.grid(width, height)) + 1
 
+    def token_grid(self, width: int, height: int) -> tuple[int, ...]:
+        """Rows and columns of tokens, with `scaling`; else empty. The floats round as the publishers' do."""
+        if not self.scaling:
+            return ()
+        side, sides = self.tile_size, (height, width)
+        if self.scaling == "fill":
+            rows, columns = (int(math.sqrt(self.max_pixels / (height * width)) * each / side) for each in sides)
+            length = min(max(sides) // min(sides), self.max_pixels // side**2)  # of an image too thin for one row
+            return (rows, columns) if rows and columns else (length, 1) if rows else (1, length)
+        nearest = tuple(round(each / side) for each in sides)
+        if (pixels := math.prod(nearest) * side**2) > self.max_pixels:
+            return tuple(max(1, int(each / math.sqrt(height * width / self.max_pixels) / side)) for each in sides)
+        if pixels < self.min_pixels:
+            return tuple(math.ceil(each * math.sqrt(self.min_pixels / (height * width)) / side) for each in sides)
+        return nearest
+
+    def tokens_of(self, token_grid: Sequence[int]) -> int:
+        """Of one tile."""
+        return math.prod(token_grid) if token_grid else self.tile_tokens
+
+    def size_of(self, token_grid: Sequence[int]) -> tuple[int, int]:
+        """A tile's width and height."""
+        rows, columns = token_grid or (1, 1)
+        return columns * self.tile_size, rows * self.tile_size
+
+    def count_tokens(self, width: int, height: int) -> int:
+        return self.count_tiles(width, height) * self.tokens_of(self.token_grid(width, height))
+
     def spell(self, width: int, height: int) -> str:
         """The text that stands for an image of this size."""
-        (rows, columns), tile = self.grid(width, height), self.token * self.tile_tokens
+        (rows, columns), tile = self.grid(width, height), self.token * self.tokens_of(self.token_grid(width, height))
         lines = (
             "".join(self.before_tile.format(row=row + 1, column=column + 1) + tile for column in range(columns))
             for row in range(rows)
@@ -68,6 +115,7 @@ class PlacedImage:
     digest: bytes  # its SHA-256
     pixels: int
     tile_starts: Sequence[int]  # in the prompt
+    token_grid: Sequence[int] = ()  # as the rule gives it
 
 
 def scale_to_edge(width: int, height: int, edge: int) -> tuple[int, int]:

@@ -106,7 +106,10 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         {choice.index: choice.generated[:] for choice in message.choices},
         message.priority,
         message.cache_salt,
-        tuple(PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:]) for each in message.images),
+        tuple(
+            PlacedImage(each.data, each.digest, each.pixels, each.tile_starts[:], tuple(each.token_grid))
+            for each in message.images
+        ),
         AdapterVersion(message.adapter.name, message.adapter.digest) if message.HasField("adapter") else None,
         message.grammar,
         message.tenant,

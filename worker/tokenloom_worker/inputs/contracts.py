@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # a text model needs no Pillow
     from PIL.Image import Image
 
 Size = tuple[int, int]  # width and height
+TOKEN_LIMIT = "--max-image-tokens"  # if that is given, it is among the preprocessor's settings under this key
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Normalization:
     deviation: Sequence[float]
 
     @staticmethod
-    def read(settings: Config, mean: Sequence[float], deviation: Sequence[float]) -> Normalization:
+    def read(
+        settings: Config, mean: Sequence[float], deviation: Sequence[float], by_default: bool = True
+    ) -> Normalization:
         scale = settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
-        if not settings.flag("do_normalize", True):
+        if not settings.flag("do_normalize", by_default):
             return Normalization(scale, (0, 0, 0), (1, 1, 1))
         mean = settings.numbers("image_mean", 3) if "image_mean" in settings else mean
         return Normalization(scale, mean, settings.numbers("image_std", 3) if "image_std" in settings else deviation)
@@ -42,7 +45,7 @@ class Normalization:
 
 @dataclass(frozen=True)
 class Tower:
-    module: nn.Module  # from one tile, [1, 3, size, size], to its features, [1, tile tokens, hidden]
+    module: nn.Module  # from one tile, [1, 3, height, width], to its features, [1, tokens, hidden * (1 + deepstack)]
     prefixes: Mapping[str, str]  # of stored names, and what the module has in their place; the first match counts
     live_values: int  # the most activations that it holds at once
 
@@ -90,3 +93,4 @@ class ImageInput:
     modality: ClassVar[str] = "image"
     processor: Callable[[Config, Config, ModelSpec], ImageProcessor]  # given config.json and the preprocessor's
     dummy: Callable[[ImageRule, int], Sequence[Size]]  # given the pixel limit
+    optional: bool = False  # a checkpoint without a tower's config, or without a preprocessor's, then takes text only

@@ -8,13 +8,14 @@ from concurrent import futures
 from tokenloom.errors import InternalError, TokenloomError
 from tokenloom.protocol.images import PlacedImage
 from tokenloom_worker.inputs.model_inputs import Images
+from tokenloom_worker.scheduling.plan import Pixels
 
 log = logging.getLogger(__name__)
 
 HELD_IMAGES = 4
 _BYTES_PER_PIXEL = 4  # in Pillow, for RGB too
 
-Tiles = Sequence[bytes]  # each [size, size, 3]
+Tiles = Sequence[Pixels]
 
 
 class Cutter:
@@ -58,10 +59,11 @@ class Cutter:
         try:
             image = self._decode(data, max_pixels, "an image")
             tiles = self._images.processor.cut(image)
-            expected = [("RGB", rule.tile_size, rule.tile_size)] * rule.count_tiles(*image.size)
+            grid = rule.token_grid(*image.size)
+            expected = [("RGB", *rule.size_of(grid))] * rule.count_tiles(*image.size)
             if [(tile.mode, *tile.size) for tile in tiles] != expected:
                 return InternalError(f"the tiles of a {image.width} by {image.height} image are not those of its rule")
-            return [tile.tobytes() for tile in tiles]
+            return [Pixels(tile.tobytes(), grid) for tile in tiles]
         except TokenloomError as error:
             return type(error)(str(error))  # without the traceback, whose frames hold the pixels
         except Exception as error:
@@ -74,7 +76,7 @@ def cutter_bytes(images: Images) -> int:
     from tokenloom.image_files import PEAK_BYTES_PER_PIXEL
 
     rule, pixels = images.rule, max(width * height for width, height in images.dummies)
-    tiles = (HELD_IMAGES + 1) * rule.most_tiles * rule.tile_size**2 * 3  # one more may be under way, though unwanted
+    tiles = (HELD_IMAGES + 1) * rule.most_tiles * images.tile_pixels * 3  # one more, unwanted, may be under way
     return pixels * PEAK_BYTES_PER_PIXEL + images.processor.scratch_pixels * _BYTES_PER_PIXEL + tiles
 
 

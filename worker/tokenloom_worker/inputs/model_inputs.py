@@ -1,5 +1,6 @@
 """One model's inputs under one worker's limits, with their dummies proven large enough."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,13 @@ from tokenloom.config.images import ImageOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.protocol.images import ImageRule
-from tokenloom_worker.inputs.contracts import ImageInput, ImageProcessor, Size, TextInput
+from tokenloom_worker.inputs.contracts import TOKEN_LIMIT, ImageInput, ImageProcessor, Size, TextInput
 from tokenloom_worker.inputs.registry import registry_for
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.weights.source import Source, read_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Images:
     @property
     def rule(self) -> ImageRule:
         return self.processor.rule
+
+    @property
+    def tile_pixels(self) -> int:
+        """Of the largest tile."""
+        return self.rule.tile_size**2 * (self.rule.tile_tokens if self.rule.scaling else 1)
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,16 @@ def find_inputs(source: Source, config: Config, spec: ModelSpec, context: int, o
     return ModelInputs(text, prompt, _find_images(image, source, config, spec, options) if image else None)
 
 
-def _find_images(entry: ImageInput, source: Source, config: Config, spec: ModelSpec, options: ImageOptions) -> Images:
-    settings = _preprocessor(source)
-    processor, family = entry.processor(config, settings, spec), config.values["model_type"]
+def _find_images(
+    entry: ImageInput, source: Source, config: Config, spec: ModelSpec, options: ImageOptions
+) -> Images | None:
+    settings, family = _preprocessor(source), config.values["model_type"]
+    if entry.optional and not options.limit_images_per_request:
+        return None
+    if entry.optional and not ("vision_config" in config and settings.values):
+        log.info("%s has no vision_config or no preprocessor_config.json, so it takes text only", source.name)
+        return None
+    processor = entry.processor(config, settings.with_defaults({TOKEN_LIMIT: options.max_image_tokens}), spec)
     rule, max_pixels = processor.rule, options.max_image_pixels
     if rule.token_id >= spec.vocab_size:
         raise StartupError(f"the image token's id is {rule.token_id}, but the model has {spec.vocab_size} tokens")

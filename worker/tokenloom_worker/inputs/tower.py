@@ -21,7 +21,7 @@ _QUANTIZED = (".absmax", ".SCB", ".qweight", ".weight_scale")
 
 
 def outline_tower(processor: ImageProcessor) -> Tower:
-    """Its parameters have shapes and no memory. Buffers are real, since no checkpoint has them all."""
+    """Its parameters have shapes and no memory. Buffers are real, since a checkpoint has only some."""
     packages = {"PIL": "pillow", "transformers": "transformers"}
     if missing := [package for module, package in packages.items() if not importlib.util.find_spec(module)]:
         raise StartupError(f"images need {' and '.join(missing)}; install that, or give --limit-images-per-request 0")
@@ -47,7 +47,11 @@ def load_tower(
             f"the vision tower of {name} is quantized (it has {packed}), and only the language model may be; "
             "take a checkpoint that skips the tower, or serve text alone with --limit-images-per-request 0"
         )
-    checkpoint.expect({key: tuple(weight.shape) for key, weight in tower.module.named_parameters()})
+    stored = tower.module.state_dict()
+    checkpoint.expect({key: tuple(tensor.shape) for key, tensor in stored.items()})
+    for key, buffer in tower.module.named_buffers():
+        if key in stored:
+            buffer.copy_(checkpoint.read(key)[0])
     _fill(tower.module, lambda key, _: checkpoint.read(key)[0], dtype, device)
     return checkpoint.checksums
 

@@ -5,6 +5,13 @@ from typing import Any
 
 from tokenloom_worker.models.config import Config
 
+CLIP_COLOURS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))  # mean and deviation
+_PARTS = {
+    "vision_tower.vision_model.": "vision_tower.",  # before transformers 5
+    "vision_tower.": "vision_tower.",
+    "multi_modal_projector.": "projector.",
+}
+LLAVA_PREFIXES = {start + stored: own for start in ("model.", "") for stored, own in _PARTS.items()}
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in Pillow's numbering
 
 
@@ -13,6 +20,16 @@ def read_resampling(settings: Config, default: str) -> int:
     if number not in range(len(_FILTERS)):
         raise settings.error("resample", f"one of Pillow's filters, 0 to {len(_FILTERS) - 1}")
     return int(number)
+
+
+def require_resizing(settings: Config) -> None:
+    if not settings.flag("do_resize", True):
+        raise settings.error("do_resize", "true")
+
+
+def require_agreement(settings: Config, key: str, towers: int) -> None:
+    if settings.count(key, towers) != towers:
+        raise settings.error(key, f"{towers}, which is what the vision tower takes")
 
 
 def transformers_config(config: Config) -> Any:

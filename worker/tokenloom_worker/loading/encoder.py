@@ -19,6 +19,7 @@ from tokenloom_worker.weights.files import find_weight_files
 
 _CACHED_REQUESTS = 8  # of the largest kind, by default
 _MODEST_CACHE = 256 << 20
+_SLOT_TOKENS = 32  # where tiles differ in size
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def encoder_memory(model: ModelDescription, options: ImageOptions, dtype: torch.
         return EncoderMemory()
     tower = outline_tower(images.processor)
     sizes = [weight.numel() for weight in tower.module.parameters()]
-    values = tower.live_values + max(sizes) + 4 * 3 * images.rule.tile_size**2  # a widened weight; the tile's copies
+    values = tower.live_values + max(sizes) + 4 * 3 * images.tile_pixels  # a widened weight; the tile's copies
     cache = _cache_shape(model, images, options, dtype).numel() * dtype.itemsize
     return EncoderMemory(sum(sizes) * dtype.itemsize, cache, 4 * values, cutter_bytes(images))
 
@@ -66,13 +67,15 @@ def _images(model: ModelDescription, split: Split) -> Images | None:
 
 
 def _cache_shape(model: ModelDescription, images: Images, options: ImageOptions, dtype: torch.dtype) -> torch.Size:
-    tile = torch.Size((images.rule.tile_tokens, model.spec.embedding_size or model.spec.hidden_size))
-    tile_bytes, asked = tile.numel() * dtype.itemsize, options.encoder_cache_memory
+    rule, spec, asked = images.rule, model.spec, options.encoder_cache_memory
+    width = (spec.embedding_size or spec.hidden_size) + spec.images.deepstack * spec.hidden_size
+    slot = torch.Size((_SLOT_TOKENS if rule.scaling else rule.tile_tokens, width))
+    slot_bytes, least = slot.numel() * dtype.itemsize, -(-rule.tile_tokens // slot[0])
     if asked is None:
-        largest = images.max_images * max(images.rule.count_tiles(*size) for size in images.dummies)
-        return torch.Size((max(1, min(_CACHED_REQUESTS * largest, _MODEST_CACHE // tile_bytes)), *tile))
-    if asked < tile_bytes:
+        largest = images.max_images * least * max(rule.count_tiles(*size) for size in images.dummies)
+        return torch.Size((max(least, min(_CACHED_REQUESTS * largest, _MODEST_CACHE // slot_bytes)), *slot))
+    if asked < least * slot_bytes:
         raise StartupError(
-            f"--encoder-cache-memory is {format_size(asked)}, but one tile takes {format_size(tile_bytes)}"
+            f"--encoder-cache-memory is {format_size(asked)}, but one tile takes {format_size(least * slot_bytes)}"
         )
-    return torch.Size((asked // tile_bytes, *tile))
+    return torch.Size((asked // slot_bytes, *slot))

@@ -24,7 +24,7 @@ from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
 from tokenloom_worker.models.shard import Shard, shard_of
-from tokenloom_worker.models.spec import ModelSpec, TensorNames
+from tokenloom_worker.models.spec import ImageSpec, ModelSpec, TensorNames
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.text.files import TextFiles
 from tokenloom_worker.weights.formats.registry import declares_quantization
@@ -114,6 +114,8 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     inputs = find_inputs(source, config, spec, context, options)
     if inputs.images and not family:
         raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
+    if not (inputs.images and inputs.images.max_images):
+        spec = replace(spec, images=ImageSpec())
     model = ModelDescription(
         source, config, spec, build, shard_of(spec, split), context, inputs, own_adapter=own_adapter
     )

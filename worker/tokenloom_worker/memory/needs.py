@@ -121,12 +121,18 @@ class Rank:
     def batch_limits(self, context: int, states: int = 0) -> tuple[int, int]:
         """The most tokens in a step, and the most sequences, which so many slots for `states` may limit."""
         size = self.options.max_batch_size or self.traits.batch_size
-        least = context + size if self.model.spec.open_prompt else 1  # a whole prompt, beside every running stream
+        spec, images = self.model.spec, self.model.inputs.images
+        whole, what, length = 0, "", ""  # tokens that see each other, and must fit beside every running stream
+        if spec.open_prompt:
+            whole, what, length = context, "a prompt", "the context"
+        elif images and spec.images.bidirectional:
+            whole, what, length = images.rule.tile_tokens, "an image", "an image's tokens"
+        least = whole + size if whole else 1
         tokens = self.options.max_batch_tokens or max(self.traits.batch_tokens, least)
         if tokens < least:
             raise StartupError(
-                f"--max-batch-tokens is {tokens}, but this model computes a prompt in one step, so it must be at least "
-                f"the context plus the batch size, {least}"
+                f"--max-batch-tokens is {tokens}, but this model computes {what} in one step, so it must be at least "
+                f"{length} plus the batch size, {least}"
             )
         return tokens, min(size, tokens, most_sequences(states) if states else size)
 

@@ -54,9 +54,14 @@ class Decoder:
         x = x if update is None else ops.add(x, update)
         return x if layers.stop == self.spec.layers else self._join(x, layer_inputs)
 
-    def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None) -> Tensor:
-        """The first layer's input. `overwrite` may change the tokens' embeddings, but not in a recording."""
-        return self._join(*self._embed(batch, overwrite))
+    def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor, int], None] | None = None) -> Tensor:
+        """The first layer's input; not for a recording. `overwrite` puts in image features, from a given column on."""
+        x, layer_inputs = self._embed(batch, (lambda x: overwrite(x, 0)) if overwrite else None)
+        if sets := self.spec.images.deepstack:
+            layer_inputs = x.new_zeros(len(x), sets * self.spec.hidden_size)
+            if overwrite:
+                overwrite(layer_inputs, self.spec.hidden_size)
+        return self._join(x, layer_inputs)
 
     def logits(self, hidden: Tensor, slots: Tensor | None = None) -> Tensor:
         return LanguageModelHead(self.spec, self.shard).forward(self.weights, self.runtime, hidden, slots)
@@ -75,13 +80,13 @@ class Decoder:
         return Embedding(self.spec, self.shard).forward(self.weights, self.runtime, batch, overwrite)
 
     def _join(self, x: Tensor, layer_inputs: Tensor | None) -> Tensor:
-        """Per-layer embeddings pass between pipeline stages in the same rows as the hidden state."""
+        """Inputs for later layers pass between pipeline stages in the same rows as the hidden state."""
         if layer_inputs is None:
             return x
         return self.runtime.ops.call(lambda *parts: torch.cat(parts, dim=1), self.spec.carried_width, x, layer_inputs)
 
     def _split(self, carried: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not self.spec.layer_inputs:
+        if self.spec.carried_width == self.spec.hidden_size:
             return carried, None
         ops, hidden = self.runtime.ops, self.spec.hidden_size
         x = ops.call(lambda rows: rows[:, :hidden].contiguous(), hidden, carried)

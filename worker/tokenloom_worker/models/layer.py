@@ -168,6 +168,9 @@ class Layer:
         if self.plan.inputs and inputs is not None:
             x = ops.add(x, update)
             update = self.plan.inputs.update(rows, x, inputs, self.plan.index)
+        if self.plan.index < model.images.deepstack and inputs is not None:
+            own = slice(self.plan.index * model.hidden_size, (self.plan.index + 1) * model.hidden_size)
+            x, update = ops.add(x, update), ops.call(lambda sets: sets[:, own].contiguous(), model.hidden_size, inputs)
         return (ops.remap(ops.add(x, update), self._scaling), None) if self._scaling else (x, update)
 
     def _enter(self, block: str, rows: Rows, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:

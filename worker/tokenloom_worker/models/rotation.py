@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenloom_worker.models.spec import MASK_BITS, ModelSpec, RotarySpec
+from tokenloom_worker.models.spec import COLUMN_BITS, MASK_BITS, ModelSpec, RotarySpec
 from tokenloom_worker.ops.batch import ForwardBatch
 from tokenloom_worker.ops.interface import Ops
 
@@ -18,12 +18,20 @@ class Rotation:
             for rows in torch.arange(context).split(4096):  # the temporaries are several times the size of their result
                 table[rows] = self._turn(torch.outer(rows.float(), levels[0]))
             self._table = table.to(place)
+        self._axes = torch.tensor([*spec.images.axes] * 2, device=place) if spec.images.axes else None
 
     def prepare(self, ops: Ops, batch: ForwardBatch) -> tuple[Tensor | None, Tensor]:
         """The positions and the table for `Ops.rotary`."""
-        if self._table is not None:
+        if self._table is not None and self._axes is None:
             return batch.positions, self._table
-        return None, ops.call(self._rows, self._rotary.size, batch.positions, batch.rope_lengths)
+        rows = self._rows if self._axes is None else self._rows_by_axis
+        return None, ops.call(rows, self._rotary.size, batch.positions, batch.rope_lengths)
+
+    def _rows_by_axis(self, positions: Tensor, places: Tensor) -> Tensor:
+        """Each pair's entries come from the table's row for its own axis. In text the three are the same."""
+        assert self._table is not None and self._axes is not None  # noqa: PT018
+        by_axis = [positions, positions + (places >> COLUMN_BITS), positions + (places & ((1 << COLUMN_BITS) - 1))]
+        return self._table.gather(0, torch.stack(by_axis, 1).long().index_select(1, self._axes))
 
     def _rows(self, positions: Tensor, rope_lengths: Tensor) -> Tensor:
         if not self._open:

@@ -11,6 +11,7 @@ from tokenloom.identity import spelled
 from tokenloom_worker.ops.interface import Activation
 
 MASK_BITS = 16  # an open prompt's rope length is its length, shifted by this, plus the position of its mask
+COLUMN_BITS = 16  # with `ImageSpec.axes`, an image token's rope length is its row, shifted by this, plus its column
 
 
 class BlockSpec:
@@ -121,6 +122,18 @@ class LayerInputsSpec:
     activation: Activation
 
 
+@dataclass(frozen=True)
+class ImageSpec:
+    """How the decoder treats the tokens of an image, beyond taking their embeddings from the vision tower."""
+
+    # For each rotary pair, whether it turns by the image's start (0), a token's row (1) or its column (2). An image
+    # then takes up as many positions as its longer side has tokens.
+    axes: Sequence[int] = ()
+    deepstack: int = 0  # after each of so many first layers, a further set of the tower's features is added
+    bidirectional: Literal["", "windowed layers", "all layers"] = ""  # where they see each other
+    token_id: int | None = None  # whose per-layer embeddings they take
+
+
 @spelled("LayerSpec(mixer={mixer}, feed_forward={feed_forward}, rotary={rotary})")
 @dataclass(frozen=True)
 class LayerSpec:
@@ -143,6 +156,7 @@ class LayerSpec:
         "layer_inputs": "layer_inputs",
         "layer_scalars": "layer_scalars",
     },
+    omitted=["images"],  # it changes no text, and with images the fingerprint has all of config.json
 )
 @dataclass(frozen=True)
 class ModelSpec:
@@ -168,11 +182,13 @@ class ModelSpec:
     logit_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
     layer_inputs: LayerInputsSpec | None = None
     layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a stored number
+    images: ImageSpec = ImageSpec()
 
     @property
     def carried_width(self) -> int:
-        """Of what a token takes from one layer to the next: the hidden state, and then its per-layer embeddings."""
-        return self.hidden_size + (self.layers * self.layer_inputs.width if self.layer_inputs else 0)
+        """Of what a token takes from one layer to the next: the hidden state, and then its inputs for later layers."""
+        per_layer = self.layers * self.layer_inputs.width if self.layer_inputs else 0
+        return (1 + self.images.deepstack) * self.hidden_size + per_layer
 
     @property
     def other_attentions(self) -> list[AttentionSpec]:
@@ -237,6 +253,8 @@ class LayerNames:
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Stacks are [experts, inputs, outputs], their modules' outputs alternate, and biases are in `NAME_bias`.
     interleaved_stacks: bool = False
+    # By alias, how many inputs a stack has, if files may hold it either way round: outputs first, or inputs first.
+    stack_inputs: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

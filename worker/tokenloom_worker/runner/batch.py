@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_worker.models.spec import COLUMN_BITS
 from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.batch import ForwardBatch, GroupIndices, Sequences, StateIndices
 from tokenloom_worker.ops.state_slots import NO_SLOT
 from tokenloom_worker.runner.swap import NO_TRANSFERS
-from tokenloom_worker.scheduling.plan import AdapterTraits, Limits, Slice
+from tokenloom_worker.scheduling.plan import AdapterTraits, Grid, Limits, Slice
 
 _LARGEST_BUCKET = 512  # beyond this a step takes far longer than launching it
 _NONE = np.empty(0, np.int32)
@@ -108,6 +109,8 @@ def build_step(
         spans.append(span)
         positions += _positions(span, piece.adaptation.traits) if piece.adaptation else span
         rope_lengths += [piece.rope_length] * length
+        if piece.grids:
+            positions[row:], rope_lengths[row:] = _on_grids(span, positions[row:], piece.grids)
         if piece.continues and not padded:  # as rows of one sequence, they read its keys once
             query_counts[-1] += length
             key_counts[-1] = span.stop
@@ -194,6 +197,20 @@ def _positions(span: range, traits: AdapterTraits) -> Sequence[int]:
     if not traits.ready_made:
         return span
     return [index - traits.skipped if index >= traits.virtual else 0 for index in span]  # position 0 turns nothing
+
+
+def _on_grids(span: range, positions: list[int], grids: Sequence[Grid]) -> tuple[list[int], list[int]]:
+    """The positions and rope lengths that `ImageSpec.axes` describes."""
+    places = [0] * len(span)
+    for start, rows, columns in grids:
+        for index in range(max(start, span.start), span.stop):
+            row, column = divmod(index - start, columns)
+            if row < rows:
+                positions[index - span.start] -= index - start
+                places[index - span.start] = row << COLUMN_BITS | column
+            else:
+                positions[index - span.start] -= rows * columns - max(rows, columns)
+    return positions, places
 
 
 def _adapter_columns(slices: Sequence[Slice], logit_rows: Sequence[int], extent: Extent) -> NDArray[np.int32]:

@@ -19,7 +19,8 @@ def spread_drafts(slices: Sequence[Slice]) -> list[Slice]:
                 (seen := seen.copy()).add(token)
             after = (draw.position + count, draw.prompt_length, seen, draw.guide, piece.draft_tokens[:count])
             own = SamplingMetadata(draw.sampling, draw.choice, *after, (*draw.recent, *piece.draft_tokens[:count]))
-            spread.append(Slice(piece.start + count, (token,), piece.block_tables, own, None, *traits, continues=True))
+            row = (piece.start + count, (token,), piece.block_tables, own, None, *traits)
+            spread.append(Slice(*row, continues=True, grids=piece.grids))
     return spread
 
 

@@ -63,7 +63,7 @@ class Runner:
             token_ids += [~self._recent[tokens.plan].drawn_at[tokens.slice]] if isinstance(tokens, InFlight) else tokens
         for tile in plan.encodes:
             assert stage.encoder
-            stage.encoder.encode(tile.pixels, tile.slot)
+            stage.encoder.encode(tile)
         step = build_step(
             plan.number,
             slices,

@@ -159,14 +159,22 @@ class Stage:
         return tokens
 
     def _embed(self, batch: ForwardBatch, step: Step) -> Tensor:
-        def overwrite(x: Tensor) -> None:
+        assert isinstance(self.decoder, Decoder)
+        if not len(step.features):
+            return self.decoder.embed(batch)
+        places = self._indices.new_empty(len(step.features))
+        self.device.queue.upload(step.features, places)
+        rows, cached = places.long().chunk(2)
+
+        def overwrite(x: Tensor, column: int) -> None:
             if self.encoder:
-                self.encoder.overwrite(x, step.features)
+                x.index_copy_(0, rows, self.encoder.read(cached, column, x.shape[1]).to(x.dtype))
             if self.links.peers:
                 self.links.peers.broadcast(x)
 
-        assert isinstance(self.decoder, Decoder)
-        return self.decoder.embed(batch, overwrite if len(step.features) else None)
+        if (token := self.decoder.spec.images.token_id) is not None:
+            batch.token_ids.index_fill_(0, rows, token)
+        return self.decoder.embed(batch, overwrite)
 
     def _capturable(self, size: int) -> Capturable:
         tables = [[self.limits.blocks]] * len(self.limits.groups)

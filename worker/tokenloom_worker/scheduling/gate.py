@@ -11,7 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.protocol.tokens import AdapterVersion, TokenRequest
 from tokenloom_worker.scheduling.adapter_queue import AdapterQueue, Held, Upload
 from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits, Encode, Features
-from tokenloom_worker.scheduling.sequence import Sequence, Tile, tiles_of
+from tokenloom_worker.scheduling.sequence import Sequence, Tile
 from tokenloom_worker.scheduling.tile_cache import TileCache
 
 _WAIT = 0.01  # seconds; after that, new requests get their turn
@@ -72,7 +72,7 @@ class Gate:
             self._adapters.queue.release(key)
 
     def tiles_of(self, request: TokenRequest, virtual: int) -> abc.Sequence[Tile]:
-        return tiles_of(request, self.tiles.tile_tokens, virtual) if self.tiles else ()
+        return self.tiles.tiles_of(request, virtual) if self.tiles else ()
 
     def news(self) -> News | None:
         if not (adapters := self._adapters):

@@ -117,12 +117,20 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Pixels:
+    """Of one tile."""
+
+    data: bytes = field(repr=False)  # [height, width, 3]
+    token_grid: Sequence[int] = ()  # as `ImageRule` gives it
+
+
+@dataclass(frozen=True, slots=True)
 class Encode:
-    """A tile whose features go into a slot of the encoder cache, before the step's forward pass."""
+    """A tile whose features go into slots of the encoder cache, before the step's forward pass."""
 
     key: bytes
-    slot: int
-    pixels: bytes = field(repr=False)
+    slots: Sequence[int]
+    pixels: Pixels
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +140,14 @@ class Features:
     offset: int
     row: int
     count: int
+
+
+class Grid(NamedTuple):
+    """An image whose tokens are rotated by their row and column."""
+
+    start: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,12 +176,13 @@ class Slice(NamedTuple):
     draw: SamplingMetadata | None = None
     scoring: Scoring | None = None
     rope_length: int = 0  # these two as `PromptRule` gives them
-    bidirectional_prefix: int = 0
+    bidirectional_prefix: int = 0  # or the end of the image in which it starts, if that one's tokens see each other
     features: Sequence[Features] = ()
     adaptation: Adaptation | None = None
     draft_tokens: Sequence[int] = ()  # what `draw` and the next draws may be; each right one yields a further token
     continues: bool = False  # whether it goes on from the slice before it
     state: StateSlots = NO_STATE
+    grids: Sequence[Grid] = ()  # all of its sequence's
 
     @property
     def length(self) -> int:

@@ -16,6 +16,7 @@ from tokenloom_worker.scheduling.plan import (
     MAX_OUTSTANDING_PLANS,
     Adaptation,
     Features,
+    Grid,
     Guide,
     InFlight,
     PromptRule,
@@ -52,15 +53,8 @@ class Tile:
     key: bytes  # of its content and the cache salt, since the time that a hit saves would show what others sent
     image: PlacedImage
     number: int  # within the image
-
-
-def tiles_of(request: TokenRequest, tile_tokens: int, virtual: int) -> list[Tile]:
-    salt = request.cache_salt.encode()
-    return [
-        Tile(virtual + start, virtual + start + tile_tokens, hash_block(image.digest, [number], salt), image, number)
-        for image in request.images
-        for number, start in enumerate(image.tile_starts)
-    ]
+    bidirectional: bool  # its tokens see each other
+    grid: Grid | None
 
 
 class Sequence:
@@ -79,6 +73,8 @@ class Sequence:
         guide: Guide | None,
     ) -> None:
         self.tiles, self.adaptation, self.guide = tiles, adaptation, guide
+        self._grids = [tile.grid for tile in tiles if tile.grid]
+        self._bidirectional = [tile for tile in tiles if tile.bidirectional]
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.rope_length, self.bidirectional_prefix = traits
         self.key, self.turn = key, request.turn
@@ -150,7 +146,19 @@ class Sequence:
     @property
     def indivisible(self) -> int:
         """How many of those must be computed in one step, since they attend to each other."""
-        return self.bidirectional_prefix - self.planned if self.bidirectional_prefix > self.planned else 0
+        return max(self._bidirectional_end() - self.planned, 0)
+
+    @property
+    def contiguous(self) -> int:
+        """How many of those may be in one slice. Only at a slice's start can tokens see those that follow."""
+        later = (tile.start - self.planned for tile in self._bidirectional if tile.start > self.planned)
+        return next(later, self.pending)
+
+    def _bidirectional_end(self) -> int:
+        for tile in self._bidirectional:
+            if tile.start <= self.planned < tile.end:
+                return tile.end
+        return self.bidirectional_prefix
 
     @property
     def left(self) -> int:
@@ -198,9 +206,9 @@ class Sequence:
                 draw = draw._replace(recent=self.tokens[max(self.prompt_length, len(self.tokens) - self._lookback) :])
             self.in_flight += 1
             self._last_draw = place
+        traits = (self.rope_length, self._bidirectional_end(), features, self.adaptation)
         self.planned = end
-        traits = (self.rope_length, self.bidirectional_prefix, features, self.adaptation)
-        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits, state=state)
+        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits, state=state, grids=self._grids)
 
     def accept(self, piece: Slice, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens. Its guide may raise."""

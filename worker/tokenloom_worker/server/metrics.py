@@ -106,7 +106,7 @@ class _EngineCollector(Collector):
         if tiles := scheduler.gate.tiles:
             rows += [
                 (gauge, "encoder_cache_usage_ratio", "Share of the encoder cache that holds tiles.", tiles.usage),
-                (gauge, "encoder_cache_capacity_tiles", "Size of the encoder cache.", tiles.size),
+                (gauge, "encoder_cache_capacity_tiles", "Size of the encoder cache.", tiles.capacity),
                 (counter, "encoder_cache_hit_tiles", "Image tiles that the encoder cache supplied.", tiles.hits),
                 (counter, "encoded_tiles", "Image tiles that went through the vision tower.", tiles.encoded),
             ]

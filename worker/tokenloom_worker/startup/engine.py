@@ -28,7 +28,7 @@ from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.gate import Adapters, Gate
 from tokenloom_worker.scheduling.pace import Pace
 from tokenloom_worker.scheduling.scheduler import Scheduler
-from tokenloom_worker.scheduling.tile_cache import TileCache
+from tokenloom_worker.scheduling.tile_cache import TileCache, TileLayout
 from tokenloom_worker.speculation.policy import Speculator
 from tokenloom_worker.startup.adapters import find_adapters, load_own_adapter, open_catalog
 from tokenloom_worker.startup.speculation import check_draft, open_proposer
@@ -80,7 +80,9 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         kernels += f", torch {torch.__version__}" + (f" on {torch.get_num_threads()} threads" if device.on_host else "")
         kernels += f", Pillow {version('pillow')}"  # whose versions may decode or resize an image differently
         per_step = options.max_batch_tiles or (1 if device.on_host else 8)
-        tiles = TileCache(len(encoder.features), images.rule.tile_tokens, per_step, encoder.cutter)
+        (slots, slot_tokens, _), placing = encoder.features.shape, model.spec.images
+        layout = TileLayout(images.rule, slot_tokens, bool(placing.bidirectional), bool(placing.axes))
+        tiles = TileCache(slots, layout, per_step, encoder.cutter)
     card = ModelCard(
         name=name,
         fingerprint=digest(tuple(identity)),

@@ -61,6 +61,7 @@ def load_stage(
         {
             "config.json": digest((model.arithmetic,)),
             "--dtype": str(dtype),
+            "--limit-images-per-request": repr(model.spec.images),
             "--block-size": str(options.block_size),
             "--device": device.place.type,
             "--load-format": options.load_format,

@@ -32,7 +32,7 @@ def check_images(messages: Sequence[Message], max_pixels: int) -> list[CheckedIm
 
 
 def check_images_fit(rule: ImageRule, images: Sequence[CheckedImage], limit: int) -> None:
-    if (tokens := sum(rule.count_tiles(*image.size) for image in images) * rule.tile_tokens) > limit:
+    if (tokens := sum(rule.count_tokens(*image.size) for image in images)) > limit:
         problem = f"the images of messages make {tokens} tokens, which is more than {limit} tokens"
         raise ContextLengthExceededError(problem, param="messages")
 
@@ -50,15 +50,16 @@ def spell_images(rule: ImageRule, places: int, images: Sequence[CheckedImage]) -
 
 def place_images(rule: ImageRule, prompt: Sequence[int], images: Sequence[CheckedImage]) -> list[PlacedImage]:
     places = [place for place, token in enumerate(prompt) if token == rule.token_id]
-    counts = [rule.count_tiles(*image.size) for image in images]
-    if len(places) != (needed := sum(counts) * rule.tile_tokens):
+    if len(places) != (needed := sum(rule.count_tokens(*image.size) for image in images)):
         raise InvalidArgumentError(
             f"the images of messages need {needed} tokens of id {rule.token_id}, but the model's tokenizer made "
             f"{len(places)}; it must give that id to {rule.token} and to no other text",
             param="messages",
         )
-    starts = iter(places[:: rule.tile_tokens])
-    return [
-        PlacedImage(image.data, image.digest, image.size[0] * image.size[1], [next(starts) for _ in range(count)])
-        for image, count in zip(images, counts, strict=True)
-    ]
+    placed, first = [], 0
+    for image in images:
+        grid, end = rule.token_grid(*image.size), first + rule.count_tokens(*image.size)
+        starts = places[first : end : rule.tokens_of(grid)]
+        placed.append(PlacedImage(image.data, image.digest, image.size[0] * image.size[1], starts, grid))
+        first = end
+    return placed

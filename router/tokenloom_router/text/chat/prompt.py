@@ -42,6 +42,7 @@ class ChatPrompt:
         self._tokenizer, self._layout = tokenizer, layout
         self._rule = card.image_rule
         self._bos = card.special_tokens.get("bos_token", "")
+        self._has_markers = bool(tokenizer.encode("", True))
         self._controls = _control_tokens(card, tokenizer, layout)
         self._plain = CachedEncoder(tokenizer, lambda pieces: tokenizer.encode(_spelling(pieces), False))
         self._reserving = CachedEncoder(tokenizer, lambda pieces: self._controls.encode(pieces, False))
@@ -95,7 +96,7 @@ class ChatPrompt:
         if isinstance(layout, ChatTemplate):
             laid: list[str | int] = [layout.render(messages, described, options)]
         else:
-            laid = lay_out(layout, messages, self._rule.token if self._rule else "", options.opens_answer)
+            laid = lay_out(layout, messages, self._rule.written if self._rule else "", options.opens_answer)
         return _cut_at(end, laid) if options.continues else laid
 
     def _split(self, laid: Sequence[str | int], flag: str = "") -> list[Run]:
@@ -111,10 +112,10 @@ class ChatPrompt:
         return self._split(self._lay_out(messages, tools, options), flagger.flag) if flagger.has_flagged else runs
 
     def _with_images(self, runs: list[Run], rule: ImageRule, images: Sequence[CheckedImage]) -> list[Run]:
-        spelled = iter(spell_images(rule, sum(token.text == rule.token for token in _tokens(runs)), images))
+        spelled = iter(spell_images(rule, sum(token.text == rule.placeholder for token in _tokens(runs)), images))
 
         def expanded(piece: Piece) -> list[Piece]:
-            is_image = isinstance(piece, AddedToken) and piece.text == rule.token
+            is_image = isinstance(piece, AddedToken) and piece.text == rule.placeholder
             return self._controls.split(next(spelled)) if is_image else [piece]
 
         return [run if isinstance(run, int) else [each for piece in run for each in expanded(piece)] for run in runs]
@@ -124,7 +125,7 @@ class ChatPrompt:
         # A template has the markers. One that writes images is a processor's, which may leave BOS to the tokenizer.
         opening = texts[0] or "".join(texts[1:2])
         of_processor = isinstance(self._layout, ChatTemplate) and self._layout.writes_images
-        add_markers = of_processor and (not self._bos or opening != self._bos)
+        add_markers = of_processor and self._has_markers and (not self._bos or opening != self._bos)
         if not spelled:
             ids = self._tokenizer.encode("".join(texts), True) if add_markers else self._plain.encode(run, salt)
             # A normalizer, or the vocabulary itself, can make a control token of text that does not spell it.
@@ -171,5 +172,5 @@ def _control_tokens(card: ModelCard, tokenizer: Tokenizer, layout: ChatTemplate 
         used += (card.infilling.prefix, card.infilling.suffix, card.infilling.middle)
     if not (rule := card.image_rule):
         return ControlTokens(tokenizer, " ".join(written), used)
-    written.append(rule.spell(1, 1))  # a square has the largest grid
+    written += (rule.written, rule.spell(1, 1))  # a square has the largest grid
     return ControlTokens(tokenizer, " ".join(written), used, [AddedToken(id=rule.token_id, text=rule.token)])

@@ -357,11 +357,14 @@ class PlacedImage(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
     TILE_STARTS_FIELD_NUMBER: _builtins.int
+    TOKEN_GRID_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     digest: _builtins.bytes
     pixels: _builtins.int
     @_builtins.property
     def tile_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def token_grid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -369,10 +372,11 @@ class PlacedImage(_message.Message):
         digest: _builtins.bytes = ...,
         pixels: _builtins.int = ...,
         tile_starts: _abc.Iterable[_builtins.int] | None = ...,
+        token_grid: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "pixels", b"pixels", "tile_starts", b"tile_starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "pixels", b"pixels", "tile_starts", b"tile_starts", "token_grid", b"token_grid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1006,6 +1010,10 @@ class ImageRule(_message.Message):
     AFTER_GRID_FIELD_NUMBER: _builtins.int
     BEFORE_WHOLE_FIELD_NUMBER: _builtins.int
     AFTER_WHOLE_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SCALING_FIELD_NUMBER: _builtins.int
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     token_id: _builtins.int
     tile_tokens: _builtins.int
@@ -1016,6 +1024,10 @@ class ImageRule(_message.Message):
     after_grid: _builtins.str
     before_whole: _builtins.str
     after_whole: _builtins.str
+    slot: _builtins.str
+    scaling: _builtins.str
+    min_pixels: _builtins.int
+    max_pixels: _builtins.int
     def __init__(
         self,
         *,
@@ -1029,10 +1041,14 @@ class ImageRule(_message.Message):
         after_grid: _builtins.str = ...,
         before_whole: _builtins.str = ...,
         after_whole: _builtins.str = ...,
+        slot: _builtins.str = ...,
+        scaling: _builtins.str = ...,
+        min_pixels: _builtins.int = ...,
+        max_pixels: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_grid", b"after_grid", "after_row", b"after_row", "after_whole", b"after_whole", "before_tile", b"before_tile", "before_whole", b"before_whole", "longest_edge", b"longest_edge", "tile_size", b"tile_size", "tile_tokens", b"tile_tokens", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_grid", b"after_grid", "after_row", b"after_row", "after_whole", b"after_whole", "before_tile", b"before_tile", "before_whole", b"before_whole", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "scaling", b"scaling", "slot", b"slot", "tile_size", b"tile_size", "tile_tokens", b"tile_tokens", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

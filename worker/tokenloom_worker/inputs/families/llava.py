@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from tokenloom.protocol.images import MAX_ASPECT_RATIO, ImageRule
 from tokenloom_worker.inputs.contracts import Normalization, Tower
-from tokenloom_worker.inputs.vision import live_values, read_resampling, transformers_config
+from tokenloom_worker.inputs.vision import (
+    CLIP_COLOURS,
+    LLAVA_PREFIXES,
+    live_values,
+    read_resampling,
+    require_resizing,
+    transformers_config,
+)
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.spec import ModelSpec
 
@@ -18,13 +25,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _CLIP, _SIGLIP = "clip_vision_model", "siglip_vision_model"
-_CLIP_COLOURS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 _LARGEST_SQUARE = 4096  # padding a long image to its own length could take a hundred times its memory
-_PARTS = {
-    "vision_tower.vision_model.": "vision_tower.",  # before transformers 5
-    "vision_tower.": "vision_tower.",
-    "multi_modal_projector.": "projector.",
-}
 
 
 class LlavaImages:
@@ -46,13 +47,12 @@ class LlavaImages:
 
         maker = str(settings.values.get("image_processor_type", "CLIP" if clip else "Siglip"))
         siglip = maker.startswith("Siglip")
-        self.normalization = Normalization.read(settings, *(([0.5] * 3,) * 2 if siglip else _CLIP_COLOURS))
+        self.normalization = Normalization.read(settings, *(([0.5] * 3,) * 2 if siglip else CLIP_COLOURS))
         self._resampling = read_resampling(settings, "bicubic")
         self._pads = maker.startswith("Llava") and settings.flag("do_pad", False)
         self._edge, self._keeps_shape = _read_size(settings, "size", side, siglip)
         crops = settings.flag("do_center_crop", not siglip)
-        if not settings.flag("do_resize", True):
-            raise settings.error("do_resize", "true")
+        require_resizing(settings)
         if crops and _read_size(settings, "crop_size", side, True)[0] != side:
             raise settings.error("crop_size", f"{side}, which is what the vision tower takes")
         if self._edge < side or not (crops or (self._edge == side and (self._pads or not self._keeps_shape))):
@@ -77,9 +77,8 @@ class LlavaImages:
         if not all(-states <= layer < states for layer in layers):
             raise self._config.error("vision_feature_layer", f"from {-states} to {states - 1}")
         module = _Tower(AutoModel.from_config(vision), LlavaMultiModalProjector(config), layers, self._skipped)
-        prefixes = {start + stored: own for start in ("model.", "") for stored, own in _PARTS.items()}
         kept = self._positions * ((states + len(layers)) * vision.hidden_size + 3 * config.text_config.hidden_size)
-        return Tower(module, prefixes, live_values(vision, self._positions) + kept)
+        return Tower(module, LLAVA_PREFIXES, live_values(vision, self._positions) + kept)
 
     def _padded(self, image: Image) -> Image:
         """To a square, in the mean colour."""

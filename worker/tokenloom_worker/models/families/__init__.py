@@ -99,6 +99,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_next": qwen3_5.describe_next,
+    "qwen3_vl": vision_language.describe,
+    "qwen3_vl_moe": vision_language.describe,
     "RefinedWeb": falcon.describe,
     "RefinedWebModel": falcon.describe,
     "smollm3": smollm3.describe,

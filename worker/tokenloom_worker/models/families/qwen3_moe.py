@@ -15,7 +15,7 @@ def describe(config: Config) -> tuple[ModelSpec, TensorNames]:
     spec = mistral.with_windows(spec, config) if config.flag("use_sliding_window", False) else spec
     expert = replace(llama.read_mlp(config), width=config.count("moe_intermediate_size", 768))
     experts = read_experts(config, expert, count=128, top_k=8, renormalize=config.flag("norm_topk_prob", False))
-    return _with_experts(config, spec, qwen2.qwen3_names(config), experts)
+    return with_routed(config, spec, qwen2.qwen3_names(config), experts)
 
 
 def describe_2(config: Config) -> tuple[ModelSpec, TensorNames]:
@@ -38,10 +38,10 @@ def with_shared_and_routed(
     shared = replace(experts.mlp, width=config.count("shared_expert_intermediate_size", shared_width))
     own = "mlp.shared_expert"
     layer = with_shared_expert(names.layer, [f"{own}.gate_proj", f"{own}.up_proj"], f"{own}.down_proj", f"{own}_gate")
-    return _with_experts(config, spec, replace(names, layer=layer), replace(experts, shared=shared, shared_gate=True))
+    return with_routed(config, spec, replace(names, layer=layer), replace(experts, shared=shared, shared_gate=True))
 
 
-def _with_experts(
+def with_routed(
     config: Config, spec: ModelSpec, names: TensorNames, experts: ExpertsSpec
 ) -> tuple[ModelSpec, TensorNames]:
     period, listed = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers")

@@ -232,7 +232,8 @@ class Attention(Mixer[AttentionSpec]):
                 place
             )
         scale = spec.scales[self.index] if spec.scales else spec.head_size**-0.5
-        return AttentionRule(scale, self.window, slopes, spec.cap)
+        causal = self.model.images.bidirectional == "windowed layers" and not self.window
+        return AttentionRule(scale, self.window, slopes, spec.cap, causal=causal)
 
     def _query_gains(self, runtime: Runtime) -> Tensor | None:  # [positions, 1]
         spec, positions = self.spec, torch.arange(runtime.context)
