@@ -78,11 +78,12 @@ def find_pieces(name: str, shape: Sequence[int], names: TensorNames) -> list[Pie
     if not found or not (modules := names.layer.aliases.get(found[2])):
         return []
     stacked = "{}" in modules[0]
-    if len(shape) != 2 + stacked or shape[-2] % len(modules):
+    transposed = len(shape) == 3 and shape[2] != names.layer.stack_inputs.get(found[2], shape[2])
+    if len(shape) != 2 + stacked or (outputs := shape[-1 if transposed else -2]) % len(modules):
         return []
-    rows = shape[-2] // len(modules)
+    rows = outputs // len(modules)
     return [
-        Piece(found[1] + module.format(expert), expert, range(part * rows, (part + 1) * rows))
+        Piece(found[1] + module.format(expert), expert, range(part * rows, (part + 1) * rows), transposed=transposed)
         for expert in (range(shape[0]) if stacked else [None])
         for part, module in enumerate(modules)
     ]
