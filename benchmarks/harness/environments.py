@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import venv
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 from benchmarks.harness.files import CACHE, run
@@ -30,15 +30,20 @@ def our_torch() -> str:
     return f"torch=={version('torch').partition('+')[0]}"
 
 
-def run_tool(requirement: str, module: str, *arguments: str, folder: Path) -> None:
-    """Its environment borrows this one's packages. It runs in `folder`, and its output goes to standard error."""
+def borrowing_environment(home: Path, requirements: Sequence[str]) -> Path:
+    """It has this environment's packages too, unless the requirements need other versions."""
 
     def install(programs: Path) -> None:
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(programs.parent)}))
         (packages / "shared.pth").write_text(ours + "\n")
-        run(programs / "pip", "install", requirement, our_torch())
+        run(programs / "pip", "install", "--no-compile", *requirements, our_torch())
 
-    ours = sysconfig.get_path("purelib")
-    python = environment(CACHE / f"{module}-{requirement.partition('==')[2]}", [requirement, ours], install) / "python"
+    ours = str(distribution("torch").locate_file(""))
+    return environment(home, [*requirements, ours], install)
+
+
+def run_tool(requirement: str, module: str, *arguments: str, folder: Path) -> None:
+    """It runs in `folder`, and its output goes to standard error."""
+    python = borrowing_environment(CACHE / f"{module}-{requirement.partition('==')[2]}", [requirement]) / "python"
     variables = os.environ | _QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets")}
     subprocess.run([python, "-m", module, *arguments], cwd=folder, env=variables, stdout=sys.stderr, check=True)
