@@ -31,6 +31,12 @@ class ModelOptions(HubOptions):
     )
     _: KW_ONLY
     served_model_name: str | None = option(None, "The name that clients use. Unset: MODEL.", metavar="NAME")
+    task: str = option(
+        "auto",
+        "What the model does: generate, embed, rerank, or auto for what its files say.",
+        one_of("auto", "generate", "embed", "rerank"),
+        "TASK",
+    )
     load_format: str = option(
         "auto",
         "auto, or dummy for random weights from config.json alone.",

@@ -101,6 +101,8 @@ def _find_original(loading: EngineOptions) -> ModelDescription:
         raise StartupError(f"{values['model_type']} has no family here, so it cannot be calibrated")
     if (model := find_model(loading, Split())).own_adapter:
         raise StartupError(f"{loading.model} is an adapter; merge it into its base with peft, and give the result")
+    if model.pooling:
+        raise StartupError(f"a model that is to {model.pooling.task} cannot be calibrated; serve it with --quantize")
     if not all(isinstance(cache := layer.mixer.cache, CacheSpec) and not cache.latent for layer in model.layers):
         raise StartupError(
             f"{values['model_type']} has layers that are recurrent, latent or share a KV cache, which cannot be "

@@ -18,8 +18,10 @@ from tokenloom_worker.adapters.merging import Merge, read_merge
 from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.origin import open_model
 from tokenloom_worker.adapters.text import TextReader
+from tokenloom_worker.inputs.contracts import TextInput
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
 from tokenloom_worker.loading.gguf import with_gguf_types
+from tokenloom_worker.loading.pooling import PoolingFiles, find_pooling, with_pooling
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
@@ -58,6 +60,7 @@ class ModelDescription:
     own_adapter: AdapterFolder | None = None  # MODEL, if the rest is its base
     merge: Merge | None = None
     draft: tuple[EngineOptions, ModelDescription] | None = None
+    pooling: PoolingFiles | None = None  # if it embeds or reranks
 
     @property
     def adapted(self) -> bool:
@@ -108,9 +111,17 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     if isinstance(source, GgufSource) and isinstance(build, TensorNames):
         adapted = bool(own_adapter or options.adapter or options.adapter_dir or options.merge_adapter)
         config, build = with_gguf_types(source, config, spec, build, adapted)
-    context = options.max_model_len or spec.max_positions
-    if context > spec.max_positions:
-        raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
+    if files := find_pooling(source, config, options.task, spec.attention.bidirectional):
+        if not isinstance(build, TensorNames):
+            raise build.refusal(f"such a module cannot {files.task}; to generate text with it, give --task generate")
+        _refuse_with_pooling(options, split, own_adapter)
+        spec, build = with_pooling(files, source, config, spec, build)
+        context = _context(options, spec, files.longest_text(source, spec.max_positions))
+        inputs = ModelInputs(TextInput(), (), None)
+        return ModelDescription(source, config, spec, build, shard_of(spec, split), context, inputs, pooling=files)
+    if spec.attention.bidirectional:
+        raise StartupError(f"{source.name} has bidirectional attention, so it cannot generate; leave --task out")
+    context = _context(options, spec, spec.max_positions)
     inputs = find_inputs(source, config, spec, context, options)
     if inputs.images and not family:
         raise StartupError(f"{config.values['model_type']} has an image input but no family, and images need both")
@@ -120,6 +131,19 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
         source, config, spec, build, shard_of(spec, split), context, inputs, own_adapter=own_adapter
     )
     return replace(_tuned(model, options), draft=_find_draft(options)).on(split)
+
+
+def _context(options: EngineOptions, spec: ModelSpec, usual: int) -> int:
+    if (context := options.max_model_len or usual) > spec.max_positions:
+        raise StartupError(f"--max-model-len is {context}, but the model has only {spec.max_positions} positions")
+    return context
+
+
+def _refuse_with_pooling(options: EngineOptions, split: Split, own_adapter: AdapterFolder | None) -> None:
+    if own_adapter or options.adapter or options.adapter_dir or options.merge_adapter:
+        raise StartupError("a model that embeds or reranks takes no adapters; merge one into its weights with peft")
+    if split.ranks > 1:
+        raise StartupError("a model that embeds or reranks runs on one device; start a worker for each device instead")
 
 
 def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription] | None:
@@ -132,7 +156,7 @@ def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription
             own = replace(own, quantize=None)
     except StartupError as error:
         raise StartupError(f"--speculate is neither ngram, off nor a usable model: {error}") from None
-    if draft.adapted or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
+    if draft.adapted or draft.pooling or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
         raise StartupError(f"--speculate {options.speculate} cannot draft; that takes a causal model of a known family")
     return own, draft
 

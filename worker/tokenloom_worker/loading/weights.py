@@ -23,8 +23,9 @@ from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.models.views import as_named
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.device import Device, Traits
+from tokenloom_worker.ops.device import Claim, Device, Traits
 from tokenloom_worker.ops.interface import CacheKind
+from tokenloom_worker.ops.registry import default_dtype, traits_of
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.weights.cache import Converted, WeightCache, cache_folder
@@ -199,6 +200,7 @@ def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoin
         if isinstance(source, GgufSource) and names:
             return open_gguf(source, model.spec, names, declared_dtype(model))
         files = as_torch(find_weight_files(source, variant))
+        files = [*files, *model.pooling.weight_files(source)] if model.pooling else files
         return StoredCheckpoint(source.name, as_named(files, names) if names else files, names.prefix if names else "")
 
     if options.load_format == "dummy":
@@ -212,6 +214,17 @@ def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoin
             raise StartupError(f"--delta-base cannot be opened: {error}") from None
         checkpoint = DeltaCheckpoint(checkpoint, base, (names.embedding, names.head.module))
     return MergedCheckpoint(checkpoint, model.merge) if model.merge else checkpoint
+
+
+def choose_dtype(options: EngineOptions, model: ModelDescription, claim: Claim, stored: torch.dtype) -> torch.dtype:
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        return dtype
+    if model.pooling and traits_of(claim).on_host:  # up to twice as fast, and a vector hardly moves
+        return torch.bfloat16
+    if model.pooling and model.spec.norm.center and stored == torch.float32:
+        return torch.float16  # a GPU rounds activations too; these encoders' are small, and need the precision
+    return default_dtype(claim, stored)
 
 
 def declared_dtype(model: ModelDescription) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tokenloom_worker.models.embedding import Embedding
 from tokenloom_worker.models.heads.language_model import LanguageModelHead
+from tokenloom_worker.models.heads.pooling import PoolingHead
 from tokenloom_worker.models.layer import LayerPlan, plan_layers
 from tokenloom_worker.models.parameters import AdapterSite, NormSource, Parameter, Parameters, TensorSource
 from tokenloom_worker.models.shard import Shard
@@ -35,7 +36,9 @@ class Blueprint:
         parameters: Parameters = {}
         if self.shard.layers.start == 0:
             parameters |= Embedding(self.spec, self.shard).parameters(self.names)
-        if self.shard.layers.stop == self.spec.layers:
+        if self.spec.pooling:
+            parameters |= PoolingHead(self.spec, self.spec.pooling).parameters(self.names, self.stores_head)
+        elif self.shard.layers.stop == self.spec.layers:
             parameters |= LanguageModelHead(self.spec, self.shard).parameters(self.names, self.stores_head)
         for layer in self.layers:
             parameters |= _in_layer(layer.index, layer.parameters(self.names.layer))

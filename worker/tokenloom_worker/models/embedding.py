@@ -39,6 +39,8 @@ class Embedding:
             rows = range(names.position_offset, names.position_offset + spec.max_positions)
             table = LinearSource.whole(names.learned_positions, rows.stop, hidden, "positions")
             parameters["learned_positions"] = replace(table, outputs=[rows])
+        if names.token_types:
+            parameters["token_types"] = LinearSource.whole(names.token_types, spec.token_types, hidden, "positions")
         if names.embedding_norm:
             parameters["embedding_norm"] = NormSource.of(names.embedding_norm, hidden, spec.norm)
         if spec.layer_inputs:
@@ -63,6 +65,8 @@ class Embedding:
             overwrite(x)
         x = x if spec.input_scale == 1 else ops.scale(x, spec.input_scale)
         x = rows.linear("project_in", x) if "project_in" in weights.matrices else x
+        if batch.texts and batch.texts.token_types is not None:
+            x = weights.matrices["token_types"].lookup(batch.texts.token_types, x)
         if (positions := weights.matrices.get("learned_positions")) and slots is not None:
             x = ops.add(rows.adapt("learned_positions", positions.lookup(batch.positions), batch.positions), x)
         elif positions:

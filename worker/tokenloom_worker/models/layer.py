@@ -11,6 +11,7 @@ from tokenloom_worker.kv_cache.spec import CacheSpec, LayerCacheSpec, SharedCach
 from tokenloom_worker.models.layer_inputs import LayerInputs
 from tokenloom_worker.models.layers import FEED_FORWARDS, MIXERS
 from tokenloom_worker.models.layers.kind import Block, FeedForward, Mixer
+from tokenloom_worker.models.layers.packed_attention import PackedAttention
 from tokenloom_worker.models.parameters import LayerPaths, NormSource, Parameters, TensorSource
 from tokenloom_worker.models.runtime import ForwardPass, Runtime
 from tokenloom_worker.models.shard import Shard, most_stages, shard_of
@@ -75,6 +76,8 @@ class LayerPlan:
         first, middle = (name and paths.module(name) for name in (names.attention_norm, names.mlp_norm))
         if names.post_norm:
             first, middle = norm_after(names, self.index - 1), first
+        elif names.normed_input and self.index == 0:
+            first = None
         for prefix, module in ((MIXER, first), (FEED_FORWARD, middle)):
             if module:
                 yield f"{prefix}_norm", norm(module)
@@ -88,7 +91,8 @@ def plan_layers(model: ModelSpec, shard: Shard) -> list[LayerPlan]:
     plans = []
     for index in shard.layers:
         spec = model.layer(index)
-        mixer = MIXERS[type(spec.mixer)](spec.mixer, model, index, shard)
+        kind: type[Mixer[Any]] = PackedAttention if model.pooling else MIXERS[type(spec.mixer)]
+        mixer = kind(spec.mixer, model, index, shard)
         feed_forward = FEED_FORWARDS[type(spec.feed_forward)](spec.feed_forward, model, index, shard)
         plans.append(LayerPlan(model, index, mixer, feed_forward))
     return plans

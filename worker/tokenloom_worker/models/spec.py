@@ -8,6 +8,7 @@ from typing import Literal
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.identity import spelled
+from tokenloom_worker.models.pooling_spec import PoolingSpec
 from tokenloom_worker.ops.interface import Activation
 
 MASK_BITS = 16  # an open prompt's rope length is its length, shifted by this, plus the position of its mask
@@ -30,6 +31,8 @@ class BlockSpec:
         "values_from_keys": "values_from_keys",
         "kv_from": "kv_from",
         "gated": "gated",
+        "bidirectional": "bidirectional",
+        "distance_biases": "distance_biases",
     },
 )
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class AttentionSpec(BlockSpec):
     value_norm: bool = False  # `LayerNames.head_norms` are joined by one for values, which has no weights
     values_from_keys: bool = False  # one matrix makes both
     kv_from: int | None = None  # the layer makes only queries, and reads the KV cache of this earlier one
+    bidirectional: bool = False  # a token sees later ones too, and a window reaches as far ahead as back
+    distance_biases: bool = False  # a learned bias for each head and distance is added to the scores
 
 
 @spelled("MlpSpec(width={width}, activation={activation}, gated={gated})")
@@ -155,6 +160,8 @@ class LayerSpec:
         "logit_cap": "logit_cap",
         "layer_inputs": "layer_inputs",
         "layer_scalars": "layer_scalars",
+        "token_types": "token_types",
+        "pooling": "pooling",
     },
     omitted=["images"],  # it changes no text, and with images the fingerprint has all of config.json
 )
@@ -182,6 +189,8 @@ class ModelSpec:
     logit_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
     layer_inputs: LayerInputsSpec | None = None
     layer_scalars: bool = False  # each layer ends by multiplying the residual stream by a stored number
+    token_types: int = 0  # how many have an embedding, such as one for each text of a pair
+    pooling: PoolingSpec | None = None  # in place of the language model's head, if it embeds or reranks
     images: ImageSpec = ImageSpec()
 
     @property
@@ -245,6 +254,7 @@ class LayerNames:
     qkv_layout: Literal["stacked", "grouped", "quartered"] = "stacked"
     head_norms: tuple[str, str] | None = None  # of queries and keys; with {} if each head has its own
     post_norm: bool = False  # each norm follows its residual sum
+    normed_input: bool = False  # the first layer has no `attention_norm`, since the embedding's serves
     output_norms: tuple[str, str] | None = None  # of each block's result, before its residual sum
     matrices: Mapping[str, Projection] = field(default_factory=dict)  # of other layer kinds, by the names they declare
     vectors: Mapping[str, str] = field(default_factory=dict)  # their norms and plain tensors, in the same way
@@ -279,6 +289,8 @@ class TensorNames:
     position_offset: int = 0  # unused rows at the start of that table
     projections: tuple[str, str] | None = None  # from the embedding's size to the hidden size, and back
     layer_inputs: tuple[str, str, str] | None = None  # their table, their projection and its norm
+    token_types: str | None = None
+    classifier: PoolingSpec | None = None  # what transformers adds for sequence classification, if more than `score`
     unused: Sequence[str] = ()  # modules that files may hold, though the model never reads them
     # If the files hold other models too: the prefixes of this one's tensors, and what stands for each in these names.
     within: Mapping[str, str] | None = None

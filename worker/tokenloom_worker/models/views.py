@@ -176,9 +176,14 @@ def _unaliased(
             continue
         pieces = find_pieces(name, info.shape, names) or _find_companions(name, info.shape, everywhere, names)
         if not pieces:
-            yield name, _Entry(name, info)
+            yield _respelled(name), _Entry(name, info)
         for piece in pieces:
             yield piece.name, _Entry(name, replace(info, shape=piece.shape_within(info.shape)), piece)
+
+
+def _respelled(name: str) -> str:
+    """The first BERT checkpoints have TensorFlow's names for a norm's parameters."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 class _View:

@@ -15,6 +15,7 @@ from tokenloom.serving.latency import latency_histograms, observe_tokens
 
 if TYPE_CHECKING:
     from tokenloom_worker.engine import Engine
+    from tokenloom_worker.runner.pooling_engine import PoolingEngine
 
 _PREFIX = "tokenloom_worker"
 
@@ -31,6 +32,9 @@ class WorkerMetrics:
 
     def watch(self, engine: Engine) -> None:
         self.registry.register(_EngineCollector(engine))
+
+    def watch_pooling(self, engine: PoolingEngine) -> None:
+        self.registry.register(_PoolingCollector(engine))
 
     def watch_adapters(self, model: str, use: Callable[[], AdapterUse]) -> None:
         self.registry.register(_AdapterCollector(model, use))
@@ -116,15 +120,34 @@ class _EngineCollector(Collector):
         )
         config.add_metric([model, str(limits.block_size), str(limits.blocks // len(limits.groups))], 1)
         yield config
-        fallback = gauge(
-            f"{_PREFIX}_op_fallback", "1 for each op that runs as its reference op.", labels=["model", "op"]
-        )
-        for op in self._engine.fallbacks:
-            fallback.add_metric([model, op], 1)
-        yield fallback
-        weights = gauge(
-            f"{_PREFIX}_weight_bytes", "Size of the weights that each rank holds.", labels=["model", "rank"]
-        )
-        for rank, size in enumerate(self._engine.weight_bytes):
-            weights.add_metric([model, str(rank)], size)
-        yield weights
+        yield from _of_any_model(self._engine)
+
+
+class _PoolingCollector(Collector):
+    def __init__(self, engine: PoolingEngine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        load, totals = self._engine.queue.load, self._engine.totals
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        rows = [
+            (gauge, "requests_running", "Choices in the batch.", load.running),
+            (gauge, "requests_waiting", "Choices that wait for a place in the batch.", load.waiting),
+            (counter, "prompt_tokens", "Prompt tokens of admitted requests.", totals.tokens),
+            (counter, "pooled_texts", "Texts that were embedded, or pairs that were scored.", totals.texts),
+            (counter, "pooling_steps", "Steps that those were batched into.", totals.steps),
+        ]
+        yield from (_series(self._engine.card.name, *row) for row in rows)
+        yield from _of_any_model(self._engine)
+
+
+def _of_any_model(engine: Engine | PoolingEngine) -> Iterator[Metric]:
+    gauge, model = GaugeMetricFamily, engine.card.name
+    fallback = gauge(f"{_PREFIX}_op_fallback", "1 for each op that runs as its reference op.", labels=["model", "op"])
+    for op in engine.fallbacks:
+        fallback.add_metric([model, op], 1)
+    yield fallback
+    weights = gauge(f"{_PREFIX}_weight_bytes", "Size of the weights that each rank holds.", labels=["model", "rank"])
+    for rank, size in enumerate(engine.weight_bytes):
+        weights.add_metric([model, str(rank)], size)
+    yield weights

@@ -28,6 +28,7 @@ from tokenloom_worker.server.step_loop import StepLoop
 
 if TYPE_CHECKING:
     from tokenloom_worker.engine import Engine
+    from tokenloom_worker.runner.pooling_engine import PoolingEngine
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +75,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if stop.asked:
             return 0
         engine = await loaded
-        limits, adapters = engine.scheduler.limits, engine.adapters
-        metrics.watch(engine)
-        if adapters is not None:
-            metrics.watch_adapters(engine.card.name, lambda: adapters.use)
-        cache_tokens = limits.tokens_in(limits.blocks + limits.host_blocks) if options.prefix_cache else 0
-        service.open(engine.card, cache_tokens, adapters, options.keep_turns)
+        _open(engine, options, service, metrics)
         await health.report(ready=True)
         tell_supervisor(READY)
         log.info("ready on %s; metrics at %s", address, metrics_url)
@@ -110,6 +106,23 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
             engine.close(steps.failure)
 
 
+def _open(
+    engine: Engine | PoolingEngine, options: EngineOptions, service: WorkerService, metrics: WorkerMetrics
+) -> None:
+    from tokenloom_worker.engine import Engine
+
+    if not isinstance(engine, Engine):
+        metrics.watch_pooling(engine)
+        service.open(engine.card)
+        return
+    limits, adapters = engine.scheduler.limits, engine.adapters
+    metrics.watch(engine)
+    if adapters is not None:
+        metrics.watch_adapters(engine.card.name, lambda: adapters.use)
+    cache_tokens = limits.tokens_in(limits.blocks + limits.host_blocks) if options.prefix_cache else 0
+    service.open(engine.card, cache_tokens, adapters, options.keep_turns)
+
+
 def _adopt_hub_logs() -> None:
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -117,14 +130,14 @@ def _adopt_hub_logs() -> None:
     adopt_logger("huggingface_hub")
 
 
-def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine:
+def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine | PoolingEngine:
     log.info("loading %s", options.model)
     gc.disable()  # imports make many objects and no garbage
-    from tokenloom_worker.startup.engine import start_engine
+    from tokenloom_worker.startup.engine import start_any_engine
 
     gc.freeze()
     gc.enable()
     with loading_progress() as progress:
-        engine = start_engine(options, colocated, progress, lost)
+        engine = start_any_engine(options, colocated, progress, lost)
     gc.freeze()  # a full collection over torch's objects would pause every stream for a tenth of a second
     return engine

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,13 +111,16 @@ class WorkerService(WorkerServicer):
             if request.held is not None:
                 request.held.MergeFrom(message)
                 message, request.held = request.held, None
-            if not event.token_ids and event.error is None:
+            if not event.token_ids and not event.pooled and event.error is None:
                 request.held = message
                 continue
             request.session.events.append(message)
             request.session.due.set()
             if event.error is not None:
                 self._close(event.key, None, "aborted" if event.stale else "error")
+                continue
+            if event.pooled:
+                self._close(event.key, 0, "ok")
                 continue
             if request.arrived is not None:
                 request.span.event("first token")
@@ -176,6 +179,8 @@ class WorkerService(WorkerServicer):
                 session.due.set()
             for submit in message.submit:
                 self._submit(session, submit)
+            for pool in message.pool:
+                self._pool(session, pool)
             for abort in message.abort:
                 if abort.key in session.keys:
                     choice = abort.choice if abort.HasField("choice") else None
@@ -236,24 +241,42 @@ class WorkerService(WorkerServicer):
         return self._adapters.catalog.use if self._adapters else AdapterUse()
 
     def _submit(self, session: _Session, submit: pb.Submit) -> None:
-        if submit.key in session.keys:
-            raise ValueError(f"key {submit.key} is already in use in this session")
-        request, span = wire.decode_request(submit), self._tracer.serve("generate", dict(submit.trace))
-        key = session.keys[submit.key] = next(self._keys)
-        self.requests[key] = _Open(
-            session,
-            submit.key,
-            submit.request_id,
-            demand := SlotDemand.of(request),
-            span,
-            len(request.prompt),
-            time.monotonic(),
-            dict.fromkeys(request.choices),
-        )
-        self._count(session, demand, 1)
+        request = wire.decode_request(submit)
+        key = self._admit(session, submit, "generate", SlotDemand.of(request), len(request.prompt), request.choices)
         if self._prefixes and submit.marks:
             self._announce(self._prefixes.note(submit.marks, len(request.prompt)))
         self._steps.submit(key, request)
+
+    def _pool(self, session: _Session, pool: pb.Pool) -> None:
+        request, task = wire.decode_pool(pool), str(self._card.result().task)
+        demand = SlotDemand(request.tenant, request.tenant_weight, request.priority)
+        self._steps.submit(self._admit(session, pool, task, demand, sum(request.lengths), [0]), request)
+
+    def _admit(
+        self,
+        session: _Session,
+        message: pb.Submit | pb.Pool,
+        task: str,
+        demand: SlotDemand,
+        prompt_tokens: int,
+        choices: Iterable[int],
+    ) -> int:
+        """Returns the engine's key for it."""
+        if message.key in session.keys:
+            raise ValueError(f"key {message.key} is already in use in this session")
+        key = session.keys[message.key] = next(self._keys)
+        self.requests[key] = _Open(
+            session,
+            message.key,
+            message.request_id,
+            demand,
+            self._tracer.serve(task, dict(message.trace)),
+            prompt_tokens,
+            time.monotonic(),
+            dict.fromkeys(choices),
+        )
+        self._count(session, demand, 1)
+        return key
 
     def _announce(self, changes: dict[int, bool]) -> None:
         for session in self._sessions:

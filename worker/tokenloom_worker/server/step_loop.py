@@ -9,14 +9,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tokenloom.errors import InvalidArgumentError, StartupError
-from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
+from tokenloom.protocol.pooling import PoolRequest
+from tokenloom.protocol.tokens import Load, ModelCard, TokenEvent, TokenRequest
 from tokenloom_worker.server.token_batching import Gatherer
 
 if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
     from tokenloom_worker.engine import Engine
+    from tokenloom_worker.runner.pooling_engine import PoolingEngine
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +31,20 @@ class _Keep(NamedTuple):
 
 class StepLoop:
     def __init__(self, stream_interval: float = 0.0) -> None:
-        self.loaded: Future[Engine] = Future()
+        self.loaded: Future[Engine | PoolingEngine] = Future()
         self.failure: str | None = None  # why no more steps will run
-        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | _Keep | int | None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | PoolRequest | _Keep | int | None]] = (
+            queue.SimpleQueue()
+        )
         self._step_started: float | None = None
         self._gatherer = Gatherer(stream_interval)
 
-    def start(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+    def start(self, load: Callable[[], Engine | PoolingEngine], deliver: Deliver) -> None:
         """`load` and `deliver` run on the loop's thread."""
         self.loaded.set_running_or_notify_cancel()
         threading.Thread(target=self._run, args=(load, deliver), name="steps", daemon=True).start()
 
-    def submit(self, key: int, request: TokenRequest) -> None:
+    def submit(self, key: int, request: TokenRequest | PoolRequest) -> None:
         self._inbox.put((key, request))
 
     def abort(self, key: int, choice: int | None = None) -> None:
@@ -61,7 +65,7 @@ class StepLoop:
         started = self._step_started
         return 0.0 if started is None else time.monotonic() - started
 
-    def _run(self, load: Callable[[], Engine], deliver: Deliver) -> None:
+    def _run(self, load: Callable[[], Engine | PoolingEngine], deliver: Deliver) -> None:
         try:
             engine = load()
             self.loaded.set_result(engine)
@@ -70,7 +74,10 @@ class StepLoop:
                 self.loaded.set_exception(error)
             return
         try:
-            self._steps(engine, deliver)
+            if engine.card.pooling:
+                self._pooling_steps(cast("PoolingEngine", engine), deliver)
+            else:
+                self._steps(cast("Engine", engine), deliver)
         except BaseException as error:
             if self.failure is None:
                 log.exception("the step loop failed")
@@ -89,10 +96,12 @@ class StepLoop:
                 if isinstance(command, _Keep):
                     engine.scheduler.turns.keep(key, command.previous)
                     continue
-                if not isinstance(command, TokenRequest):
+                if not isinstance(command, TokenRequest | PoolRequest):
                     engine.abort(key, command)
                     continue
                 try:
+                    if isinstance(command, PoolRequest):
+                        raise _wrong_task(engine.card)
                     engine.add(key, command)
                 except InvalidArgumentError as error:
                     events.append(TokenEvent.failure(key, 0, error))
@@ -103,3 +112,33 @@ class StepLoop:
             if events or load != reported:
                 deliver(events, load)
                 reported = load
+
+    def _pooling_steps(self, engine: PoolingEngine, deliver: Deliver) -> None:
+        reported = Load()
+
+        def exchange(ended: Sequence[TokenEvent], wait: bool = False) -> None:
+            nonlocal reported
+            events, commands = list(ended), [self._inbox.get()] if wait else []
+            self._step_started = time.monotonic()
+            for key, command in commands + [self._inbox.get() for _ in range(self._inbox.qsize())]:
+                try:
+                    if isinstance(command, PoolRequest):
+                        engine.add(key, command)
+                    elif isinstance(command, TokenRequest):
+                        raise _wrong_task(engine.card)
+                    elif not isinstance(command, _Keep):
+                        engine.abort(key)
+                except InvalidArgumentError as error:
+                    events.append(TokenEvent.failure(key, 0, error))
+            # A short request is answered within milliseconds, and a message about its arrival would only delay that.
+            if events or (engine.queue.load != reported and not (wait and engine.queue.jobs)):
+                deliver(events, reported := engine.queue.load)
+
+        while True:
+            self._step_started = None
+            exchange((), wait=not engine.queue.jobs)
+            engine.step(exchange)
+
+
+def _wrong_task(card: ModelCard) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{card.name} can only {card.task}; if a router sent this, upgrade the router")

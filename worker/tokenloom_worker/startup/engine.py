@@ -12,6 +12,7 @@ import torch
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import apply_preset, find_preset
+from tokenloom.errors import StartupError
 from tokenloom.identity import digest
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom.sizes import format_size
@@ -24,6 +25,7 @@ from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
+from tokenloom_worker.runner.pooling_engine import PoolingEngine
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.gate import Adapters, Gate
 from tokenloom_worker.scheduling.pace import Pace
@@ -31,6 +33,7 @@ from tokenloom_worker.scheduling.scheduler import Scheduler
 from tokenloom_worker.scheduling.tile_cache import TileCache, TileLayout
 from tokenloom_worker.speculation.policy import Speculator
 from tokenloom_worker.startup.adapters import find_adapters, load_own_adapter, open_catalog
+from tokenloom_worker.startup.pooling import start_pooling
 from tokenloom_worker.startup.speculation import check_draft, open_proposer
 from tokenloom_worker.startup.stage import load_stage
 
@@ -50,17 +53,31 @@ def start_engine(
     progress: Progress = lambda done, total: None,
     lost: Callable[[str], None] = _exit,
 ) -> Engine:
+    """Of a model that generates."""
+    if not isinstance(engine := start_any_engine(options, colocated, progress, lost), Engine):
+        raise StartupError(f"{options.model} is a model to {engine.card.task} with, and does not generate")
+    return engine
+
+
+def start_any_engine(
+    options: EngineOptions,
+    colocated: int = 1,
+    progress: Progress = lambda done, total: None,
+    lost: Callable[[str], None] = _exit,
+) -> Engine | PoolingEngine:
     """Another thread calls `lost` when a rank is. The caller's thread may then be blocked for good."""
     world = World(find_split(options), lost, stop=lambda: os.kill(os.getpid(), signal.SIGTERM))
     with world.explaining():
         return _start(options, world, colocated, progress)
 
 
-def _start(options: EngineOptions, world: World, colocated: int, progress: Progress) -> Engine:
+def _start(options: EngineOptions, world: World, colocated: int, progress: Progress) -> Engine | PoolingEngine:
     split, preset, options = world.split, find_preset(options.model), apply_preset(options)
     if split.launched and split.ranks > 1:
         world.join()  # first, so that other machines hear of whatever goes wrong
     model = find_model(options, split)
+    if model.pooling:
+        return start_pooling(options, model, world, colocated, progress)
     reader = model.text(options, preset)
     name = options.served_model_name or options.model
     text, registry = reader.read(), find_adapters(options, model, name) if model.adapted else None

@@ -14,7 +14,7 @@ from tokenloom.identity import digest
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.loading.encoder import load_encoder
 from tokenloom_worker.loading.model import ModelDescription
-from tokenloom_worker.loading.weights import WeightEstimate, Weights, foresee, open_checkpoint
+from tokenloom_worker.loading.weights import WeightEstimate, Weights, choose_dtype, foresee, open_checkpoint
 from tokenloom_worker.memory.needs import Rank
 from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.blueprint import Blueprint
@@ -23,7 +23,7 @@ from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.ops.checks.probe import Probe, Sizes
 from tokenloom_worker.ops.device import Claim, Device
-from tokenloom_worker.ops.registry import default_dtype, open_device, traits_of
+from tokenloom_worker.ops.registry import open_device, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape
@@ -135,7 +135,7 @@ def open_for(
         floats=options.activation_rounding == "off",
         records=cache_folder(options),
     )
-    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
+    dtype = choose_dtype(options, model, claim, checkpoint.dtype)
     estimate = foresee(options, model, checkpoint, dtype, traits_of(claim))
     return dtype, estimate, open_device(claim, _probe(model, dtype, estimate, options))
 

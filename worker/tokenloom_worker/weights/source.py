@@ -52,7 +52,7 @@ def open_source(
         raise StartupError(f"model {model!r} is neither a folder nor a hub name such as owner/model")
     else:
         source = Hub(model, settings or HubSettings(), [f"{folder}/{mark}".lstrip("/") for mark in marks])
-    return _Subfolder(f"{model}/{folder}", source, folder) if folder else source
+    return Subfolder(f"{model}/{folder}", source, folder) if folder else source
 
 
 def _names_gguf(model: str) -> bool:
@@ -125,7 +125,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class _Subfolder:
+class Subfolder:
     """Tokenizers and the like may also lie at the top."""
 
     name: str

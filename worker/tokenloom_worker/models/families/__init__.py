@@ -8,6 +8,7 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import (
     baichuan,
+    bert,
     bloom,
     chatglm,
     deepseek,
@@ -28,6 +29,7 @@ from tokenloom_worker.models.families import (
     ministral3,
     mistral,
     mixtral,
+    modernbert,
     moss,
     olmo,
     opt,
@@ -49,7 +51,9 @@ ENTRY_POINTS = "tokenloom.families"
 FAMILIES: dict[str, Family] = {
     "aquila": llama.describe,
     "baichuan": baichuan.describe,
+    "bert": bert.describe,
     "bloom": bloom.describe,
+    "camembert": bert.describe_roberta,
     "chatglm": chatglm.describe,
     "codegen": moss.describe,
     "deepseek_v3": deepseek.describe,
@@ -84,7 +88,9 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral.describe,
     "mistral3": vision_language.describe,
     "mixtral": mixtral.describe,
+    "modernbert": modernbert.describe,
     "moss": moss.describe,
+    "mpnet": bert.describe_mpnet,
     "olmo2": olmo.describe_2,
     "olmo3": olmo.describe_3,
     "opt": opt.describe,
@@ -103,10 +109,12 @@ FAMILIES: dict[str, Family] = {
     "qwen3_vl_moe": vision_language.describe,
     "RefinedWeb": falcon.describe,
     "RefinedWebModel": falcon.describe,
+    "roberta": bert.describe_roberta,
     "smollm3": smollm3.describe,
     "smolvlm": vision_language.describe,
     "stablelm": stablelm.describe,
     "stablelm_epoch": stablelm.describe,
+    "xlm-roberta": bert.describe_roberta,
     "xverse": llama.describe,
 }
 
@@ -129,9 +137,9 @@ def describe(config: Config, family: Family | None = None) -> tuple[ModelSpec, T
     family = family or find_family(config)
     if family is None:
         raise config.error("model_type", f"one of {', '.join(FAMILIES)}")
-    if not config.flag("is_causal", True):
-        raise config.error("is_causal", "true, since tokens are generated one after another")
     spec, names = family(config)
+    if not config.flag("is_causal", True) and not spec.attention.bidirectional:
+        raise config.error("is_causal", "true, since this family's tokens see only earlier ones")
     for attention in (spec.attention, *spec.other_attentions):
         if attention.heads % attention.kv_heads:
             raise StartupError(

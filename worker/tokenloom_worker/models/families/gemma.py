@@ -18,7 +18,11 @@ def describe_3(config: Config) -> tuple[ModelSpec, TensorNames]:
     if "attn_logit_softcapping" in config:
         raise config.error("attn_logit_softcapping", "null, since Gemma 3 normalizes its queries and keys instead")
     period = config.count("sliding_window_pattern", 6)
-    spec, names = describe_block(config, vocab_size=262208, positions=131072, period=period, logit_cap=0.0)
+    causal = config.without("use_bidirectional_attention")
+    spec, names = describe_block(causal, vocab_size=262208, positions=131072, period=period, logit_cap=0.0)
+    if config.flag("use_bidirectional_attention", False):  # EmbeddingGemma; half of a window lies on each side
+        windows = spec.attention.windows and tuple(each and each // 2 + 1 for each in spec.attention.windows)
+        spec = replace(spec, attention=replace(spec.attention, bidirectional=True, windows=windows))
     spec = with_rotary_by_window(
         spec, config, config.number("rope_theta", 1e6), config.number("rope_local_base_freq", 1e4)
     )
