@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,10 @@ def test_a_client_finishes_a_tool_loop_with_a_scripted_model(actor, client, tmp_
 
 @pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def real(request, tmp_path_factory):
-    """Greedy by the model's own defaults, so that the clients set nothing and a run can be repeated."""
+    """Each client's outcomes to come. They run side by side, since a batch takes a CPU little longer than one answer.
+
+    The model is greedy by its own defaults, so that the clients set nothing and a run can be repeated.
+    """
     folder = tmp_path_factory.mktemp("real")
     for file in Path(
         snapshot_download(request.param, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
@@ -50,16 +54,21 @@ def real(request, tmp_path_factory):
             (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": False}))
         else:
             (folder / file.name).symlink_to(file)
-    with Server("serve", folder, "--served-model-name=m", "--max-model-len=8192") as server:
+    flags = ("--served-model-name=m", "--max-model-len=8192", "--quantize=int8", "--kv-cache-memory=1GiB")
+    with Server("serve", folder, *flags) as server, ThreadPoolExecutor(len(agent_clients.CLIENTS)) as threads:
         eventually(lambda: server.health() or server.process.poll() is not None, seconds=900)
-        yield server.ready()
+        server.ready()
+        yield {
+            client: threads.submit(tool_loops, client, server, "m", tmp_path_factory.mktemp("home"), seconds=3000)
+            for client in agent_clients.CLIENTS
+        }
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("client", agent_clients.CLIENTS)
-def test_a_client_finishes_a_tool_loop_with_a_real_model(real, client, tmp_path):
-    for way, outcome in tool_loops(client, real, "m", tmp_path, seconds=3000).items():
+def test_a_client_finishes_a_tool_loop_with_a_real_model(real, client):
+    for way, outcome in real[client].result().items():
         assert any("Oslo" in city for city in outcome["cities"]), (way, outcome)
         assert "17" in outcome["answer"], (way, outcome)
         assert "think>" not in outcome["answer"], (way, outcome)
