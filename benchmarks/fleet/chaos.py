@@ -1,4 +1,4 @@
-"""Kills, freezes, cuts off and rolls workers under live streams, and holds each stream to its undisturbed answer."""
+"""Harms workers and kills routers under live streams, and holds each stream to its undisturbed answer."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ from benchmarks.harness.processes import SMALL_MODEL, Node, until
 from benchmarks.harness.streams import Ask, Stream, varied_asks
 from tokenloom.client import AsyncClient
 
-KILL, FREEZE, CUT, ROLL = FAULTS = ("SIGKILL", "SIGSTOP", "partition", "rolling restart")
-_FAILOVERS = "tokenloom_router_failovers_total"
+KILL, FREEZE, CUT, ROLL, KILL_ROUTER = FAULTS = ("SIGKILL", "SIGSTOP", "partition", "rolling restart", "router killed")
+_FAILOVERS, _RESUMED = "tokenloom_router_failovers_total", "tokenloom_router_resumed_total"
 # With no time to drain, a rolled worker has to hand its streams over instead of just finishing them.
 _WORKER_FLAGS = ("--device=cpu", "--threads=1", "--kv-cache-memory=64MiB", "--drain-timeout=0")
 
@@ -48,19 +48,23 @@ class Outcome:
 
 @dataclass(frozen=True)
 class _Fleet:
-    router: Node
+    routers: Sequence[Node]
     workers: Sequence[Node]
-    cables: Sequence[Cable]  # from the router to each worker
-    client: AsyncClient
+    cables: Sequence[Cable]  # from the routers to each worker
+    client: AsyncClient  # of any router
+
+    async def count(self, metric: str) -> list[float]:
+        return await asyncio.gather(*(router.metric(metric) for router in self.routers))
 
     async def whole(self) -> None:
         await asyncio.gather(*(worker.ready() for worker in self.workers))
-        await self.router.ready(workers=len(self.workers))
+        await asyncio.gather(*(router.ready(workers=len(self.workers)) for router in self.routers))
 
     async def strike(self, kind: str, victim: int, asks: Sequence[Ask]) -> tuple[list[Stream], list[float]]:
-        """Starts the streams, harms a worker once all have begun, and makes the fleet whole when they have ended."""
+        """Starts the streams, strikes once all have begun, and makes the fleet whole when they have ended."""
         worker, cable, streams = self.workers[victim], self.cables[victim], [Stream() for _ in asks]
-        failovers = await self.router.metric(_FAILOVERS)
+        moves = _RESUMED if kind == KILL_ROUTER else _FAILOVERS
+        before = await self.count(moves)
         # The salt keeps the undisturbed run's blocks from standing in for what a failover must compute again.
         reading = asyncio.gather(
             *(each.read(self.client, ask, "chaos") for each, ask in zip(streams, asks, strict=True))
@@ -71,7 +75,15 @@ class _Fleet:
 
         await until(begun, "the streams to begin")
         struck = time.monotonic()
-        if kind == CUT:
+        if kind == KILL_ROUTER:
+            running = await self.count("tokenloom_router_requests_running")
+            busy = running.index(max(running))
+            self.routers[busy].process.kill()
+            await reading
+            await self.routers[busy].exited()
+            self.routers[busy].start()
+            before[busy] = 0
+        elif kind == CUT:
             cable.cut()
             await reading
             cable.mend()
@@ -87,7 +99,7 @@ class _Fleet:
             await reading
         await self.whole()
         # A client cannot tell that its stream moved. Taking the longest pauses for theirs can only overstate them.
-        moved = int(await self.router.metric(_FAILOVERS) - failovers)
+        moved = int(sum(await self.count(moves)) - sum(before))
         return streams, sorted((stream.longest_pause(struck) for stream in streams), reverse=True)[:moved]
 
 
@@ -96,8 +108,10 @@ async def _fleet(model: Sequence[str], size: int, router_flags: Sequence[str]) -
     async with contextlib.AsyncExitStack() as held:
         workers = [held.enter_context(Node("worker", *model, *_WORKER_FLAGS)) for _ in range(size)]
         cables = [await held.enter_async_context(Cable(worker.port)) for worker in workers]
-        router = held.enter_context(Node("router", *router_flags, "--worker", *(cable.address for cable in cables)))
-        fleet = _Fleet(router, workers, cables, await held.enter_async_context(AsyncClient(router.address)))
+        flags = (*router_flags, "--worker", *(cable.address for cable in cables))
+        routers = [held.enter_context(Node("router", *flags)) for _ in range(2)]
+        client = AsyncClient("ipv4:" + ",".join(router.address for router in routers))
+        fleet = _Fleet(routers, workers, cables, await held.enter_async_context(client))
         await fleet.whole()
         yield fleet
 
@@ -119,8 +133,8 @@ async def run_chaos(
                 await stream.read(fleet.client, ask)
 
         await asyncio.gather(*(work_through() for _ in range(32)))
-        if await fleet.router.metric(_FAILOVERS):
-            raise RuntimeError(f"a stream moved in the undisturbed run:\n{fleet.router.log[-3000:]}")
+        if any(await fleet.count(_FAILOVERS)):
+            raise RuntimeError(f"a stream moved in the undisturbed run:\n{fleet.routers[0].log[-3000:]}")
 
         for turn, (share, kind) in enumerate(zip(_shares(asks, faults), itertools.cycle(FAULTS))):
             victims, pauses = range(workers) if kind == ROLL else [turn % workers], []
@@ -133,7 +147,7 @@ async def run_chaos(
     return Outcome(undisturbed, disturbed, done)
 
 
-async def report(streams: int = 1000, faults: int = 20, workers: int = 3, tokens: int = 96) -> bool:
+async def report(streams: int = 1000, faults: int = 30, workers: int = 3, tokens: int = 96) -> bool:
     outcome = await run_chaos(SMALL_MODEL, varied_asks(streams, tokens), faults, workers)
     print("| fault | times | streams moved | median pause, s | longest, s |", "|---|--:|--:|--:|--:|", sep="\n")
     for kind in FAULTS:

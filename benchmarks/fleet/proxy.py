@@ -32,7 +32,7 @@ async def run_restarts(model: Sequence[str], proxy: str, restarts: int, clients:
         await asyncio.gather(*(node.ready() for node in (worker, *routers)))
         address = f"127.0.0.1:{free_ports(1)[0]}"
         await stack.enter_context(start_proxy(proxy, address, [router.address for router in routers])).serves(address)
-        client = await stack.enter_async_context(AsyncClient(address))
+        client = await stack.enter_async_context(AsyncClient(address, resume_timeout=0))
         expected = [Stream() for _ in asks]
         await asyncio.gather(*(stream.read(client, ask) for stream, ask in zip(expected, asks, strict=True)))
 

@@ -43,6 +43,7 @@ class RouterMetrics:
         self.cached_tokens = counter("prefix_cache_hit_tokens", "Those that a worker's cache supplied.", "model")
         self.generated_tokens = counter("generation_tokens", "Tokens in the answers of requests that ended.", "model")
         self.failovers = counter("failovers", "Times that a request went on after its worker was lost.", "model")
+        self.resumed = counter("resumed", "Requests that went on here after their router was lost.", "model")
         self.failed = counter("failovers_failed", "Requests that ended for their worker's loss.", "model", "reason")
         self.decisions = counter("routing_decisions", "Times that a worker was chosen, and why.", "model", "reason")
         # These name tenants, so they stay out of the registry that anyone may read.
@@ -95,6 +96,7 @@ class ModelMetrics:
         self.inter_token = families.inter_token.labels(model)
         self.pause = families.pause.labels(model)
         self.failovers = families.failovers.labels(model)
+        self.resumed = families.resumed.labels(model)
         self._queue_wait = families.queue_wait.labels(model)
         self._duration = families.duration.labels(model)
         self._decisions = {reason: families.decisions.labels(model, reason) for reason in _ROUTING_REASONS}

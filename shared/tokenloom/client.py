@@ -3,22 +3,32 @@
 Results are the protobuf messages of `tokenloom.v1`. Failures are the errors of `tokenloom.errors`.
 """
 
+import asyncio
 import contextlib
 import json
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
-from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, TokenloomError, refusal
+from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, RouterShutDownError, TokenloomError, refusal
 from tokenloom.protocol.transport import CHANNEL_OPTIONS, CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, GrpcOptions
+from tokenloom.resumption import Resumption
 from tokenloom.tls import ClientTls
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
+# A router that is frozen or cut off closes no connection. These pings find it, and are sent only during a call.
+_KEEPALIVE: GrpcOptions = [
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 class Message(TypedDict):
@@ -91,6 +101,7 @@ class GenerateOptions(PromptOptions, total=False):
     priority: int | None
     cache_salt: str | None
     request_id: str | None
+    resume: pb.Resume | None
 
 
 class _RetrievalOptions(TypedDict, total=False):
@@ -116,11 +127,20 @@ class RerankOptions(_RetrievalOptions, total=False):
 
 
 class Client:
-    """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds."""
+    """Safe to share between threads. `timeout` is a deadline for the whole call, in seconds.
+
+    If its router is lost, an answer goes on at any router that the address leads to within `resume_timeout` seconds.
+    """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: ClientTls | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: ClientTls | None = None,
+        resume_timeout: float = 10,
     ) -> None:
+        self._resume_timeout = resume_timeout
         self._metadata, options = _metadata(api_key), _channel_options(address, tls)
         self._channel = (
             grpc.secure_channel(address, tls.credentials(), options) if tls else grpc.insecure_channel(address, options)
@@ -130,19 +150,31 @@ class Client:
     def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
+        answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
         with _typed_errors():
-            return self._stub.Generate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
+            while True:
+                try:
+                    return self._stub.Generate(answer.request, timeout=answer.timeout, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    time.sleep(answer.pause_after(error))
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields deltas. Closing or dropping the generator cancels the request."""
-        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
-        try:
-            with _typed_errors():
-                yield from _read_aside(call) if threading.current_thread() is threading.main_thread() else call
-        finally:
-            call.cancel()
+        answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        with _typed_errors():
+            while not answer.is_complete:
+                call = self._stub.StreamGenerate(answer.request, timeout=answer.timeout, metadata=self._metadata)
+                try:
+                    for response in _read_aside(call) if on_main_thread else call:
+                        yield answer.record(response)
+                    return
+                except grpc.RpcError as error:
+                    time.sleep(answer.pause_after(error))
+                finally:
+                    call.cancel()
 
     def embed(
         self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
@@ -196,8 +228,14 @@ class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that uses it."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: ClientTls | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: ClientTls | None = None,
+        resume_timeout: float = 10,
     ) -> None:
+        self._resume_timeout = resume_timeout
         self._metadata, options = _metadata(api_key), _channel_options(address, tls)
         self._channel = (
             grpc.aio.secure_channel(address, tls.credentials(), options)
@@ -209,22 +247,30 @@ class AsyncClient:
     async def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
+        answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
         with _typed_errors():
-            return await self._stub.Generate(
-                _generate_request(prompt, options), timeout=timeout, metadata=self._metadata
-            )
+            while True:
+                try:
+                    return await self._stub.Generate(answer.request, timeout=answer.timeout, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    await asyncio.sleep(answer.pause_after(error))
 
     async def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields deltas. Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.StreamGenerate(_generate_request(prompt, options), timeout=timeout, metadata=self._metadata)
-        try:
-            with _typed_errors():
-                async for response in call:
-                    yield response
-        finally:
-            call.cancel()
+        answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
+        with _typed_errors():
+            while not answer.is_complete:
+                call = self._stub.StreamGenerate(answer.request, timeout=answer.timeout, metadata=self._metadata)
+                try:
+                    async for response in call:
+                        yield answer.record(response)
+                    return
+                except grpc.RpcError as error:
+                    await asyncio.sleep(answer.pause_after(error))
+                finally:
+                    call.cancel()
 
     async def embed(
         self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
@@ -305,7 +351,7 @@ def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
 def _channel_options(address: str, tls: ClientTls | None) -> GrpcOptions:
     """gRPC would send even a call to this machine through $https_proxy."""
     local = address.removeprefix("dns:///").startswith(("localhost:", "127.", "[::1]:"))
-    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local)), *(tls.options if tls else ())]
+    return [*CHANNEL_OPTIONS, *_KEEPALIVE, ("grpc.enable_http_proxy", int(not local)), *(tls.options if tls else ())]
 
 
 def _generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:
@@ -398,6 +444,8 @@ def _typed_errors() -> Iterator[None]:
         param = trailers.get(PARAM_KEY)
         if status == InvalidArgumentError.status:
             raise refusal(details, param, trailers.get(CODE_KEY, "")) from error
+        if trailers.get(CODE_KEY) == RouterShutDownError.code:
+            raise RouterShutDownError(details) from error
         if status == ResourceExhaustedError.status:
             # In gRPC a negative or unreadable hint, which a proxy may set, means "do not retry".
             hint = trailers.get(RETRY_HINT_KEY, "")

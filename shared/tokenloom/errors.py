@@ -64,6 +64,12 @@ class UnavailableError(TokenloomError):
     status = "UNAVAILABLE"
 
 
+class RouterShutDownError(UnavailableError):
+    """The router stopped before the answer had ended. Another router can resume it."""
+
+    code = "router_shut_down"
+
+
 class DeadlineExceededError(TokenloomError):
     status = "DEADLINE_EXCEEDED"
 

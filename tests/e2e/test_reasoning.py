@@ -7,6 +7,7 @@ import pytest
 from tests.support.checkpoints import edit_json, save_tiny
 from tests.support.fleets import fleet, running
 from tests.support.published_templates import source_of
+from tests.support.resumption import assert_same_from_every_message
 from tests.support.servers import Server, run_command
 from tests.support.tokenizers import EOS, byte_level
 from tokenloom.client import join_tool_calls
@@ -51,6 +52,13 @@ def test_the_command_line_keeps_reasoning_out_of_its_output(servers):
     result = run_command("generate", "--chat", "Rain?", *options)
     assert result.stdout == "Yes\n"
     assert result.stderr.strip()
+
+
+def test_reasoning_and_calls_can_be_resumed_behind_any_message(servers):
+    tools = [{"name": "note", "parameters": {"properties": {"text": {"const": "é" * 60}}, "required": ["text"]}}]
+    options = ENDLESS_THOUGHT | {"reasoning_budget": 100, "tools": tools, "tool_choice": "note"}
+    whole = assert_same_from_every_message(servers[0].client, **options)
+    assert [call.name for call in join_tool_calls(whole)] == ["note"]
 
 
 def test_the_parts_and_the_budget_are_the_same_when_a_worker_dies_during_the_reasoning(servers):

@@ -59,7 +59,7 @@ class Server:
             self._health_address = f"{host}:{health_port}"
         with open(self._log.name, "a") as log:
             self.process = psutil.Popen(line, stderr=log, env=os.environ | (env or {}), cwd=cwd, start_new_session=True)
-        self.client = Client(self.address)
+        self.client = Client(self.address, resume_timeout=0)
 
     def __enter__(self):
         return self

@@ -46,6 +46,21 @@ class ModelCatalog:
             raise self._wrong_task(served.card.name, served.card.task, task)
         return served
 
+    async def version_of(self, served: ServedModel, fingerprint: str) -> ServedModel:
+        """The same model and adapter, on the workers with this fingerprint. During a rollout there are several."""
+        if served.card.fingerprint == fingerprint:
+            return served
+        for pool in self._fleet.models[served.card.name].versions():
+            if pool.card.fingerprint != fingerprint:
+                continue
+            if not served.adapter:
+                return ServedModel(pool.card, pool.members[0].text)
+            if adapted := await self._adapters.find(pool, served.adapter.name):
+                return adapted
+        raise NotFoundError(
+            f"resume.fingerprint is of a version of {served.card.name} that no worker has", param="resume.fingerprint"
+        )
+
     def _able(self, task: Task | None) -> list[str]:
         """The models that a request which names none may be for. Without a task, it is the one that generates."""
         current, models = self._fleet.current, self._fleet.models

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tokenloom.config.router import FleetOptions, RouterOptions
-from tokenloom.errors import UnavailableError
+from tokenloom.errors import RouterShutDownError, UnavailableError
 from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.tokens import ModelCard
 from tokenloom_router.fleet.dialer import Dialer
@@ -101,8 +101,10 @@ class Fleet:
         left = since + self.wait_seconds - time.monotonic()
         if left <= 0 and any(name == model or model not in self.models for name in self.loading()):
             left = _LOADING_POLL_SECONDS
-        if self._closed or left <= 0:
-            raise UnavailableError(self._closed or f"no worker for this model was ready within {self.wait_seconds:g} s")
+        if self._closed:
+            raise RouterShutDownError(self._closed)
+        if left <= 0:
+            raise UnavailableError(f"no worker for this model was ready within {self.wait_seconds:g} s")
         try:
             await asyncio.wait_for(self.change.wait(), min(left, poll or left))
         except TimeoutError:

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from tokenloom.errors import (
     InternalError,
     ResourceExhaustedError,
+    RouterShutDownError,
     TokenloomError,
     UnavailableError,
     quote,
     refusal,
 )
-from tokenloom.protocol.request import Delta, Usage
+from tokenloom.protocol.request import Delta, Resume, Usage
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
 from tokenloom.serving.latency import observe_tokens
 from tokenloom_router.fleet.adapters import ServedModel
@@ -29,6 +30,7 @@ from tokenloom_router.pipeline.key_limits import KeyLimits
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin, Placement
 from tokenloom_router.pipeline.reader_clock import ReaderClock
+from tokenloom_router.pipeline.resumption import answer_fingerprint, replay
 from tokenloom_router.text.parsers.tool_calls import CallRules
 from tokenloom_router.text.tools.reasoning import ReasoningRules
 
@@ -93,6 +95,18 @@ class Generation:
         self.placement = Placement(origin, around.fleet, self._wake.set)
         self._adopt(prepared)
 
+    async def resume(self, resume: Resume) -> None:
+        """Before anything is read: the answer goes on behind these tokens, as after a failover."""
+        prepared = self.prepared
+        self._make_choices()
+        sent = await asyncio.to_thread(replay, resume, prepared.model, prepared.request, self.choices)
+        if prepared.check:
+            await prepared.check.see(sent)
+        self.started = True
+        self._unfinished = sum(not choice.finish_reason for choice in self.choices)
+        self._around.limits.spend(self._origin.tenant, self.usage.completion_tokens)
+        prepared.metrics.resumed.inc()
+
     async def next_delta(self) -> Delta:
         """All that has arrived since the last call. The delta with the usage is the last."""
         await self._take_turn()
@@ -132,6 +146,10 @@ class Generation:
     @property
     def seed(self) -> int:
         return self.prepared.request.sampling.seed
+
+    @property
+    def fingerprint(self) -> str:
+        return answer_fingerprint(self.prepared.model, self.prepared.request.prompt)
 
     @property
     def usage(self) -> Usage:
@@ -249,6 +267,8 @@ class Generation:
     def _given_up(self, error: UnavailableError, lacking: bool) -> TokenloomError:
         if self._error:
             return self._error
+        if isinstance(error, RouterShutDownError):
+            return error
         model, placement = self.prepared.model, self.placement
         obstacle = placement.obstacle(model, self._remainder(), self.prepared.open_ended)
         if placement.crashes.suspect and self._around.fleet.pool_of(model.card) and not (obstacle or lacking):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tokenloom.config.router import RouterOptions
-from tokenloom.errors import ContextLengthExceededError, TokenloomError, UnavailableError, context_exceeded
+from tokenloom.errors import ContextLengthExceededError, RouterShutDownError, TokenloomError, context_exceeded
 from tokenloom.protocol.images import PlacedImage
 from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.prefixes import turn_marks
@@ -23,7 +23,7 @@ from tokenloom_router.fleet.quarantine import Quarantine
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.keys import ANYONE, ApiKeys, Tenant
 from tokenloom_router.metrics import RouterMetrics
-from tokenloom_router.pipeline import validate
+from tokenloom_router.pipeline import resumption, validate
 from tokenloom_router.pipeline.answer_rules import answer_rules
 from tokenloom_router.pipeline.choice import TextOptions
 from tokenloom_router.pipeline.constraints import Grammars
@@ -82,6 +82,7 @@ class Pipeline:
         with self._recording(request, caller) as record:
             tenant = record.tenant
             validate.check_request(request)
+            resumption.check_resume(request)
             record.model = self._catalog.guess(request.model, Task.GENERATE)
             limits, image_bytes = self._around.limits, validate.image_bytes(request.messages)
             with (
@@ -98,6 +99,8 @@ class Pipeline:
                 with ReaderClock(self._options.reader_timeout) as clock:
                     record.generation = Generation(origin, prepared, prepare, self._around, clock)
                     with contextlib.closing(record.generation):
+                        if request.resume:
+                            await record.generation.resume(request.resume)
                         yield record.generation
 
     async def pool(self, request: RetrievalRequest, caller: Caller) -> Pooled:
@@ -191,7 +194,7 @@ class Pipeline:
         self._around.fleet.close(reason)
         for record in self._records:
             if work := record.generation or record.pooling:
-                work.stop(UnavailableError(reason))
+                work.stop(RouterShutDownError(reason))
 
     async def _pack(self, request: RetrievalRequest, model: ServedModel, tenant: Tenant) -> Packer:
         packer, run = Packer(request, model, tenant), asyncio.get_running_loop().run_in_executor
@@ -204,6 +207,8 @@ class Pipeline:
 
     async def _prepare(self, request: Request, record: Record, doubted: Collection[Session]) -> Prepared:
         model = await self._catalog.find(request.model, request.adapter, doubted, Task.GENERATE)
+        if request.resume:
+            model = await self._catalog.version_of(model, resumption.model_fingerprint(request.resume))
         record.model = model.card.name
         validate.check_against_model(request, model.card, model.text)
         prompt = request.prompt_token_ids

@@ -55,6 +55,21 @@ class Message:
         return "\n".join(part if isinstance(part, str) else image for part in self.ordered)
 
 
+@dataclass(frozen=True, slots=True)
+class ChoiceSoFar:
+    index: int
+    token_ids: Sequence[int]
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """What a client has of an answer that another router began."""
+
+    fingerprint: str
+    choices: Sequence[ChoiceSoFar]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """Unchecked input, with the fields of `GenerateRequest`. None means that the client left a field out."""
@@ -103,6 +118,7 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     request_id: str = ""
+    resume: Resume | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

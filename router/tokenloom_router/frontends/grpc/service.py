@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol import wire
 from tokenloom.protocol.pooling import Task
-from tokenloom.protocol.request import ChoiceDelta, Delta, Message, Request, Tool, ToolCall
+from tokenloom.protocol.request import ChoiceDelta, ChoiceSoFar, Delta, Message, Request, Resume, Tool, ToolCall
+from tokenloom.protocol.tokens import FinishReason
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceServicer
 from tokenloom_router.fleet.session import Session
@@ -134,7 +136,15 @@ def _request(request: pb.GenerateRequest | pb.TokenizeRequest) -> Request:
         given["messages"] = wire.Lazy(request.messages, _message)
     if "tools" in given:
         given["tools"] = wire.Lazy(request.tools, _tool)
+    if resume := given.get("resume"):
+        given["resume"] = Resume(resume.fingerprint, wire.Lazy(resume.choices, _choice_so_far))
     return Request(**given)
+
+
+def _choice_so_far(choice: pb.ChoiceSoFar) -> ChoiceSoFar:
+    if (reason := choice.finish_reason) not in pb.FinishReason.values():
+        raise InvalidArgumentError(f"resume.choices has the unknown finish_reason {reason}", param="resume.choices")
+    return ChoiceSoFar(choice.index, choice.token_ids, FinishReason(reason) if reason else None)
 
 
 def _choice(delta: ChoiceDelta) -> pb.Choice:
@@ -165,5 +175,5 @@ def _response(delta: Delta) -> pb.GenerateResponse:
 
 
 def _labelled(response: pb.GenerateResponse, answer: Generation) -> pb.GenerateResponse:
-    response.seed, response.request_id = answer.seed, answer.request_id
+    response.seed, response.request_id, response.fingerprint = answer.seed, answer.request_id, answer.fingerprint
     return response
