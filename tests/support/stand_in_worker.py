@@ -4,6 +4,7 @@ A token is a hash of the request's whole state and of MODEL, which stands for th
 It loads for as long as the file $LOADING exists. A prompt that starts with CRASH ends the process.
 Each subfolder of --adapter-dir is an adapter, with a `card.json` of the fields in which its model differs.
 One whose folder has a file `slow` is not described until that is gone.
+With --task it embeds or reranks, and its numbers are hashes of a text's ids: see `pooled`.
 """
 
 import hashlib
@@ -12,16 +13,20 @@ import os
 import sys
 import time
 import zlib
+from array import array
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 from tests.support.tokenizers import CHAT_TEMPLATE, EOS, byte_level
 from tokenloom.cli.main import main
 from tokenloom.errors import InvalidArgumentError, NotFoundError
+from tokenloom.protocol.pooling import PoolingRules, Task
 from tokenloom.protocol.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
 from tokenloom_worker.scheduling.plan import Limits
 from tokenloom_worker.scheduling.scheduler import Totals
+from tokenloom_worker.scheduling.texts import TextQueue
 
 PROGRAM = (sys.executable, "-m", "tests.support.stand_in_worker")
 CRASH = 7
@@ -50,6 +55,23 @@ def answer(weights, prompt, count, adapter=""):
     """What a request with seed 0 gets. `adapter` is the text of its card.json."""
     digest = adapter and hashlib.sha256(adapter.encode()).hexdigest()
     return [_token(_state(weights, prompt, 0, digest), 0, position) for position in range(count)]
+
+
+def pooled(token_ids, dimensions):
+    """A text's vector, or in one dimension a pair's score. float32 holds each number exactly."""
+    return [zlib.crc32(repr((list(token_ids), place)).encode()) % (1 << 20) / (1 << 20) for place in range(dimensions)]
+
+
+def _card(options):
+    while os.path.exists(os.environ.get("LOADING", "")):
+        time.sleep(0.02)
+    return replace(
+        CARD,
+        name=options.served_model_name or options.model,
+        fingerprint=options.model,
+        max_model_len=options.max_model_len or CARD.max_model_len,
+        max_batch_size=options.max_batch_size or CARD.max_batch_size,
+    )
 
 
 def _state(weights, prompt, seed, digest):
@@ -95,15 +117,7 @@ class _Engine:
     cache = SimpleNamespace(host=SimpleNamespace(size=0, used=0, saved=0, loaded=0))
 
     def __init__(self, options):
-        while os.path.exists(os.environ.get("LOADING", "")):
-            time.sleep(0.02)
-        self.card = replace(
-            CARD,
-            name=options.served_model_name or options.model,
-            fingerprint=options.model,
-            max_model_len=options.max_model_len or CARD.max_model_len,
-            max_batch_size=options.max_batch_size or CARD.max_batch_size,
-        )
+        self.card = _card(options)
         self.adapters = _Catalog(options.adapter_dir, self.card) if options.adapter_dir else None
         self.scheduler = self
         self.limits = Limits(4096, 16, self.card.max_model_len, 384, self.card.max_batch_size)
@@ -155,8 +169,34 @@ class _Engine:
         pass
 
 
+class _PoolingEngine:
+    """A step answers the oldest request."""
+
+    fallbacks = weight_bytes = ()
+    totals = SimpleNamespace(steps=0, texts=0, tokens=0)
+
+    def __init__(self, options):
+        task, card = Task(options.task), _card(options)
+        rules = PoolingRules(task=task, dimensions=8 if task is Task.EMBED else 1, prompts={"query": "query: "})
+        self.card = replace(card, fingerprint=f"{card.fingerprint} {task}", chat_template="", pooling=rules)
+        self.queue = TextQueue(1)
+        self.add, self.abort = self.queue.add, self.queue.remove
+
+    def step(self, exchange):
+        if job := next(iter(self.queue.jobs.values()), None):
+            exchange(())
+            time.sleep(float(os.environ.get("STEP", 0.005)))
+            ids, size = array("i", job.request.token_ids), job.request.dimensions or self.card.pooling.dimensions
+            values = [each for start, end in pairwise(job.starts) for each in pooled(ids[start:end], size)]
+            self.queue.remove(job.key)
+            exchange([TokenEvent(job.key, 0, finish_reason=FinishReason.STOP, pooled=bytes(array("f", values)))])
+
+    def close(self, failure):
+        pass
+
+
 if __name__ == "__main__":
     from tokenloom_worker.server import process as server
 
-    server._load = lambda options, *_: _Engine(options)
+    server._load = lambda options, *_: (_PoolingEngine if options.task in ("embed", "rerank") else _Engine)(options)
     main()

@@ -7,7 +7,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.process import ProcessOptions
@@ -109,12 +109,11 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
 def _open(
     engine: Engine | PoolingEngine, options: EngineOptions, service: WorkerService, metrics: WorkerMetrics
 ) -> None:
-    from tokenloom_worker.engine import Engine
-
-    if not isinstance(engine, Engine):
-        metrics.watch_pooling(engine)
+    if engine.card.pooling:
+        metrics.watch_pooling(cast("PoolingEngine", engine))
         service.open(engine.card)
         return
+    engine = cast("Engine", engine)
     limits, adapters = engine.scheduler.limits, engine.adapters
     metrics.watch(engine)
     if adapters is not None:
