@@ -5,6 +5,7 @@ import base64
 import pytest
 
 from tests.support.http import call, sdk
+from tests.support.qwen_and_gemma import save_model
 from tests.support.servers import Server, error_line, joined, run_command
 from tests.support.vision import IMAGE_ID, ask, picture
 from tokenloom.errors import InvalidArgumentError
@@ -152,3 +153,23 @@ def test_images_match_transformers_on_two_stages_of_two_ranks(idefics):
     split = ("--tensor-parallel-size=2", "--pipeline-parallel-size=2", "--max-batch-tokens=40")
     with Server("serve", idefics.folder, *SMALL, *split) as server:
         assert_matches(idefics, server.ready())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4 causal", "gemma4"])
+def test_qwen_and_gemma_match_transformers_through_the_chat_api_on_two_stages(tmp_path, name):
+    oracle, [message] = save_model(tmp_path, name), TALK
+    urls = [f"data:image/png;base64,{base64.b64encode(data).decode()}" for data in message["images"]]
+    parts = [
+        *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+        {"type": "text", "text": "What is this?"},
+    ]
+    options = {"max_tokens": 8, "temperature": 0, "logit_bias": GREEDY["logit_bias"]}
+    with Server("serve", tmp_path, *SMALL, "--pipeline-parallel-size=2") as server, sdk(server.ready()) as client:
+        answer = client.chat.completions.create(
+            model="", messages=[{"role": "user", "content": parts}], logprobs=True, **options
+        )
+        response = server.client.generate(messages=TALK, logprobs=0, prompt_logprobs=0, **options)
+    scores = response.choices[0].logprobs
+    assert oracle.worst_error(TALK, response.prompt_logprobs, scores) < 1e-3
+    assert [each.logprob for each in answer.choices[0].logprobs.content] == [each.logprob for each in scores]

@@ -21,7 +21,7 @@ def test_a_request_crosses_to_the_worker_with_zero_and_unset_kept_apart(logprobs
         stop_token_ids=frozenset({1, 2}),
         logprobs=logprobs,
     )
-    images = (PlacedImage(b"file", b"digest", 12, [0, 1]),)
+    images = (PlacedImage(b"file", b"digest", 12, [0, 1]), PlacedImage(b"file", b"digest", 12, [2], (3, 4)))
     request = TokenRequest(
         [3, 4], sampling, {1: [9], 4: []}, priority=-2, cache_salt="s", images=images, adapter=AdapterVersion("a", "1")
     )

@@ -100,4 +100,4 @@ def _tokenizer(**tokens):
 
 
 def _template(slot):
-    return TEMPLATE.replace("<image>", slot)
+    return "{{ bos_token }}" + TEMPLATE.replace("<image>", slot)

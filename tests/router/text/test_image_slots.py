@@ -22,12 +22,12 @@ IMAGES = [CheckedImage(b"", b"", (5, 5))] * 2
 MESSAGES = [Message("user", "Hi", [b"", b""])]
 
 
-def text_for(**chat):
+def text_for(rule=RULE, **chat):
     sizes = {"max_model_len": 99, "vocab_size": 300, "max_batch_size": 1, "reproducible": True}
     empty = dict.fromkeys(("name", "fingerprint", "dtype", "device", "kernels", "chat_template"), "")
     empty |= dict.fromkeys(("sentencepiece", "chat_format", "infilling"))
     empty |= {"eos_token_ids": (), "sampling_defaults": {}, "special_tokens": {"bos_token": "<s>"}}
-    return ModelText(ModelCard(**sizes | empty | chat, tokenizer=TOKENIZER.to_str(), image_rule=RULE))
+    return ModelText(ModelCard(**sizes | empty | chat, tokenizer=TOKENIZER.to_str(), image_rule=rule))
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,18 @@ def test_without_a_template_for_parts_each_image_gets_a_line_before_the_text(cha
     prompt = text_for(**chat).encode(None, MESSAGES, 99, images=IMAGES)
     assert prompt == TOKENIZER.encode("U:<image><image>\n<image><image>\nHi;").ids
     assert [image.tile_starts for image in place_images(RULE, prompt, IMAGES)] == [[3], [6]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (replace(RULE, slot="<s><image></s>"), "<s><image><image></s>"),  # as Qwen's, whose template writes the markers
+        (replace(RULE, slot="</s>", before_whole="\n</s>"), "\n</s><image><image>"),  # as Gemma 3's
+    ],
+)
+def test_without_a_template_for_parts_an_image_still_gets_its_familys_markers(rule, expected):
+    prompt = text_for(rule, chat_template="<s>{{ messages[0].content }}").encode(None, MESSAGES, 99, images=IMAGES)
+    assert prompt == TOKENIZER.encode(f"{expected}\n{expected}\nHi").ids
 
 
 def test_images_that_a_template_or_a_tokenizer_loses_are_reported():

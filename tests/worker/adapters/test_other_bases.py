@@ -123,16 +123,13 @@ def test_an_adapter_is_merged_before_quantization_and_the_weight_cache_knows_whi
         assert (merged - scores(base, adapter=(f"a={tmp_path / 'a'}",))).abs().max() > 0.5
 
 
-def test_a_vision_model_takes_a_lora_on_its_language_model_alone(idefics, tmp_path):
+def test_a_vision_model_takes_a_lora_on_its_language_model(idefics, tmp_path):
     def load(folder):
         return transformers.AutoModelForImageTextToText.from_pretrained(folder).eval()
 
     oracle = save_adapter(tmp_path / "text", idefics.folder, lora(r".*text_model.*_proj", task_type=None), load=load)
-    save_adapter(tmp_path / "both", idefics.folder, lora(task_type=None), load=load)
     engine = engine_for(idefics.folder, adapter_dir=str(tmp_path), max_model_len=512)
     assert_matches_oracle(With(engine, "text"), oracle, [[5, 6, 7, 8, 9]])
-    with pytest.raises(Exception, match=r"this model has no place for \S+vision_model"):
-        engine.adapters.describe("both")
 
 
 def test_a_transformers_module_refuses_adapters_by_name(tmp_path):

@@ -1,12 +1,15 @@
 """Images whose tokens the decoder treats in a way of their own: against transformers, and under any scheduling."""
 
+import copy
 import math
+import re
 import shutil
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+from tests.support.adapters import ATTENTION, disturbed, lora, using
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.drafting import eager
 from tests.support.engines import engine_for, random_tokens, request, run
@@ -14,7 +17,7 @@ from tests.support.overlapping import overlap
 from tests.support.plans import assert_as_planned, plan_for
 from tests.support.qwen_and_gemma import MODELS, save_model
 from tests.support.threaded_ranks import two_ranks
-from tests.support.vision import ask, image_request, picture
+from tests.support.vision import Oracle, ask, image_request, picture
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom_worker.memory import cache_size
 
@@ -42,8 +45,8 @@ def start(folder, **options):
     return engine
 
 
-def error_against(oracle, engine, messages=TALK):
-    [answer] = run(engine, image_request(engine, messages, prompt_logprobs=0))
+def error_against(oracle, engine, messages=TALK, adapter=None):
+    [answer] = run(engine, using(engine, adapter, image_request(engine, messages, prompt_logprobs=0)))
     return oracle.worst_error(messages, answer.prompt_logprobs, answer.logprobs)
 
 
@@ -178,8 +181,12 @@ def test_the_rotary_settings_load_as_published_and_an_image_may_be_limited_to_fe
 
 @only("qwen3_5", "gemma3")
 def test_a_checkpoint_without_a_preprocessor_takes_text_only(served, copied):
+    edit_tensors(
+        copied, lambda tensors: {key: each for key, each in tensors.items() if not re.search("vis|modal", key)}
+    )
+    with pytest.raises(StartupError, match="no weights of its vision tower; serve text alone with --limit"):
+        start(copied)
     (copied / "preprocessor_config.json").unlink()
-    edit_tensors(copied, lambda tensors: {name: each for name, each in tensors.items() if "vis" not in name})
     engine = start(copied, max_batch_tokens=7)
     assert engine.card.image_rule is None
     assert run(engine, served.requests[2]) == served.alone[2:3]
@@ -211,3 +218,49 @@ def test_settings_that_cannot_be_served_are_named(served, copied, settings, opti
     edit_json(copied / "preprocessor_config.json", **settings)
     with pytest.raises(StartupError, match=complaint):
         start(copied, **options)
+
+
+def tuned(served, folder, config):
+    """Saves an adapter, and returns the oracle with it."""
+    model = disturbed(copy.deepcopy(served.oracle.model), config)
+    model.save_pretrained(folder)
+    return Oracle(folder, model, served.oracle.processor)
+
+
+@pytest.mark.parametrize(
+    ("served", "targets", "options"),
+    [
+        ("qwen3_vl", ["qkv", "proj", "q_proj"], {"use_dora": True, "modules_to_save": ["merger"]}),
+        pytest.param("gemma3", ATTENTION, {"modules_to_save": ["multi_modal_projector"]}, marks=pytest.mark.slow),
+        *(pytest.param(name, "all-linear", {}, marks=pytest.mark.slow) for name in MODELS),
+    ],
+    indirect=["served"],
+)
+def test_a_lora_that_changes_the_tower_too_matches_peft_beside_its_base_and_merged(served, tmp_path, targets, options):
+    oracle = tuned(served, tmp_path / "both", lora(targets, task_type=None, **options))
+    engine = start(served.folder, adapter_dir=str(tmp_path))
+    assert error_against(served.oracle, engine) < 1e-3
+    assert error_against(oracle, engine, adapter="both") < 1e-3
+    assert error_against(served.oracle, engine, ask(TALL)) < 1e-3
+    assert error_against(oracle, start(served.folder, merge_adapter=str(tmp_path / "both"))) < 1e-3
+
+
+@only("gemma3")
+def test_a_lora_on_the_tower_alone_takes_over_a_slot_and_an_untrained_one_shares_features(served, tmp_path):
+    tower = tuned(served, tmp_path / "tower", lora(r".*vision_tower.*fc1", task_type=None))
+    text = tuned(served, tmp_path / "text", lora(task_type=None))
+    for name, parameter in text.model.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:
+            parameter.data.zero_()
+    text.model.save_pretrained(tmp_path / "text")
+    engine = start(served.folder, adapter_dir=str(tmp_path), max_loaded_adapters=1)
+    run(engine, served.requests[0])
+    assert error_against(text, engine, adapter="text") < 1e-3
+    assert engine.scheduler.gate.tiles.encoded == 3
+    assert error_against(tower, engine, adapter="tower") < 1e-3
+
+    blind = start(served.folder, adapter_dir=str(tmp_path), limit_images_per_request=0)
+    assert error_against(tower, blind, ask(), "tower") < 1e-3
+    tuned(served, tmp_path / "table", lora(["position_embedding"], task_type=None))
+    with pytest.raises(InvalidArgumentError, match=r"vision tower has no place for \S+position_embedding.lora_emb"):
+        engine.adapters.describe("table")

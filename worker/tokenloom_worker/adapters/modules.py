@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tokenloom_worker.inputs.contracts import Tower
 from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.parameters import NormSource, TensorSource
 from tokenloom_worker.models.shard import shard_of
@@ -33,9 +34,10 @@ class Modules:
     spec: ModelSpec
     names: TensorNames
     shapes: Mapping[str, Shape]
+    tower: Tower | None = None  # in outline, if images are served
 
     @staticmethod
-    def of(spec: ModelSpec, names: TensorNames) -> "Modules":
+    def of(spec: ModelSpec, names: TensorNames, tower: Tower | None = None) -> "Modules":
         shapes: dict[str, Shape] = {}
         for part in Blueprint(spec, names, shard_of(spec, Split())).parameters().values():
             if isinstance(part, TensorSource):
@@ -46,7 +48,7 @@ class Modules:
             for module, rows in part.modules.items():
                 whole = replace(part, modules={module: rows}, outputs=[range(rows)], gated=False, order=None)
                 shapes[module] = Shape("table" if part.is_table else "matrix", rows, part.depth, part.bias, whole)
-        return Modules(spec, names, shapes)
+        return Modules(spec, names, shapes, tower)
 
     @property
     def by_token(self) -> tuple[str, str]:

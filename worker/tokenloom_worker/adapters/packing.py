@@ -11,11 +11,13 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.effects import Effect
 from tokenloom_worker.adapters.modules import Modules
+from tokenloom_worker.adapters.tower import tensors_of
 from tokenloom_worker.adapters.tuning import Tuning
 from tokenloom_worker.models.blueprint import Blueprint
 from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.parameters import AdapterSite, NormSource
 from tokenloom_worker.models.shard import Shard
+from tokenloom_worker.ops.adapter_line import LINE_BYTES
 from tokenloom_worker.ops.adapters import FIELDS, LINE, Change, Packer
 from tokenloom_worker.scheduling.adapter_queue import Packed
 from tokenloom_worker.scheduling.plan import AdapterTraits
@@ -32,8 +34,11 @@ class Packing:
 
     def pack(self, tuning: Tuning, effects: Mapping[str, Effect], traits: AdapterTraits) -> Packed:
         ranks = [rank.pack(tuning, effects, self.dtype) for rank in self._ranks]
-        nbytes = sum(array.nbytes for arrays in ranks for array in arrays)
-        return Packed(traits, max(len(words) for words, _ in ranks) // LINE, nbytes, ranks)
+        tower = sum(tensor.nbytes for tensor in tensors_of(tuning.tower))
+        nbytes = tower + sum(array.nbytes for arrays in ranks for array in arrays)
+        # The tower's tensors stay on the host while it is loaded, and taking lines for them puts a bound on that.
+        lines = max(len(words) for words, _ in ranks) // LINE + tower // LINE_BYTES
+        return Packed(traits, lines, nbytes, ranks, tuning.tower)
 
 
 @dataclass(frozen=True)

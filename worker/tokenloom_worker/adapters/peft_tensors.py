@@ -12,7 +12,9 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.adapters.files import CONFIG
 from tokenloom_worker.adapters.modules import Modules, Shape
 from tokenloom_worker.adapters.stacks import unstack
+from tokenloom_worker.adapters.tower import is_beside_the_language_model
 from tokenloom_worker.adapters.tuning import Edit, Tuning
+from tokenloom_worker.inputs.contracts import Tower
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.layers.latent_attention import LatentAttentionSpec
 from tokenloom_worker.models.spec import AttentionSpec
@@ -22,7 +24,9 @@ _NAME = re.compile(
     r"(lora_A\.weight|lora_B\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?"
     r"|(?:base_layer\.|modules_to_save\.|original_module\.)?(?:weight|bias))"
 )
+_IN_TOWER = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_magnitude_vector(?:\.weight)?)")
 _ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+_WRAPPERS = re.compile(r"^base_model\.(model\.)?|\.(base_layer|modules_to_save)(?=\.)")
 _LISTED = 5
 _MATCH_SECONDS = 1
 
@@ -61,13 +65,18 @@ def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
 
 def _read_edits(config: Any, tensors: Mapping[str, Tensor], modules: Modules) -> Tuning:
     grouped: defaultdict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    strays, (tensors, targets) = [], unstack(tensors, modules)
+    strays, in_tower, (tensors, targets) = [], {}, unstack(tensors, modules)
     for name, tensor in tensors.items():
-        if (match := _NAME.fullmatch(name)) and (module := modules.find(match[1])):
+        path = _WRAPPERS.sub("", name)
+        if modules.tower and path.startswith(tuple(modules.tower.prefixes)):
+            in_tower[path] = tensor
+        elif modules.names.within and is_beside_the_language_model(path):
+            continue  # of a tower that is not loaded, and so of no answer
+        elif (match := _NAME.fullmatch(name)) and (module := modules.find(match[1])):
             grouped[module, match[1]][match[2]] = tensor
         else:
             strays.append(name)
-    if strays or not grouped:
+    if strays or not tensors:
         more = f", and {len(strays) - _LISTED} more" if len(strays) > _LISTED else ""
         listed = f"this model has no place for {', '.join(sorted(strays)[:_LISTED])}{more}"
         raise StartupError(listed if strays else "its weight file holds no tensors")
@@ -81,7 +90,31 @@ def _read_edits(config: Any, tensors: Mapping[str, Tensor], modules: Modules) ->
         edits[module] = _read_edit(config, path, targets.get(path, path), own, shape)
     if modules.names.head.tied:
         _follow_ties(config, edits, dict(grouped.keys()), modules)
-    return Tuning(edits, vocab_size)
+    return Tuning(edits, vocab_size, tower=_read_tower(config, in_tower, modules.tower) if modules.tower else {})
+
+
+def _read_tower(config: Any, tensors: Mapping[str, Tensor], tower: Tower) -> dict[str, Edit]:
+    """The tensors are copied, since they outlive the file that they came in."""
+    shapes = {key: weight.shape for key, weight in tower.module.named_parameters()}
+    edits: dict[str, Edit] = {}
+    loras: defaultdict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    for path, tensor in tensors.items():
+        prefix = next(filter(path.startswith, tower.prefixes))
+        key = tower.prefixes[prefix] + path.removeprefix(prefix)
+        if key in shapes:
+            require_shape(path, tensor, *shapes[key])
+            edits[key] = Edit(tensor.clone())
+        elif (found := _IN_TOWER.fullmatch(key)) and len(shapes.get(f"{found[1]}.weight", ())) > 1:
+            flat = tensor.flatten(0 if "magnitude" in found[2] else 1) if tensor.ndim > 2 else tensor  # a convolution's
+            loras[f"{found[1]}.weight", path.removesuffix(f".{found[2]}")][found[2]] = flat.clone()
+        else:
+            raise StartupError(f"the vision tower has no place for {path}; merge this adapter into its base with peft")
+    for (key, path), own in loras.items():
+        edit = _read_edit(config, path, path, own, Shape("matrix", shapes[key][0], shapes[key][1:].numel(), False))
+        # Training on text alone leaves these zero, and then the adapter can share its base's features.
+        if edit.magnitude is not None or (edit.left is not None and edit.left.any()):
+            edits[key] = replace(edit, weight=edits.get(key, edit).weight)
+    return edits
 
 
 def _count_tokens(own: Mapping[str, Tensor]) -> int | None:

@@ -31,6 +31,7 @@ class Tuning:
     prefix: Tensor | None = None  # [virtual tokens, layers, keys and values, KV heads, head size]
     prefix_has_positions: bool = True
     trained_on: str = ""  # the base that its config names
+    tower: Mapping[str, Edit] = field(default_factory=dict)  # by the name of a vision tower's parameter
 
     @property
     def kind(self) -> str:

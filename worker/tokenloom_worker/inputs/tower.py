@@ -3,7 +3,8 @@
 import importlib.util
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,15 @@ from tokenloom_worker.ops.device import Device
 from tokenloom_worker.weights.containers.weight_file import WeightFile
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
-_QUANTIZED = (".absmax", ".SCB", ".qweight", ".weight_scale")
+_QUANTIZED = (".absmax", ".SCB", ".qweight", ".weight_scale", ".weight_scale_inv")
+
+
+class WeightHooks(Protocol):
+    """They change a parameter, which they are given with its name."""
+
+    def on_load(self, key: str, weight: Tensor) -> Tensor: ...
+
+    def on_use(self, key: str, weight: Tensor) -> Tensor: ...
 
 
 def outline_tower(processor: ImageProcessor) -> Tower:
@@ -35,13 +44,17 @@ def outline_tower(processor: ImageProcessor) -> Tower:
 
 
 def load_tower(
-    tower: Tower, name: str, files: Sequence[WeightFile], dtype: torch.dtype, device: Device
+    tower: Tower, name: str, files: Sequence[WeightFile], dtype: torch.dtype, device: Device, hooks: WeightHooks
 ) -> Mapping[str, int]:
     """Returns the checksums of what it read. With no files, the weights are random."""
     if not files:
-        _fill(tower.module, _random, dtype, device)
+        _fill(tower.module, _random, dtype, device, hooks)
         return {}
     checkpoint = StoredCheckpoint(f"the vision tower of {name}", subset(files, tower.prefixes), "")
+    if not any(checkpoint):
+        raise StartupError(
+            f"{name} has no weights of its vision tower; serve text alone with --limit-images-per-request 0"
+        )
     if packed := next((key for key in checkpoint if key.endswith(_QUANTIZED)), None):
         raise StartupError(
             f"the vision tower of {name} is quantized (it has {packed}), and only the language model may be; "
@@ -52,7 +65,7 @@ def load_tower(
     for key, buffer in tower.module.named_buffers():
         if key in stored:
             buffer.copy_(checkpoint.read(key)[0])
-    _fill(tower.module, lambda key, _: checkpoint.read(key)[0], dtype, device)
+    _fill(tower.module, lambda key, _: checkpoint.read(key)[0], dtype, device, hooks)
     return checkpoint.checksums
 
 
@@ -64,22 +77,25 @@ def _random(key: str, shape: torch.Size) -> Tensor:
     return 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
 
 
-def _fill(module: nn.Module, read: Callable[[str, torch.Size], Tensor], dtype: torch.dtype, device: Device) -> None:
+def _fill(
+    module: nn.Module, read: Callable[[str, torch.Size], Tensor], dtype: torch.dtype, device: Device, hooks: WeightHooks
+) -> None:
     for key, outline in list(module.named_parameters()):
         path, _, own = key.rpartition(".")
-        owner, weight = module.get_submodule(path), read(key, outline.shape).to(device.place, dtype, copy=True)
+        owner = module.get_submodule(path)
+        weight = hooks.on_load(key, read(key, outline.shape)).to(device.place, dtype, copy=True)
         setattr(owner, own, nn.Parameter(weight, requires_grad=False))
-        if dtype != device.activation_dtype:
-            parametrize.register_parametrization(owner, own, _Widened(device.activation_dtype), unsafe=True)
+        used = _Widened(device.activation_dtype, partial(hooks.on_use, key))
+        parametrize.register_parametrization(owner, own, used, unsafe=True)
     module.to(device.place).eval()
 
 
 class _Widened(nn.Module):
     """Widens a weight for each use. On most CPUs that is several times faster than computing in 16 bits."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, hook: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._hook = dtype, hook
 
     def forward(self, weight: Tensor) -> Tensor:
-        return weight.to(self._dtype)
+        return self._hook(weight.to(self._dtype))

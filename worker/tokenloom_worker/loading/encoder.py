@@ -8,6 +8,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.images import ImageOptions
 from tokenloom.errors import StartupError
 from tokenloom.sizes import format_size
+from tokenloom_worker.adapters.tower import TowerTuning
 from tokenloom_worker.inputs.cutter import cutter_bytes
 from tokenloom_worker.inputs.model_inputs import Images
 from tokenloom_worker.inputs.tower import load_tower, outline_tower
@@ -38,7 +39,8 @@ def encoder_memory(model: ModelDescription, options: ImageOptions, dtype: torch.
         return EncoderMemory()
     tower = outline_tower(images.processor)
     sizes = [weight.numel() for weight in tower.module.parameters()]
-    values = tower.live_values + max(sizes) + 4 * 3 * images.tile_pixels  # a widened weight; the tile's copies
+    in_use = max(sizes) * (4 if model.adapted else 1)  # a weight that is widened, and perhaps edited
+    values = tower.live_values + in_use + 4 * 3 * images.tile_pixels  # the last is the tile's copies
     cache = _cache_shape(model, images, options, dtype).numel() * dtype.itemsize
     return EncoderMemory(sum(sizes) * dtype.itemsize, cache, 4 * values, cutter_bytes(images))
 
@@ -56,9 +58,10 @@ def load_encoder(
             "free; lower --encoder-cache-memory, or serve text alone with --limit-images-per-request 0"
         )
     files = [] if options.load_format == "dummy" else find_weight_files(model.source, options.variant)
-    checksums = load_tower(tower, model.source.name, files, dtype, device)
+    tuning = TowerTuning(model.merge.tuning.tower if model.merge else {})
+    checksums = load_tower(tower, model.source.name, files, dtype, device, tuning)
     features = torch.zeros(shape, dtype=dtype, device=device.place)
-    return Encoder(images, tower.module, features, device, repr((images.settings, sorted(checksums.items()))))
+    return Encoder(images, tower.module, tuning, features, device, repr((images.settings, sorted(checksums.items()))))
 
 
 def _images(model: ModelDescription, split: Split) -> Images | None:

@@ -20,6 +20,7 @@ from tokenloom_worker.adapters.origin import open_model
 from tokenloom_worker.adapters.text import TextReader
 from tokenloom_worker.inputs.contracts import TextInput
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
+from tokenloom_worker.inputs.tower import outline_tower
 from tokenloom_worker.loading.gguf import with_gguf_types
 from tokenloom_worker.loading.pooling import PoolingFiles, find_pooling, with_pooling
 from tokenloom_worker.models.config import Config
@@ -86,6 +87,13 @@ class ModelDescription:
         require_divisible(self.spec, split)
         return replace(self, shard=shard_of(self.spec, split, self.added_tokens or 0))
 
+    def modules(self) -> Modules:
+        """Those that an adapter can name."""
+        assert isinstance(self.build, TensorNames)
+        images = self.inputs.images
+        tower = outline_tower(images.processor) if images and images.max_images else None
+        return Modules.of(self.spec, self.build, tower)
+
     def text(self, options: TextOptions, preset: Preset | None = None) -> TextReader:
         def read(source: Source, options: TextOptions, added: bool) -> TextFiles:
             tokens = self.spec.vocab_size + (self.added_tokens or 0) * added
@@ -115,7 +123,7 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
         if not isinstance(build, TensorNames):
             raise build.refusal(f"such a module cannot {files.task}; to generate text with it, give --task generate")
         _refuse_with_pooling(options, split, own_adapter)
-        spec, build = with_pooling(files, source, config, spec, build)
+        spec, build = with_pooling(files, source, config, replace(spec, images=ImageSpec()), build)
         context = _context(options, spec, files.longest_text(source, spec.max_positions))
         inputs = ModelInputs(TextInput(), (), None)
         return ModelDescription(source, config, spec, build, shard_of(spec, split), context, inputs, pooling=files)
@@ -179,7 +187,7 @@ def _tuned(model: ModelDescription, options: EngineOptions) -> ModelDescription:
     if named and model.own_adapter:
         raise StartupError(f"{options.model} is an adapter; to serve others beside it, give its base as MODEL")
     if options.merge_adapter:
-        merge = read_merge(options, Modules.of(model.spec, model.build), model.text(options))
+        merge = read_merge(options, model.modules(), model.text(options))
         model = replace(model, spec=replace(model.spec, vocab_size=merge.vocab_size), merge=merge)
     return replace(model, added_tokens=options.max_added_tokens) if named or model.own_adapter else model
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenloom.errors import StartupError, TokenloomError
+from tokenloom_worker.adapters.tower import TowerTuning
 from tokenloom_worker.inputs.cutter import HELD_IMAGES, Cutter
 from tokenloom_worker.inputs.model_inputs import Images
 from tokenloom_worker.ops.device import Device
@@ -13,11 +14,13 @@ from tokenloom_worker.scheduling.plan import Encode, Pixels
 
 
 class Encoder:
-    def __init__(self, images: Images, tower: nn.Module, features: Tensor, device: Device, identity: str) -> None:
+    def __init__(
+        self, images: Images, tower: nn.Module, tuning: TowerTuning, features: Tensor, device: Device, identity: str
+    ) -> None:
         self.cutter, self.identity = Cutter(images), identity
         self.features = features  # [slots, tokens of a slot, width]
         self.weight_bytes = sum(weight.nbytes for weight in tower.parameters())
-        self._images, self._tower, self._device = images, tower, device
+        self._images, self._tower, self._tuning, self._device = images, tower, tuning, device
         colours = images.processor.normalization
         self._scale = colours.scale
         self._mean, self._deviation = torch.tensor([colours.mean, colours.deviation], device=device.place)
@@ -30,6 +33,7 @@ class Encoder:
         width, height = rule.size_of(grid)
         pixels = torch.frombuffer(bytearray(tile.pixels.data), dtype=torch.uint8).view(1, height, width, 3)
         pixels = (pixels.to(device.place) * self._scale - self._mean) / self._deviation
+        self._tuning.active = tile.edits or {}
         features = self._tower(pixels.permute(0, 3, 1, 2).to(device.activation_dtype).contiguous())
         if features.shape != (expected := (1, rule.tokens_of(grid), self.features.shape[2])):
             raise ValueError(f"the features of a tile are {list(features.shape)}, not {list(expected)}")

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from tokenloom.errors import TokenloomError
 from tokenloom.protocol.tokens import AdapterUse, AdapterVersion, TokenRequest
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
-from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits, Guide
+from tokenloom_worker.scheduling.plan import Adaptation, AdapterTraits, Guide, TowerEdits
 
 _LINES_PER_STEP = (16 << 20) // LINE_BYTES  # so that a large adapter does not hold running streams up
 _READ_AHEAD = 8  # adapters
@@ -31,6 +31,7 @@ class Packed:
     lines: int  # on the rank that needs the most
     nbytes: int
     ranks: abc.Sequence[tuple[Any, Any]] = field(repr=False)  # for each, arrays of its words and its entries
+    tower: TowerEdits | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class AdapterQueue:
         idle = sorted((each for each in self._residents if each not in busy), key=wanted.__contains__)
         while (base := self._room(self._residents, packed.lines)) is None:
             self._evict(idle.pop(0))
-        adaptation = Adaptation(version, self._free_slots.pop(), packed.traits)
+        adaptation = Adaptation(version, self._free_slots.pop(), packed.traits, packed.tower)
         self._residents[version] = _Resident(adaptation, range(base, base + packed.lines), packed)
         self._draining = set()
         return True

@@ -71,8 +71,8 @@ class Gate:
         if self._adapters:
             self._adapters.queue.release(key)
 
-    def tiles_of(self, request: TokenRequest, virtual: int) -> abc.Sequence[Tile]:
-        return self.tiles.tiles_of(request, virtual) if self.tiles else ()
+    def tiles_of(self, request: TokenRequest, adaptation: Adaptation | None) -> abc.Sequence[Tile]:
+        return self.tiles.tiles_of(request, adaptation) if self.tiles else ()
 
     def news(self) -> News | None:
         if not (adapters := self._adapters):

@@ -1,6 +1,6 @@
 """What the scheduler asks of the runner, and what comes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +18,7 @@ MAX_OUTSTANDING_PLANS = 8
 # From a prompt, two numbers that its keys depend on: its rope length, which only the position encoding reads, and its
 # bidirectional prefix, which is how many of its first tokens see each other. It may raise `InvalidArgumentError`.
 PromptRule = Callable[[Sequence[int]], tuple[int, int]]
+TowerEdits = Mapping[str, Any]  # what an adapter does to the vision tower; only the runner reads it
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class Encode:
     key: bytes
     slots: Sequence[int]
     pixels: Pixels
+    edits: TowerEdits | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +167,7 @@ class Adaptation:
     version: AdapterVersion
     slot: int
     traits: AdapterTraits
+    tower: TowerEdits | None = field(default=None, repr=False, compare=False)
 
 
 class Slice(NamedTuple):

@@ -171,7 +171,7 @@ class Scheduler:
     ) -> None:
         # With the prefix cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
-        tiles = self.gate.tiles_of(request, adaptation.traits.virtual if adaptation else 0)
+        tiles = self.gate.tiles_of(request, adaptation)
         common = (self._rule, self.limits.block_size, self._stages == 1, tiles, adaptation)
         sequences = self._requests[key] = sequences_of(key, request, arrival, salt, *common, guides or {})
         self._unfinished += len(sequences)

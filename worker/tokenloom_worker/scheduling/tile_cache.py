@@ -8,7 +8,7 @@ from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol.images import ImageRule, PlacedImage
 from tokenloom.protocol.tokens import TokenRequest
 from tokenloom_worker.kv_cache.block_pool import hash_block
-from tokenloom_worker.scheduling.plan import Encode, Features, Grid, Pixels
+from tokenloom_worker.scheduling.plan import Adaptation, Encode, Features, Grid, Pixels
 from tokenloom_worker.scheduling.sequence import Sequence, Tile
 
 
@@ -53,8 +53,10 @@ class TileCache:
     def usage(self) -> float:
         return 1 - len(self._blank) / self.size
 
-    def tiles_of(self, request: TokenRequest, virtual: int) -> list[Tile]:
-        tiles, layout, salt = [], self.layout, request.cache_salt.encode()
+    def tiles_of(self, request: TokenRequest, adaptation: Adaptation | None) -> list[Tile]:
+        tiles, layout, virtual = [], self.layout, adaptation.traits.virtual if adaptation else 0
+        tower = adaptation.version.digest if adaptation and adaptation.tower else ""
+        salt = f"{tower} {request.cache_salt}".encode()
         for image in request.images:
             for number, place in enumerate(image.tile_starts):
                 start, key = virtual + place, hash_block(image.digest, [number, *image.token_grid], salt)
@@ -98,7 +100,7 @@ class TileCache:
             if tile.key in self._slots:
                 self._slots.move_to_end(tile.key)
                 self.hits += first == tile.start
-            elif not self._encode(tile):
+            elif not self._encode(tile, sequence.adaptation):
                 return first - start, features
             self._read.add(tile.key)
             size = self.layout.slot_tokens
@@ -110,7 +112,7 @@ class TileCache:
     def retract(self, keys: abc.Iterable[bytes]) -> None:
         self._blank += [slot for key in keys for slot in self._slots.pop(key, ())]
 
-    def _encode(self, tile: Tile) -> bool:
+    def _encode(self, tile: Tile, adaptation: Adaptation | None) -> bool:
         tiles = self._ready.get(tile.image.digest)
         self.starved |= tiles is None
         count = -(-(tile.end - tile.start) // self.layout.slot_tokens)
@@ -121,6 +123,6 @@ class TileCache:
         while len(self._blank) < count:  # those that this plan reads are the most recently used, so they stay
             self._blank += self._slots.popitem(last=False)[1]
         slots = self._slots[tile.key] = [self._blank.pop() for _ in range(count)]
-        self.encodes.append(Encode(tile.key, slots, tiles[tile.number]))
+        self.encodes.append(Encode(tile.key, slots, tiles[tile.number], adaptation.tower if adaptation else None))
         self.encoded += 1
         return True

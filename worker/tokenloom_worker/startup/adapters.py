@@ -9,7 +9,6 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.adapters import budget
 from tokenloom_worker.adapters.base import Base
 from tokenloom_worker.adapters.catalog import AdapterCatalog, Bounds
-from tokenloom_worker.adapters.modules import Modules
 from tokenloom_worker.adapters.packing import Packing
 from tokenloom_worker.adapters.reading import import_peft
 from tokenloom_worker.adapters.registry import Registry
@@ -37,7 +36,7 @@ def open_catalog(
 ) -> AdapterCatalog:
     pool, split = loaded.adapters, loaded.stage.split
     assert pool and loaded.format and isinstance(model.build, TensorNames)  # noqa: PT018
-    modules = Modules.of(model.spec, model.build)
+    modules = model.modules()
     shards = [model.on(Split(split.shards, split.stages, rank)).shard for rank in range(split.ranks)]
     host_bytes = budget.host_bytes(options, loaded.weight_bytes[0], split.ranks)
     bounds = Bounds(pool.slots, pool.lines * LINE_BYTES, host_bytes, pool.max_rank, len(pool.tokens))
