@@ -20,6 +20,7 @@ from tests.support.calibrating import prose
 from tests.support.checkpoints import save_tiny
 from tests.support.docs import ROOT, blocks, shell_lines
 from tests.support.engines import request, run
+from tests.support.fleets import fleet, stand_in
 from tests.support.quantized import gptq_packer, repack
 from tests.support.servers import Server
 from tests.support.tools import client_tool
@@ -40,7 +41,7 @@ NOT_RUN = {
 }
 LINES = [line for line in shell_lines() if not any(re.match(pattern, line.text) for pattern in NOT_RUN.values())]
 # These pages have a test of their own. Of the rest, a line either starts a server, or is run beside one.
-OWN_TEST = ("docs/calibration.md", "docs/clients.md", "docs/images.md", "docs/memory.md", "docs/security.md")
+OWN_TEST = [f"docs/{name}.md" for name in ("calibration", "clients", "images", "memory", "retrieval", "security")]
 SERVERS = [line for line in LINES if line.page not in OWN_TEST and line.text.startswith("tokenloom serve")]
 CLIENTS = [line for line in LINES if line.page not in OWN_TEST and line not in SERVERS]
 
@@ -137,6 +138,34 @@ def test_the_examples_with_tls_and_keys_get_answers(folder):
             assert output("sh", "\n".join(line.text for line in client), folder, router.ready())
             assert output("python", blocks(page, "python")[0], folder, router)
             assert router.metric("tokenloom_router_requests_total", outcome="ok") == 2
+
+
+def retrieval_outputs(folder, server):
+    """What the Python example prints, and then the JSON values of each shell example."""
+    page = "docs/retrieval.md"
+    (folder / "passages.txt").write_text("Dogs bark.\nCats purr with their larynx.\nFish swim.\nBirds sing.\n")
+    printed = [output("sh", line.text, folder, server) for line in shell_lines(page)[1:]]
+    values = [[*map(json.loads, (each or (folder / "vectors.jsonl").read_bytes()).splitlines())] for each in printed]
+    return output("python", blocks(page, "python")[0], folder, server).decode(), *values
+
+
+def test_the_retrieval_examples_get_answers(tmp_path):
+    workers = [stand_in(f"--task={task}", f"--served-model-name={task}") for task in ("embed", "rerank")]
+    with fleet(stand_in(), *workers) as (router, *_):
+        text, [embedded], [ranked], vectors, best = retrieval_outputs(tmp_path, router)
+    assert [len(each) for each in (embedded["data"], ranked["results"], vectors, best)] == [1, 2, 4, 3]
+    assert text.partition("\n")[0].endswith(".")
+
+
+@pytest.mark.slow
+def test_the_retrieval_examples_find_the_right_passages_with_their_real_models(tmp_path):
+    with start(shell_lines("docs/retrieval.md")[0], tmp_path) as server:
+        text, [embedded], [ranked], vectors, best = retrieval_outputs(tmp_path, server.ready())
+    passage, answer = text.split("\n", 1)
+    assert passage == "Maurice Koechlin designed the Eiffel Tower in 1884."
+    assert "Koechlin" in answer
+    assert (len(embedded["data"][0]["embedding"]), len(vectors[0]["embedding"])) == (8, 384)
+    assert (ranked["results"][0]["index"], best[0]["text"]) == (0, "Cats purr with their larynx.")
 
 
 def test_the_calibration_example_writes_what_its_next_line_serves(folder, monkeypatch):

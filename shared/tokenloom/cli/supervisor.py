@@ -22,9 +22,10 @@ _STARTING_PATIENCE = 300.0  # seconds. Imports and loading can hold up a child's
 
 
 class Child:
-    def __init__(self, command: str, *options: object, patience: float) -> None:
-        """One that is ready, and then gives no heartbeat for `patience` seconds, is killed."""
+    def __init__(self, command: str, *options: object, patience: float, model: str = "") -> None:
+        """One that is ready, and then gives no heartbeat for `patience` seconds, is killed. Problems name `model`."""
         self.command = command
+        self._model = model
         self._patience = patience
         self._silence = 0.0
         self._arguments = to_arguments(*options)
@@ -47,6 +48,7 @@ class Child:
             was_ready, failures = (True, 0) if READY in self._lines else (was_ready, failures + 1)
             ending = describe_exit(status)
             problem = next((line for line in self._lines if line != READY), f"the {self.command} {ending}")
+            problem = named(self._model, problem)
             if not was_ready or failures > _MAX_FAILED_RESTARTS:
                 raise StartupError(problem)
             log.error("%s; starting the %s again", problem, self.command)
@@ -95,6 +97,10 @@ class Child:
         self._lines.append(f"the {self.command} was frozen for {self._silence:g} s")
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+
+
+def named(model: str, problem: str) -> str:
+    return problem if model in problem else f"{model}: {problem}"
 
 
 def supervise(router: Child, workers: Sequence[Child]) -> None:

@@ -140,7 +140,7 @@ def add_flags(parser: argparse.ArgumentParser, *groups: type) -> None:
             default = f" Default: {opt.shown_default}." if opt.shown_default else ""
             text, add = f"{opt.help}{default} [{opt.variable}]".replace("%", "%%"), sections[heading].add_argument
             if opt.positional:
-                add(opt.name, nargs="?", metavar=opt.metavar, help=text)
+                add(opt.name, nargs="*" if isinstance(opt.default, tuple) else "?", metavar=opt.metavar, help=text)
             elif isinstance(opt.default, bool):
                 add(opt.flag, action=argparse.BooleanOptionalAction, help=text)
             elif isinstance(opt.default, tuple):
@@ -154,7 +154,7 @@ def read_flags(group: type[T], given: argparse.Namespace, environment: Mapping[s
     values = {}
     for opt in options_of(group):
         source, raw = opt.flag, getattr(given, opt.name)
-        if raw is None:
+        if raw in (None, []):
             source, raw = opt.variable, environment.get(opt.variable, "")
             if opt.protects and not raw and opt.variable in environment:
                 raise StartupError(f"{source} is empty; give it a value, or unset it to run without that protection")

@@ -37,6 +37,12 @@ class KVCacheOptions:
         _fraction,
         "SHARE",
     )
+    memory_share: float = option(
+        1.0,
+        "The part of the device's memory that is this model's, beside other models. --memory-fraction is of that.",
+        _fraction,
+        "SHARE",
+    )
     block_size: int = option(16, "Tokens in a KV block: 16, 32, 64, 128 or 256.", _block_size, "N")
     swap_space: int | None = option(
         None,

@@ -107,11 +107,11 @@ class FleetOptions:
     worker: tuple[str, ...] = option(
         (), "Required. Workers: host:port for one, dns:///name:port for all of a name's addresses.", address, "ADDR"
     )
+    worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
+    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
     expect_model: tuple[str, ...] = option(
         (), "Stay not ready until each of these models has had a worker, and let requests wait for it.", metavar="NAME"
     )
-    worker_metrics: bool = option(False, "Include the workers' metrics in this router's /metrics.")
-    dns_interval: float = option(2.0, "How often dns:/// names are resolved again.", period, "SECONDS")
     worker_tls_ca: str | None = option(
         None,
         "Reach workers over TLS, and trust these authorities.",

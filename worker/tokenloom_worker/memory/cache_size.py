@@ -24,7 +24,7 @@ class CacheSize:
 
 def memory_fraction(options: KVCacheOptions) -> float:
     """A cache of a stated size may take what the default would leave to others."""
-    return options.memory_fraction or (_FRACTION if options.kv_cache_memory is None else 1.0)
+    return options.memory_share * (options.memory_fraction or (_FRACTION if options.kv_cache_memory is None else 1.0))
 
 
 def size_cache(rank: Rank, needs: MemoryNeeds, free: int) -> CacheSize:
