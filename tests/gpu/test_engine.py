@@ -256,3 +256,15 @@ def test_images_match_transformers_here_too(tmp_path, on_gpu, unchecked):
     [answer] = run(engine, vision.image_request(engine, messages, 3, prompt_logprobs=0))
     assert engine.runner.stage.graphs
     assert oracle.worst_error(messages, answer.prompt_logprobs, answer.logprobs) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+def test_images_that_the_decoder_treats_apart_match_transformers_here_too(tmp_path, on_gpu, unchecked, name):
+    vision = pytest.importorskip("tests.support.vision", exc_type=ImportError)
+    models = pytest.importorskip("tests.support.qwen_and_gemma", exc_type=ImportError)
+    oracle, messages = models.save_model(tmp_path, name), vision.ask(vision.picture(), content="?")
+    engine = on_gpu(tmp_path, max_batch_size=1, max_batch_tokens=71, max_model_len=128, max_image_pixels=10_000)
+    [answer] = run(engine, vision.image_request(engine, messages, 2, prompt_logprobs=0))
+    assert engine.runner.stage.graphs
+    assert oracle.worst_error(messages, answer.prompt_logprobs, answer.logprobs) < 1e-3

@@ -65,6 +65,7 @@ def test_every_registered_family_has_a_checkpoint_here(tmp_path):
     seen = {"codegen"}  # which is what MOSS is saved from
     seen |= {"llava", "idefics3", "smolvlm"}  # which have their checkpoints in test_images.py
     seen |= {"gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"}  # in the next test
+    seen |= {"qwen3_vl", "qwen3_vl_moe"}  # in test_qwen_and_gemma.py
     seen |= {"kimi_k25"}  # in test_latent_attention.py
     seen |= {"gemma4", "gemma4_unified"}  # in test_gemma4.py
     for index, save in enumerate(FAMILIES.values()):
