@@ -269,6 +269,9 @@ class Ops(Protocol):
     def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
         """x times the function of as many columns of `gates`, from `first` on; or of its only column."""
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The parts' columns side by side."""
+
     def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     def call(self, function: Callable[..., Tensor], width: int, *inputs: Tensor) -> Tensor:

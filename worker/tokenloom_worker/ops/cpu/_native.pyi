@@ -36,6 +36,16 @@ class Steps(enum.Enum):
     split = 6
     bfloat16 = 7
 
+class ScaleType(enum.Enum):
+    float16 = 1
+    int8 = 3
+    float8_e4m3fn = 4
+    float8_e8m0fnu = 5
+    uint8 = 6
+
+class BlockArrays:
+    def __init__(self, *fields: object) -> None: ...
+
 class Rounding:
     def __init__(self, steps: Steps, step: float, outliers: float, /) -> None: ...
 

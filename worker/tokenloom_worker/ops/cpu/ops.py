@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
-from tokenloom_worker.ops.codes import BFLOAT16, CODEBOOKS, FINE, SPAN, SPLIT, CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.codes import BFLOAT16, FINE, SPAN, SPLIT, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
 from tokenloom_worker.ops.cpu.packing import pack_coded_panels, pack_panels
@@ -269,6 +269,9 @@ class CpuOps:
         native = (x, gates, first, activation, function == "sigmoid")
         return self._call("gate", x, x.shape[1], native, (x, gates, first, function))
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._call("join", parts[0], sum(part.shape[1] for part in parts), (tuple(parts),), (tuple(parts),))
+
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._call("gather", rows, x.shape[1], (x, rows), (x, rows))
 
@@ -318,9 +321,9 @@ class CpuOps:
         steps = _native.Steps[rounding.steps if rounding and rounding not in _STEPS else _STEPS[rounding]]
         numbers = (float(tensors.get("input_step", 0)), float((rounding and rounding.outliers) or 0))
         return _native.CodedWeight(
-            *(tensors["codes"], tensors["scales"], tensors.get("zeros")),
+            *(tensors["codes"], _blocks(matrix) if coding.blocked else tensors["scales"], tensors.get("zeros")),
             np.array(coding.codebook, np.float32),
-            *(coding.bits, _native.Levels["codebook" if coding.levels in CODEBOOKS else coding.levels]),
+            *(coding.bits, _native.Levels[coding.levels if coding.levels in ("integer", "e4m3") else "codebook"]),
             *(coding.group or 0, _native.Rounding(steps, *numbers)),
         )
 
@@ -358,6 +361,12 @@ def _words(matrix: Matrix) -> _native.CodedWeight:
     assert matrix.scales is not None
     coding = (16, _native.Levels["integer"], 0, _native.Rounding(_native.Steps["run"], 0.0, 0.0))
     return _native.CodedWeight(matrix.data.view(torch.uint8), matrix.scales, None, np.zeros(16, np.float32), *coding)
+
+
+def _blocks(matrix: CodedMatrix) -> "_native.BlockArrays":
+    coding, supers = matrix.coding, map(matrix.tensors.get, ("super_scales", "super_mins"))
+    scale_type = _native.ScaleType[str(coding.scale_dtype).removeprefix("torch.")]
+    return _native.BlockArrays(scale_type, coding.mins, *supers, coding.super_group or 0)
 
 
 def _site(site: Site) -> _native.AdapterSite:

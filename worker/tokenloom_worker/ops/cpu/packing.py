@@ -1,9 +1,9 @@
-"""Lays a weight out in the panels that native/kernels/linear.h and coded.h describe."""
+"""Lays a weight out in the panels that native/kernels/linear.h, coded.h and block_codes.h describe."""
 
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.codes import SPAN, CodedMatrix, Codes, round_up
+from tokenloom_worker.ops.codes import SPAN, CodedMatrix, Codes, whole_spans
 from tokenloom_worker.ops.cpu.arena import Arena
 from tokenloom_worker.ops.interface import Matrix
 
@@ -25,31 +25,62 @@ def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, panel_width: i
 
 
 def pack_coded_panels(codes: Codes, bias: Tensor | None, gated: bool, panel_width: int, arena: Arena) -> CodedMatrix:
-    parts, bits = 2 if gated else 1, codes.coding.bits
+    coding, parts = codes.coding, 2 if gated else 1
     width, depth = len(codes.codes) // parts, codes.codes.shape[1]
-    outputs, padded = panel_width // parts, round_up(depth, SPAN)
+    outputs, spans = panel_width // parts, -(-depth // SPAN)
     panels = -(-width // outputs)
 
-    tensors = {"codes": arena.zeros((panels, padded * panel_width * bits // 8), torch.uint8)}
-    source, step = torch.unflatten(codes.codes, 0, (parts, width)), max(1, _CODES_AT_ONCE // (padded * panel_width))
-    for first, target in zip(range(0, width, step * outputs), tensors["codes"].split(step), strict=True):
-        piece, rows = (
-            source[:, first : first + step * outputs],
-            codes.codes.new_zeros(parts, len(target) * outputs, padded),
-        )
+    # A block format's scales and mins follow the codes of their span. All other sides are tensors of their own.
+    inner = [name for name in ("scales", "mins") if coding.blocked and name in coding.sides]
+    sizes = [SPAN * coding.bits // 8, *(SPAN // (coding.group or SPAN) * coding.scale_dtype.itemsize for _ in inner)]
+    tensors = {"codes": arena.zeros((panels, spans * sum(sizes) * panel_width), torch.uint8)}
+    by_span = tensors["codes"].view(panels, spans, -1).split([size * panel_width for size in sizes], 2)
+
+    source, step = torch.unflatten(codes.codes, 0, (parts, width)), max(1, _CODES_AT_ONCE // (depth * panel_width))
+    for first, target in zip(range(0, width, step * outputs), by_span[0].view(torch.int32).split(step), strict=True):
+        piece = source[:, first : first + step * outputs]
+        rows = codes.codes.new_zeros(parts, len(target) * outputs, spans * SPAN)
         rows[:, : piece.shape[1], :depth] = piece
         words = torch.unflatten(rows.view(torch.int32), 1, (-1, outputs)).transpose(0, 1).flatten(1, 2)
-        words = words[:, : panel_width // 2] | words[:, panel_width // 2 :] << 4 if bits == 4 else words
-        target.view(torch.int32).view(words.mT.shape).copy_(words.mT)
-    for name, by_group in (("scales", codes.scales), ("zeros", codes.zeros)):
-        if by_group is not None:
-            tensors[name] = arena.zeros((panels, by_group.shape[1], panel_width), by_group.dtype)
-            _fill(torch.unflatten(tensors[name], 2, (parts, outputs)), by_group)
+        (_write_strips if coding.blocked else _write_words)(target, words, coding.bits)
+    for name, values in (whole_spans(codes) if coding.blocked else codes).sides.items():
+        packed = (torch.zeros if name in inner else arena.zeros)(
+            (panels, values.shape[1], panel_width), dtype=values.dtype
+        )
+        _fill(torch.unflatten(packed, 2, (parts, outputs)), values)
+        if name in inner:
+            by_span[1 + inner.index(name)].copy_(packed.view(torch.uint8).view(panels, spans, -1))
+        else:
+            tensors[name] = packed
     if bias is not None:
         tensors["bias"] = _pack_bias(bias, panels, parts, outputs)
     if codes.input_step is not None:
         tensors["input_step"] = codes.input_step.clone()
-    return CodedMatrix(codes.coding, tensors, width, depth, gated)
+    return CodedMatrix(coding, tensors, width, depth, gated)
+
+
+def _write_words(
+    target: Tensor,  # [panels, spans, words] int32
+    words: Tensor,  # [panels, outputs in a panel, inputs / 4] int32, with a code in each byte
+    bits: int,
+) -> None:
+    lanes = words.shape[1] // 2
+    words = words[:, :lanes] | words[:, lanes:] << 4 if bits == 4 else words
+    target.view(words.mT.shape).copy_(words.mT)
+
+
+def _write_strips(target: Tensor, words: Tensor, bits: int) -> None:
+    """As `_write_words`, for a block format."""
+    panels, spans, _ = target.shape
+    by_strip = words.reshape(panels, 2, -1, spans, 2, 4).permute(5, 1, 0, 3, 4, 2)
+    vectors, spare = by_strip.contiguous().flatten(0, 1).view(torch.uint8), 8 - bits  # [8, panels, spans, 2, bytes]
+    for index, code in enumerate(vectors[bits:]):
+        done = 0
+        while done < bits:
+            vector, used = divmod(index * bits + done, spare)
+            vectors[vector] |= code >> done << bits + used
+            done += spare - used
+    target.view(panels, spans, 2, bits, -1).copy_(vectors[:bits].view(torch.int32).permute(1, 2, 3, 0, 4))
 
 
 def _pack_bias(bias: Tensor, panels: int, parts: int, outputs: int) -> Tensor:

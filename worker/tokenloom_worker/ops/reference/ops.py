@@ -255,6 +255,9 @@ class ReferenceOps:
         own = gates[:, first : first + x.shape[1]].double()  # so that it does not show which routine took a row
         return (x * (own.sigmoid() if function == "sigmoid" else _ACTIVATIONS[function](own)).float()).to(x.dtype)
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(tuple(parts), dim=1)
+
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 

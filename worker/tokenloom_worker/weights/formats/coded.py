@@ -55,10 +55,9 @@ class SplitWeight:
 
     def apply(self, x: Tensor, activation: Activation = "none", residual: Tensor | None = None) -> Tensor:
         if self.source.gated:
-            gate, up = self.members
-            y = self.ops.call(torch.mul, self.source.width // 2, gate.apply(x, activation), up.apply(x))
+            y = self.ops.activate(self.ops.join([each.apply(x) for each in self.members]), activation, gated=True)
         else:
-            y = self.ops.call(_concatenate, self.source.width, *(each.apply(x, activation) for each in self.members))
+            y = self.ops.join([each.apply(x, activation) for each in self.members])
         return y if residual is None else self.ops.add(y, residual)
 
     def lookup(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -194,7 +193,3 @@ def _remap(inputs: Inputs, columns: Columns, own: range) -> dict[str, Tensor]:
 
 def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _concatenate(*parts: Tensor) -> Tensor:
-    return torch.cat(parts, dim=1)

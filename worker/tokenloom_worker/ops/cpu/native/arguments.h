@@ -54,12 +54,17 @@ inline bool check_entry(const AdapterEntry& entry, const AdaptArgs& a, long dept
 
 inline float* row_of(Rows rows, long row) { return rows.data + row * rows.stride; }
 
-inline long bytes_beside(const CodedWeight& weight) { return weight.scales.nbytes() + (weight.zeros ? weight.zeros->nbytes() : 0); }
+inline long bytes_beside(const CodedWeight& weight) {
+  auto bytes = [](const auto& array) { return array ? (long)array->nbytes() : 0; };
+  if (const auto* blocks = std::get_if<BlockArrays>(&weight.scales)) return bytes(blocks->super_scales) + bytes(blocks->super_mins);
+  return bytes(std::get_if<Array>(&weight.scales)) + bytes(weight.zeros);
+}
 
 // What the rounded activations of so many rows take, at most.
 inline long workspace_bytes(const CodedArgs& a, long rows) {
   const long depth = a.weight.depth;
-  const long row_bytes = (depth / kInputSpan + 2) * sizeof(RoundedSpan<int16_t>) + (a.rounding.outliers ? 4 * (depth + 1) : 0);
+  const long span_bytes = a.coding.blocks.span_bytes ? 2 * sizeof(RoundedStrip<int16_t>) : sizeof(RoundedSpan<int16_t>);
+  const long row_bytes = (depth / kInputSpan + 2) * span_bytes + (a.rounding.outliers ? 4 * (depth + 1) : 0);
   return (rows + std::max(kMaxTileRows, UnitKernels::kHalfRows)) * row_bytes;
 }
 

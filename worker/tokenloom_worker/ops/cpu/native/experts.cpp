@@ -193,7 +193,8 @@ void Program::group_args(const ExpertGroup& group, long inputs, Activation activ
     matrices.push_back(a);
     const CodedArgs& first = matrices[0];
     require(!codes == !group.matrices[0].codes && !remap == !group.matrices[0].remap && a.weight.dtype == first.weight.dtype &&
-                a.rounding.steps == first.rounding.steps && a.rounding.outliers == first.rounding.outliers,
+                !a.coding.blocks.span_bytes == !first.coding.blocks.span_bytes && a.rounding.steps == first.rounding.steps &&
+                a.rounding.outliers == first.rounding.outliers,
             "the experts of a group must be alike");
     if (remap) remaps.push_back(remap_args(remap->order, remap->shift, remap->factor));
     if (remap) all_below(remaps.back().order, group.depth, inputs, "a column");

@@ -8,7 +8,7 @@
 
 namespace tokenloom {
 
-enum class DType { f32, f16, bf16, i8, f8 };
+enum class DType { f32, f16, bf16, i8, f8, e8m0, nibbles };  // the last two are only for the scales of block formats
 enum class Levels { integer, codebook, e4m3 };
 // Fine is by span, to 14 bits, and run is to 16. A matrix unit takes the last two: split is by row, to 16 bits.
 enum class Steps { none, span, row, fixed, fine, run, split, bf16 };
@@ -18,6 +18,7 @@ enum class Activation { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
 constexpr long kKeySpan = 64, kKeySegment = 256;  // see attention.h
 constexpr long kInputSpan = 32, kInputRun = 256;  // activations that are rounded together
+constexpr long kInputStrip = kInputSpan / 2;
 constexpr long kMaxTileRows = 12;       // in a register tile
 constexpr long kMaxHeadSize = 576;
 constexpr long kMaxAttentionRows = 96;  // query tokens times group size, in one attention tile
@@ -52,6 +53,19 @@ struct LinearArgs {
   long rows = 0, block_rows = 0, tile_panels = 0, streams = 1;
 };
 
+// What a block format has beyond a `Coding`; see block_codes.h.
+struct Blocks {
+  long span_bytes;  // of one panel; 0 for any other format
+  bool mins;
+  const void *super_scales, *super_mins;  // each may be null
+  DType super_dtype;
+  long super_spans, supers;  // spans in a super group, and super groups in a row
+  // A code is read as a byte, through `table` if it has a codebook. Its level is (byte - middle) * unit.
+  uint8_t table[16];
+  int middle;
+  float unit;
+};
+
 // These two are the records of ops/codes.py, with the arrays that go with them; see coded.h.
 struct Coding {
   int bits;
@@ -61,6 +75,7 @@ struct Coding {
   const void* scales;
   DType scale_dtype;
   const uint8_t* zeros;  // may be null
+  Blocks blocks = {};
 };
 
 struct Rounding {
@@ -74,6 +89,15 @@ struct RoundedSpan {
   float step;
   int32_t opening;  // of the dot products of the run that starts here: what the codes' middle takes from them
   int32_t total;    // of the span's values
+};
+
+// The same for a block format, whose groups are one strip or two. A group's first strip has its three numbers.
+template <class Value>
+struct RoundedStrip {
+  Value values[kInputStrip];
+  float step;
+  int32_t opening;
+  float negated_total;  // of the group's inputs, as rounded
 };
 
 struct CodedArgs : LinearArgs {
@@ -294,6 +318,10 @@ struct Kernels {
   void (*coded_linear)(const CodedArgs&, long tile, float* scratch);
   void (*round_row)(const CodedArgs&, long row);
   void (*rounded_linear)(const CodedArgs&, long tile, float* scratch);
+  long (*block_span_bytes)(const Coding&);
+  long (*plan_blocks)(LinearArgs&, long rows, long threads);
+  void (*round_blocks)(const CodedArgs&, long row);
+  void (*block_linear)(const CodedArgs&, long tile, float* scratch);
   void (*coded_embed)(const CodedArgs&, long id, long row);
   void (*norm)(const NormArgs&, long row);
   void (*rotary)(const RotaryArgs&, long row);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -53,8 +54,11 @@ NB_MODULE(_native, module) {
   nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
   nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed).value("fine", Steps::fine).value("run", Steps::run).value("split", Steps::split).value("bfloat16", Steps::bf16);
 
+  nb::enum_<DType>(module, "ScaleType").value("float16", DType::f16).value("int8", DType::i8).value("float8_e4m3fn", DType::f8).value("float8_e8m0fnu", DType::e8m0).value("uint8", DType::nibbles);
+
+  define_record<BlockArrays, DType, bool, std::optional<Array>, std::optional<Array>, long>(module, "BlockArrays");
   define_record<Rounding, Steps, float, float>(module, "Rounding");
-  define_record<CodedWeight, Dense<uint8_t, 2>, Array, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");
+  define_record<CodedWeight, Dense<uint8_t, 2>, std::variant<Array, BlockArrays>, std::optional<Dense<uint8_t, 3>>, Dense<float>, int, Levels, long, Rounding>(module, "CodedWeight");
   define_record<CacheArrays, Array, Array, std::optional<Dense<float, 4>>, std::optional<Dense<float, 3>>>(module, "CacheArrays");
   define_record<AdapterSite, Indices, Array, Array, std::vector<long>, long>(module, "AdapterSite");
   define_record<RemapArrays, Indices, Dense<float>, Dense<float>>(module, "RemapArrays");
@@ -95,6 +99,7 @@ NB_MODULE(_native, module) {
   define_op(program, "attention", &Program::attention);
   define_op(program, "packed_attention", &Program::packed_attention);
   define_op(program, "pool", &Program::pool);
+  define_op(program, "join", &Program::join);
   define_op(program, "gather", &Program::gather);
   define_op(program, "adapt", &Program::adapt);
   define_op(program, "activate", &Program::activate);

@@ -2,6 +2,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "arguments.h"
@@ -37,6 +38,21 @@ bool has_shape(const A& array, std::initializer_list<long> shape) {
   return true;
 }
 
+// Says how a block format's codes become bytes. Codes with mins need no middle while their sums fit without one.
+void read_levels(Coding& c) {
+  Blocks& b = c.blocks;
+  b.unit = 1, b.middle = b.mins && c.bits <= 4 ? 0 : 1 << (in_range(c.bits, 2, 8, "the bits of a code") - 1);
+  if (c.levels != Levels::codebook) return;
+  const std::span levels(c.codebook, 16);
+  if (std::ranges::any_of(levels, [](float level) { return level != std::trunc(level); })) b.unit = 0.5;
+  b.middle = std::ranges::all_of(levels, [&](float level) { return std::abs(level / b.unit) <= 16; }) ? 16 : 128;
+  for (long code = 0; code < 16; code++) {
+    const float byte = levels[code] / b.unit + b.middle;
+    require(byte >= 0 && byte <= 255 && byte == std::trunc(byte), "a block format's levels, or twice them, must be 8-bit integers");
+    b.table[code] = byte;
+  }
+}
+
 long columns_of_a_tile(const AdapterEntry& entry) {
   const long unit = 3 * kAdapterPanel;  // what a single row takes at once
   for (const auto& part : entry.parts)
@@ -61,13 +77,15 @@ PackedMatrix Program::packed(const Array& panels, long depth) {
 }
 
 CodedArgs Program::coded(const CodedWeight& w, long depth) {
+  if (const auto* arrays = std::get_if<BlockArrays>(&w.scales)) return blocked(w, *arrays, depth);
+  const Array& scales = std::get<Array>(w.scales);
   const long panels = w.codes.shape(0), lanes = kernels_->panel_width, group = w.group ? w.group : depth;
   const Rounding& rounding = w.rounding;
-  if (w.bits == 16) require(rounding.steps == Steps::run && dtype_of(w.scales) == DType::f32, "16-bit codes need float32 scales and inputs rounded by runs");
+  if (w.bits == 16) require(rounding.steps == Steps::run && dtype_of(scales) == DType::f32, "16-bit codes need float32 scales and inputs rounded by runs");
   else require(w.bits == 4 ? w.levels != Levels::e4m3 : w.bits == 8 && w.levels != Levels::codebook, "the levels do not fit the bits");
   require(depth > 0 && w.group >= 0 && w.group % 4 == 0 && w.codebook.size() == 16, "a group must be a multiple of 4, and a codebook 16 long");
   const long groups = (depth + group - 1) / group, panel_bytes = (depth + kInputSpan - 1) / kInputSpan * kInputSpan * lanes * w.bits / 8;
-  require(has_shape(w.codes, {panels, panel_bytes}) && has_shape(w.scales, {panels, groups, lanes}) &&
+  require(has_shape(w.codes, {panels, panel_bytes}) && has_shape(scales, {panels, groups, lanes}) &&
               (!w.zeros || has_shape(*w.zeros, {panels, groups, lanes})),
           "the weight is not packed for this depth and instruction set");
   require(machine_->unit || !for_unit(rounding), "this rounding needs a matrix unit");
@@ -84,8 +102,36 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
   }
   CodedArgs a = {};
   a.weight = {hold(w.codes), DType::i8, panels, depth, panel_bytes};
-  a.coding = {w.bits, w.levels, hold(w.codebook), group, groups, hold(w.scales), dtype_of(w.scales), w.zeros ? hold(*w.zeros) : nullptr};
+  a.coding = {w.bits, w.levels, hold(w.codebook), group, groups, hold(scales), dtype_of(scales), w.zeros ? hold(*w.zeros) : nullptr};
   a.rounding = rounding;
+  return a;
+}
+
+CodedArgs Program::blocked(const CodedWeight& w, const BlockArrays& arrays, long depth) {
+  const long panels = w.codes.shape(0), spans = (depth + kInputSpan - 1) / kInputSpan;
+  require(depth > 0 && w.codebook.size() == 16 && !w.zeros && w.levels != Levels::e4m3, "a block format has integers or a codebook of 16, and no zeros");
+  require(w.rounding.steps == Steps::none || w.rounding.steps == Steps::span, "a block format takes floats, or 8 bits by span");
+  require(arrays.super_group >= 0 && arrays.super_group % kInputSpan == 0, "a super group must be whole spans");
+  CodedArgs a = {};
+  a.coding = {w.bits, w.levels, hold(w.codebook), w.group, 0, nullptr, arrays.scale_dtype, nullptr};
+  a.rounding = w.rounding;
+  Blocks& b = a.coding.blocks;
+  b.mins = arrays.mins, b.super_spans = arrays.super_group ? arrays.super_group / kInputSpan : spans, b.supers = (spans - 1) / b.super_spans + 1;
+  read_levels(a.coding);
+  b.span_bytes = kernels_->block_span_bytes(a.coding);
+  require(b.span_bytes, "no CPU kernel reads this block format");
+  require(has_shape(w.codes, {panels, spans * b.span_bytes}), "the weight is not packed for this depth and instruction set");
+  a.weight = {hold(w.codes), DType::i8, panels, depth, spans * b.span_bytes};
+
+  if (arrays.super_scales) b.super_dtype = dtype_of(*arrays.super_scales);
+  auto supers = [&](const std::optional<Array>& array) -> const void* {
+    if (!array) return nullptr;
+    require(has_shape(*array, {panels, b.supers, kernels_->panel_width}) && dtype_of(*array) == b.super_dtype && b.super_dtype != DType::bf16,
+            "super scales must be packed in panels, as float16 or float32");
+    require(arrays.scale_dtype != DType::f16 && arrays.scale_dtype != DType::e8m0, "these scales take no super scales");
+    return hold(*array);
+  };
+  b.super_scales = supers(arrays.super_scales), b.super_mins = supers(arrays.super_mins);
   return a;
 }
 
@@ -106,6 +152,7 @@ LinearArgs Program::weight_args(PackedMatrix weight, const std::optional<Dense<f
 
 Program::MatmulKernels Program::matmul_kernels(const CodedArgs& a) const {
   if (for_unit(a.rounding)) return {machine_->unit->plan_linear, machine_->unit->round_row, machine_->unit->rounded_linear};
+  if (a.rounding.steps != Steps::none && a.coding.blocks.span_bytes) return {kernels_->plan_blocks, kernels_->round_blocks, kernels_->block_linear};
   if (a.rounding.steps != Steps::none) return {kernels_->plan_linear, kernels_->round_row, kernels_->rounded_linear};
   if (a.coding.bits) return {kernels_->plan_linear, nullptr, kernels_->coded_linear};
   return {kernels_->plan_linear, nullptr, kernels_->linear};
@@ -349,6 +396,17 @@ void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matr
   stages_.push_back({"attention", plan, run, cost});
   stages_.push_back({"merge attention", [=] { return (long)cut->merges.size(); },
                      [=, kernel = kernels_->merge_attention](long tile, float* scratch) { kernel(a, cut->merges[tile], scratch); }});
+}
+
+void Program::join(Count rows, std::vector<Matrix> parts, Matrix out) {
+  const long capacity = out.shape(0);
+  std::vector<std::pair<Rows, long>> sources;  // with their widths
+  long width = 0;
+  for (const Matrix& part : parts) sources.emplace_back(rows_of(part, part.shape(1), capacity, "a part"), part.shape(1)), width += part.shape(1);
+  add_by_row("join", rows, capacity, [](long) {}, [sources, joined = rows_of(out, width, capacity, "out")](long row) {
+    float* to = row_of(joined, row);
+    for (const auto& [from, count] : sources) to = std::copy_n(row_of(from, row), count, to);
+  });
 }
 
 void Program::gather(Count rows, Matrix x, Indices indices, Matrix out) {

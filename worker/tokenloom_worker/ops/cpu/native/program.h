@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <variant>
 
 #include "dispatch.h"
 #include "thread_pool.h"
@@ -21,10 +22,18 @@ using Dense = nb::ndarray<T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
 using Indices = Dense<int32_t>;
 using IndexRows = nb::ndarray<int32_t, nb::ndim<2>, nb::device::cpu>;
 
+// What a block format has in place of an array of scales, since those lie among its codes.
+struct BlockArrays {
+  DType scale_dtype;
+  bool mins;
+  std::optional<Array> super_scales, super_mins;
+  long super_group;  // 0 for all inputs
+};
+
 // A quantized weight, as ops/cpu/packing.py lays it out.
 struct CodedWeight {
   Dense<uint8_t, 2> codes;
-  Array scales;
+  std::variant<Array, BlockArrays> scales;
   std::optional<Dense<uint8_t, 3>> zeros;
   Dense<float> codebook;
   int bits;
@@ -117,6 +126,7 @@ class Program {
   void packed_attention(Count texts, Matrix qkv, Indices starts, Indices lengths, std::optional<Indices> positions, std::optional<Matrix> table,
                         long head_size, double scale, bool causal, std::optional<long> window, double cap, std::optional<Matrix> biases, Matrix out);
   void pool(Count texts, Matrix x, Indices starts, Indices counts, Indices positions, std::vector<PoolingMode> modes, Matrix out);
+  void join(Count rows, std::vector<Matrix> parts, Matrix out);
   void gather(Count rows, Matrix x, Indices indices, Matrix out);
   void adapt(Count rows, Matrix y, std::optional<Matrix> x, std::optional<Indices> ids, Indices slots, AdapterSite site);
   void activate(Count rows, Matrix y, Activation activation, bool gated, Matrix out);
@@ -151,6 +161,7 @@ class Program {
   Rows rows_of(const Matrix& matrix, long width, long capacity, const char* name);
   PackedMatrix packed(const Array& panels, long depth);
   CodedArgs coded(const CodedWeight& weight, long depth);
+  CodedArgs blocked(const CodedWeight& weight, const BlockArrays& arrays, long depth);
   CodedArgs uncoded(const Array& panels, long depth, bool on_unit);
   LinearArgs weight_args(PackedMatrix weight, const std::optional<Dense<float>>& bias, Activation activation, bool gated, long width);
   RemapArgs remap_args(const Indices& order, const Dense<float>& shift, const Dense<float>& factor);

@@ -16,7 +16,7 @@ namespace {
 constexpr long kHalfRows = UnitKernels::kHalfRows, kFullRows = 2 * kHalfRows, kStepInputs = UnitKernels::kStepInputs;
 constexpr long kLine = 64, kStepBytes = 16 * 2 * kLine;  // of a step's columns
 
-enum class Factors { bfloat16, bytes };  // bytes are signed in the rows, and unsigned in the columns
+enum class Operands { bfloat16, bytes };  // bytes are signed in the rows, and unsigned in the columns
 
 #if !defined(TL_EMULATED)
 // Another library may have used the unit on this thread, so each tile of work sets it up.
@@ -36,9 +36,9 @@ template <int From>
 TL_INLINE void store_register(void* to, long stride) { asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(From) : "memory"); }
 template <int To>
 TL_INLINE void clear_register() { asm volatile("tilezero %%tmm%c0" : : "i"(To)); }
-template <Factors Of, int To, int Rows, int Columns>
+template <Operands Of, int To, int Rows, int Columns>
 TL_INLINE void add_product() {
-  if (Of == Factors::bytes) asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(To), "i"(Rows), "i"(Columns));
+  if (Of == Operands::bytes) asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(To), "i"(Rows), "i"(Columns));
   else asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(To), "i"(Rows), "i"(Columns));
 }
 
@@ -65,16 +65,16 @@ void store_register(void* to, long stride) {
 }
 template <int To>
 void clear_register() { memset(unit.of[To], 0, sizeof unit.of[To]); }
-template <Factors Of, int To, int Rows, int Columns>
+template <Operands Of, int To, int Rows, int Columns>
 __attribute__((noinline)) void add_product() {
   for (long r = 0; r < unit.height; r++) {
     Vec sum = {};
     for (long k = 0; k < 16; k++) {
       const Bits x = Bits{} + unit.of[Rows][r][k], w = unit.of[Columns][k];
-      if (Of == Factors::bytes) unit.of[To][r] += (Bits)emulated_vpdpbusd((Wide)w, (Wide)x);
+      if (Of == Operands::bytes) unit.of[To][r] += (Bits)emulated_vpdpbusd((Wide)w, (Wide)x);
       else sum += (Vec)(x << 16) * (Vec)(w << 16) + (Vec)(x & 0xffff0000) * (Vec)(w & 0xffff0000);
     }
-    if (Of == Factors::bfloat16) unit.of[To][r] = (Bits)((Vec)unit.of[To][r] + sum);
+    if (Of == Operands::bfloat16) unit.of[To][r] = (Bits)((Vec)unit.of[To][r] + sum);
   }
 }
 void store_narrowed(void* to, Vec first, Vec second) {
@@ -90,7 +90,7 @@ TL_INLINE Bits with_bytes(Bits base, uint64_t mask, Bits words, Bits order) {  /
 #endif
 
 // After a short rest the unit takes long to start. This spoils the sums.
-TL_INLINE void keep_awake() { add_product<Factors::bfloat16, 0, 4, 6>(); }
+TL_INLINE void keep_awake() { add_product<Operands::bfloat16, 0, 4, 6>(); }
 
 // Where a block's rows are. Strides are in bytes.
 struct Strided {
@@ -101,7 +101,7 @@ struct Strided {
 enum class Passing { rows, columns };
 
 // With `Full` it has both halves of the rows.
-template <bool Full, Factors Of>
+template <bool Full, Operands Of>
 struct Block {
   static TL_INLINE void clear() {
     clear_register<0>(), clear_register<1>();
@@ -128,7 +128,7 @@ struct Block {
   }
 };
 
-template <Factors Of = Factors::bfloat16, class Body>
+template <Operands Of = Operands::bfloat16, class Body>
 TL_INLINE void with_block(long rows, Body body) {
   if (rows > kHalfRows) body(Block<true, Of>{});
   else body(Block<false, Of>{});

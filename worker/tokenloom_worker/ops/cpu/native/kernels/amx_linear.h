@@ -36,7 +36,7 @@ struct Form {
 TL_INLINE Vec inputs_at(const float* x, long k, long depth) { return k < depth ? load_up_to(x + k, depth - k) : Vec{}; }
 
 struct Narrowed : Form<kFullRows, kStepInputs> {
-  static constexpr Factors kFactors = Factors::bfloat16;
+  static constexpr Operands kOperands = Operands::bfloat16;
 
   static void round(const CodedArgs& a, long row) {
     const float* x = a.x.data + row * a.x.stride;
@@ -54,7 +54,7 @@ struct Narrowed : Form<kFullRows, kStepInputs> {
 
 // 16-bit integers with a step for the whole row, as 256 * high + low. They meet 8-bit codes as those are stored.
 struct TwoBytes : Form<kHalfRows, 2 * kStepInputs> {
-  static constexpr Factors kFactors = Factors::bytes;
+  static constexpr Operands kOperands = Operands::bytes;
   static constexpr float kLargest = 127 * 256;
   struct Split { float step; int32_t high, low; };  // what the codes' middle adds to each half's sums
 
@@ -156,7 +156,7 @@ __attribute__((noinline)) void multiply_on_unit(const CodedArgs& a, const Tile& 
         const long rows = lesser(Form::kRows, tile.rows - row), first_row = tile.first_row + row;
         float* sums = open_sums + ((panel - tile.first_panel) * blocks + row / Form::kRows) * kBlockSums;
         Strided x = Form::at(a, begin, first_row);
-        with_block<Form::kFactors>(Form::kRows == kHalfRows ? kFullRows : rows, [&](auto block) __attribute__((always_inline)) {
+        with_block<Form::kOperands>(Form::kRows == kHalfRows ? kFullRows : rows, [&](auto block) __attribute__((always_inline)) {
           if (begin) block.resume(sums, kPanel);
           else block.clear();
           for (long step = 0; step < count; step++, x.data += x_step) {

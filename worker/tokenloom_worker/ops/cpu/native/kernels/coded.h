@@ -9,8 +9,7 @@
 // the weights in registers; more rows share a widened piece of a panel, which stays in L1.
 #pragma once
 
-#include "bytes.h"
-#include "linear.h"
+#include "block_codes.h"
 
 namespace tokenloom {
 namespace {
@@ -112,6 +111,7 @@ TL_INLINE void with_coding(const Coding& c, Body body) {
 
 // A float32 piece of a panel. `begin` is a multiple of 4.
 __attribute__((noinline)) void widen_panel(const CodedArgs& a, long panel, long begin, long end, float* out) {
+  if (a.coding.blocks.span_bytes) return widen_blocks(a, panel, begin, end, out);
   with_coding(a.coding, [&](auto width, auto kind) {
     each_weight<width.value, kind.value, 1>(a, panel, 0, begin, end, [=](long k, long, Vec low, Vec high) __attribute__((always_inline)) {
       store(out + (k - begin) * kPanel, low);
@@ -136,7 +136,7 @@ __attribute__((noinline)) void multiply_coded(const CodedArgs& a, long panel, lo
 
 void coded_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
-  if (a.rows <= kFewCodedRows) {
+  if (a.rows <= kFewCodedRows && !a.coding.blocks.span_bytes) {
     with_count<kFewCodedRows>(a.rows, [&](auto height) {
       constexpr long kStreams = height.value <= kLanes / 8 ? 2 : 1;  // each has its scales and zeros in registers
       const long together = lesser(kStreams, tile.streams), apart = tile.apart;
@@ -153,9 +153,11 @@ void coded_linear(const CodedArgs& a, long index, float* scratch) {
     return;
   }
   float* widened = scratch + kTilePanels * kBlockRows * kPanel;
+  const long count = tile.end_panel - tile.first_panel;
   for (long block = 0; block < a.weight.depth; block += kBlockDepth) {
-    for (long panel = tile.first_panel; panel < tile.end_panel; panel++) {
-      float* sums = scratch + (panel - tile.first_panel) * kBlockRows * kPanel;
+    for (long place = 0; place < count * tile.streams; place++) {
+      const long panel = tile.first_panel + place % count + place / count * tile.apart;
+      float* sums = scratch + place * kBlockRows * kPanel;
       for (long k = block; k < lesser(block + kBlockDepth, a.weight.depth); k += kWidenedDepth) {
         const long depth = lesser(kWidenedDepth, a.weight.depth - k);
         const bool last = k + depth == a.weight.depth;

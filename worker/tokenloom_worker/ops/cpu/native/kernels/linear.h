@@ -142,17 +142,19 @@ constexpr long streams_for(long rows) { return 6 * rows <= kTileRows ? 4 : 3 * r
 TL_INLINE long stream_tiles(const LinearArgs& a) { return ceil_div(a.weight.panels / a.streams, a.tile_panels); }
 TL_INLINE long tiles_across(const LinearArgs& a) { return stream_tiles(a) + a.weight.panels % a.streams; }
 
-long plan_linear(LinearArgs& a, long rows, long threads) {
+long plan_streams(LinearArgs& a, long rows, long threads, long streams) {
   if (rows == 0) return 0;
   a.rows = rows;
   a.block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
-  a.streams = a.weight.panels < threads * streams_for(rows) ? 1 : streams_for(rows);
+  a.streams = a.weight.panels < threads * streams ? 1 : streams;
   // Many tiles for each thread, so that the last one to finish keeps the others waiting only briefly.
   const long row_blocks = ceil_div(rows, a.block_rows), wanted = row_blocks * a.weight.panels / (16 * threads);
   a.tile_panels = greater(1, lesser(kTilePanels, wanted) / a.streams);
   if (a.weight.panels < threads * a.tile_panels * a.streams) a.tile_panels = 1;
   return row_blocks * tiles_across(a);
 }
+
+long plan_linear(LinearArgs& a, long rows, long threads) { return plan_streams(a, rows, threads, streams_for(rows)); }
 
 struct Tile {
   long first_row, rows;

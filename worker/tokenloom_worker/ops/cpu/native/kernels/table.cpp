@@ -1,6 +1,7 @@
 // The kernels of one instruction set. The build compiles this file once for each, naming it TL_PATH.
 #include "adapters.h"
 #include "attention.h"
+#include "block_linear.h"
 #include "convolution.h"
 #include "experts.h"
 #include "latent.h"
@@ -22,7 +23,8 @@ static_assert(kTileRows <= kMaxTileRows && kTilePanels * kBlockRows * kPanel + k
 static_assert(kBlockDepth % kWidenedDepth == 0 && (kTilePanels * kBlockRows + kWidenedDepth) * kPanel <= kScratchFloats);
 static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
-extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear, coded_embed,
+extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear,
+                                block_span_bytes, plan_blocks, round_blocks, block_linear, coded_embed,
                                 norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
                                 route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention};
 
