@@ -21,6 +21,8 @@ def main() -> None:
         model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
 
     model.set_vocab = set_vocab
+    if model.hparams.get("q_lora_rank", 0) is None:  # llama.cpp would infer that from the published number of layers
+        model.hparams["q_lora_rank"] = 0
     model.write()
 
 

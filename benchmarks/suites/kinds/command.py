@@ -20,8 +20,11 @@ from benchmarks.harness.workloads import PromptSource
 from benchmarks.suites.kinds import report
 from benchmarks.suites.kinds.models import MODELS
 from benchmarks.suites.kinds.rows import PEER_KINDS, WORKLOADS, measure
+from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
+
+_FLAGS = ("--speculate=off", "--no-weight-cache", f"--tokenizer={DEFAULT_MODEL}")
 
 
 def _parse() -> argparse.Namespace:
@@ -52,7 +55,7 @@ def _rows(kind: str, folder: Path, given: argparse.Namespace) -> Iterator[Row]:
     source = PromptSource(json.loads((folder / "config.json").read_text())["vocab_size"])
     build = WithoutTokenizer(folder, threads, given.cache)
     for format in given.formats:
-        flags = [*Subject(kind, folder, format, threads, given.cache).flags, "--speculate=off", "--no-weight-cache"]
+        flags = [*Subject(kind, folder, format, threads, given.cache).flags, *_FLAGS]
         own = Setup(OURS, "", " ".join(flags), partial(ours.start, str(folder), flags))
         with contextlib.closing(EnginePool()) as engines:
             for name in given.workloads:

@@ -1,12 +1,11 @@
 """For each kind of layer, random weights in the shape of a published model that has it.
 
 A model of much over 1B weights loses layers, and perhaps experts. Its vocabulary shrinks with its layers, so that the
-head keeps its share of the work, but not below that of the tokenizer.
+head keeps its share of the work, but not below that of SmolLM2, whose tokenizer the router gets.
 """
 
 import json
 import random
-import shutil
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +14,6 @@ from typing import Any
 
 import torch
 import transformers
-
-from benchmarks.harness.files import model_folder
-from tokenloom.config.model import DEFAULT_MODEL
-from tokenloom_worker.calibration.output import TOKENIZER_FILES
 
 _POOL = 4_000_037  # random weights, which repeat; a prime, so that no two rows of a matrix are alike
 _DEVIATION = 0.02
@@ -35,7 +30,7 @@ class RandomModel:
         return f"{self.config['model_type']}-{zlib.crc32(json.dumps(self.config).encode()):08x}"
 
     def write(self, folder: Path) -> None:
-        """The same bytes every time. The tokenizer is SmolLM2's."""
+        """The same bytes every time."""
         with torch.device("meta"):
             config = transformers.AutoConfig.for_model(**self.config)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -50,10 +45,9 @@ class RandomModel:
                 piece.copy_(pool[starts.randrange(_POOL) :][: len(piece)])
         transformers.logging.disable_progress_bar()
         model.save_pretrained(folder)
-        lender = model_folder(DEFAULT_MODEL)
-        for file in TOKENIZER_FILES:
-            if (lender / file).exists():
-                shutil.copyfile(lender / file, folder / file)
+        # llama.cpp's converter cuts Gemma's embedding to the length of this, which nothing else reads.
+        tokens = {"model": {"vocab": list(range(config.vocab_size))}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(tokens))
 
 
 MODELS = {
