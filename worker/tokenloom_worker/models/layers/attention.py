@@ -186,22 +186,34 @@ class Attention(Mixer[AttentionSpec]):
             copy_keys = Remap.selecting(torch.cat([columns, columns[self.query_width :]]))
         if norm and self.spec.value_norm and not self.shares_kv:
             norm = replace(norm, weight=torch.cat([norm.weight, norm.weight.new_ones(self.key_width)]))
+        normalize = self._build_norm(norm, runtime) if norm else None
 
         def project(rows: Rows, x: Tensor) -> Tensor:
             qkv = rows.linear(self.input, x)
             qkv = ops.remap(qkv, copy_keys) if copy_keys else qkv
-            if norm and self.spec.norms_across_heads:
-                normalize = partial(self._norm_across_heads, norm, runtime.peers)
-                return rows.adapt(self.head_norm, ops.call(normalize, qkv.shape[1], qkv))
-            return rows.adapt(self.head_norm, ops.norm(qkv, norm)) if norm else qkv
+            return rows.adapt(self.head_norm, normalize(qkv)) if normalize else qkv
 
         return project
 
-    def _norm_across_heads(self, norm: Norm, peers: Peers | None, qkv: Tensor) -> Tensor:
+    def _build_norm(self, norm: Norm, runtime: Runtime) -> Callable[[Tensor], Tensor]:
+        ops, queries, keys = runtime.ops, self.query_width, self.key_width
+        if not self.spec.norms_across_heads:
+            return lambda qkv: ops.norm(qkv, norm)
+        if peers := runtime.peers:
+            return lambda qkv: ops.call(partial(self._norm_across_ranks, norm, peers), qkv.shape[1], qkv)
+        # The op normalizes the start of a row, so the keys go there for their turn.
+        of_queries, of_keys = (
+            replace(norm, weight=own, head_size=len(own)) for own in norm.weight.split([queries, keys])
+        )
+        order = torch.arange(queries + 2 * keys, device=runtime.place).roll(-queries)
+        forth, back = Remap.selecting(order), Remap.selecting(order.argsort())
+        return lambda qkv: ops.remap(ops.norm(ops.remap(ops.norm(qkv, of_queries), forth), of_keys), back)
+
+    def _norm_across_ranks(self, norm: Norm, peers: Peers, qkv: Tensor) -> Tensor:
         """Sums are taken in float64, where the order that torch picks for a batch does not show."""
         queries, keys, values = qkv.tensor_split([self.query_width, self.query_width + self.key_width], dim=1)
         squares = torch.stack([each.double().square().sum(1) for each in (queries, keys)], dim=1)
-        squares = peers.sum(squares) if peers else squares
+        squares = peers.sum(squares)
         key_heads = max(self.spec.kv_heads, self.shard.count)  # ranks that hold the same one all count it
         means = (squares[:, :1] / self.spec.heads, squares[:, 1:] / key_heads)
         factors = ((mean / self.spec.head_size + norm.eps).rsqrt().float() for mean in means)
