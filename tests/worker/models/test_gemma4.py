@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.support.adapters import lora, save_adapter
-from tests.support.architectures import FAMILIES, GEMMA_4_FROM_KEYS, GEMMA_4_SHARING
+from tests.support.architectures import FAMILIES, GEMMA_4_FROM_KEYS, GEMMA_4_SHARING, native
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
 from tests.support.threaded_ranks import two_ranks
@@ -14,7 +14,9 @@ from tokenloom_worker.models import families
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.layer import require_divisible
 from tokenloom_worker.models.shard import shard_of
+from tokenloom_worker.ops.batch import ForwardBatch, Sequences
 from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.runner.tails import find_tail
 
 SHARING, EXPERTS = "gemma4 with shared KV", "gemma4 with experts, as published"
 PROMPTS = [random_tokens(length, length) for length in (1, 50)]
@@ -77,3 +79,21 @@ def test_a_config_that_cannot_be_followed_is_named(tmp_path, config, message):
     edit_json(tmp_path / "config.json", **config)
     with pytest.raises(StartupError, match=message):
         engine_for(tmp_path)
+
+
+def test_layers_that_share_their_kv_compute_only_the_rows_from_the_first_wanted_logits_on():
+    """Three sequences: one draws, one is in the middle of its prompt, and one scores its last two rows."""
+    counts, logit_rows, positions = (torch.tensor(each).int() for each in ([3, 4, 5], [2, 11, 10], range(100, 112)))
+    tail = find_tail(ForwardBatch(None, positions, None, Sequences(counts, None, None, None), logit_rows, positions))
+    assert [each.tolist() for each in (tail.rows, tail.query_counts)] == [[2, 6, 10, 11], [1, 1, 2]]
+    assert [each.tolist() for each in (tail.positions, tail.logit_rows)] == [[102, 106, 110, 111], [0, 3, 2]]
+
+
+def test_skipping_rows_changes_no_bit_of_an_answer(tmp_path):
+    native("gemma4_text", **GEMMA_4_SHARING)(tmp_path)
+    engine, prompt = engine_for(tmp_path, prefix_cache=False, max_batch_tokens=32), random_tokens(75)
+    assert engine.runner.stage.decoder.tail_start
+    skipping, whole = run(
+        engine, *(request(prompt, temperature=0, logprobs=3, prompt_logprobs=each) for each in (None, 0))
+    )
+    assert (skipping.tokens, skipping.logprobs) == (whole.tokens, whole.logprobs)

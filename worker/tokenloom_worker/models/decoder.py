@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from tokenloom_worker.kv_cache.spec import SharedCache
 from tokenloom_worker.models.blueprint import by_layer
 from tokenloom_worker.models.embedding import Embedding
 from tokenloom_worker.models.heads.language_model import LanguageModelHead
@@ -38,6 +40,12 @@ class Decoder:
     def nbytes(self) -> int:
         return self.weights.nbytes + sum(layer.weights.nbytes for layer in self.layers.values())
 
+    @cached_property
+    def tail_start(self) -> int | None:
+        """The layer from which all read the keys of earlier ones, if this rank has it."""
+        own = [index for index, layer in self.layers.items() if not isinstance(layer.plan.mixer.cache, SharedCache)]
+        return max(own) + 1 if own and max(own) + 1 in self.layers else None
+
     def forward(
         self,
         batch: ForwardBatch,
@@ -50,6 +58,9 @@ class Decoder:
         x, layer_inputs = self._embed(batch) if batch.embeddings is None else self._split(batch.embeddings)
         step, update = ForwardPass(batch, caches, groups, rotations, states or {}, layer_inputs), None
         for index in layers:
+            if batch.tail and index == self.tail_start:
+                x = ops.gather(x if update is None else ops.add(x, update), batch.tail.rows)
+                step, update = self._at_tail(step, batch.tail.rows), None
             x, update = self.layers[index].forward(x, update, step)
         x = x if update is None else ops.add(x, update)
         return x if layers.stop == self.spec.layers else self._join(x, layer_inputs)
@@ -73,6 +84,12 @@ class Decoder:
             index: each.with_weights(replace(each.weights, sites=own[index])) for index, each in self.layers.items()
         }
         return replace(self, layers=layers, weights=replace(self.weights, sites=own[None]))
+
+    def _at_tail(self, step: ForwardPass, rows: Tensor) -> ForwardPass:
+        ops, batch = self.runtime.ops, step.batch.at_tail()
+        groups, rotations = batch.by_group(ops), [each.prepare(ops, batch) for each in self.rotations]
+        layer_inputs = None if step.layer_inputs is None else ops.gather(step.layer_inputs, rows)
+        return replace(step, batch=batch, groups=groups, rotations=rotations, layer_inputs=layer_inputs)
 
     def _embed(
         self, batch: ForwardBatch, overwrite: Callable[[Tensor], None] | None = None

@@ -53,6 +53,17 @@ class StateIndices(NamedTuple):
     writes: Tensor  # [tokens] the slot for the state after each row, or `NO_SLOT`
 
 
+class Tail(NamedTuple):
+    """Each sequence's rows from its first logit row on, or else its last. Only they matter once the keys are cached."""
+
+    rows: Tensor  # [rows of the tail] among those of the batch; the rest is as in a batch of these rows alone
+    positions: Tensor
+    rope_lengths: Tensor
+    query_counts: Tensor
+    logit_rows: Tensor
+    adapters: AdapterRows | None
+
+
 class ForwardBatch(NamedTuple):
     """The inputs of one step. Indices are int32."""
 
@@ -67,6 +78,14 @@ class ForwardBatch(NamedTuple):
     other_groups: tuple[GroupIndices, ...] = ()
     states: StateIndices | None = None  # None in a model without recurrent layers
     texts: PackedTexts | None = None  # in a model that embeds or reranks, which has no cache and no `sequences`
+    tail: Tail | None = None  # if the model's last layers read earlier layers' keys, and should skip the other rows
+
+    def at_tail(self) -> "ForwardBatch":
+        """For layers that write to no cache."""
+        assert self.tail
+        _, positions, rope_lengths, query_counts, logit_rows, adapters = self.tail
+        own = self._replace(positions=positions, rope_lengths=rope_lengths, logit_rows=logit_rows, adapters=adapters)
+        return own._replace(sequences=self.sequences._replace(query_counts=query_counts), tail=None)
 
     def by_group(self, ops: "Ops") -> list[tuple[Tensor, Sequences]]:
         """For each `LayerCache.group`: its slot mapping, and its sequences, ready for `ops.attention`."""

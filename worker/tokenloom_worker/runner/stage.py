@@ -21,6 +21,7 @@ from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step
 from tokenloom_worker.runner.caches import Caches
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
+from tokenloom_worker.runner.tails import record_with_tails
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Limits, Slice
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,9 @@ class Stage:
             assert isinstance(decoder, Decoder)
             self._forward = partial(decoder.forward, caches=self.caches, layers=shard.layers, states=self.memory.states)
         self._logits: Callable[[Any], Tensor] = lambda inputs: decoder.logits(*inputs)
-        if decoder.recordable:
+        if isinstance(decoder, Decoder) and decoder.tail_start and device.on_host and not device.capture:
+            self._forward = record_with_tails(ops, self._forward, self._view(largest)[0])
+        elif decoder.recordable:
             self._forward = ops.record(self._forward, self._view(largest)[0])
         if decoder.recordable and self.last:
             slots = [self._indices.new_zeros(device.logit_rows)] if self.adapters else []
