@@ -460,10 +460,10 @@ def test_a_config_that_cannot_be_followed_is_refused_by_key(tmp_path, method, ch
         engine_for(tmp_path)
 
 
-def test_a_transformers_module_refuses_quantization_by_name(tmp_path):
+def test_a_transformers_module_refuses_stored_quantization_and_static_scales_by_name(tmp_path):
     ARCHITECTURES["phi"](tmp_path)
-    with pytest.raises(StartupError, match=r"'phi' .* cannot take --quantize"):
-        engine_for(tmp_path, quantize="int8")
+    with pytest.raises(StartupError, match=r"'phi' .* cannot take static scales"):
+        engine_for(tmp_path, quantize="w8a8", activation_rounding="static", load_format="dummy")
     edit_json(tmp_path / "config.json", quantization_config=GPTQ)
     with pytest.raises(StartupError, match=r"'phi' .* cannot take a quantized checkpoint \(gptq 4-bit\)"):
         engine_for(tmp_path)

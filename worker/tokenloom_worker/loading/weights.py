@@ -46,6 +46,7 @@ from tokenloom_worker.weights.stored import StoredCheckpoint, checksum
 
 if TYPE_CHECKING:
     from tokenloom_worker.models.fallback.architecture import Architecture
+    from tokenloom_worker.models.fallback.quantized import ModuleQuantization
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class WeightEstimate:
     cache: CacheKind
     codings: tuple[Coding, ...] = ()
     quantization: str = ""  # for people
+    loading_bytes: int = 0  # of host memory, that it takes for a while before that
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,8 @@ def foresee(
     quantization = _quantization(options, model, checkpoint, traits)
     cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.kv_scales is not None)
     if not isinstance(model.build, TensorNames):
-        from tokenloom_worker.models.fallback.loader import count_weights
-
-        return WeightEstimate(
-            count_weights(model.build, model.shard, options.tensor_parallel_size) * dtype.itemsize, cache
-        )
+        module = _outline(model.build, model, quantization, dtype)
+        return WeightEstimate(module.nbytes(), cache, module.codings(), quantization.name, module.copied_bytes())
     loader, _ = _loader(model, model.build, quantization, dtype)
     return WeightEstimate(loader.nbytes(), cache, loader.codings(), quantization.name)
 
@@ -99,6 +98,15 @@ def _quantization(
     if not isinstance(build, TensorNames) and (wanted := quantization.wanted()):
         raise build.refusal(f"such a module cannot take {wanted}")
     return quantization
+
+
+def _outline(
+    architecture: "Architecture", model: ModelDescription, quantization: Quantization, dtype: torch.dtype
+) -> "ModuleQuantization":
+    from tokenloom_worker.models.fallback.loader import outline_of
+    from tokenloom_worker.models.fallback.quantized import ModuleQuantization
+
+    return ModuleQuantization(outline_of(architecture, model.shard), quantization, dtype)
 
 
 def _loader(
@@ -126,7 +134,7 @@ class Weights:
         quantization = _quantization(self.options, model, checkpoint, device)
         quantization.check()
         if not isinstance(model.build, TensorNames):
-            module, read = self._load_module(model.build)
+            module, read = self._load_module(model.build, quantization)
             return Fetched(module, {**read, **_marks(quantization)})
         loader, format = _loader(model, model.build, quantization, self.dtype)
         forms = self._forms(model.build)
@@ -159,15 +167,24 @@ class Weights:
         loader, format = _loader(self.model, names, quantization, self.dtype)
         return {module.name: spell(storage) for part in loader.sources() for module, storage in format.storages(part)}
 
-    def _load_module(self, architecture: "Architecture") -> tuple[Network, Mapping[str, int]]:
+    def _load_module(self, architecture: "Architecture", quantization: Quantization) -> tuple[Network, dict[str, int]]:
         from tokenloom_worker.models.fallback import loader as fallback
 
-        split, shard = self.world.split, self.model.shard
-        self._require_room(fallback.count_weights(architecture, shard, split.shards) * self.dtype.itemsize)
+        outline, shard = _outline(architecture, self.model, quantization, self.dtype), self.model.shard
+        self._require_room(outline.nbytes())
+        if (needed := outline.copied_bytes()) > (free := self.device.host_memory()):
+            raise StartupError(
+                f"transformers reads this model into {format_size(needed)} of host memory before it is quantized or "
+                f"divided, but {format_size(free)} is free"
+            )
         module = fallback.read_module(architecture, self.checkpoint.paths, self.options.variant, self.dtype)
         checksums = self.world.collect(fallback.checksums(module))[0]  # and so all have loaded
+        on_any_x86 = replace(quantization, traits=replace(self.device, for_bytes=None))
+        forms = replace(outline, quantization=on_any_x86).forms()
+        checksums |= {f"form of {name} {shard.index}": zlib.crc32(form.encode()) for name, form in forms.items()}
         with self.world.first_steps(self.options.step_timeout):
-            return fallback.serve_module(architecture, module, shard, self.device, split.shard, self.peers), checksums
+            own = replace(outline, module=module)
+            return fallback.serve_module(architecture, own, shard, self.device, self.peers), checksums
 
     def _require_room(self, needed: int) -> None:
         if needed > (free := self.device.free_memory()):

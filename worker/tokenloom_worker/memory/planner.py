@@ -78,22 +78,38 @@ class MemoryPlan:
         return min(self.batch_size, self.blocks // self.blocks_for(length))
 
 
-def plan_memory(
-    options: EngineOptions, model: ModelDescription, machine: Machine, estimates: Estimates | None = None
-) -> MemoryPlan:
+def plan_memory(options: EngineOptions, model: ModelDescription, machine: Machine) -> MemoryPlan:
     """All ranks are taken to be on one machine."""
-    estimates = {} if estimates is None else estimates
+    return _plan(options, model, machine, _splits(options), {})
+
+
+def _splits(options: EngineOptions) -> list[Split]:
+    split = Split(options.tensor_parallel_size, options.pipeline_parallel_size)
+    return [replace(split, rank=rank) for rank in range(split.ranks)]
+
+
+def _budget(options: EngineOptions, machine: Machine, ranks: int) -> int:
+    """Of each rank."""
+    on_host = traits_of(Claim(machine.device)).on_host
+    own = machine.host_memory // (machine.colocated * ranks) if on_host else machine.device_memory // machine.colocated
+    return int(memory_fraction(options) * own)
+
+
+def _rank(options: EngineOptions, model: ModelDescription, machine: Machine, split: Split, known: Estimates) -> Rank:
     claim, checkpoint = Claim(machine.device), DummyCheckpoint(declared_dtype(model))
     dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    traits, split = traits_of(claim), Split(options.tensor_parallel_size, options.pipeline_parallel_size)
-    host = machine.host_memory // (machine.colocated * split.ranks)
-    budget = int(memory_fraction(options) * (host if traits.on_host else machine.device_memory // machine.colocated))
-    ranks = []
-    for each in (replace(split, rank=rank) for rank in range(split.ranks)):
-        own, key = model.on(each), (each, dtype, options.quantize, options.kv_cache_dtype)
-        if key not in estimates:
-            estimates[key] = foresee(options, own, checkpoint, dtype, traits)
-        ranks.append(Rank(options, own, each, dtype, estimates[key], traits))
+    own, traits, key = model.on(split), traits_of(claim), (split, dtype, options.quantize, options.kv_cache_dtype)
+    if key not in known:
+        known[key] = foresee(options, own, checkpoint, dtype, traits)
+    return Rank(options, own, split, dtype, known[key], traits)
+
+
+def _plan(
+    options: EngineOptions, model: ModelDescription, machine: Machine, splits: Sequence[Split], estimates: Estimates
+) -> MemoryPlan:
+    ranks = [_rank(options, model, machine, split, estimates) for split in splits]
+    dtype, traits, count = ranks[0].dtype, ranks[0].traits, splits[0].ranks
+    host, budget = machine.host_memory // (machine.colocated * count), _budget(options, machine, count)
     needs = [rank.needs(host) for rank in ranks]
     if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy
         shared = (rank.estimate.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
@@ -112,6 +128,8 @@ def plan_memory(
 
     if (loaded := max(each.loaded for each in needs)) > budget:
         return replace(plan, problem=f"the loaded model takes {format_size(loaded)} of {format_size(budget)}")
+    if (loading := max(rank.estimate.loading_bytes for rank in ranks)) > host:
+        return replace(plan, problem=f"loading takes {format_size(loading)} of {format_size(host)} of host memory")
     try:
         sizes = [size_cache(rank, each, budget - each.loaded) for rank, each in zip(ranks, needs, strict=True)]
     except StartupError as error:
@@ -156,10 +174,20 @@ def _attempts(
         changes = {field: value for step in steps for field, value in step.items()}
         changed = replace(options, **changes)
         try:
-            context = changed.max_model_len or model.spec.max_positions
-            yield changes, plan_memory(changed, replace(model, context=context), machine, estimates)
+            if _has_room_for_weights(changed, model, machine, estimates):
+                context = changed.max_model_len or model.spec.max_positions
+                # No rank needs more than these: the first has the requests, and the last the largest parts.
+                ends = [split for split in _splits(changed) if split.shard in (0, split.shards - 1)]
+                yield changes, _plan(changed, replace(model, context=context), machine, ends, estimates)
         except StartupError:  # such as a split that the heads do not allow
             continue
+
+
+def _has_room_for_weights(options: EngineOptions, model: ModelDescription, machine: Machine, known: Estimates) -> bool:
+    """Whether all ranks together do. That rules out most splits of a large model, for the price of one estimate."""
+    alone = replace(options, tensor_parallel_size=1, pipeline_parallel_size=1, kv_cache_dtype="auto")
+    weights, ranks = _rank(alone, model, machine, Split(), known).estimate.weight_bytes, len(_splits(options))
+    return weights // machine.colocated <= ranks * _budget(options, machine, ranks)
 
 
 def _ladders(options: EngineOptions, machine: Machine) -> list[list[Changes]]:

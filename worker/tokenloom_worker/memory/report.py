@@ -14,6 +14,7 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.needs import MemoryNeeds
 from tokenloom_worker.memory.planner import Changes, Machine, MemoryPlan, find_remedies, plan_memory
+from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.device import Claim
 from tokenloom_worker.ops.registry import memory_sizes, resolve
 from tokenloom_worker.parallel.split import Split
@@ -39,6 +40,10 @@ _PARTS = {  # by field of `MemoryNeeds`: its letter in the picture, and its name
 def report(options: EngineOptions, given: PlanOptions) -> None:
     options, machine = apply_preset(options), _machine(options, given)
     model = find_model(options, Split(options.tensor_parallel_size, options.pipeline_parallel_size))
+    if not isinstance(model.build, TensorNames):
+        from tokenloom_worker.models.fallback.rehearsal import rehearse  # transformers takes seconds to import
+
+        rehearse(model.build)
     plan = plan_memory(options, model, machine)
     remedies = find_remedies(options, model, machine, plan) if plan.problem else []
     if given.json:

@@ -83,11 +83,11 @@ class Quantization:
         return paddle(self._scales, required=required and not self._dummy)
 
     def wanted(self) -> str | None:
-        """For people: the first thing that is asked for beyond an 8-bit cache with dynamic scales."""
+        """For people: the first thing that is asked for beyond quantizing at load, with dynamic scales."""
         if self._stored:
             return f"a quantized checkpoint ({self._stored.name})"
-        if self._mode or self._mode_of("head") or self._mode_of("embedding"):
-            return "--quantize, --quantize-head or --quantize-embeddings"
+        if self._static_w8a8 or self.scheme:
+            return "static scales for its activations; see --activation-rounding"
         return "static KV scales; see --kv-cache-scales" if self.kv_scales else None
 
     def check(self) -> None:
@@ -132,7 +132,7 @@ class Quantization:
     def _dummy(self) -> bool:
         return not self.checkpoint.paths
 
-    @property
+    @cached_property
     def _paddle_type(self) -> str:
         return paddle_type(self.config)
 
@@ -149,11 +149,11 @@ class Quantization:
         source = open_source(folder) if folder else self.source
         return ScaleFolder(source, self.shard, self.shards, single)
 
-    @property
+    @cached_property
     def _mode(self) -> str | None:
         return None if self._stored else "w8a8" if self._paddle_type else self.options.quantize
 
-    @property
+    @cached_property
     def _static_w8a8(self) -> bool:
         wanted = self.options.activation_rounding
         stored = bool(self.scheme or self._paddle_type)

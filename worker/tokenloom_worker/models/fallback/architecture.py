@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import sys
+import textwrap
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -42,6 +43,11 @@ def _refusal(name: str, reason: str) -> StartupError:
     return StartupError(f"model_type {name!r} has no family here, and cannot run as a transformers module: {reason}")
 
 
+def failure(error: Exception) -> str:
+    """A reason for a refusal, from an error of any length."""
+    return f"its code in transformers fails with {type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+
+
 def find_architecture(source: Source, given: Config, options: ModelOptions) -> Architecture:
     name = given.values["model_type"]
     try:
@@ -49,10 +55,12 @@ def find_architecture(source: Source, given: Config, options: ModelOptions) -> A
     except StartupError:
         raise
     except Exception as error:
-        raise _refusal(name, f"{type(error).__name__}: {error}") from None
+        raise _refusal(name, failure(error)) from None
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise _refusal(name, "it is an encoder-decoder model")
+    if text is not config and module_class.config_class is type(text):
+        raise _refusal(name, f"it is a multimodal model, and {module_class.__name__} reads only a text model's files")
     if other := sorted(set(getattr(text, "layer_types", None) or ()) - set(_LAYER_TYPES)):
         raise _refusal(name, f"it has layers of type {', '.join(other)}")
     if getattr(text, "kv_lora_rank", None):

@@ -1,34 +1,33 @@
-"""Loads a transformers module, and holds its paged form to its own attention before it serves."""
+"""Loads a transformers module, and makes a rank's network of it."""
 
 import contextlib
 import copy
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
-from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tokenloom.errors import StartupError
-from tokenloom_worker.models.fallback.architecture import Architecture
-from tokenloom_worker.models.fallback.module import ATTENTION, ModuleNetwork, UnsupportedError
+from tokenloom_worker.models.fallback.architecture import Architecture, failure
+from tokenloom_worker.models.fallback.module import ModuleNetwork, UnsupportedError
+from tokenloom_worker.models.fallback.quantized import ModuleQuantization
 from tokenloom_worker.models.fallback.sharding import divide_module
+from tokenloom_worker.models.fallback.trial import check_module
 from tokenloom_worker.models.layers.attention import Attention
 from tokenloom_worker.models.shard import Shard
-from tokenloom_worker.ops.batch import ForwardBatch, Sequences
 from tokenloom_worker.ops.device import Device
 from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.weights.leftovers import is_harmless
 from tokenloom_worker.weights.stored import checksum, refuse_weights
 
-_TRIAL_TOKENS = 12
-
 
 @contextlib.contextmanager
-def _in_one_line(architecture: Architecture) -> Iterator[None]:
+def in_one_line(architecture: Architecture) -> Iterator[None]:
     """Turns what transformers would print or raise about a model into a refusal."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -39,33 +38,41 @@ def _in_one_line(architecture: Architecture) -> Iterator[None]:
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        reason = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, UnsupportedError) else failure(error)
         raise architecture.refusal(reason) from None
     finally:
         transformers.logging.set_verbosity(level)
 
 
-def count_weights(architecture: Architecture, shard: Shard, shards: int) -> int:
-    """In one rank's shard."""
-    with _in_one_line(architecture), torch.random.fork_rng(devices=[]), torch.device("meta"):
-        outline = architecture.module_class._from_config(
-            copy.deepcopy(architecture.config), attn_implementation="eager"
-        )
-        if shards > 1:  # an outline never runs, so its peers need no group
-            peers = Peers(cast("Any", None), shards, ordered=False)
-            divide_module(
-                outline.get_decoder(),
-                Attention(architecture.spec.attention, architecture.spec, 0, shard),
-                shard.index,
-                peers,
-            )
-    return sum(parameter.numel() for parameter in outline.parameters())
+class _WithoutDraws(TorchFunctionMode):
+    """Random initial values take most of an outline's time, although it keeps none."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function.__name__.endswith(("normal_", "uniform_")):
+            return args[0] if args else (kwargs or {})["tensor"]
+        return function(*args, **kwargs or {})
+
+
+def outline_of(architecture: Architecture, shard: Shard | None = None) -> Any:
+    """The module or a rank's part of it, with shapes and no values."""
+    with in_one_line(architecture), torch.random.fork_rng(devices=[]), torch.device("meta"), _WithoutDraws():
+        config = copy.deepcopy(architecture.config)
+        outline = architecture.module_class._from_config(config, attn_implementation="eager")
+        if shard and shard.count > 1:  # it never runs, so its peers need no group
+            _divide(architecture, outline, shard, Peers(cast("Any", None), shard.count, ordered=False))
+    return outline
 
 
 def read_module(architecture: Architecture, paths: Sequence[Path], variant: str | None, dtype: torch.dtype) -> Any:
     """On the host. With no files its weights are random."""
     module_class, options = architecture.module_class, {"dtype": dtype, "attn_implementation": "eager"}
-    with _in_one_line(architecture), torch.random.fork_rng(devices=[]), contextlib.ExitStack() as held:
+    with in_one_line(architecture), torch.random.fork_rng(devices=[]), contextlib.ExitStack() as held:
         torch.default_generator.manual_seed(0)
         if not paths:
             return module_class._from_config(architecture.config, **options).eval().requires_grad_(False)
@@ -103,41 +110,22 @@ def checksums(module: Any) -> dict[str, int]:
 
 
 def serve_module(
-    architecture: Architecture, module: Any, shard: Shard, device: Device, rank: int, peers: Peers | None
+    architecture: Architecture, quantization: ModuleQuantization, shard: Shard, device: Device, peers: Peers | None
 ) -> ModuleNetwork:
-    network = ModuleNetwork(architecture.spec, shard, device, module)
-    with _in_one_line(architecture):
+    module, ops, place = quantization.module, device.ops, device.place
+    with in_one_line(architecture):
         if peers:
-            divide_module(module.get_decoder(), network.attention, rank, peers)
-            for block in module.modules():
-                if hasattr(block, "num_key_value_groups"):
-                    block.num_key_value_groups = len(network.attention.heads) // len(network.attention.kv_heads)
-        module.to(device.place)
-        _check(network)
+            _divide(architecture, module, shard, peers)
+        quantized = quantization.apply(device)
+        module.to(place)
+        network = ModuleNetwork(architecture.spec, shard, ops, place, device.activation_dtype, module, quantized)
+        check_module(network)
     return network
 
 
-def _check(network: ModuleNetwork) -> None:
-    """Two sequences in two steps. That shows state outside attention, and positions that ignore the caller's."""
-    module, device, layers, half = network.module, network.device, network.shard.layers, _TRIAL_TOKENS // 2
-    ids = (torch.arange(2 * _TRIAL_TOKENS).view(2, -1) * 37 + 11).remainder(network.spec.vocab_size).to(device.place)
-    expected = module(input_ids=ids, use_cache=False).logits[:, -1].float()
-    module.set_attn_implementation({"text_config": ATTENTION} if hasattr(module.config, "text_config") else ATTENTION)
-
-    def indices(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(device.place)
-
-    shape = (2, len(network.attention.kv_heads), 16, network.spec.attention.head_size)
-    caches = {index: device.ops.allocate_cache(shape, module.dtype) for index in layers}
-    for span in (range(half), range(half, half + half - 1), range(2 * half - 1, 2 * half)):
-        count, positions = len(span), indices(*span, *span)
-        sequences = Sequences(indices(count, count), indices(span.stop, span.stop), indices(0, 1), indices(0, 1))
-        slots, rows = indices(*span, *(16 + index for index in span)), indices(count - 1, 2 * count - 1)
-        batch = ForwardBatch(
-            ids[:, span.start : span.stop].flatten().int(), positions, slots, sequences, rows, positions
-        )
-        hidden = network.forward(batch, caches, layers)
-    got = network.logits(hidden)[:, : expected.shape[1]].float()
-    spread = (expected - expected.mean(1, keepdim=True)).norm()
-    if not (got - expected).norm() <= spread * (1e-3 if module.dtype == torch.float32 else 0.25):
-        raise UnsupportedError("on paged attention it does not give its own logits")
+def _divide(architecture: Architecture, module: Any, shard: Shard, peers: Peers) -> None:
+    attention = Attention(architecture.spec.attention, architecture.spec, 0, shard)
+    divide_module(module.get_decoder(), attention, shard.index, peers)
+    for block in module.modules():
+        if hasattr(block, "num_key_value_groups"):
+            block.num_key_value_groups = len(attention.heads) // len(attention.kv_heads)

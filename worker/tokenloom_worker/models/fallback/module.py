@@ -1,6 +1,6 @@
 """Runs a transformers module on a batch, as one long sequence whose attention is ours."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,8 +14,8 @@ from tokenloom_worker.models.shard import Shard
 from tokenloom_worker.models.spec import ModelSpec
 from tokenloom_worker.ops.batch import ForwardBatch, Sequences
 from tokenloom_worker.ops.codes import ALIGNED
-from tokenloom_worker.ops.device import Device
-from tokenloom_worker.ops.interface import AttentionRule, LayerCache
+from tokenloom_worker.ops.interface import AttentionRule, LayerCache, Ops
+from tokenloom_worker.weights.linear import LinearWeight
 
 ATTENTION = "tokenloom"
 _HARMLESS = ("position_ids", "cache_position")  # tensors that modules hand to every attention function
@@ -44,7 +44,8 @@ def _attend(
     paged: _Pass = module.paged
     if paged.layer not in paged.caches:
         raise UnsupportedError("it attends more than once in a layer")
-    device, spec, attention = paged.network.device, paged.network.spec, paged.network.attention
+    network = paged.network
+    ops, spec, attention = network.ops, network.spec, network.attention
     cache, size = paged.caches[paged.layer], spec.attention.head_size
     extra = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS]
     if extra or attention_mask is not None:
@@ -62,9 +63,9 @@ def _attend(
     slot_mapping, sequences = paged.groups[cache.group]
     rule = AttentionRule(options.get("scaling") or size**-0.5, window, cap=options.get("softcap"))
     qkv = torch.cat([each[0].transpose(0, 1) for each in (queries, keys, values)], 1).flatten(1)
-    own = device.ops.rotary(qkv.to(device.activation_dtype), None, slot_mapping, None, cache)
+    own = ops.rotary(qkv.to(network.activation_dtype), None, slot_mapping, None, cache)
     paged.layer += 1
-    mixed = device.ops.attention(own, cache, sequences, rule)
+    mixed = ops.attention(own, cache, sequences, rule)
     return mixed.to(queries.dtype).reshape(1, len(own), -1, size), None
 
 
@@ -77,8 +78,11 @@ class ModuleNetwork:
 
     spec: ModelSpec
     shard: Shard
-    device: Device
+    ops: Ops
+    place: torch.device
+    activation_dtype: torch.dtype
     module: Any
+    quantized: Sequence[LinearWeight] = ()  # these are no longer among its parameters
     _output_type: Any = field(default=None, init=False)
 
     @cached_property
@@ -92,11 +96,16 @@ class ModuleNetwork:
 
     @property
     def nbytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.module.parameters())
+        return sum(each.nbytes for each in (*self.module.parameters(), *self.quantized))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.module.get_input_embeddings().weight.dtype
+        return dtype
 
     def forward(self, batch: ForwardBatch, caches: Mapping[int, LayerCache], layers: range) -> Tensor:
         ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
-        paged = _Pass(self, batch.by_group(self.device.ops), caches)
+        paged = _Pass(self, batch.by_group(self.ops), caches)
         for block in self._attending:  # not every module hands a caller's arguments down to its attention
             block.paged = paged
         output = self.module.get_decoder()(input_ids=ids, position_ids=positions, use_cache=False)
@@ -117,4 +126,4 @@ class ModuleNetwork:
             del decoder.forward
         if padding := -logits.shape[1] % ALIGNED:  # rows start where the kernels were compiled for
             logits = torch.nn.functional.pad(logits, (0, padding))
-        return logits.to(self.device.activation_dtype)
+        return logits.to(self.activation_dtype)
