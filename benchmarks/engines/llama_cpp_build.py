@@ -48,16 +48,21 @@ class LlamaCpp:
 
     def logits(self, kind: str, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         """For each window, after all its tokens but the last."""
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.program("llama-quantize").parent)
         threads, size = {"n_threads": self._threads, "n_threads_batch": self._threads}, max(map(len, windows))
-        model = _import(self._package, "llama_cpp").Llama(
-            str(self.weights(kind)), n_ctx=size, logits_all=True, verbose=False, **threads
-        )
+        model = self._binding().Llama(str(self.weights(kind)), n_ctx=size, logits_all=True, verbose=False, **threads)
         for window in windows:
             model.reset()
             model.eval(window)
             yield torch.tensor(model.scores[: len(window) - 1])
         model.close()
+
+    def tokenize(self, file: Path, texts: Sequence[str]) -> list[list[int]]:
+        model = self._binding().Llama(str(file), vocab_only=True, verbose=False)
+        return [model.tokenize(text.encode(), special=True) for text in texts]
+
+    def _binding(self) -> Any:
+        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.program("llama-quantize").parent)
+        return _import(self._package, "llama_cpp")
 
     def weights(self, kind: str) -> Path:
         file = self._cache / f"{self._folder.name}-{kind.lower()}.gguf"  # named for the model's commit

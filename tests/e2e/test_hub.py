@@ -2,11 +2,19 @@
 
 import hashlib
 import http.server
+import json
+import re
 import threading
 
 import pytest
+from huggingface_hub import constants
 
-from tests.support.servers import Server, error_line, run_command
+from tests.support.checkpoints import oracle_logprobs
+from tests.support.engines import engine_for
+from tests.support.gguf_files import load_gguf_oracle, save_llama
+from tests.support.plans import plan_for
+from tests.support.servers import Server, error_line, eventually, joined, run_command
+from tokenloom.errors import StartupError
 
 ANY_PORTS = ("--port=0", "--http-port=0")
 
@@ -20,7 +28,7 @@ def hub(tiny, tmp_path):
             server.asked.append(self.path)
             revision, _, name = self.path.partition("/resolve/")[2].partition("/")
             file, commit = (
-                tiny / name.removeprefix(server.subfolder),
+                server.folder / name.removeprefix(server.subfolder),
                 ("d" if revision in ("v2", "d" * 40) else "c") * 40,
             )
             status = next((status for end, status in server.failing.items() if self.path.endswith(end)), None)
@@ -33,6 +41,8 @@ def hub(tiny, tmp_path):
             if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
                 missing = "GatedRepo"
             body = b"" if status or missing else file.read_bytes()
+            if span := body and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+                body, status = body[int(span[1]) : int(span[2]) + 1], 206
             self.send_response(status or (403 if missing == "GatedRepo" else 404 if missing else 200))
             headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for name, value in (headers | ({"X-Error-Code": missing} if missing and not status else {})).items():
@@ -43,11 +53,17 @@ def hub(tiny, tmp_path):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            if not self.path.startswith("/api/models/some/tiny"):
+                self.wfile.write(self.do_HEAD())
+                return
+            files = [{"rfilename": str(file.relative_to(server.folder))} for file in server.folder.rglob("*.*")]
+            self.send_response(server.failing.get("", server.failing.get("/api", 200)))
+            self.end_headers()
+            self.wfile.write(json.dumps({"id": "some/tiny", "sha": "c" * 40, "siblings": files}).encode())
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.failing, server.asked, server.subfolder, server.token = {}, [], "", None
-        server.reason = ""
+        server.reason, server.folder = "", tiny
         server.refusals = 0  # of the first requests, as too many
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -137,3 +153,61 @@ def test_a_revision_and_subfolder_download_to_the_given_folder_and_then_start_of
 )
 def test_a_wrong_hub_option_gives_one_clear_line(hub, flag, complaint):
     assert complaint in error_line(run_command("worker", "some/tiny", flag, *ANY_PORTS, env=hub.environment))
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path, monkeypatch):
+    """The same hub with GGUF files, for engines in this process."""
+    hub.folder = tmp_path / "repository"
+    (hub.folder / "Q8_0").mkdir(parents=True)
+    save_llama(hub.folder / "Q8_0/tiny-Q8_0.gguf", "Q8_0", 32, split_max_tensors=12)
+    for name, kind in {"tiny-Q4_0": "Q4_0", "tiny-UD-Q4_0": "Q8_0", "mmproj-Q8_0": "F16"}.items():
+        save_llama(hub.folder / f"{name}.gguf", kind, 32)
+    endpoint = hub.environment["HF_ENDPOINT"]
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    hub.options = {"download_dir": str(tmp_path / "hub"), "hub_token": "hf_test", "max_model_len": 16, "threads": 1}
+    return hub
+
+
+def test_a_gguf_tag_is_planned_from_headers_then_downloads_its_parts_and_starts_without_the_hub(gguf_hub, tmp_path):
+    local = engine_for(gguf_hub.folder / "Q8_0/tiny-Q8_0-00001-of-00002.gguf", **gguf_hub.options)
+    assert plan_for("some/tiny:Q8_0", **gguf_hub.options).ranks[0].weights == local.weight_bytes[0]
+    assert not list(tmp_path.glob("hub/**/*.gguf"))
+    for gguf_hub.failing, offline in (({}, False), ({"": 503}, False), ({}, True)):
+        gguf_hub.asked = []
+        engine = engine_for("some/tiny:Q8_0", offline=offline, **gguf_hub.options)
+        assert (engine.card.name, engine.card.fingerprint) == ("some/tiny:Q8_0", local.card.fingerprint)
+    assert not gguf_hub.asked
+    assert len(list(tmp_path.glob("hub/**/*.gguf"))) == 2
+
+
+def test_a_gguf_tag_takes_the_plainest_match_and_a_files_name_needs_no_listing(gguf_hub):
+    def size(model):
+        return plan_for(model, **gguf_hub.options).ranks[0].weights
+
+    assert size("some/tiny:q4_0") == size(gguf_hub.folder / "tiny-Q4_0.gguf") < size("some/tiny:UD-Q4_0")
+    complaints = {
+        "some/tiny": "has no config.json; if it has GGUF files, add the type that you want, as in some/tiny:Q4_K_M",
+        "some/tiny:Q6_K": "name one of Q8_0/tiny-Q8_0-00001-of-00002.gguf, tiny-Q4_0.gguf, tiny-UD-Q4_0.gguf$",
+        "some/tiny:other.gguf": "needs the file other.gguf, which is missing",
+    }
+    for model, complaint in complaints.items():
+        with pytest.raises(StartupError, match=complaint):
+            size(model)
+    gguf_hub.failing = {"/api": 403}
+    with pytest.raises(StartupError, match=r"name one, as in some/tiny:FILE\.gguf"):
+        size("some/tiny:Q4_0")
+    assert size("some/tiny:tiny-Q4_0.gguf") == size(gguf_hub.folder / "tiny-Q4_0.gguf")
+
+
+@pytest.mark.slow
+def test_a_gguf_tag_is_served_by_ranks_of_both_kinds(gguf_hub):
+    ranks = ("--device=cpu", "--tensor-parallel-size=2", "--pipeline-parallel-size=2", "--dtype=float32")
+    oracle = load_gguf_oracle(gguf_hub.folder / "tiny-Q4_0.gguf")
+    with Server("serve", "some/tiny:Q4_0", *ranks, env=gguf_hub.environment) as server:
+        eventually(lambda: server.health() or server.process.poll() is not None, 600)
+        prompt = server.ready().client.tokenize("THE ENDING")
+        _, tokens = joined([server.client.generate("THE ENDING", max_tokens=5, temperature=0, ignore_eos=True)])
+    assert tokens == oracle_logprobs(oracle, prompt + tokens).argmax(1)[len(prompt) - 1 :].tolist()

@@ -1,6 +1,7 @@
 """A damaged file is served or refused with a clear error: never a crash, a hang or a huge allocation."""
 
 import contextlib
+import math
 import shutil
 
 import pytest
@@ -13,7 +14,8 @@ from tests.support.adapters import lora, prefix_tuning, save_adapter, using
 from tests.support.architectures import FAMILIES
 from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.engines import engine_for, request, run
-from tests.support.fuzzing import bounded, damaged, examples, odd_bytes, replaced
+from tests.support.fuzzing import Damage, bounded, damaged, examples, odd_bytes, replaced
+from tests.support.gguf_files import llama_parts, write_gguf
 from tests.support.quantized import gptq_packer, pack_awq, repack, save_floats
 from tests.support.vocabularies import card_of, trained, write
 from tests.worker.weights.test_quantized_checkpoints import AWQ, GPTQ
@@ -80,6 +82,30 @@ def test_a_damaged_checkpoint_serves_or_is_refused(tmp_path, name):
     save, file = CHECKPOINTS[name]
     save(tmp_path)
     fuzz(tmp_path / file, lambda: serve(tmp_path), 12)
+
+
+def test_a_damaged_gguf_file_serves_or_is_refused(tmp_path):
+    """Its bytes, and then each value of its metadata in a file that is otherwise sound."""
+    (values, tensors), file = llama_parts("Q8_0", 32), tmp_path / "a.gguf"
+    content, other = write_gguf(file, values, tensors).read_bytes(), tmp_path / "other.gguf"
+    odd = [None, True, 0, 1, 3, 10**6, 2**32 - 1, -1.0, 0.5, 1e38, math.nan, "", "x", [0], ["x"], [0.5] * 400]
+
+    def with_value(change):
+        return Damage(change, write_gguf(other, values | dict([change]), tensors).read_bytes())
+
+    changed = st.tuples(st.sampled_from(sorted(values)), st.sampled_from(odd)).map(with_value)
+
+    @examples(60)
+    @given(
+        changed | odd_bytes(content, 700) | odd_bytes(content, content.index(b"blk.1.ffn_norm")) | odd_bytes(content)
+    )
+    def attempt(damage):
+        with harmed(file, damage, (StartupError, InvalidArgumentError)):
+            ModelText(card_of(file, 500)).encode(None, [Message(role="user", content="Hi")], 99)
+        with harmed(file, damage):
+            serve(file, max_model_len=16)
+
+    attempt()
 
 
 @pytest.mark.parametrize("file", ["act_scales.json", "weight_scales.json", "cachekv_scales.json"])

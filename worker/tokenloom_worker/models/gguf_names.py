@@ -208,14 +208,13 @@ class GgufNames:
                 return [
                     Run(each, first * size, size // depth, depth) for each, size in zip(tensors, sizes, strict=True)
                 ]
-        if present:
-            found = " and ".join(f"{name} is {list(self._tensors[name].shape)}" for name in present[0])
+        nearest = max(choices, key=lambda names: sum(map(self._tensors.__contains__, names)))
+        if nearest in present:
+            found = " and ".join(f"{name} is {list(self._tensors[name].shape)}" for name in nearest)
             problem = f"{found}, not {[count] * (count > 1) + [rows] + [depth] * (depth > 1)}"
-            self._used.update(present[0])
         else:
-            nearest = max(choices, key=lambda names: sum(map(self._tensors.__contains__, names)))
             problem = f"{next((name for name in nearest if name not in self._tensors), nearest[0])} is missing"
-            self._used.update(nearest)
+        self._used.update(nearest)
         self._problems[problem] = None
         return []
 

@@ -15,6 +15,7 @@ from tokenloom_worker.speculation.policy import Proposer
 from tokenloom_worker.speculation.prompt_lookup import PromptLookup
 from tokenloom_worker.startup.stage import Loaded, load_stage
 from tokenloom_worker.text.files import TextFiles
+from tokenloom_worker.text.sentencepiece_files import read_pieces
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,7 @@ def check_draft(options: EngineOptions, model: ModelDescription, text: TextFiles
     """Before any weights are loaded. With other tokens, every draft token would be wrong."""
     if model.draft:
         draft_options, draft = model.draft
-        ours, theirs = _vocabulary(text), _vocabulary(draft.text(draft_options).read())
-        if ours and theirs and type(ours) is type(theirs) and ours != theirs:
+        if _differ(text, draft.text(draft_options).read()):
             raise StartupError(f"--speculate {options.speculate} has another vocabulary than {options.model}")
 
 
@@ -43,9 +43,21 @@ def open_proposer(options: EngineOptions, model: ModelDescription, loaded: Loade
     return DraftModel(runner, model.spec.vocab_size)
 
 
-def _vocabulary(text: TextFiles) -> object:
-    return (
-        text.sentencepiece.model
-        if text.sentencepiece
-        else text.tokenizer and json.loads(text.tokenizer)["model"]["vocab"]
-    )
+def _differ(first: TextFiles, second: TextFiles) -> bool:
+    """Added tokens may differ, as between a base and its chat model. So may the padding that a GGUF file names."""
+    if not (first.tokenizer and second.tokenizer) and not (first.sentencepiece and second.sentencepiece):
+        return False
+    (ours, our_added), (theirs, their_added) = _vocabulary(first), _vocabulary(second)
+    differing = {token for token, text in ours.items() ^ theirs.items() if text != f"[PAD{token}]"}
+    return bool(differing - our_added - their_added)
+
+
+def _vocabulary(text: TextFiles) -> tuple[dict[int, str], set[int]]:
+    """Each token's text, and the ids of the added ones."""
+    if rules := text.sentencepiece:
+        return dict(enumerate(read_pieces(rules.model), rules.id_offset)), {token.id for token in rules.added}
+    definition = json.loads(text.tokenizer)
+    vocab, added = definition["model"]["vocab"], {entry["id"] for entry in definition.get("added_tokens") or ()}
+    if isinstance(vocab, dict):
+        return {token: piece for piece, token in vocab.items()}, added
+    return {token: piece for token, (piece, _) in enumerate(vocab)}, added

@@ -100,15 +100,19 @@ def _vocabulary(rules: SentencePieceRules, ids: Mapping[str, int], names: Mappin
 
 
 def _pieces(files: TokenizerFiles, file: str, model: bytes) -> Sequence[str]:
-    """By hand, since a worker starts without the sentencepiece and protobuf libraries."""
     try:
-        fields = list(_fields(model))
-        pieces = [dict(_fields(value))[_PIECE_TEXT].decode() for number, value in fields if number == _PIECES]
-        if pieces and _NORMALIZER in dict(fields):  # which comes after the pieces
-            return pieces
+        return read_pieces(model)
     except (LookupError, ValueError):
-        pass
-    raise files.damaged(file, "it is cut short, or is no SentencePiece model")
+        raise files.damaged(file, "it is cut short, or is no SentencePiece model") from None
+
+
+def read_pieces(model: bytes) -> Sequence[str]:
+    """By hand, since a worker starts without the sentencepiece and protobuf libraries."""
+    fields = list(_fields(model))
+    pieces = [dict(_fields(value))[_PIECE_TEXT].decode() for number, value in fields if number == _PIECES]
+    if not pieces or _NORMALIZER not in dict(fields):  # which comes after the pieces
+        raise ValueError("it has no pieces, or ends with them")
+    return pieces
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:

@@ -172,7 +172,7 @@ class PartialHub(Hub):
 
         if not self._offline:
             try:
-                found = hub.model_info(self.name, revision=self._settings.revision, token=self._settings.token)
+                found = hub.HfApi().model_info(self.name, revision=self._settings.revision, token=self._settings.token)
                 self._commit = found.sha
                 return [each.rfilename for each in found.siblings or ()]
             except Exception as error:

@@ -1,7 +1,6 @@
 """A GGUF model as a `Source`. It holds the small files of a checkpoint, made from its metadata."""
 
 import json
-from functools import cached_property
 from pathlib import Path
 
 from tokenloom.errors import StartupError
@@ -9,7 +8,7 @@ from tokenloom_worker.weights.containers.gguf_file import GgufTensor, RandomAcce
 from tokenloom_worker.weights.gguf.config import Architecture, find_architecture, translate_config
 from tokenloom_worker.weights.gguf.files import PART, find_parts
 from tokenloom_worker.weights.gguf.metadata import Metadata
-from tokenloom_worker.weights.gguf.tokenizer import TEXT_FILES, text_files
+from tokenloom_worker.weights.gguf.tokenizer import GgufText
 from tokenloom_worker.weights.hub import HubSettings
 
 _OTHER_KINDS = {
@@ -35,6 +34,7 @@ class GgufSource:
                 self.metadata = metadata
                 _require_model(metadata)
             self.tensors |= header.tensors
+        self._text = GgufText(self.metadata)
         if (listed := self.metadata.count("split.tensors.count", 0, least=0)) not in (0, len(self.tensors)):
             raise StartupError(
                 f"the parts of {name} have {len(self.tensors)} tensors, where the first says {listed}; "
@@ -51,11 +51,7 @@ class GgufSource:
     def held(self, file: str) -> bytes | None:
         if file == "config.json":
             return json.dumps(translate_config(self.metadata, self.tensors)).encode()
-        return self._text_files.get(file) if file in TEXT_FILES else None
-
-    @cached_property
-    def _text_files(self) -> dict[str, bytes]:
-        return text_files(self.metadata)
+        return self._text.make(file)
 
 
 def _require_part(file: RandomAccess, metadata: Metadata, index: int, count: int) -> None:

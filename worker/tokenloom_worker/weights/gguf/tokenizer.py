@@ -2,10 +2,10 @@
 
 import json
 import logging
-import math
 import re
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tokenloom_worker.weights.gguf.metadata import Metadata
@@ -13,7 +13,6 @@ from tokenloom_worker.weights.gguf.pre_tokenizers import PRE_TOKENIZERS, PreToke
 
 log = logging.getLogger(__name__)
 
-TEXT_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # SentencePiece numbers them alike
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -30,35 +29,41 @@ _GEMMA_MARKER = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')  # special tokens that th
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def text_files(metadata: Metadata) -> dict[str, bytes]:
-    keys, sampling = metadata.under("tokenizer.ggml"), metadata.under("general.sampling")
-    generation: dict[str, Any] = {name: sampling.get(key) for name, key in _SAMPLING.items()}
-    settings = {"chat_template": _chat_templates(metadata.under("tokenizer"))}
-    files: dict[str, Any] = {"generation_config.json": generation, "tokenizer_config.json": settings}
-    if (kind := keys.text("model", "none")) not in ("none", "no_vocab"):
-        vocabulary = _Vocabulary(keys, kind, metadata.text("general.name", ""))
-        generation["eos_token_id"] = vocabulary.stop_ids()
-        settings |= vocabulary.settings()
-        if metadata.get("general.architecture") == "chatglm":  # the file has the tokens that its class would add
+class GgufText:
+    """Only the vocabulary's own file needs a tokenizer of a known kind, so --tokenizer can stand in for another."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata, self._keys = metadata, metadata.under("tokenizer.ggml")
+
+    def make(self, file: str) -> bytes | None:
+        kind = self._keys.text("model", "none")
+        if file == "generation_config.json":
+            values = {name: self._metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+            return json.dumps(values | {"eos_token_id": self._vocabulary and self._vocabulary.stop_ids()}).encode()
+        if file == "tokenizer_config.json":
+            return json.dumps(self._settings()).encode()
+        if file != ("tokenizer.model" if kind == "llama" else "tokenizer.json") or not self._vocabulary:
+            return None
+        return self._vocabulary.sentencepiece() if kind == "llama" else json.dumps(self._vocabulary.bpe()).encode()
+
+    def _settings(self) -> dict[str, Any]:
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        templates = [{"name": name, "template": self._metadata.text(key, "")} for name, key in keys.items()]
+        settings = {"chat_template": templates} | (self._vocabulary.settings() if self._vocabulary else {})
+        if self._metadata.get("general.architecture") == "chatglm":  # the file has the tokens that its class would add
             settings["tokenizer_class"] = "PreTrainedTokenizer"
-        if vocabulary.rule:
-            files["tokenizer.json"] = vocabulary.bpe(vocabulary.rule)
-        else:
-            files["tokenizer.model"] = vocabulary.sentencepiece()
-    return {name: each if isinstance(each, bytes) else json.dumps(each).encode() for name, each in files.items()}
+        return settings
+
+    @cached_property
+    def _vocabulary(self) -> "_Vocabulary | None":
+        return _Vocabulary(self._keys, self._metadata.text("general.name", "")) if "tokens" in self._keys else None
 
 
-def _chat_templates(keys: Metadata) -> Any:
-    named = {"default": keys.text("chat_template", ""), "tool_use": keys.text("chat_template.tool_use", "")}
-    return [{"name": name, "template": template} for name, template in named.items()]
-
-
-def _pre_tokenizer(keys: Metadata, kind: str) -> PreTokenizer | None:
-    """None for SentencePiece."""
-    if kind not in ("llama", "gpt2", "gemma4"):
-        raise keys.error("model", "llama, gpt2 or gemma4, unless --tokenizer names another tokenizer")
-    if kind != "gpt2":
-        return PRE_TOKENIZERS.get(kind)
+def _pre_tokenizer(keys: Metadata) -> PreTokenizer:
+    if keys.get("model") == "gemma4":
+        return PRE_TOKENIZERS["gemma4"]
+    if keys.get("model") != "gpt2":
+        raise keys.error("model", "llama, gpt2 or gemma4; give the original model's name as --tokenizer")
     if (name := keys.text("pre", "") or "default") not in PRE_TOKENIZERS:
         raise keys.error("pre", "a known way to split text; give the original model's name as --tokenizer")
     if not keys.get("pre"):
@@ -67,8 +72,8 @@ def _pre_tokenizer(keys: Metadata, kind: str) -> PreTokenizer | None:
 
 
 class _Vocabulary:
-    def __init__(self, keys: Metadata, kind: str, model_name: str) -> None:
-        self.keys, self.rule = keys, _pre_tokenizer(keys, kind)
+    def __init__(self, keys: Metadata, model_name: str) -> None:
+        self.keys, self.kind = keys, keys.text("model")
         tokens = keys.items("tokens", str)
         self.types = keys.items("token_type", int, len(tokens), [_NORMAL] * len(tokens))
         self.ids = {text: token for token, text in enumerate(tokens) if text}
@@ -78,22 +83,19 @@ class _Vocabulary:
         if not tokens or len(self.ids) < len(tokens):
             raise keys.error("tokens", "a list of distinct texts")
         for token, text in enumerate(self.tokens):
-            if text in _STOPS or (
-                kind == "gemma4" and self.types[token] == _USER_DEFINED and _GEMMA_MARKER.match(text)
-            ):
+            hidden = self.kind == "gemma4" and self.types[token] == _USER_DEFINED and _GEMMA_MARKER.fullmatch(text)
+            if hidden or text in _STOPS:
                 self.types[token] = _CONTROL
-        self._defaults = {"unknown": 0, "bos": 1, "eos": 2} if self.rule is None else {}
+        self._defaults = {"unknown": 0, "bos": 1, "eos": 2} if self.kind == "llama" else {}
         self._strips = re.search("phi-?3", model_name, re.IGNORECASE)  # no key says that its markers take spaces along
 
     def named(self, name: str) -> int | None:
         token = self.keys.get(f"{name}_token_id", self._defaults.get(name))
         return token if type(token) is int and 0 <= token < len(self.tokens) else None
 
-    def marker(self, name: str) -> list[int]:
-        """The id of bos or eos, if prompts get it."""
-        usual = name == "bos" and (self.rule is None or self.rule.adds_bos)
-        # Gemma 4 needs it, and early files say otherwise.
-        if not (self.keys.flag(f"add_{name}_token", usual) or (usual and self.rule and not self.rule.byte_level)):
+    def marker(self, name: str, usual: bool = False) -> list[int]:
+        """The id of bos or eos, if prompts get it. Gemma 4's need bos, though early files say otherwise."""
+        if not self.keys.flag(f"add_{name}_token", usual) and (self.kind, name) != ("gemma4", "bos"):
             return []
         if (token := self.named(name)) is None:
             raise self.keys.error(f"{name}_token_id", "a token's id, since prompts get that token")
@@ -108,17 +110,15 @@ class _Vocabulary:
         settings: dict[str, Any] = {
             key: self.tokens[token] for key, name in _NAMED.items() if (token := self.named(name)) is not None
         }
-        if self.rule:
+        if self.kind != "llama":
             return settings
-        settings |= {f"add_{name}_token": bool(self.marker(name)) for name in ("bos", "eos")}
+        settings |= {"add_bos_token": bool(self.marker("bos", True)), "add_eos_token": bool(self.marker("eos"))}
         settings["added_tokens_decoder"] = {str(entry["id"]): entry for entry in self._added()}
         return settings | {"add_prefix_space": self.keys.flag("add_space_prefix", True)}
 
-    def bpe(self, rule: PreTokenizer) -> dict[str, Any]:
-        pairs = (
-            (merge[:cut], merge[cut + 1 :]) for merge in self.keys.items("merges", str) for cut in [merge.find(" ", 1)]
-        )
-        ids = self.ids
+    def bpe(self) -> dict[str, Any]:
+        rule, ids = _pre_tokenizer(self.keys), self.ids
+        pairs = (merge.partition(" ")[::2] for merge in self.keys.items("merges", str))
         merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
         model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": rule.whole_words}
         steps: list[dict[str, Any]] = [
@@ -137,14 +137,14 @@ class _Vocabulary:
             "added_tokens": self._added(),
             "normalizer": normalizer,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "post_processor": template_processing(self.marker("bos"), self.marker("eos")),
+            "post_processor": template_processing(self.marker("bos", rule.adds_bos), self.marker("eos")),
             "decoder": decoder,
         }
 
     def sentencepiece(self) -> bytes:
         """A model that merges by score and normalizes nothing. The numbers are fields of sentencepiece_model.proto."""
         scores = self.keys.items("scores", float, len(self.tokens), [0.0] * len(self.tokens))
-        if not all(abs(score) < 3e38 and not math.isnan(score) for score in scores):
+        if not all(abs(score) < 3e38 for score in scores):
             raise self.keys.error("scores", "finite")
         kinds = [_NORMAL if kind in (_NORMAL, _USER_DEFINED) else _CONTROL for kind in self.types]
         kinds[self.named("unknown") or 0] = _UNKNOWN  # it must have exactly one
