@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import With, lora, save_adapter
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens, request, run
@@ -112,6 +113,11 @@ def test_a_split_model_is_the_same_model_by_any_part_or_by_its_tag(tmp_path):
 def test_an_adapter_for_the_original_checkpoint_applies_to_the_reordered_rows(mixed, tmp_path):
     config = lora([*lora().target_modules, "gate_proj", "down_proj"], use_dora=True)
     tuned = save_adapter(tmp_path / "a", mixed, config, load=load_gguf_oracle)
+    weights = tmp_path / "a/adapter_model.safetensors"  # as if it were trained within a multimodal model
+    save_file(
+        {name.replace(".layers.", ".language_model.layers."): each for name, each in load_file(weights).items()},
+        weights,
+    )
     engine = engine_for(mixed, adapter_dir=str(tmp_path), **EXACT)
     assert engine.adapters.describe("a").model.tokenizer == engine.card.tokenizer
     check(With(engine, "a"), tuned)

@@ -62,6 +62,12 @@ def test_an_answer_stops_at_the_named_tokens_and_at_those_that_end_a_turn(tmp_pa
     assert list(card_of(sentencepiece_file(tmp_path, extra, **named)).eos_token_ids) == stops
 
 
+def test_an_ordinary_token_that_a_file_names_as_bos_stays_text(tmp_path):
+    comma = tiny_values()["tokenizer.ggml.tokens"].index(",")
+    values = tiny_values() | {"tokenizer.ggml.bos_token_id": comma, "tokenizer.ggml.add_bos_token": False}
+    assert text_of(write_gguf(tmp_path / "a.gguf", values)).tokenizer.decode([comma], True) == ","
+
+
 def test_the_template_and_sampling_defaults_come_from_the_file(tmp_path, tiny):
     file = write_gguf(tmp_path / "a.gguf", tiny_values() | {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
     messages = [Message(role="user", content="THE ENDING </s>")]

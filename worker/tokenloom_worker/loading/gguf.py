@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -11,11 +12,15 @@ from tokenloom_worker.models.spec import ModelSpec, TensorNames
 from tokenloom_worker.weights.gguf.source import GgufSource
 from tokenloom_worker.weights.gguf.tensors import FLOATS, GgufCheckpoint, View
 
+# A file has the text model of a multimodal checkpoint alone, and adapters name its modules from the whole.
+_WITHIN = {"language_model.": "", "model.language_model.": "model.", "model.text_model.": "model.", "": ""}
+
 
 def with_gguf_types(
     source: GgufSource, config: Config, spec: ModelSpec, names: TensorNames, adapted: bool
 ) -> tuple[Config, TensorNames]:
     """Writes each module's type into the config, so that memory can be planned. Adapters need the family's modules."""
+    names = replace(names, within=_WITHIN)
     found = GgufNames(source, spec, names)
     if not adapted and (apart := found.with_one_type_a_module()) != names:
         names, found = apart, GgufNames(source, spec, apart)

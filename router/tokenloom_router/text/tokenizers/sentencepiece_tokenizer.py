@@ -113,9 +113,10 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def _finder(tokens: Iterable[AddedToken]) -> re.Pattern[str]:
-    """Finds the longest of the tokens that start first."""
-    patterns = []
+    """Finds the longest of the tokens that start first. Of thousands, it tries only those with the right initial."""
+    by_initial: dict[str, list[str]] = {}
     for token in sorted(tokens, key=lambda token: -len(token.text)):
         pattern = (f"(?<={re.escape(token.only_after)})" if token.only_after else "") + re.escape(token.text)
-        patterns.append(rf"(?<!\w){pattern}(?!\w)" if token.single_word else pattern)
-    return re.compile(f"({'|'.join(patterns) or '(?!)'})")
+        by_initial.setdefault(token.text[:1], []).append(rf"(?<!\w){pattern}(?!\w)" if token.single_word else pattern)
+    groups = (f"(?={re.escape(initial)})(?:{'|'.join(patterns)})" for initial, patterns in by_initial.items())
+    return re.compile(f"({'|'.join(groups) or '(?!)'})")

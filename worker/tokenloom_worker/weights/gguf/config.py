@@ -139,6 +139,8 @@ def _rope(model: _Model, head_size: int) -> Values:
     kind, factor = scaling.text("type", "linear"), scaling.number("factor", keys.number("rope.scale_linear", 1)) or 1
     trained = scaling.count("original_context_length", 0, least=0) or keys.count("context_length")
     if "rope_freqs.weight" in model.tensors:
+        if kind != "none" and factor != 1:
+            raise scaling.error("factor", "1, since the tensor rope_freqs scales the rotation already")
         return rope | {"rope_type": "divisors", "divisors": model.factors("rope_freqs.weight")}
     if "rope_factors_long.weight" in model.tensors or kind == "longrope":
         rope |= {f"{each}_factor": model.factors(f"rope_factors_{each}.weight") for each in ("short", "long")}
@@ -416,11 +418,14 @@ ARCHITECTURES = {
     "qwen": Architecture("qwen", [_qwen]),
     "qwen2": Architecture("qwen2"),
     "qwen2moe": Architecture("qwen2_moe", [_experts]),
+    "qwen2vl": Architecture("qwen2"),  # for text, rotation on several axes is the usual one
     "qwen3": Architecture("qwen3"),
     "qwen35": Architecture("qwen3_5_text", [_delta_nets], tiled=True),
     "qwen35moe": Architecture("qwen3_5_moe_text", [_delta_nets, _experts], tiled=True),
     "qwen3moe": Architecture("qwen3_moe", [_experts, _renormalized]),
     "qwen3next": Architecture("qwen3_next", [_delta_nets, _experts, _renormalized]),
+    "qwen3vl": Architecture("qwen3"),
+    "qwen3vlmoe": Architecture("qwen3_moe", [_experts, _renormalized]),
     "smollm3": Architecture("smollm3", [_smollm3], paired=True),
     "stablelm": Architecture("stablelm", [_stablelm]),
     "starcoder": Architecture("gpt_bigcode", [_gpt2_names]),

@@ -25,6 +25,7 @@ _STOPS = (
 )
 # So do these, unless the vocabulary has them as ordinary text.
 _CONTROL_STOPS = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
+_MARKER = re.compile(r"<.+>|\[.+\]")
 _GEMMA_MARKER = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')  # special tokens that the converter makes ordinary
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
@@ -107,8 +108,10 @@ class _Vocabulary:
         return sorted(found | {token for name in ("eos", "eot", "eom") if (token := self.named(name)) is not None})
 
     def settings(self) -> dict[str, Any]:
+        """A named token becomes special. Some files name an ordinary one, such as a comma, where a model has none."""
+        named = {key: self.tokens[token] for key, name in _NAMED.items() if (token := self.named(name)) is not None}
         settings: dict[str, Any] = {
-            key: self.tokens[token] for key, name in _NAMED.items() if (token := self.named(name)) is not None
+            key: text for key, text in named.items() if self.types[self.ids[text]] != _NORMAL or _MARKER.fullmatch(text)
         }
         if self.kind != "llama":
             return settings
