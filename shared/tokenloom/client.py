@@ -9,17 +9,19 @@ import json
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NotRequired, Self, TypedDict, Unpack
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NotRequired, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError, RouterShutDownError, TokenloomError, refusal
 from tokenloom.protocol.transport import CHANNEL_OPTIONS, CODE_KEY, PARAM_KEY, RETRY_HINT_KEY, GrpcOptions
-from tokenloom.resumption import Resumption
+from tokenloom.resumption import Resumption, Retries
 from tokenloom.tls import ClientTls
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
+
+T = TypeVar("T")
 
 DEFAULT_ADDRESS = "localhost:50051"
 # A router that is frozen or cut off closes no connection. These pings find it, and are sent only during a call.
@@ -151,12 +153,7 @@ class Client:
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
-        with _typed_errors():
-            while True:
-                try:
-                    return self._stub.Generate(answer.request, timeout=answer.timeout, metadata=self._metadata)
-                except grpc.RpcError as error:
-                    time.sleep(answer.pause_after(error))
+        return self._call(self._stub.Generate, answer.request, answer)
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -179,16 +176,14 @@ class Client:
     def embed(
         self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
     ) -> pb.EmbedResponse:
-        with _typed_errors():
-            request = pb.EmbedRequest(**_with_texts("texts", texts, options))
-            return self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+        request = pb.EmbedRequest(**_with_texts("texts", texts, options))
+        return self._call(self._stub.Embed, request, Retries(timeout, self._resume_timeout))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
     ) -> pb.RerankResponse:
-        with _typed_errors():
-            request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
-            return self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
+        request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
+        return self._call(self._stub.Rerank, request, Retries(timeout, self._resume_timeout))
 
     def tokenize(
         self,
@@ -213,6 +208,14 @@ class Client:
     def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
         with _typed_errors():
             return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata).models)
+
+    def _call(self, method: Callable[..., T], request: object, retries: Retries) -> T:
+        with _typed_errors():
+            while True:
+                try:
+                    return method(request, timeout=retries.timeout, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    time.sleep(retries.pause_after(error))
 
     def close(self) -> None:
         self._channel.close()
@@ -248,12 +251,7 @@ class AsyncClient:
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> pb.GenerateResponse:
         answer = Resumption(_generate_request(prompt, options), timeout, self._resume_timeout)
-        with _typed_errors():
-            while True:
-                try:
-                    return await self._stub.Generate(answer.request, timeout=answer.timeout, metadata=self._metadata)
-                except grpc.RpcError as error:
-                    await asyncio.sleep(answer.pause_after(error))
+        return await self._call(self._stub.Generate, answer.request, answer)
 
     async def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -275,16 +273,14 @@ class AsyncClient:
     async def embed(
         self, texts: str | Iterable[str], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
     ) -> pb.EmbedResponse:
-        with _typed_errors():
-            request = pb.EmbedRequest(**_with_texts("texts", texts, options))
-            return await self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+        request = pb.EmbedRequest(**_with_texts("texts", texts, options))
+        return await self._call(self._stub.Embed, request, Retries(timeout, self._resume_timeout))
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, timeout: float | None = None, **options: Unpack[RerankOptions]
     ) -> pb.RerankResponse:
-        with _typed_errors():
-            request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
-            return await self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
+        request = pb.RerankRequest(query=query, **_with_texts("documents", documents, options))
+        return await self._call(self._stub.Rerank, request, Retries(timeout, self._resume_timeout))
 
     async def tokenize(
         self,
@@ -311,6 +307,14 @@ class AsyncClient:
             return list(
                 (await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata)).models
             )
+
+    async def _call(self, method: Callable[..., Awaitable[T]], request: object, retries: Retries) -> T:
+        with _typed_errors():
+            while True:
+                try:
+                    return await method(request, timeout=retries.timeout, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    await asyncio.sleep(retries.pause_after(error))
 
     async def close(self) -> None:
         await self._channel.close()

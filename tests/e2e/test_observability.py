@@ -12,7 +12,7 @@ from tests.support.fleets import fleet, stand_in
 from tests.support.ports import free_ports
 from tests.support.servers import ENDLESS, Server, eventually
 from tokenloom.errors import InvalidArgumentError
-from tokenloom.v1.inference_pb2 import GenerateRequest
+from tokenloom.v1.inference_pb2 import EmbedRequest, GenerateRequest
 from tokenloom.v1.inference_pb2_grpc import InferenceStub
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -84,6 +84,24 @@ def test_a_trace_continues_the_callers_through_the_router_and_each_worker_that_h
     expected = {"gen_ai.usage.output_tokens": 200, "tokenloom.failovers": 1, "tokenloom.request_id": "from-mesh"}
     assert expected.items() <= attributes(request).items()
     assert "private" not in str(spans)
+
+
+def test_texts_to_embed_are_traced_and_logged_without_their_words(collector):
+    url, spans = collector
+    flags = ["--otlp-endpoint", url, "--log-format=json"]
+    with fleet(stand_in("--task=embed", *flags), flags=flags) as servers:
+        with grpc.insecure_channel(servers[0].address) as channel:
+            InferenceStub(channel).Embed(EmbedRequest(texts=["private", "too"]), metadata=METADATA)
+        for server in servers:
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(20) == 0
+        assert lines(servers[0], request_id="from-mesh", model="m", outcome="ok", prompt_tokens=12)
+        assert "private" not in servers[0].log + servers[1].log + str(spans)
+
+    part, request, work = (span for _, span in spans)
+    assert (request.name, request.parent_span_id.hex()) == ("embeddings m", PARENT)
+    assert (part.parent_span_id, work.parent_span_id) == (request.span_id, part.span_id)
+    assert attributes(request)["gen_ai.usage.input_tokens"] == 12
 
 
 def test_a_collector_that_is_down_and_a_garbled_context_cost_no_request_and_no_exit():

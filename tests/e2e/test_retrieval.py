@@ -19,7 +19,7 @@ from tests.support.stand_in_worker import pooled
 from tests.support.tokenizers import byte_level
 from tests.support.tools import client_tool
 from tokenloom.cli.main import parse
-from tokenloom.client import AsyncClient
+from tokenloom.client import AsyncClient, Client
 from tokenloom.errors import ContextLengthExceededError, InvalidArgumentError, StartupError, TokenloomError
 
 CONTEXT = 512
@@ -237,6 +237,18 @@ def test_rerank_prints_the_best_of_a_file_that_takes_several_requests(command, t
     (tmp_path / "texts.txt").write_text("\n".join(texts))
     rows = command("rerank", QUERY, "--input", tmp_path / "texts.txt", "--top-n=20")
     assert rows == [{"text": texts[index], "relevance_score": score} for index, score in ranking(texts, 20)]
+
+
+def test_the_client_takes_its_texts_to_another_router_when_its_own_is_killed(server):
+    with (
+        fleet(pooling("embed", "embedder", step=600)) as (doomed, _),
+        Client(f"ipv4:{doomed.address},{server.address}") as client,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        answer = thread.submit(client.embed, "Hi", timeout=60)
+        eventually(lambda: answer.done() or doomed.metric("tokenloom_router_requests_queued"))
+        doomed.process.kill()
+        assert answer.result().embeddings[0].values == vector("Hi")
 
 
 def test_a_large_request_outlives_the_worker_that_has_its_parts():

@@ -1,9 +1,13 @@
 """Requests to embed or rerank in a router, whose workers are sessions with no connection."""
 
 import asyncio
+import contextlib
+import json
 from array import array
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.offline_router import Router, in_loop, settle
 from tests.support.tokenizers import byte_level
@@ -11,6 +15,7 @@ from tokenloom.errors import (
     ContextLengthExceededError,
     InternalError,
     InvalidArgumentError,
+    NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
 )
@@ -19,6 +24,8 @@ from tokenloom.protocol.request import Caller, RetrievalRequest
 from tokenloom.protocol.tokens import FinishReason
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom_router.fleet.quarantine import Loss
+from tokenloom_router.frontends.http.json_body import parse
+from tokenloom_router.frontends.retrieval import bodies
 
 EMBEDDER = {"name": "e", "device": "cpu", "max_model_len": 600, "pooling": PoolingRules(task=Task.EMBED, dimensions=2)}
 RERANKER = EMBEDDER | {"name": "r", "fingerprint": "r", "pooling": PoolingRules(task=Task.RERANK, dimensions=1)}
@@ -279,6 +286,7 @@ async def test_until_all_expected_models_are_there_only_a_request_that_names_one
         ({"prompt_name": "query", "prompt": ""}, "prompt", "set only one"),
         ({"query": ""}, "query", "is empty"),
         ({"query": "q", "top_n": 0}, "top_n", "is 0"),
+        ({"query": " " * (1 << 20), "texts": ["a"] * 33}, "texts", "beside a query of this length, at most 32"),
         ({"query": "q" * 590, "texts": ["a"] * 10_000}, "texts", "more than 4194304 tokens"),
     ],
 )
@@ -301,3 +309,36 @@ async def test_a_text_past_the_context_is_refused_by_its_place_unless_the_reques
         await start(router, texts)
     assert not taken(worker)
     assert (await finish(start(router, texts, truncate=True), worker))[0] == [600, 600]
+
+
+ODD_TEXTS = st.lists(st.sampled_from(["<s>", "</s>", "\0", "\ufdd0", "\ud800", " ", "é", "x" * 400]), max_size=3).map(
+    "".join
+)
+ODD_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 3) | st.sampled_from([2**31, 1e300]) | ODD_TEXTS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("text"), inner),
+    max_leaves=3,
+)
+FIELDS = sorted({*bodies.Embeddings.__struct_fields__, *bodies.Rerank.__struct_fields__, *bodies.UNSUPPORTED})
+
+
+@pytest.mark.parametrize("kind", [bodies.Embeddings, bodies.Rerank])
+@settings(max_examples=50)
+@given(texts=st.lists(ODD_TEXTS, max_size=3), odd=st.dictionaries(st.sampled_from(FIELDS), ODD_VALUES, max_size=2))
+def test_any_body_is_either_refused_or_reaches_a_worker_within_its_context(kind, texts, odd):
+    async def send():
+        router = Router()
+        worker = router.join(0, **(EMBEDDER if kind is bodies.Embeddings else RERANKER))
+        body = json.dumps({"input": texts, "documents": texts, "query": "q"} | odd).encode()
+        request = parse(body, kind, bodies.UNSUPPORTED)[0].request()
+        call = asyncio.create_task(router.pipeline.pool(request, Caller()))
+        while not (call.done() or worker.own):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        if call.done():
+            call.result()
+        parts = await arriving(worker)
+        assert all(0 < length <= 600 for part in parts for length in part.lengths)
+        assert all(4 * sum(part.lengths) == len(part.token_ids) for part in parts)
+
+    with contextlib.suppress(InvalidArgumentError, NotFoundError):
+        asyncio.run(send())

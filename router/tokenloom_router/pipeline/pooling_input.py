@@ -17,6 +17,7 @@ from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
 
 MAX_TEXTS = {Task.EMBED: 2048, Task.RERANK: 10_000}  # as OpenAI's and Cohere's
 MAX_REQUEST_TOKENS = 1 << 22
+MAX_REPEATED_CHARACTERS = 1 << 25  # of the query and the prompt, which are read again with the texts
 _TEXTS_PER_CHOICE = 64
 _CHARACTERS_PER_TEXT = 32  # a text costs this much time beside its own characters
 # A part is short enough that other requests get their turn, and long enough to fill a device.
@@ -39,6 +40,9 @@ def check_retrieval(request: RetrievalRequest) -> None:
     for field, most in (("request_id", MAX_LABEL_CHARACTERS), ("prompt", PIECE_LENGTH)):
         if (length := len(getattr(request, field) or "")) > most:
             raise _refusal(field, f"has {length} characters; at most {most} are allowed")
+    if (repeated := len(request.query or "") + len(request.prompt or "")) * count > MAX_REPEATED_CHARACTERS:
+        most = MAX_REPEATED_CHARACTERS // repeated
+        raise _refusal(request.field, f"has {count} texts; beside a query of this length, at most {most} are allowed")
 
 
 def queue_places(request: RetrievalRequest) -> int:
