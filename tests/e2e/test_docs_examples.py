@@ -21,6 +21,7 @@ from tests.support.checkpoints import save_tiny
 from tests.support.docs import ROOT, blocks, shell_lines
 from tests.support.engines import request, run
 from tests.support.fleets import fleet, stand_in
+from tests.support.gguf_files import save_llama
 from tests.support.quantized import gptq_packer, repack
 from tests.support.servers import Server
 from tests.support.tools import client_tool
@@ -60,6 +61,8 @@ def folder(tmp_path_factory, idefics):
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 64},
     )
     save_adapter(folder / "sql-lora", model, lora())
+    (folder / "owner/repo").mkdir(parents=True)
+    shutil.copy(save_llama(folder / "model.gguf", "Q8_0", 32), folder / "owner/repo/model-Q4_K_M.gguf")
     (folder / "adapters").mkdir()
     (folder / "cat.jpg").write_bytes(picture(format="JPEG"))
     (folder / "cat.json").write_text(json.dumps({"enum": ["tabby", "calico"]}))

@@ -25,7 +25,8 @@ class HubOptions:
 class ModelOptions(HubOptions):
     model: str = option(
         DEFAULT_MODEL,
-        "The model or adapter: a Hugging Face name, a folder, or a preset of `tokenloom models`.",
+        "The model or adapter: a Hugging Face name, a folder, a GGUF file, NAME:Q4_K_M for one on the hub, "
+        "or a preset of `tokenloom models`.",
         metavar="MODEL",
         positional=True,
     )
