@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +29,11 @@ from tests.support.pooling import (
 )
 from tests.support.tokenizers import CHAT_TEMPLATE
 from tokenloom.config.engine import EngineOptions
-from tokenloom.errors import InvalidArgumentError, StartupError
+from tokenloom.config.worker import PlanOptions
+from tokenloom.errors import InvalidArgumentError, StartupError, TokenloomError
 from tokenloom.protocol.pooling import PoolRequest, Task
 from tokenloom_worker.loading.model import find_model
+from tokenloom_worker.memory.report import report
 from tokenloom_worker.parallel.split import Split
 
 QUERY = "Which fox?"
@@ -199,6 +202,29 @@ def test_a_language_model_with_those_files_still_generates_if_asked_to(tiny, ber
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     shutil.copy(bert[0] / "modules.json", tmp_path)
     assert engine_for(tmp_path, task="generate").card.task is Task.GENERATE
+
+
+def test_a_bert_with_only_vocab_txt_gets_the_ids_of_its_tokenizer(tmp_path):
+    save_reranker(tmp_path, "bert")
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+    letters = [start + letter for start in ("", "##") for letter in string.ascii_lowercase]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", "the", "fox", "uber", *letters]
+    (tmp_path / "vocab.txt").write_text("\n".join(tokens) + "\n")
+    assert_close(Pooler(tmp_path, dtype="float32")(TEXTS, query=QUERY), CrossEncoder(str(tmp_path)).predict(PAIRS))
+
+
+def test_the_plan_has_the_weights_that_a_worker_loads_and_cuts_a_context_that_does_not_fit(bert, capsys):
+    def plan(memory, **options):
+        report(EngineOptions(str(bert[0]), device="cpu", **options), PlanOptions(host_memory=memory, json=True))
+        return json.loads(capsys.readouterr().out)
+
+    settings = {"quantize": "int8", "max_batch_tokens": 16, "memory_fraction": 1.0}
+    [roomy] = plan(1 << 30, **settings)["ranks"]
+    assert [roomy["weights"]] == Pooler(bert[0], **settings).engine.weight_bytes
+    assert [plan(roomy["peak"] - less, **settings)["max_model_len"] for less in (0, 1)] == [LONGEST, LONGEST - 1]
+    with pytest.raises(TokenloomError, match=r"does not fit: a step of 160 tokens needs .* lower --max-model-len"):
+        plan(roomy["peak"] - 1, **settings, max_model_len=LONGEST)
 
 
 TRANSFORMER, POOLING = {"type": "a.Transformer", "path": ""}, {"type": "a.Pooling", "path": "1_Pooling"}

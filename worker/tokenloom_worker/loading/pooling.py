@@ -11,7 +11,7 @@ from tokenloom.errors import StartupError
 from tokenloom.protocol.pooling import PoolingRules, Task
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.pooling_spec import Dense, LayerNorm, Normalize, PoolingSpec, Stage, TokenLogits
-from tokenloom_worker.models.spec import AttentionSpec, ModelSpec, TensorNames
+from tokenloom_worker.models.spec import AttentionSpec, ImageSpec, ModelSpec, TensorNames
 from tokenloom_worker.models.views import subset
 from tokenloom_worker.ops.interface import Activation
 from tokenloom_worker.ops.pooling import PoolingMode
@@ -165,7 +165,7 @@ def with_pooling(
     others = (*(names.classifier.stages if names.classifier else ()), Dense("score", 1))
     unused = {*names.unused, *(stage.module for stage in others if isinstance(stage, Dense | LayerNorm))}
     unused |= set() if scores_tokens else {names.head.module}
-    return replace(spec, pooling=pooling), replace(names, unused=sorted(unused - own))
+    return replace(spec, pooling=pooling, images=ImageSpec()), replace(names, unused=sorted(unused - own))
 
 
 def _knows_pairs(template: str) -> bool:

@@ -14,6 +14,7 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.needs import MemoryNeeds
 from tokenloom_worker.memory.planner import Changes, Machine, MemoryPlan, find_remedies, plan_memory
+from tokenloom_worker.memory.pooling_report import report_pooling
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.device import Claim
 from tokenloom_worker.ops.registry import memory_sizes, resolve
@@ -44,6 +45,9 @@ def report(options: EngineOptions, given: PlanOptions) -> None:
         from tokenloom_worker.models.fallback.rehearsal import rehearse  # transformers takes seconds to import
 
         rehearse(model.build)
+    if model.pooling:
+        report_pooling(options, model, machine, given.json)
+        return
     plan = plan_memory(options, model, machine)
     remedies = find_remedies(options, model, machine, plan) if plan.problem else []
     if given.json:

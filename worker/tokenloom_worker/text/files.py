@@ -22,6 +22,7 @@ from tokenloom_worker.text.generation_config import eos_token_ids, read_generati
 from tokenloom_worker.text.json_files import read_tiktoken, read_tokenizer_json, read_vocab_and_merges
 from tokenloom_worker.text.sentencepiece_files import read_ice_text, read_tokenizer_model
 from tokenloom_worker.text.vocabulary import TokenizerFiles, Vocabulary
+from tokenloom_worker.text.wordpiece_files import read_wordpiece
 from tokenloom_worker.weights.hub import HubSettings
 from tokenloom_worker.weights.source import Source, open_source, read_json, read_text
 
@@ -34,6 +35,7 @@ READERS = {
     "ice_text.model": read_ice_text,
     "qwen.tiktoken": read_tiktoken,
     "vocab.json": read_vocab_and_merges,
+    "vocab.txt": read_wordpiece,
 }
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")

@@ -40,7 +40,7 @@ def read_tokenizer_json(files: TokenizerFiles) -> Vocabulary | None:
     names, changes = files.names(ids, {}), dict[str, Any]()
     if further := _further_tokens(files.added_tokens(ids, names), added, ids):
         ids |= {token.text: token.id for token in further}
-        changes["added_tokens"] = added = [*added, *map(_added_entry, further)]
+        changes["added_tokens"] = added = [*added, *map(added_entry, further)]
     if files.llama_names and before and (bos := ids.get(names.get("bos_token", ""), before[0])) != before[0]:
         before = (bos,)
         changes["post_processor"] = template_processing(before, ())
@@ -141,7 +141,7 @@ def _byte_level(
     steps = [split, to_bytes | {"use_regex": False}] if qwen else [to_bytes | {"use_regex": True}]
     definition = {
         "model": {"type": "BPE", **model, "vocab": ids},
-        "added_tokens": [_added_entry(token) for token in added],
+        "added_tokens": [added_entry(token) for token in added],
         "normalizer": {"type": "NFC"} if qwen else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "post_processor": template_processing(before, after),
@@ -151,7 +151,7 @@ def _byte_level(
     return Vocabulary(ids=ids, special=special, names=names, before=before, definition=json.dumps(definition))
 
 
-def _added_entry(token: AddedToken) -> dict[str, Any]:
+def added_entry(token: AddedToken) -> dict[str, Any]:
     flags = {"special": token.special, "lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
     return {"id": token.id, "content": token.text, "normalized": False, **flags}
 
