@@ -7,6 +7,7 @@ import grpc
 import pytest
 import trustme
 
+from tests.support.certificates import dialling, issue, serving
 from tests.support.engines import random_tokens
 from tests.support.fleets import fleet, stand_in
 from tests.support.http import call
@@ -23,23 +24,6 @@ from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
 from tokenloom_worker.server.access import require_credentials
 
 ANY_PORTS = ("--port=0", "--http-port=0")
-
-
-def issue(folder, authority, name):
-    """Writes or replaces the three files of an identity, and returns their paths."""
-    folder.mkdir(exist_ok=True)
-    leaf, paths = authority.issue_cert(name), [folder / each for each in ("ca.crt", "tls.crt", "tls.key")]
-    for blob, path in zip((authority.cert_pem, leaf.cert_chain_pems[0], leaf.private_key_pem), paths, strict=True):
-        blob.write_to_path(path)
-    return paths
-
-
-def serving(ca, cert, key):
-    return "--tls-client-ca", ca, "--tls-cert", cert, "--tls-key", key
-
-
-def dialling(ca, cert, key):
-    return "--worker-tls-ca", ca, "--worker-tls-cert", cert, "--worker-tls-key", key
 
 
 def answers(router, **options):

@@ -24,6 +24,7 @@ from tokenloom.cli.main import main
 from tokenloom.errors import InvalidArgumentError, NotFoundError
 from tokenloom.protocol.pooling import PoolingRules, Task
 from tokenloom.protocol.tokens import AdapterCard, AdapterUse, AdapterVersion, FinishReason, Load, ModelCard, TokenEvent
+from tokenloom_worker.kv_cache.connectors.remote import TransferTotals
 from tokenloom_worker.scheduling.plan import Limits
 from tokenloom_worker.scheduling.scheduler import Totals
 from tokenloom_worker.scheduling.texts import TextQueue
@@ -112,6 +113,8 @@ class _Catalog:
 class _Engine:
     only_decodes = True
     fallbacks = weight_bytes = ()
+    mover = None
+    transfers = SimpleNamespace(totals=TransferTotals())
     gate = SimpleNamespace(tiles=None)
     turns = SimpleNamespace(keep=lambda turn, previous: None)
     cache = SimpleNamespace(host=SimpleNamespace(size=0, used=0, saved=0, loaded=0))

@@ -13,6 +13,7 @@ from tests.support.instruction_sets import needs_kernels
 from tests.support.overlapping import overlap
 from tests.support.plans import assert_as_planned, plan_for
 from tests.support.tokenizers import EOS
+from tests.support.transfers import run_split
 from tests.worker.scheduling.test_grammars import PHONE, matching
 from tokenloom_worker.grammars import guide
 from tokenloom_worker.memory import cache_size
@@ -101,6 +102,18 @@ def test_across_a_failover(served):
     whole = served.alone[0]
     [rest] = run(served.engine, replace(cold(REQUESTS[0], "another worker"), choices={0: whole.tokens[:17]}))
     assert (rest.tokens, rest.logprobs, rest.cached_tokens) == (whole.tokens[17:], whole.logprobs[17:], 0)
+
+
+def test_with_blocks_from_another_worker(served):
+    """The sender has small chunks, so its windows slide on before the end. A second request extends a cached one."""
+    sender, receiver = start(served.model, max_batch_tokens=24), served.engine
+    longer = request([*REQUESTS[0].prompt, *random_tokens(83, 9)], 8, n=2, seed=9, logprobs=1)
+    begun = replace(REQUESTS[0], choices={0: served.alone[0].tokens[:27]}, cache_salt="handed over")
+    for each, moved in ((cold(REQUESTS[0], "split"), 144), (cold(longer, "split"), 224 - 144), (begun, 176)):
+        before = receiver.scheduler.transfers.totals.received_tokens
+        assert run_split(sender, receiver, each) == run(sender, cold(each, f"alone {moved}"))
+        assert receiver.scheduler.transfers.totals.received_tokens - before == moved
+    assert sender.scheduler.cache.usage == receiver.scheduler.cache.usage == 0
 
 
 def test_in_small_chunks_on_more_threads_and_after_preemption_and_swap(served, monkeypatch):

@@ -10,6 +10,8 @@ from tokenloom.errors import InvalidArgumentError, context_exceeded
 from tokenloom.protocol.tokens import AdapterVersion, ModelCard, TokenEvent, TokenRequest
 from tokenloom_worker.adapters.catalog import AdapterCatalog
 from tokenloom_worker.grammars.compiler import Compiler
+from tokenloom_worker.kv_cache.connectors.remote import Export, Span
+from tokenloom_worker.runner.block_mover import BlockMover
 from tokenloom_worker.runner.runner import Results, Runner
 from tokenloom_worker.scheduling.plan import AdapterTraits, SliceResult, StepPlan
 from tokenloom_worker.scheduling.scheduler import Scheduler
@@ -28,10 +30,11 @@ class Engine:
     close: Callable[[str | None], None]  # ends the other ranks; takes what went wrong, if anything
     adapters: AdapterCatalog | None = None  # those that a request may name
     own_adapter: AdapterVersion | None = None  # if MODEL is an adapter, every request has it
+    mover: BlockMover | None = None
     _started: deque[tuple[StepPlan, Results, float]] = field(default_factory=deque, init=False)
     _last_ended: float = field(default=0.0, init=False)
 
-    def add(self, key: int, request: TokenRequest) -> None:
+    def add(self, key: int, request: TokenRequest, export: Export | None = None) -> None:
         """A router has checked the request. This repeats only the checks that protect other requests."""
         sampling = request.sampling
         answers = request.choices.values()
@@ -45,6 +48,9 @@ class Engine:
             raise InvalidArgumentError("a number of alternatives is negative")
         if request.images:
             self._check_images(request)
+        if export:
+            self._check_export(request, export.span)
+            self.scheduler.transfers.begin_export(key, export)
         guides = self.grammars.guides(request) if request.grammar else None
         self.scheduler.add(key, replace(request, adapter=self.own_adapter) if self.own_adapter else request, guides)
 
@@ -56,9 +62,14 @@ class Engine:
 
     def abort(self, key: int, choice: int | None = None) -> None:
         self.scheduler.abort(key, choice)
+        self.scheduler.transfers.end_export(key)
 
     def step(self) -> list[TokenEvent] | None:
         """The events of the oldest step under way, or None if there was nothing to do. Raising ends the worker."""
+        if self.mover and self.mover.has_work:
+            if self._started and self.runner.stage.split.ranks > 1:  # their results and blocks share a channel
+                return self._commit()
+            self.mover.move()
         while len(self._started) < self.runner.depth and (plan := self.scheduler.plan()):
             try:
                 began = time.perf_counter()
@@ -76,6 +87,11 @@ class Engine:
         if self._started:
             return self._commit()
         return [] if self.scheduler.gate.wait() else None
+
+    def _check_export(self, request: TokenRequest, span: Span) -> None:
+        limits = self.scheduler.limits
+        if len(request.choices) > 1 or not 0 <= span.cached < span.until < limits.max_model_len:
+            raise InvalidArgumentError(f"a pull needs one choice, and a span within the context, not {span}")
 
     def _check_images(self, request: TokenRequest) -> None:
         rule, free = self.card.image_rule, 0

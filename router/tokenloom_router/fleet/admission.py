@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tokenloom.errors import ResourceExhaustedError, UnavailableError
+from tokenloom.errors import ResourceExhaustedError, RouterShutDownError
 from tokenloom.sizes import format_size
 from tokenloom_router.keys import ANYONE, Tenant
 
@@ -65,7 +65,7 @@ class Admission:
         self, choices: int, image_bytes: int = 0, model: str = "", tenant: Tenant = ANYONE, priority: int = 0
     ) -> Iterator[None]:
         if self.closed:
-            raise UnavailableError("this router is shutting down")
+            raise RouterShutDownError("this router is shutting down")
         account = self._models.get(model) or self._models.setdefault(model, _Account())
         capacity, priority = self._max_queue + self._batches(model), tenant.grant(priority)
         if not account.takes(choices, tenant, priority, capacity):

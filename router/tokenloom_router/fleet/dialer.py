@@ -8,19 +8,10 @@ import grpc
 
 from tokenloom.config.router import FleetOptions
 from tokenloom.errors import StartupError
-from tokenloom.protocol.transport import CHANNEL_OPTIONS, GrpcOptions
+from tokenloom.protocol.transport import WORKER_CHANNEL_OPTIONS
 from tokenloom.serving.watched import Watched
 from tokenloom.tls import ClientTls
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerStub
-
-_OPTIONS: GrpcOptions = [
-    *CHANNEL_OPTIONS,
-    # These cover the time before a session's own pings begin, while the worker loads its model.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would get the old connection
-    ("grpc.enable_http_proxy", 0),  # workers are never behind the proxy that a host uses for downloads
-]
 
 
 class Dialer:
@@ -32,14 +23,22 @@ class Dialer:
         self._metadata = (("authorization", f"Bearer {tokens[0]}"),) if tokens else ()
         self._name = options.worker_tls_name
         wait = round(1000 * max(10, 2 * timeout))
-        self._options = [*_OPTIONS, ("grpc.keepalive_timeout_ms", wait), ("grpc.http2.ping_timeout_ms", wait)]
+        self._options = [
+            *WORKER_CHANNEL_OPTIONS,
+            ("grpc.keepalive_timeout_ms", wait),
+            ("grpc.http2.ping_timeout_ms", wait),
+        ]
 
     def dial(self, address: str, host: str) -> grpc.aio.Channel:
         """`host` is the name that `address` came from."""
         if self.tls is None:
             return grpc.aio.insecure_channel(address, self._options)
-        named = ClientTls(name=self._name or host).options
+        named = ClientTls(name=self.tls_name(host)).options
         return grpc.aio.secure_channel(address, self.tls.value, [*self._options, *named])
+
+    def tls_name(self, host: str) -> str:
+        """In the certificate of a worker whose address came from this name."""
+        return self._name or host
 
     def stub(self, channel: grpc.aio.Channel) -> Any:
         """Each of its calls shows the token. gRPC's own call credentials work over TLS only."""

@@ -57,6 +57,7 @@ class Fleet:
         self.change = asyncio.Event()  # set, and replaced, whenever the ready workers may differ
         self.losses: Counter[str] = Counter()
         self.wait_seconds = options.worker_wait
+        self.min_transfer_tokens = workers.min_transfer_tokens
         self._workers = workers
         self._options = options
         self._closed: str | None = None

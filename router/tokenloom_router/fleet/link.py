@@ -118,6 +118,7 @@ class WorkerLink:
             card = wire.decode_card(first.model)
             text, patience = await self._owner.text_for(card), max(_LEAST_PATIENCE, 3 * self._timeout)
             session = Session(self.address, self._number, stub, first, wire.without_text(card), text, patience)
+            session.tls_name = self._dialer.tls_name(self._host)
             self.session, self.tried, self._draining, self._unanswered = session, True, False, 0
             self.loading = None
             self._owner.joined(self, session)

@@ -44,6 +44,7 @@ class Member:
     bulk: int = 0  # this router's parts of large requests to embed or rerank
     kept_turns: int = 0  # conversations that will come back to it with a tool's result
     filters_tokens: bool = False  # an older worker would ignore allowed_token_ids and bad_words
+    role: str = ""  # "prefill" or "decode"; anything else means both
 
     @property
     def depth(self) -> int:
@@ -71,6 +72,7 @@ class Needs:
     first_turn: bool = False  # of a conversation with tools
     adapter: str = ""
     filters_tokens: bool = False
+    prefill: bool = False  # it asks for a prefill worker. Other requests get one only if no other worker suits.
     bulk: bool = False  # such parts fill at most half a batch, so that a single query always finds room
     demand: SlotDemand = field(default_factory=SlotDemand)
     avoid: Collection[Member] = ()
@@ -104,7 +106,7 @@ class Pool(Generic[M]):
         self._by_bit: dict[int, M] = {}
         self._by_number: list[int] = []  # bits
         self._by_address: list[int] = []  # the same, in an order that all routers have
-        self._all = self._open = self._suspected = self._yielding = self._serving_adapters = 0
+        self._all = self._open = self._suspected = self._yielding = self._serving_adapters = self._prefilling = 0
         self._by_load: dict[float, int] = {}
         self._loads: list[float] = []  # its keys, sorted
         self._by_least_urgent: dict[int, int] = {}
@@ -114,12 +116,13 @@ class Pool(Generic[M]):
 
     @property
     def has_room(self) -> bool:
-        return bool(self._open)
+        return bool(self._open & (self._all & ~self._prefilling or self._all))
 
     def add(self, member: M) -> None:
         bit = ~self._all & (self._all + 1)
         self._all |= bit
         self._serving_adapters |= bit * member.serves_adapters
+        self._prefilling |= bit * (member.role == "prefill")
         self._by_bit[bit] = member
         self._enter(member, bit)
         self._reorder()
@@ -132,6 +135,7 @@ class Pool(Generic[M]):
         bit = self._leave(member)
         self._all &= ~bit
         self._serving_adapters &= ~bit
+        self._prefilling &= ~bit
         del self._by_bit[bit]
         self._reorder()
 
@@ -214,7 +218,7 @@ class Pool(Generic[M]):
         for member in needs.avoid:
             if standing := self._standings.get(member):
                 suitable &= ~standing.bit
-        return suitable
+        return suitable & self._prefilling if needs.prefill else suitable & ~self._prefilling or suitable
 
     def _kept_from(self, needs: Needs) -> int:
         """Those that a suspect has to keep off for now."""

@@ -58,6 +58,9 @@ class Session(Member):
     ) -> None:
         super().__init__(address, number, card, first.abilities.serves_adapters, time.monotonic())
         self.filters_tokens = first.abilities.filters_tokens
+        self.role, self.tls_name = first.abilities.role, ""
+        self.transfers = pb.TransferIdentity()
+        self.transfers.CopyFrom(first.abilities.transfers)  # a reference would keep the whole update alive
         self.stub = stub
         self.text = text
         self.adapter_slots = first.abilities.adapter_slots
@@ -65,7 +68,7 @@ class Session(Member):
         self.load = Load()
         self.generated_tokens = 0
         self._patience = patience
-        self._caches_prefixes = first.abilities.caches_prefixes
+        self.caches_prefixes = first.abilities.caches_prefixes
         self._keeps_turns = first.abilities.keeps_turns
         self._marks: set[int] = set()
         self._pool: Pool[Session] | None = None  # while it takes new requests
@@ -94,7 +97,7 @@ class Session(Member):
         message.request_id = submission.request_id
         if submission.trace:
             message.trace.update(submission.trace)
-        if needs.marks and self._caches_prefixes and self._pool and isinstance(message, pb.Submit):
+        if needs.marks and self.caches_prefixes and self._pool and isinstance(message, pb.Submit):
             message.marks.extend(needs.marks)
             self._marks.update(needs.marks)
             self._pool.note_prefix_hashes(self, needs.marks, ())  # at once, for the rest of a burst
@@ -112,10 +115,16 @@ class Session(Member):
         self._refresh()
         return key
 
-    def abort(self, key: int, choice: int | None = None) -> None:
+    def abort(self, key: int, choice: int | None = None, pulls: int = 0) -> None:
+        """As `pb.Abort`."""
         if self._forget(key, choice) and self._held.pop(key, None) is None:
-            self._outbox.abort.add(key=key, choice=choice)
+            self._outbox.abort.add(key=key, choice=choice, pulls=pulls)
             self._due.set()
+
+    def count_prefill(self, demand: SlotDemand, change: int) -> None:
+        """Of a request that a decode worker passes on to this one."""
+        self._count(demand, change)
+        self._refresh()
 
     def keep(self, turn: int, previous: int) -> None:
         """As `pb.Keep`."""

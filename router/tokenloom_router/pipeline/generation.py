@@ -204,6 +204,8 @@ class Generation:
         """One with an adapter stays, since only trying shows whether another worker has that version of it."""
         model = self.prepared.model
         if self._unfinished and not model.adapter and self.placement.can_move(model.card):
+            if self.started:
+                self.placement.hand_over(self._remainder())
             self.on_lost(Loss.ORDERLY)
 
     def _seek_worker(self) -> None:
@@ -297,6 +299,7 @@ class Generation:
         elif choice.last_token_time is not None:
             observe_tokens(metrics.inter_token, now - choice.last_token_time, len(event.token_ids))
         choice.last_token_time = now
+        placement.source.release()
         if placement.lost_at:
             metrics.pause.observe(now - placement.lost_at)
             placement.lost_at = None

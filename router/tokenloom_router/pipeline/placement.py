@@ -20,6 +20,7 @@ from tokenloom_router.fleet.quarantine import Crashes, Loss
 from tokenloom_router.fleet.session import Listener, Session, Submission
 from tokenloom_router.keys import Tenant
 from tokenloom_router.metrics import ModelMetrics
+from tokenloom_router.pipeline.block_source import SourceChoice
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Placement:
         self._order = origin.priority, origin.arrived + min(origin.timeout or _LATEST_DUE, _LATEST_DUE), next(_arrivals)
         self._leave_line: Callable[[], None] | None = None
         self._key = 0
+        self.source = SourceChoice(fleet.min_transfer_tokens)
         self._granted = Needs()  # what its worker gives it
         self._gained = 0.0
         self._lost = False
@@ -156,6 +158,8 @@ class Placement:
             session, reason = chosen
             span = origin.span.call("worker", {"server.address": session.address, "tokenloom.routing": reason})
             sent, context = fitted(session.card)
+            if isinstance(sent, TokenRequest) and (source := self.source.choose(pool, session, sent, needs)):
+                sent = replace(sent, source=source)
             self._granted = needs if context == needs.context else replace(needs, context=context)
             submission = Submission(sent, needs, origin.request_id, span.carrier, suspected=bool(self.crashes.latest))
             self.session, self._span, self._key = session, span, session.submit(submission, listener)
@@ -181,8 +185,14 @@ class Placement:
         if self.session:
             self.session.keep(turn, self._granted.previous_turn)
 
+    def hand_over(self, remainder: TokenRequest) -> None:
+        """Before `lose`: its draining worker stays until the next one has pulled the blocks."""
+        if self.session:
+            self.session.abort(self._key, pulls=self.source.hand_over(self.session, remainder))
+
     def release(self, error: str | None = None) -> None:
         """Frees its place, on a worker or in line."""
+        self.source.release()
         if self.session:
             self.session.abort(self._key)
             if self._span is not self._origin.span:

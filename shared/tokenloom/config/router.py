@@ -112,6 +112,12 @@ class FleetOptions:
     expect_model: tuple[str, ...] = option(
         (), "Stay not ready until each of these models has had a worker, and let requests wait for it.", metavar="NAME"
     )
+    min_transfer_tokens: int = option(
+        256,
+        "A worker that lacks this many tokens pulls their blocks from a prefill or a draining worker.",
+        integer(1),
+        "N",
+    )
     worker_tls_ca: str | None = option(
         None,
         "Reach workers over TLS, and trust these authorities.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenloom.config.device import device_name, dtype_name
-from tokenloom.config.flags import integer, option, port_number
+from tokenloom.config.flags import file_path, integer, one_of, option, period, port_number
 from tokenloom.sizes import parse_size
 
 
@@ -15,10 +15,22 @@ class WorkerOptions:
         1, "Workers on this device. Each keeps to that share of the cores and the memory.", integer(1), "N"
     )
     numa_node: int | None = option(None, "Keep to this NUMA node's cores. Unset: any core.", integer(0), "N")
+    role: str = option(
+        "both",
+        "prefill computes long prompts for others, decode leaves them to a prefill worker, and both does it all.",
+        one_of("prefill", "decode", "both"),
+        "ROLE",
+    )
+    transfer_timeout: float = option(
+        5.0, "If a worker that sends blocks is silent for this long, they are computed here.", period, "SECONDS"
+    )
     trust_network: bool = option(
         False,
         "Listen beyond loopback with no --worker-token or --tls-client-ca, since a mesh lets only routers in.",
         heading="security",
+    )
+    peer_tls_ca: str | None = option(
+        None, "Authorities of other workers' certificates, to pull blocks. Unset: --tls-client-ca.", file_path, "FILE"
     )
 
 

@@ -57,6 +57,18 @@ class AdapterVersion:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockSource:
+    """A worker that has a request's KV blocks, or will compute them."""
+
+    address: str
+    tls_name: str  # in its certificate
+    worker: str  # this and the next are its `TransferIdentity`
+    layout: str
+    min_tokens: int  # fewer than this are computed in place
+    marks: Sequence[int] = ()  # of the prompt's prefixes, for it to tell routers of
+
+
+@dataclass(frozen=True, slots=True)
 class TokenRequest:
     """A request's whole state. Any worker with the same fingerprint can carry it on from here."""
 
@@ -72,6 +84,7 @@ class TokenRequest:
     tenant: str = ""  # whose request it is: the name of an API key, never the key
     tenant_weight: int = 1  # busy tenants share the batch slots in proportion to this
     turn: int = 0  # if the answer may be a tool call: the mark under which a worker may be told to keep its prefix
+    source: BlockSource | None = None
 
 
 class SlotDemand(NamedTuple):

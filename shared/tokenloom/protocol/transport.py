@@ -17,6 +17,14 @@ CHANNEL_OPTIONS: GrpcOptions = [
     ("grpc.min_reconnect_backoff_ms", 2000),  # in gRPC's core this is the time allowed for connecting
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+WORKER_CHANNEL_OPTIONS: GrpcOptions = [
+    *CHANNEL_OPTIONS,
+    # These cover the time before a session's own pings begin, while the worker loads its model.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would get the old connection
+    ("grpc.enable_http_proxy", 0),  # workers are never behind the proxy that a host uses for downloads
+]
 
 
 def status_details(error: Exception) -> str:

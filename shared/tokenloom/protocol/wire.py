@@ -10,6 +10,7 @@ from tokenloom.protocol.text_rules import AddedToken, ChatFormat, Infilling, Sen
 from tokenloom.protocol.tokens import (
     AdapterCard,
     AdapterVersion,
+    BlockSource,
     FinishReason,
     Load,
     ModelCard,
@@ -88,6 +89,7 @@ def encode_request(key: int, request: TokenRequest) -> worker_pb2.Submit:
         tenant=request.tenant,
         tenant_weight=request.tenant_weight,
         turn=request.turn,
+        source=worker_pb2.BlockSource(**_fields_of(BlockSource, request.source)) if request.source else None,
     )
 
 
@@ -115,7 +117,12 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
         message.tenant,
         max(message.tenant_weight, 1),
         message.turn,
+        _decode_source(message.source) if message.HasField("source") else None,
     )
+
+
+def _decode_source(message: worker_pb2.BlockSource) -> BlockSource:
+    return BlockSource(**_fields_of(BlockSource, message) | {"marks": message.marks[:]})
 
 
 def encode_pool(key: int, request: PoolRequest) -> worker_pb2.Pool:

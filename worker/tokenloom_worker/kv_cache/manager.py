@@ -7,6 +7,7 @@ from functools import partial
 
 from tokenloom_worker.kv_cache.block_pool import BlockHash, BlockKey, BlockPool
 from tokenloom_worker.kv_cache.connectors.host import HostConnector, Transfers
+from tokenloom_worker.kv_cache.connectors.remote import STATE, Part, Span
 from tokenloom_worker.kv_cache.policies import CachePolicy, FullAttention
 from tokenloom_worker.kv_cache.states import StateManager, States
 
@@ -92,34 +93,59 @@ class KVCacheManager:
                 hit = self.states.longest_hit(block_hash, hit)
         return hit * self._block_size
 
-    def allocate(self, block_hash: BlockHash, cached: int, tokens: int) -> Allocation | None:
-        """For a sequence of `tokens`, of which `find_prefix` has just found `cached`. None if there is no room."""
-        if self.states and not self.states.can_open(block_hash, cached):
+    def allocate(self, block_hash: BlockHash, cached: int, tokens: int, start: int = 0) -> Allocation | None:
+        """For a sequence of `tokens`, of which `find_prefix` has just found `cached`. None if there is no room.
+
+        With a later `start`, it goes on from there, once another worker has filled the `parts` in between.
+        """
+        start = max(start, cached)
+        if self.states and not (self.states.can_open(block_hash, cached) if start == cached else self.states.has_spare):
             return None
-        keys = self._prefix_keys(block_hash, cached)
+        keys = self._prefix_keys(block_hash, cached, start)
         found = {key: block for own in keys for key in own if (block := self.pool.find(key)) is not None}
-        if not self._make_room(self._blocks_needed(cached, tokens) - len(found), list(found.values())):
+        if not self._make_room(self._blocks_needed(start, tokens) - len(found), list(found.values())):
             return None
         self.pool.share(found.values())
         swapped = [key for own in keys for key in own if key not in found]
         slots = self.host.hold(swapped)  # before any block is taken, since an eviction could push them out
         found |= {key: self.pool.take() for key in swapped}
-        firsts = [policy.first_needed(cached) for policy in self._policies]
+        firsts = [policy.first_needed(start) for policy in self._policies]
         tables = (
             array("i", [0] * first + [found[key] for key in own]) for first, own in zip(firsts, keys, strict=True)
         )
         # Blocks from the host are published with the first step that has read them.
-        allocation = Allocation(block_hash, tuple(tables), firsts, cached, 0 if swapped else cached // self._block_size)
+        allocation = Allocation(block_hash, tuple(tables), firsts, start, 0 if swapped else cached // self._block_size)
         self.host.load(allocation, [found[key] for key in swapped], slots)
-        self._resize(allocation, self._lengths(cached, tokens))
-        allocation.states = self.states.open(block_hash, cached) if self.states else None
+        self._resize(allocation, self._lengths(start, tokens))
+        if self.states:
+            allocation.states = (self.states.open if start == cached else self.states.receive)(block_hash, start)
         return allocation
 
-    def would_fit(self, block_hash: BlockHash, cached: int, tokens: int, beside: Iterable[Allocation]) -> bool:
+    def parts(self, span: Span) -> list[Part]:
+        """What a sequence lacks to go on from the span's end, in the order in which it is computed."""
+        first, end = span.cached // self._block_size, span.until // self._block_size
+        needed = [max(first, policy.first_needed(span.until)) for policy in self._policies]
+        blocks = [Part(index, group) for index in range(first, end) for group, own in enumerate(needed) if index >= own]
+        return [*blocks, Part(end - 1, STATE)] if self.states else blocks
+
+    def place_of(self, allocation: Allocation, part: Part) -> int:
+        """A block, or a state's slot."""
+        if part.group != STATE:
+            return allocation.block_tables[part.group][part.index]
+        assert allocation.states
+        return allocation.states.slots[(part.index + 1) * self._block_size]
+
+    def pool_of(self, is_state: bool) -> BlockPool:
+        return self.pools[is_state]
+
+    def would_fit(
+        self, block_hash: BlockHash, cached: int, tokens: int, start: int = 0, *, beside: Iterable[Allocation]
+    ) -> bool:
         """Whether `allocate` would succeed if all but these were freed."""
         held = {block for other in beside for block in other.blocks()}
-        shared = sum(self.pool.find(key) in held for own in self._prefix_keys(block_hash, cached) for key in own)
-        return len(held) + self._blocks_needed(cached, tokens) - shared <= self.pool.size
+        start = max(start, cached)
+        shared = sum(self.pool.find(key) in held for own in self._prefix_keys(block_hash, cached, start) for key in own)
+        return len(held) + self._blocks_needed(start, tokens) - shared <= self.pool.size
 
     def grow(self, allocation: Allocation, tokens: int) -> bool:
         """Takes what a sequence that now has `tokens` needs for its next step. Without room, it takes nothing."""
@@ -181,9 +207,10 @@ class KVCacheManager:
         """Whether the next plan copies any of it from the host."""
         return self.host.is_loading(allocation) or bool(self.states and self.states.host.is_loading(allocation.states))
 
-    def take_transfers(self, first: Allocation) -> tuple[Transfers | None, Transfers | None]:
+    def take_transfers(self, first: Allocation | None) -> tuple[Transfers | None, Transfers | None]:
         """Of blocks and of states, for the plan whose first slice is of this allocation."""
-        return self.host.take_transfers(first), self.states.host.take_transfers(first.states) if self.states else None
+        states = self.states.host.take_transfers(first and first.states) if self.states else None
+        return self.host.take_transfers(first), states
 
     def distrust(
         self, blocks: Transfers | None, states: Transfers | None, allocations: Iterable[Allocation]
@@ -212,10 +239,11 @@ class KVCacheManager:
     def unpin(self, name: str) -> None:
         self.pool.release(self._pinned.pop(name, ()))
 
-    def _prefix_keys(self, block_hash: BlockHash, cached: int) -> list[list[BlockKey]]:
-        """By group, the blocks that a sequence needs to go on after `cached` tokens."""
+    def _prefix_keys(self, block_hash: BlockHash, cached: int, start: int = 0) -> list[list[BlockKey]]:
+        """By group, those blocks of its `cached` tokens that a sequence needs to go on from there, or from `start`."""
+        start = max(start, cached)
         return [
-            [(group, block_hash(index)) for index in range(policy.first_needed(cached), cached // self._block_size)]
+            [(group, block_hash(index)) for index in range(policy.first_needed(start), cached // self._block_size)]
             for group, policy in enumerate(self._policies)
         ]
 

@@ -84,6 +84,12 @@ class StateManager:
             states.slots[cached] = slot
         return states
 
+    def receive(self, block_hash: BlockHash, position: int) -> States:
+        """For a sequence whose state at `position` another worker will send. That becomes a snapshot."""
+        states = States(block_hash, slots={position: self.pool.take()})
+        self._snapshot(states, position)
+        return states
+
     def advance(self, states: States, start: int, end: int, may_redo: bool) -> StateSlots | None:
         """For the tokens from `start` to `end`. If `may_redo`, the state before the last of them is kept too.
 

@@ -18,6 +18,7 @@ from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.adapters import AdapterPool, PoolShape
 from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
+from tokenloom_worker.runner.block_copies import BlockCopies
 from tokenloom_worker.runner.caches import Caches
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
@@ -53,7 +54,8 @@ class Stage:
         self.graphs: dict[int, Replay] = {}  # by bucket
         self.memory = Caches(cache_specs(spec, shard), shard.layers, limits, cache_dtype, kv_scales, device)
         self.caches, self.cache_tensors = self.memory.by_layer, list(self.memory.tensors.values())
-        self._swap = Swap(self.memory, limits, device) if limits.swaps else None
+        self.copies = BlockCopies(self.memory)
+        self.swap = Swap(self.memory, limits, device) if limits.swaps else None
 
         # Inputs stay where they are, since a graph holds their addresses.
         largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
@@ -105,8 +107,8 @@ class Stage:
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
         """On the last stage: the hidden state of each logit row, and the token to score there."""
         extent, pipe, peers = step.extent, self.links.pipe, self.links.peers
-        if self._swap:
-            self._swap.move(step.transfers)
+        if self.swap:
+            self.swap.move(step.transfers)
         self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
         if self.adapters:
             self.adapters.assign(step.adapters)

@@ -3,6 +3,7 @@
 There is no prefill or decode phase, only tokens that are pending. `plan` makes a step, and `commit` takes its results.
 This file is policy alone. `FairQueue` says who goes first, `PrefillBudget` how prompts share a step, `KVCacheManager`
 owns the blocks, and the `Gate` says who must still wait for an adapter, an image or a grammar mask.
+`RemoteTransfers` knows whose blocks come from another worker, or go to one.
 """
 
 from collections import abc, deque
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol.tokens import Load, TokenEvent, TokenRequest
+from tokenloom_worker.kv_cache.connectors.remote import Span
 from tokenloom_worker.kv_cache.kept_turns import KeptTurns
 from tokenloom_worker.kv_cache.manager import KVCacheManager
 from tokenloom_worker.kv_cache.states import NO_STATE
@@ -32,6 +34,7 @@ from tokenloom_worker.scheduling.plan import (
 from tokenloom_worker.scheduling.queue import FairQueue
 from tokenloom_worker.scheduling.sequence import Sequence, Tenant, sequences_of
 from tokenloom_worker.scheduling.snapshots import snapshot_marks
+from tokenloom_worker.scheduling.transfers import RemoteTransfers
 
 _RESUMED = 1 << 62  # taken off the arrival of a request that comes from another worker: its client is in mid-answer
 
@@ -74,6 +77,7 @@ class Scheduler:
         self.limits, self.gate, self.pace, self.speculation = limits, gate or Gate(), pace or Pace(), speculation
         self.cache = limits.cache_manager()
         self.turns = KeptTurns(self.cache.pools, keep_seconds if prefix_cache else 0)
+        self.transfers = RemoteTransfers(self.cache, limits.block_size)
         self.queue = FairQueue()
         self.totals = Totals()
         self.failures: list[TokenEvent] = []  # of requests that planning has ended, for the caller to take
@@ -112,6 +116,9 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can be computed until a plan is committed or the gate opens."""
         self._take_news()
+        for sequence in self.transfers.end_imports() if self.transfers.imports else ():
+            self._vacate(sequence)
+            self.queue.wait(sequence)
         if not self._may_plan():
             return None
         self.turns.expire()
@@ -207,9 +214,10 @@ class Scheduler:
                 continue
             cached = self.cache.find_prefix(sequence.block_hash, sequence.reusable)
             backlog = backlog or Backlog(self.queue.running, self.gate.reach, self.limits.max_batch_tokens)
-            if backlog.leaves_room_for(sequence.rank.priority, len(sequence.tokens) - cached):
+            start = self.transfers.start_of(sequence, cached)
+            if backlog.leaves_room_for(sequence.rank.priority, len(sequence.tokens) - start):
                 backlog = None
-                if not self._place(sequence, cached, blocked):
+                if not self._place(sequence, cached, start, blocked):
                     blocked.add(sequence.tenant)
 
     @property
@@ -220,9 +228,9 @@ class Scheduler:
         """Once one sequence has found no room, later ones may only take it from their own tenant. So none starves."""
         return [each for each in self.queue.displaceable(sequence) if not blocked or each.tenant == sequence.tenant]
 
-    def _place(self, sequence: Sequence, cached: int, blocked: abc.Set[Tenant]) -> bool:
+    def _place(self, sequence: Sequence, cached: int, start: int, blocked: abc.Set[Tenant]) -> bool:
         """Gives it a batch slot and blocks. It preempts others as needed, unless that would not be enough."""
-        need = sequence.block_hash, cached, len(sequence.tokens)
+        need = sequence.block_hash, cached, len(sequence.tokens), start
         while self._batch_is_full or not (allocation := self.cache.allocate(*need)):
             victims = self._victims(sequence, blocked)
             staying = (each.blocks for each in {*self.queue.running} - {*victims})
@@ -232,8 +240,12 @@ class Scheduler:
         if allocation.states:
             shared = self.cache.find_prefix(sequence.block_hash, sequence.reusable, keys_only=True)
             allocation.states.marks = snapshot_marks(sequence, cached, shared, self.limits.block_size)
+            if export := self.transfers.exports.get(sequence.key):
+                allocation.states.marks = {*allocation.states.marks, export.span.until}
         sequence.enter(allocation)
         self.queue.run(sequence)
+        if start > cached:
+            self.transfers.begin_import(sequence, Span(cached, start))
         if sequence.owes_report and sequence.cached_tokens is None:
             sequence.cached_tokens = max(min(cached, sequence.prompt_length) - sequence.virtual, 0)
             self.totals.prompt_tokens += sequence.prompt_length - sequence.virtual
@@ -299,7 +311,10 @@ class Scheduler:
             self.totals.accepted_tokens += max(generated - 1, 0)
         if piece.draft_tokens or sequence.epoch != epoch:  # then its draw was dropped
             self.cache.rollback(sequence.blocks, len(sequence.tokens))
-        self.cache.commit(sequence.blocks, len(sequence.tokens) - 1 if piece.draw else piece.start + piece.length)
+        computed = len(sequence.tokens) - 1 if piece.draw else piece.start + piece.length
+        if sequence.key in self.transfers.exports:
+            self.transfers.offer(sequence, computed)
+        self.cache.commit(sequence.blocks, computed)
         if sequence.virtual and sequence.adaptation:
             self.cache.pin(sequence.adaptation.version.digest, sequence.blocks, sequence.virtual)
         if event and generated:
@@ -324,6 +339,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.queue.remove(sequence)
+        self.transfers.cancel_import(sequence)
         if self.speculation:
             self.speculation.forget(sequence)
         if sequence.allocation:

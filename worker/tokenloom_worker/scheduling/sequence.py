@@ -78,6 +78,8 @@ class Sequence:
         self.virtual = adaptation.traits.virtual if adaptation else 0  # its first tokens; their ids mean nothing
         self.rope_length, self.bidirectional_prefix = traits
         self.key, self.turn = key, request.turn
+        self.remote = request if request.source else None  # for another worker to compute; that is tried once
+        self.receiving = False  # whether its blocks are on their way from there
         self.choice = choice
         self.rank = Rank(request.priority, arrival, choice)
         self.tenant = Tenant(request.priority, request.tenant, max(request.tenant_weight, 1))
@@ -138,6 +140,7 @@ class Sequence:
         if (
             self.in_flight > self._most_ahead
             or self.drafting
+            or self.receiving
             or length - self.prompt_length >= self.sampling.max_tokens
         ):
             return 0

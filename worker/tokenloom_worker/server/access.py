@@ -11,6 +11,7 @@ from tokenloom.config.worker import WorkerOptions
 from tokenloom.errors import StartupError
 from tokenloom.protocol.request import Caller
 from tokenloom.serving.ports import is_loopback
+from tokenloom.tls import ClientTls, read_authorities
 
 
 def require_credentials(process: ProcessOptions, worker: WorkerOptions) -> None:
@@ -20,6 +21,19 @@ def require_credentials(process: ProcessOptions, worker: WorkerOptions) -> None:
             "TOKENLOOM_WORKER_TOKEN, or require certificates with --tls-client-ca, or pass --trust-network if a mesh "
             "lets only routers reach it"
         )
+
+
+def peer_tls(process: ProcessOptions, worker: WorkerOptions) -> ClientTls | None:
+    """Workers are set up alike: one that serves over TLS calls others over TLS, and shows its own certificate."""
+    if not process.tls_cert:
+        if worker.peer_tls_ca:
+            raise StartupError("--peer-tls-ca needs --tls-cert")
+        return None
+    if authorities := worker.peer_tls_ca or process.tls_client_ca:
+        read_authorities(authorities)
+    elif worker.role == "decode":
+        raise StartupError("--role decode with --tls-cert needs --peer-tls-ca, to check the prefill workers")
+    return ClientTls(authorities, process.tls_cert, process.tls_key)
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):

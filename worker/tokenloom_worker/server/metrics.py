@@ -90,7 +90,7 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler, model = self._engine.scheduler, self._engine.card.name
         load, totals, limits, host = scheduler.load, scheduler.totals, scheduler.limits, scheduler.cache.host
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        gauge, counter, moved = GaugeMetricFamily, CounterMetricFamily, scheduler.transfers.totals
         rows = [
             (gauge, "requests_running", "Choices in the batch.", load.running),
             (gauge, "requests_waiting", "Choices that wait for a place in the batch.", load.waiting),
@@ -104,6 +104,9 @@ class _EngineCollector(Collector):
             (counter, "prefix_cache_hit_tokens", "Prompt tokens that the cache supplied.", totals.cached_tokens),
             (counter, "generation_tokens", "Tokens generated.", totals.generated_tokens),
             (counter, "preemptions", "Times that a choice lost its blocks to another.", totals.preemptions),
+            (counter, "kv_received_tokens", "Tokens whose blocks came from another worker.", moved.received_tokens),
+            (counter, "kv_sent_tokens", "Tokens whose blocks were read for another worker.", moved.sent_tokens),
+            (counter, "kv_transfer_failures", "Transfers whose tokens had to be computed here.", moved.failures),
             (counter, "guessed_tokens", "Draft tokens that speculation proposed.", totals.draft_tokens),
             (counter, "accepted_tokens", "Draft tokens that were accepted.", totals.accepted_tokens),
         ]

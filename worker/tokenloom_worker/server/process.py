@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.worker import WorkerOptions
+from tokenloom.errors import StartupError
 from tokenloom.protocol.tokens import Load, TokenEvent
 from tokenloom.protocol.transport import server_options
 from tokenloom.serving.endpoints import Endpoints
@@ -20,11 +21,12 @@ from tokenloom.serving.logs import adopt_logger
 from tokenloom.serving.ports import listen_metrics
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc
-from tokenloom_worker.server.access import TokenCheck, require_credentials
+from tokenloom_worker.server.access import TokenCheck, peer_tls, require_credentials
 from tokenloom_worker.server.metrics import WorkerMetrics
 from tokenloom_worker.server.progress import loading_progress
 from tokenloom_worker.server.service import WorkerService
 from tokenloom_worker.server.step_loop import StepLoop
+from tokenloom_worker.server.transfers.setup import open_transfers
 
 if TYPE_CHECKING:
     from tokenloom_worker.engine import Engine
@@ -39,11 +41,12 @@ _HAND_OVER_AFTER = 25.0  # seconds. It is within the 30 that Kubernetes gives a 
 async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerOptions) -> int:
     """Returns the process's exit status."""
     require_credentials(process, worker)
+    peer_tls(process, worker)  # so that a mistake shows before the model is loaded
     loop, stop, steps = asyncio.get_running_loop(), StopSignal(), StepLoop(options.stream_interval)
     start_heartbeat()
     model_name = options.served_model_name or options.model
     metrics, tracer = WorkerMetrics(model_name), start_tracer("worker", process.otlp_endpoint)
-    service = WorkerService(steps, metrics, tracer, model_name)
+    service = WorkerService(steps, metrics, tracer, model_name, worker.role)
     name = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
     checks = [TokenCheck(name, process.worker_token)] if process.worker_token else []
     settings = server_options(max_request_bytes=-1)  # a message holds many prompts
@@ -59,7 +62,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         return steps.failure is not None
 
     def busy() -> bool:
-        return bool(service.requests) and not broken()
+        return service.is_busy and not broken()
 
     def deliver(events: Sequence[TokenEvent], load: Load) -> None:
         loop.call_soon_threadsafe(service.deliver, events, load)
@@ -75,6 +78,7 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         if stop.asked:
             return 0
         engine = await loaded
+        _join_workers(engine, steps, service, process, worker)
         _open(engine, options, service, metrics)
         await health.report(ready=True)
         tell_supervisor(READY)
@@ -104,6 +108,20 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         await asyncio.to_thread(tracer.close)
         if engine:
             engine.close(steps.failure)
+
+
+def _join_workers(
+    engine: Engine | PoolingEngine,
+    steps: StepLoop,
+    service: WorkerService,
+    process: ProcessOptions,
+    worker: WorkerOptions,
+) -> None:
+    if engine.card.pooling:
+        if worker.role != "both":
+            raise StartupError(f"--role is {worker.role}, and {engine.card.name} does not generate")
+        return
+    service.sender = open_transfers(cast("Engine", engine), steps, service, process, worker)
 
 
 def _open(

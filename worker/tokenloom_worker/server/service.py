@@ -1,12 +1,13 @@
 """The worker's gRPC face: a session for each router, and one message to it for each step."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,16 +15,18 @@ import grpc
 
 from tokenloom.errors import InvalidArgumentError, NotFoundError
 from tokenloom.protocol import wire
-from tokenloom.protocol.tokens import AdapterUse, Load, ModelCard, SlotDemand, TokenEvent, count_demand
+from tokenloom.protocol.tokens import AdapterUse, Load, ModelCard, SlotDemand, TokenEvent, TokenRequest, count_demand
 from tokenloom.protocol.transport import LOADING_KEY, status_details
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.tracing import Span, Tracer
 from tokenloom.worker.v1 import worker_pb2 as pb
 from tokenloom.worker.v1.worker_pb2_grpc import WorkerServicer
+from tokenloom_worker.kv_cache.connectors.remote import Export
 from tokenloom_worker.server.adapter_service import AdapterCatalog, AdapterService
 from tokenloom_worker.server.cached_prefixes import PrefixNotes, TurnNotes
 from tokenloom_worker.server.metrics import WorkerMetrics
 from tokenloom_worker.server.step_loop import StepLoop
+from tokenloom_worker.server.transfers.sender import BlockSender
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,11 @@ class _Open:
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, steps: StepLoop, metrics: WorkerMetrics, tracer: Tracer, model_name: str) -> None:
+    def __init__(
+        self, steps: StepLoop, metrics: WorkerMetrics, tracer: Tracer, model_name: str, role: str = "both"
+    ) -> None:
+        self.sender: BlockSender | None = None  # set before `open`
+        self._role = role
         self.requests: dict[int, _Open] = {}
         self._steps = steps
         self._metrics = metrics
@@ -85,6 +92,10 @@ class WorkerService(WorkerServicer):
         self._turns = TurnNotes(keep_turns if cache_tokens else 0)
         self._adapters = None if adapters is None else AdapterService(adapters)
         self._card.set_result(card)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.requests) or (self.sender is not None and self.sender.is_busy)
 
     def drain(self, failed: bool = False) -> None:
         """Routers send nothing new. If it has `failed`, they also resume its requests elsewhere now."""
@@ -171,6 +182,30 @@ class WorkerService(WorkerServicer):
     async def ListAdapters(self, request: pb.ListAdaptersRequest, context: Any) -> pb.ListAdaptersResponse:
         return await self._adapters.list(request) if self._adapters else pb.ListAdaptersResponse()
 
+    async def Pull(self, request_iterator: AsyncIterator[pb.PullCommand], context: Any) -> None:  # type: ignore[override]
+        if not self.sender:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it has no blocks to send")
+        else:
+            await self.sender.serve(request_iterator, context)
+
+    @contextlib.contextmanager
+    def guest(self, submit: pb.Submit, export: Export, due: asyncio.Event) -> Iterator[Callable[[], str]]:
+        """As `Guests`. The request has a session of its own, which no router reads."""
+        session = _Session({}, due=due)
+        key, request = self._note_submit(session, submit)
+        self._steps.export(key, request, export)
+
+        def error() -> str:
+            fell_short = "its tokens end before the span does" if key not in self.requests and export.missing else ""
+            return next((event.error for event in session.events if event.error), fell_short)
+
+        try:
+            yield error
+        finally:
+            self._steps.abort(key)
+            if key in self.requests:
+                self._close(key, None, "ok" if export.is_read else "aborted")
+
     async def _read(self, session: _Session, commands: AsyncIterator[pb.Commands]) -> None:
         async for message in commands:
             session.silence = 0
@@ -178,10 +213,12 @@ class WorkerService(WorkerServicer):
                 session.patience = message.patience
                 session.due.set()
             for submit in message.submit:
-                self._submit(session, submit)
+                self._steps.submit(*self._note_submit(session, submit))
             for pool in message.pool:
                 self._pool(session, pool)
             for abort in message.abort:
+                if abort.pulls and self.sender:
+                    self.sender.expect(abort.pulls)
                 if abort.key in session.keys:
                     choice = abort.choice if abort.HasField("choice") else None
                     self._steps.abort(session.keys[abort.key], choice)
@@ -200,6 +237,9 @@ class WorkerService(WorkerServicer):
         update.abilities.keeps_turns = bool(self._turns.seconds)
         update.abilities.serves_adapters = self._adapters is not None
         update.abilities.adapter_slots = self._adapter_use().slots
+        update.abilities.role = self._role
+        if self.sender:
+            update.abilities.transfers.CopyFrom(self.sender.identity)
         await context.write(update)
         while not self._closing or session.due.is_set():
             await session.due.wait()
@@ -224,7 +264,7 @@ class WorkerService(WorkerServicer):
             hand_over=self._handing_over,
             kept_turns=len(self._turns.marks),
         )
-        if len(self._sessions) > 1:
+        if len(session.keys) < len(self.requests):
             update.others.update(self._choices - session.choices)
             update.other_requests.extend(wire.encode_demands(self._demands - session.demands))
         for mark, held in session.marks.items():
@@ -240,12 +280,12 @@ class WorkerService(WorkerServicer):
     def _adapter_use(self) -> AdapterUse:
         return self._adapters.catalog.use if self._adapters else AdapterUse()
 
-    def _submit(self, session: _Session, submit: pb.Submit) -> None:
+    def _note_submit(self, session: _Session, submit: pb.Submit) -> tuple[int, TokenRequest]:
         request = wire.decode_request(submit)
         key = self._admit(session, submit, "generate", SlotDemand.of(request), len(request.prompt), request.choices)
         if self._prefixes and submit.marks:
             self._announce(self._prefixes.note(submit.marks, len(request.prompt)))
-        self._steps.submit(key, request)
+        return key, request
 
     def _pool(self, session: _Session, pool: pb.Pool) -> None:
         request, task = wire.decode_pool(pool), str(self._card.result().task)

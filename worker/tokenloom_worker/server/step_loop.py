@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom.protocol.pooling import PoolRequest
 from tokenloom.protocol.tokens import Load, ModelCard, TokenEvent, TokenRequest
+from tokenloom_worker.kv_cache.connectors.remote import Export
 from tokenloom_worker.server.token_batching import Gatherer
 
 if TYPE_CHECKING:  # the port is open, and answers probes, before torch is imported
@@ -29,13 +30,20 @@ class _Keep(NamedTuple):
     previous: int
 
 
+class _Pulled(NamedTuple):
+    request: TokenRequest
+    export: Export
+
+
+_Command = TokenRequest | PoolRequest | _Keep | _Pulled | int | None  # the last two abort a choice, or all
+_NO_KEY = -1
+
+
 class StepLoop:
     def __init__(self, stream_interval: float = 0.0) -> None:
         self.loaded: Future[Engine | PoolingEngine] = Future()
         self.failure: str | None = None  # why no more steps will run
-        self._inbox: queue.SimpleQueue[tuple[int, TokenRequest | PoolRequest | _Keep | int | None]] = (
-            queue.SimpleQueue()
-        )
+        self._inbox: queue.SimpleQueue[tuple[int, _Command]] = queue.SimpleQueue()
         self._step_started: float | None = None
         self._gatherer = Gatherer(stream_interval)
 
@@ -46,6 +54,14 @@ class StepLoop:
 
     def submit(self, key: int, request: TokenRequest | PoolRequest) -> None:
         self._inbox.put((key, request))
+
+    def export(self, key: int, request: TokenRequest, export: Export) -> None:
+        """It ends with `abort`, also if the request has finished."""
+        self._inbox.put((key, _Pulled(request, export)))
+
+    def wake(self) -> None:
+        """An idle engine may have something to do."""
+        self.abort(_NO_KEY)
 
     def abort(self, key: int, choice: int | None = None) -> None:
         self._inbox.put((key, choice))
@@ -96,13 +112,16 @@ class StepLoop:
                 if isinstance(command, _Keep):
                     engine.scheduler.turns.keep(key, command.previous)
                     continue
-                if not isinstance(command, TokenRequest | PoolRequest):
+                if not isinstance(command, TokenRequest | PoolRequest | _Pulled):
                     engine.abort(key, command)
                     continue
                 try:
                     if isinstance(command, PoolRequest):
                         raise _wrong_task(engine.card)
-                    engine.add(key, command)
+                    if isinstance(command, _Pulled):
+                        engine.add(key, command.request, command.export)
+                    else:
+                        engine.add(key, command)
                 except InvalidArgumentError as error:
                     events.append(TokenEvent.failure(key, 0, error))
             stepped = engine.step()

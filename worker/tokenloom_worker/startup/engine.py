@@ -25,6 +25,7 @@ from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.parallel.children import Children
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.parallel.world import World
+from tokenloom_worker.runner.block_mover import BlockMover
 from tokenloom_worker.runner.pooling_engine import PoolingEngine
 from tokenloom_worker.runner.runner import Runner
 from tokenloom_worker.scheduling.gate import Adapters, Gate
@@ -136,4 +137,5 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     scheduler = Scheduler(
         limits, options.prefix_cache, split.stages, model.spec.read_prompt, gate, pace, speculator, options.keep_turns
     )
-    return Engine(card, scheduler, runner, grammars, loaded.fallbacks, loaded.weight_bytes, world.leave, served, own)
+    sizes, mover = (loaded.fallbacks, loaded.weight_bytes), BlockMover(loaded.stage, scheduler)
+    return Engine(card, scheduler, runner, grammars, *sizes, world.leave, served, own, mover)

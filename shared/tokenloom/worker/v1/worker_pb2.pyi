@@ -267,6 +267,7 @@ class Submit(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     """Chosen by the router, and never used twice in a session."""
     priority: _builtins.int
@@ -297,6 +298,10 @@ class Submit(_message.Message):
 
     @_builtins.property
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def source(self) -> Global___BlockSource:
+        """A worker to pull blocks from. They are computed here if that fails."""
+
     def __init__(
         self,
         *,
@@ -315,14 +320,172 @@ class Submit(_message.Message):
         tenant: _builtins.str = ...,
         tenant_weight: _builtins.int = ...,
         turn: _builtins.int = ...,
+        source: Global___BlockSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace", b"trace", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "choices", b"choices", "grammar", b"grammar", "images", b"images", "key", b"key", "marks", b"marks", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "source", b"source", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace", b"trace", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submit: _TypeAlias = Submit  # noqa: Y015
+
+@_typing.final
+class BlockSource(_message.Message):
+    """The type of tokenloom/protocol/tokens.py, which explains its fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TLS_NAME_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    tls_name: _builtins.str
+    worker: _builtins.str
+    layout: _builtins.str
+    min_tokens: _builtins.int
+    @_builtins.property
+    def marks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        tls_name: _builtins.str = ...,
+        worker: _builtins.str = ...,
+        layout: _builtins.str = ...,
+        min_tokens: _builtins.int = ...,
+        marks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "marks", b"marks", "min_tokens", b"min_tokens", "tls_name", b"tls_name", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockSource: _TypeAlias = BlockSource  # noqa: Y015
+
+@_typing.final
+class TransferIdentity(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    """Drawn when the process starts. An address that leads a router to one worker may lead a worker to another."""
+    layout: _builtins.str
+    """Equal for workers that can use each other's blocks."""
+    def __init__(
+        self,
+        *,
+        worker: _builtins.str = ...,
+        layout: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferIdentity: _TypeAlias = TransferIdentity  # noqa: Y015
+
+@_typing.final
+class PullCommand(_message.Message):
+    """The first opens the transfer. Each later one is empty, and says that a NixlRegion has been read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBMIT_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    HAS_NIXL_FIELD_NUMBER: _builtins.int
+    cached: _builtins.int
+    """The tokens to send, as Span in tokenloom_worker/kv_cache/connectors/remote.py."""
+    until: _builtins.int
+    has_nixl: _builtins.bool
+    @_builtins.property
+    def submit(self) -> Global___Submit:
+        """With one choice."""
+
+    @_builtins.property
+    def sender(self) -> Global___TransferIdentity: ...
+    def __init__(
+        self,
+        *,
+        submit: Global___Submit | None = ...,
+        sender: Global___TransferIdentity | None = ...,
+        cached: _builtins.int = ...,
+        until: _builtins.int = ...,
+        has_nixl: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sender", b"sender", "submit", b"submit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "has_nixl", b"has_nixl", "sender", b"sender", "submit", b"submit", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullCommand: _TypeAlias = PullCommand  # noqa: Y015
+
+@_typing.final
+class Blocks(_message.Message):
+    """The next so many blocks, or the recurrent state. With no parts, it only says that the worker is alive."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    CRC32_FIELD_NUMBER: _builtins.int
+    parts: _builtins.int
+    data: _builtins.bytes
+    """One of these two."""
+    crc32: _builtins.int
+    @_builtins.property
+    def region(self) -> Global___NixlRegion: ...
+    def __init__(
+        self,
+        *,
+        parts: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        region: Global___NixlRegion | None = ...,
+        crc32: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["region", b"region"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "data", b"data", "parts", b"parts", "region", b"region"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Blocks: _TypeAlias = Blocks  # noqa: Y015
+
+@_typing.final
+class NixlRegion(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    agent: _builtins.bytes
+    """NIXL's metadata."""
+    address: _builtins.int
+    length: _builtins.int
+    def __init__(
+        self,
+        *,
+        agent: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "length", b"length"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NixlRegion: _TypeAlias = NixlRegion  # noqa: Y015
 
 @_typing.final
 class AdapterVersion(_message.Message):
@@ -534,18 +697,22 @@ class Abort(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    PULLS_FIELD_NUMBER: _builtins.int
     key: _builtins.int
     choice: _builtins.int
     """Unset: every choice."""
+    pulls: _builtins.int
+    """The request was handed over, and its next worker will pull the blocks of so many choices."""
     def __init__(
         self,
         *,
         key: _builtins.int = ...,
         choice: _builtins.int | None = ...,
+        pulls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "key", b"key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "key", b"key", "pulls", b"pulls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
     _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015
@@ -696,12 +863,20 @@ class Abilities(_message.Message):
     ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
     FILTERS_TOKENS_FIELD_NUMBER: _builtins.int
     KEEPS_TURNS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     caches_prefixes: _builtins.bool
     serves_adapters: _builtins.bool
     adapter_slots: _builtins.int
     filters_tokens: _builtins.bool
     keeps_turns: _builtins.bool
     """It acts on Commands.keep."""
+    role: _builtins.str
+    """"prefill" or "decode". Anything else means both."""
+    @_builtins.property
+    def transfers(self) -> Global___TransferIdentity:
+        """Unset: it answers no Pull."""
+
     def __init__(
         self,
         *,
@@ -710,10 +885,12 @@ class Abilities(_message.Message):
         adapter_slots: _builtins.int = ...,
         filters_tokens: _builtins.bool = ...,
         keeps_turns: _builtins.bool = ...,
+        role: _builtins.str = ...,
+        transfers: Global___TransferIdentity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfers", b"transfers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "filters_tokens", b"filters_tokens", "keeps_turns", b"keeps_turns", "serves_adapters", b"serves_adapters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "filters_tokens", b"filters_tokens", "keeps_turns", b"keeps_turns", "role", b"role", "serves_adapters", b"serves_adapters", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

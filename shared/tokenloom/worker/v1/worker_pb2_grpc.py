@@ -55,6 +55,11 @@ class WorkerStub:
                 request_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.FromString,
                 _registered_method=True)
+        self.Pull = channel.stream_stream(
+                '/tokenloom.worker.v1.Worker/Pull',
+                request_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.PullCommand.SerializeToString,
+                response_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.Blocks.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -89,6 +94,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pull(self, request_iterator, context):
+        """Another worker's call. This one runs the sequence as a request, and sends its KV blocks as they become final.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.FromString,
                     response_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'Pull': grpc.stream_stream_rpc_method_handler(
+                    servicer.Pull,
+                    request_deserializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.PullCommand.FromString,
+                    response_serializer=tokenloom_dot_worker_dot_v1_dot_worker__pb2.Blocks.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class Worker:
             '/tokenloom.worker.v1.Worker/ListAdapters',
             tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersRequest.SerializeToString,
             tokenloom_dot_worker_dot_v1_dot_worker__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pull(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenloom.worker.v1.Worker/Pull',
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.PullCommand.SerializeToString,
+            tokenloom_dot_worker_dot_v1_dot_worker__pb2.Blocks.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,8 @@ class WorkerStub:
     DescribeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]
     """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListAdaptersRequest, _worker_pb2.ListAdaptersResponse]
+    Pull: _grpc.StreamStreamMultiCallable[_worker_pb2.PullCommand, _worker_pb2.Blocks]
+    """Another worker's call. This one runs the sequence as a request, and sends its KV blocks as they become final."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -57,6 +59,8 @@ class WorkerAsyncStub(WorkerStub):
     DescribeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.AdapterCard]  # type: ignore[assignment]
     """The current version. Fails with NOT_FOUND, or with INVALID_ARGUMENT if the adapter is broken."""
     ListAdapters: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListAdaptersRequest, _worker_pb2.ListAdaptersResponse]  # type: ignore[assignment]
+    Pull: _aio.StreamStreamMultiCallable[_worker_pb2.PullCommand, _worker_pb2.Blocks]  # type: ignore[assignment]
+    """Another worker's call. This one runs the sequence as a request, and sends its KV blocks as they become final."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """A worker with a token expects `authorization: Bearer TOKEN` on every call."""
@@ -93,5 +97,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ListAdaptersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ListAdaptersResponse, _abc.Awaitable[_worker_pb2.ListAdaptersResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Pull(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PullCommand],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Blocks], _abc.AsyncIterator[_worker_pb2.Blocks]]:
+        """Another worker's call. This one runs the sequence as a request, and sends its KV blocks as they become final."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

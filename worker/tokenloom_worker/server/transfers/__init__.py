@@ -1,0 +1,1 @@
+"""The network side of moving KV blocks between workers."""
