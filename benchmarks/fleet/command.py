@@ -6,13 +6,13 @@ import sys
 
 import uvloop
 
-from benchmarks.fleet import chaos, choice, latency, overload, proxy, relay, routing
+from benchmarks.fleet import chaos, choice, latency, overload, proxy, relay, routing, split
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for module in (chaos, proxy, routing, relay, latency, choice, overload):
+    for module in (chaos, proxy, routing, split, relay, latency, choice, overload):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
         command.set_defaults(report=module.report)
         for name, parameter in inspect.signature(module.report).parameters.items():
