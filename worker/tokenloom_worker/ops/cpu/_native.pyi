@@ -13,6 +13,9 @@ class PoolingMode(enum.Enum):
     weightedmean = 4
     lasttoken = 5
 
+def search_scales(*arguments: object) -> None:
+    """See native/scale_search.h."""
+
 class Activation(enum.Enum):
     none = 0
     silu = 1

@@ -8,6 +8,7 @@
 
 #include "dispatch.h"
 #include "program.h"
+#include "scale_search.h"
 
 using namespace tokenloom;
 
@@ -34,6 +35,8 @@ NB_MODULE(_native, module) {
     for (const Path& path : runnable_paths()) names.push_back(path.name);
     return names;
   });
+
+  module.def("search_scales", &search_scales, nb::call_guard<nb::gil_scoped_release>());
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)

@@ -110,7 +110,8 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
 CodedArgs Program::blocked(const CodedWeight& w, const BlockArrays& arrays, long depth) {
   const long panels = w.codes.shape(0), spans = (depth + kInputSpan - 1) / kInputSpan;
   require(depth > 0 && w.codebook.size() == 16 && !w.zeros && w.levels != Levels::e4m3, "a block format has integers or a codebook of 16, and no zeros");
-  require(w.rounding.steps == Steps::none || w.rounding.steps == Steps::span, "a block format takes floats, or 8 bits by span");
+  require(w.rounding.steps == Steps::none || w.rounding.steps == Steps::span || (w.rounding.steps == Steps::bf16 && machine_->unit),
+          "a block format takes floats, 8 bits by span, or bfloat16 on a matrix unit");
   require(arrays.super_group >= 0 && arrays.super_group % kInputSpan == 0, "a super group must be whole spans");
   CodedArgs a = {};
   a.coding = {w.bits, w.levels, hold(w.codebook), w.group, 0, nullptr, arrays.scale_dtype, nullptr};

@@ -181,6 +181,7 @@ void unit_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
   if (a.coding.bits == 16) return multiply_on_unit<Narrowed>(a, tile, scratch);
   if (a.rounding.steps == Steps::split) return multiply_on_unit<TwoBytes>(a, tile, scratch);
+  if (a.coding.blocks.span_bytes) return multiply_on_unit<Narrowed, widen_block_step>(a, tile, scratch);
   with_coding(a.coding, [&](auto width, auto kind) {
     if (a.coding.groups > 1) multiply_on_unit<Narrowed, widen_step<width.value, kind.value, true>>(a, tile, scratch);
     else multiply_on_unit<Narrowed, widen_step<width.value, kind.value, false>>(a, tile, scratch);

@@ -17,6 +17,9 @@ constexpr float kUncut = 1 + 0x1.6p-9f;
 template <uint32_t Byte>
 TL_INLINE Bits byte_order() { return (((Bits)lane_numbers() & 3) * 4 + Byte) * 0x01010101; }
 
+// The upper halves of two vectors of floats, in pairs.
+TL_INLINE Vec pair(Bits first, Bits second) { return (Vec)with_bytes(second, 0x3333333333333333, first, byte_order<2>() + 0x100); }
+
 template <long Width, Levels Kind, bool Grouped>
 TL_INLINE void widen_step(const CodedArgs& a, long panel, long step, char* out) {
   const Coding& c = a.coding;
@@ -40,11 +43,19 @@ TL_INLINE void widen_step(const CodedArgs& a, long panel, long step, char* out) 
                                                : (Vec)with_bytes((Bits)splat(kOpening), 0x2222222222222222, words, byte_order<byte.value>()) - zero[v];
         return (Bits)(Grouped ? level * scale[v] : level);
       };
-      auto pair = [](Bits first, Bits second) { return (Vec)with_bytes(second, 0x3333333333333333, first, byte_order<2>() + 0x100); };
       store((float*)(out + v * kLine), pair(weight(Constant<0>{}), weight(Constant<1>{})));
       store((float*)(out + (2 + v) * kLine), pair(weight(Constant<2>{}), weight(Constant<3>{})));
     }
   }
+}
+
+// The same for a block format.
+TL_INLINE void widen_block_step(const CodedArgs& a, long panel, long step, char* out) {
+  float weights[kStepInputs * kPanel];
+  widen_blocks(a, panel, step * kStepInputs, (step + 1) * kStepInputs, weights);
+  for (const float* first = weights; first != weights + kStepInputs * kPanel; first += 2 * kPanel, out += 2 * kLine)
+    TL_UNROLL for (long v = 0; v < 2; v++)
+      store((float*)(out + v * kLine), pair((Bits)(load(first + v * kLanes) * kUncut), (Bits)(load(first + kPanel + v * kLanes) * kUncut)));
 }
 
 }  // namespace

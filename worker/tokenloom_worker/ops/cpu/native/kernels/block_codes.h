@@ -121,7 +121,9 @@ template <class Body>
 TL_INLINE bool with_format(const Coding& c, Body body) {
   auto among = [&](auto... formats) __attribute__((always_inline)) { return ((formats.is(c) && (body(formats), true)) || ...); };
   using enum Reading;
-  return among(Format<4, with_mins, 32, I8>{},      // Q4_K
+  return among(Format<4, centred, 32, I8>{},        // int4
+               Format<5, centred, 32, I8>{},        // its sensitive matrices
+               Format<4, with_mins, 32, I8>{},      // Q4_K
                Format<6, centred, 16, I8>{},        // Q6_K
                Format<5, centred, 32, F16>{},       // Q5_0
                Format<5, with_mins, 32, I8>{},      // Q5_K
