@@ -1,12 +1,16 @@
 """These tests run on a GPU where there is one, and otherwise under Triton's interpreter. They need no install."""
 
 import os
+import re
+import zlib
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.simulated_gpu import mend_interpreter, simulate_gpu
+from tests.support.simulated_gpu import mend_interpreter, simulate_gpu, skip_checks
+
+TYPES = ("float32", "float16", "bfloat16")
 
 if not os.environ.get("CI"):
     pytest.importorskip("triton")
@@ -24,11 +28,25 @@ def place(monkeypatch):
         yield torch.device("cpu")
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
+@pytest.fixture
+def unchecked(monkeypatch):
+    skip_checks(monkeypatch)
+
+
+@pytest.fixture(params=TYPES)
 def dtype(request):
-    if request.param == "bfloat16" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU: Triton's interpreter has no bfloat16")
     return getattr(torch, request.param)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under the interpreter, a case runs in one type that its name picks, and in the other two only with `-m slow`."""
+    for item in [] if torch.cuda.is_available() else items:
+        own = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
+        if isinstance(own, str) and own in TYPES and item.nodeid.startswith("tests/gpu/"):
+            name = re.sub(rf"\b{own}\b", "", item.name)
+            if own != TYPES[zlib.crc32(name.encode()) % len(TYPES)]:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.test_compilation import kernels_of, start_compiler
 from tests.gpu.test_meta_step import Crossings, on_meta  # noqa: F401
 from tests.support.adapter_sites import sum_rows_alike
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, random_tokens, request, run
-from tests.support.simulated_gpu import Graph
+from tests.support.simulated_gpu import Graph, failing
+from tokenloom_worker.ops.cuda.matmuls import Method
 
 peft_made = pytest.importorskip("tests.support.adapters", exc_type=ImportError)  # needs peft
 
@@ -32,14 +32,6 @@ def serving(tmp_path_factory):
     return lambda **options: engine_for(base, adapter_dir=str(folder), **SMALL | options)
 
 
-@pytest.fixture
-def failing(monkeypatch):
-    """In place of the start-up check, which takes the interpreter seconds."""
-    monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: names)
-    names = []
-    return names
-
-
 def ask(engine, names, new_tokens=3):
     greedy = request(random_tokens(4), new_tokens, temperature=0, logprobs=0)
     return run(engine, *(peft_made.using(engine, name, greedy) for name in names))
@@ -52,10 +44,10 @@ def assert_as_on_the_cpu(answers, expected):
     assert np.diff(np.sort(np.sum(wanted, 1))).min() > 0.01  # no two adapters could be taken for each other
 
 
-def test_a_mixed_batch_in_a_graph_answers_as_on_the_cpu(serving, place, failing):
+def test_a_mixed_batch_in_a_graph_answers_as_on_the_cpu(serving, place, unchecked):
     engine = serving(device="cuda", max_batch_size=8)
     replays, stage = [], engine.runner.stage
-    assert (engine.card.kernels, engine.fallbacks) == ("triton", ())
+    assert (stage.device.kernels, engine.fallbacks) == ("triton", ())
     for size, graph in stage.graphs.items():
         stage.graphs[size] = lambda size=size, graph=graph: (replays.append(size), graph())[1]
     assert_as_on_the_cpu(ask(engine, NAMES, 4), ask(serving(), NAMES, 4))
@@ -63,15 +55,16 @@ def test_a_mixed_batch_in_a_graph_answers_as_on_the_cpu(serving, place, failing)
 
 
 @pytest.mark.slow
-def test_with_batch_invariance_other_adapters_change_no_bit(serving, place, failing, monkeypatch):
+def test_with_batch_invariance_other_adapters_change_no_bit(serving, place, unchecked, monkeypatch):
     sum_rows_alike(monkeypatch)
-    engine = serving(device="cuda", max_batch_size=3, batch_invariant=True, prefix_cache=False, cuda_graphs=False)
+    monkeypatch.setattr("tokenloom_worker.ops.cuda.matmuls.Matmuls.choose", lambda *given: (Method.TILES, given[3]))
+    engine = serving(device="cuda", max_batch_size=3, prefix_cache=False, cuda_graphs=False)
     assert engine.card.reproducible
     assert ask(engine, ["lora", None, "dora"], 2)[2:] == ask(engine, ["dora"], 2)
 
 
-def test_if_the_kernel_fails_its_check_the_reference_answers_without_graphs(serving, place, failing, monkeypatch):
-    failing += ["adapt"]
+def test_if_the_kernel_fails_its_check_the_reference_answers_without_graphs(serving, place, unchecked, monkeypatch):
+    monkeypatch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", failing("adapt"))
     monkeypatch.delattr("tokenloom_worker.ops.cuda.kernels.adapters.adapt")
     engine = serving(device="cuda", max_batch_size=2)
     assert (engine.fallbacks, engine.runner.stage.graphs) == (("adapt",), {})
@@ -86,10 +79,3 @@ def test_loading_and_serving_adapters_reads_no_value_and_no_upload_waits(serving
         assert [(len(answer.tokens), answer.error) for answer in ask(engine, NAMES)] == [(3, None)] * len(NAMES)
     assert Graph.replays > replays
     assert set(crossings.seen) == {(torch.ops.aten.copy_.default, "meta", (True,))}  # True is non_blocking
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for the GPU's driver")
-def test_all_that_serves_adapters_is_compiled_by_the_start_up_check():
-    kernels = kernels_of(start_compiler(90, "adapted"))
-    assert {"_shrink", "_expand"} <= {kernel["name"] for kernel in kernels}
-    assert [kernel for kernel in kernels if kernel["phase"] in ("unchecked", "serving")] == []

@@ -23,16 +23,30 @@ def test_attention_on_a_mixed_batch_in_every_head_shape(kit, heads, kv_heads, si
     check_attention(kit, heads, kv_heads, size, [(1, 1), (long, 70), (1, 257), (2, 2), (1, 64), (3, 65)])
 
 
-@pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize(("window", "alibi"), [(1, False), (64, False), (None, True), (100, True)])
-def test_attention_with_a_sliding_window_and_alibi(kit, window, alibi, invariant):
-    check_attention(kit, 4, 2, 64, [(1, 600), (70, 170), (1, 256), (5, 5)], window, alibi, invariant)
+def test_attention_with_a_sliding_window_and_alibi(kit, window, alibi):
+    check_attention(kit, 4, 2, 64, [(1, 600), (70, 270), (1, 256), (5, 5)], window, alibi)
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-def test_attention_with_capped_scores_and_with_open_prompts(kit, invariant):
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_on_recomputed_answers_lone_prompt_rows_and_empty_sequences(kit, window):
+    lengths = [(4, 258), (1, 300), (0, 0), (9, 513), (1, 70), (0, 0)]
+    check_attention(kit, 2, 1, 32, lengths, window, decoded=[4, 0, 0, 2, 1, 0])
+
+
+@pytest.mark.parametrize(("block_size", "window"), [(64, None), (128, 90)])
+def test_the_copy_engine_brings_the_same_bits_and_none_past_the_last_key(kit, block_size, window):
+    kit.block_size, rule = block_size, AttentionRule(0.125, window)
+    ops, queries = kit.ops(4, 2, 64), kit.rows(41, 256)
+    cache, sequences = kit.paged(ops, 2, 64, [(38, 200), (3, 3)])
+    result = attend(ops, queries, cache, sequences, rule)
+    assert ops.retreat("attention") == (kit.chip.is_large and kit.dtype != torch.float32)
+    assert torch.equal(result, attend(ops, queries, cache, sequences, rule))
+
+
+def test_attention_with_capped_scores_and_with_open_prompts(kit):
     lengths = [(100, 100), (1, 300), (5, 70), (1, 9), (3, 3)]
-    check_attention(kit, 4, 2, 64, lengths, invariant=invariant, cap=3.0, opened=[98, 20, 70, 9, 0])
+    check_attention(kit, 4, 2, 64, lengths, cap=3.0, opened=[98, 20, 70, 9, 0])
 
 
 @pytest.mark.parametrize(("window", "causal"), [(9, False), (None, True)])
@@ -40,10 +54,10 @@ def test_attention_within_an_image_keeps_its_window_or_stays_causal(kit, window,
     check_attention(kit, 2, 1, 32, [(70, 100), (1, 40)], window, opened=[90, 0], causal=causal)
 
 
-@pytest.mark.parametrize(("window", "invariant"), [(None, False), (40, False), (40, True)])
-def test_a_sink_counts_once_however_the_keys_are_split(kit, window, invariant):
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_sink_counts_once_however_the_keys_are_split(kit, window):
     lengths, sinks = [(1, 600), (20, 70), (1, 1), (3, 3)], torch.tensor([-90.0, 0, 6, 90], device=kit.place)
-    check_attention(kit, 4, 2, 64, lengths, window, invariant=invariant, sinks=sinks)
+    check_attention(kit, 4, 2, 64, lengths, window, sinks=sinks)
 
 
 def test_attention_with_heads_of_512(kit):
@@ -67,7 +81,9 @@ def test_attention_merges_the_splits_of_long_contexts(kit, window):
 def test_splits_lie_at_fixed_positions_and_cover_every_key_once(place):
     kit, keys = Kit(place, torch.float16), [1, 256, 257, 4096, 4097, 8192, 8193, 100_000, 1 << 17] + [300] * 260
     listed = torch.zeros(sum(-(-count // 16) for count in keys), dtype=torch.int32, device=place)
-    sequences = Sequences(kit.ints([1] * len(keys)), kit.ints(keys), kit.ints([0] * len(keys)), listed)
+    sequences = Sequences(
+        kit.ints([1] * len(keys)), kit.ints(keys), kit.ints([0] * len(keys)), listed, None, kit.ints([])
+    )
     splits = Work(*kit.ops().schedule(sequences, len(keys)).work).splits.cpu()
     assert splits[0, 0] < len(splits)
     bounds = [*range(0, 4096, 256), *(size * step for size in (512, 1024, 2048, 4096, 8192) for step in range(8, 16))]
@@ -80,12 +96,13 @@ def test_splits_lie_at_fixed_positions_and_cover_every_key_once(place):
 
 
 @pytest.mark.parametrize("window", [None, 50])
-def test_invariant_attention_gives_a_token_the_same_bits_in_any_chunk(kit, window):
-    ops, rule = kit.ops(6, 2, 64, invariant=True), AttentionRule(0.125, window, kit.floats(6).abs() / 32)
-    (cache, whole), queries = kit.paged(ops, 2, 64, [(40, 290)]), kit.rows(40, 6 * 64)
-    ends = [251, 255, 256, 257, 258, 289, 290]
-    counts = [end - start for start, end in itertools.pairwise([250, *ends])]
-    chunks = Sequences(kit.ints(counts), kit.ints(ends), kit.ints([0] * len(ends)), whole.block_ids)
+def test_a_token_of_a_prompt_or_of_an_answer_gets_the_same_bits_in_any_chunk(kit, window):
+    ops, rule = kit.ops(6, 2, 64), AttentionRule(0.125, window, kit.floats(6).abs() / 32)
+    (cache, whole), queries = kit.paged(ops, 2, 64, [(76, 258)]), kit.rows(76, 6 * 64)
+    ends, decoded = [183, 191, 192, 193, 255, 256, 258], kit.ints([0, 0, 0, 0, 1, 1, 2])  # after a prompt of 254
+    counts = [end - start for start, end in itertools.pairwise([182, *ends])]
+    chunks = Sequences(kit.ints(counts), kit.ints(ends), kit.ints([0] * len(ends)), whole.block_ids, None, decoded)
+    whole = whole._replace(decoded_counts=kit.ints([4]))
     assert torch.equal(attend(ops, queries, cache, chunks, rule), attend(ops, queries, cache, whole, rule))
 
 
@@ -140,6 +157,8 @@ def test_activations_are_accurate_over_their_whole_range(kit, activation):
 def test_linear_with_bias_gate_and_residual(kit, width, depth, invariant):
     ops, count = kit.ops(invariant=invariant), 67 if width < 100 else 3
     x, residual = kit.rows(count, depth), kit.rows(count, width)
+    if invariant:
+        ops.retreat("linear")  # from cuBLAS to the Triton kernel
     for gated, activation, added in [(False, "none", None), (True, "silu", None), (False, "gelu", residual)]:
         weight = (torch.randn(width * (1 + gated), depth) / depth**0.5).to(kit.dtype)
         bias = torch.randn(len(weight)).to(kit.dtype).float()

@@ -15,6 +15,8 @@ from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CODEBOOKS, Codes, Remap
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.levels import reader
+from tokenloom_worker.ops.cuda.matmuls import Method
+from tokenloom_worker.ops.cuda.tiles import TORCH_MATMULS
 from tokenloom_worker.ops.device import Claim
 from tokenloom_worker.ops.registry import traits_of
 
@@ -79,7 +81,6 @@ def test_a_lookup_gives_the_weights_themselves(kit, coding):
 
 @pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
 def test_the_readers_give_every_level_in_both_16_bit_types(dtype):
-    """The interpreter has no bfloat16, but its readers can run alone."""
     words = torch.randperm(1 << 16).to(torch.int16)
     nibbles, both = [words.int() >> shift & 15 for shift in (0, 4, 8, 12)], words.view(torch.int8).view(-1, 2).T
 
@@ -117,12 +118,32 @@ def test_nan_spoils_its_row_and_no_other_and_zeros_give_zeros(place, name):
 
 
 @pytest.mark.parametrize("name", ["int4", "w8a8", "bnb-int8", "fp8"])
-def test_with_batch_invariance_a_row_gets_the_same_bits_alone(place, name):
-    kit = Kit(place, HALF)
-    kit.chip = replace(kit.chip, multiprocessors=8)
-    ops, x = kit.ops(invariant=True), kit.rows(70, 600).mul_(3)
-    matrix = ops.pack_codes(inputs_of(kit).codes(CODINGS[name], 64, 600))
-    assert torch.equal(ops.coded_linear(x[66:67], matrix), ops.coded_linear(x, matrix)[66:67])
+def test_parts_give_a_row_the_same_bits_in_programs_of_their_own_and_in_turn(place, name):
+    kit = Kit(place, torch.float32)  # whose results show every bit of the sums
+    kit.chip = replace(kit.chip, multiprocessors=2)
+    ops, x = kit.ops(invariant=True), kit.rows(70, 1200).mul_(3)
+    matrix = ops.pack_codes(inputs_of(kit).codes(CODINGS[name], 16, 1200))
+    whole = ops.coded_linear(x, matrix)
+    assert torch.equal(ops.coded_linear(x[66:67], matrix), whole[66:67])
+    assert name == "bnb-int8" or not torch.equal(kit.ops().coded_linear(x, matrix), whole)  # which has one part
+
+
+@pytest.mark.parametrize("name", ["fp8", "static fp8", "w8a8"])
+def test_torchs_matmuls_and_both_forms_of_ours_read_one_weight_alike(place, monkeypatch, name):
+    kit, calls = Kit(place, torch.bfloat16), []
+    if name != "w8a8" and not kit.chip.has_fp8:
+        pytest.skip("needs fp8 tensor cores")
+    vars(kit.chip)["table"] = replace(kit.chip.table, torch_matmuls=TORCH_MATMULS)
+    for each in TORCH_MATMULS:
+        call = getattr(torch, each)
+        monkeypatch.setattr(torch, each, lambda *given, call=call, **rest: calls.append(1) or call(*given, **rest))
+    ops = kit.ops()
+    kit.ops = lambda: ops
+    for _ in Method:
+        check_product(kit, CODINGS[name], 3, 21, 300, gated=True, activation="silu", extras=True)
+        check_product(kit, CODINGS[name], 33, 21, 140)
+        assert len(calls) == 2
+        ops.retreat("coded_linear")
 
 
 def test_remapping_gathers_shifts_and_scales(kit):

@@ -11,7 +11,9 @@ import torch
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-@pytest.mark.parametrize("split", [("2", "1"), ("1", "2")], ids=["tensor", "pipeline"])
+@pytest.mark.parametrize(
+    "split", [("2", "1"), pytest.param(("1", "2"), marks=pytest.mark.slow)], ids=["tensor", "pipeline"]
+)
 def test_two_ranks_with_graphs_match_transformers(tiny, split):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         meeting = ["--master-addr=127.0.0.1", f"--master-port={listener.getsockname()[1]}"]

@@ -102,19 +102,21 @@ def check_attention(
     lengths,
     window=None,
     alibi=False,
-    invariant=False,
+    decoded=None,
     cap=None,
     opened=None,
     sinks=None,
     causal=False,
 ):
-    ops = kit.ops(heads, kv_heads, size, invariant)
+    ops = kit.ops(heads, kv_heads, size)
     cache, sequences = kit.paged(ops, kv_heads, size, lengths)
     queries = kit.rows(sum(count for count, _ in lengths), heads * size).mul_(2)
     rule = AttentionRule(
         size**-0.5 / kit.magnitude, window, kit.floats(heads).abs() / 32 if alibi else None, cap, sinks, causal
     )
-    sequences = sequences._replace(bidirectional_counts=opened and kit.ints(opened))
+    sequences = sequences._replace(
+        bidirectional_counts=opened and kit.ints(opened), decoded_counts=decoded and kit.ints(decoded)
+    )
     with sdpa_kernel(SDPBackend.MATH):
         expected = kit.reference.attention(queries.float().contiguous(), cache, sequences, rule)
     kit.close(attend(ops, queries, cache, sequences, rule) / kit.magnitude, expected / kit.magnitude)

@@ -8,13 +8,11 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support.inline_ptx import run_inline_ptx
 from tokenloom_worker.ops import registry
 from tokenloom_worker.ops.cuda.device import tune_cuda
 
@@ -78,56 +76,16 @@ def capturable(function):
 
 
 def mend_interpreter(patch):
-    from triton.runtime import interpreter
+    from tests.support import interpreter  # it needs Triton
 
-    patch_tensor, patch_language, patched = interpreter._patch_lang_tensor, interpreter._patch_lang, set()
-
-    def with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # its own fails on numpy 2.5
-
-    def once_per_launch(function):  # it patches the language again for each call of a function, in milliseconds
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch_language(function)
-        return None
-
-    def launch(*args, **kwargs):
-        patched.clear()
-        return run(*args, **kwargs)
-
-    def matmul(a, b, dtype):  # on some CPUs, BLAS sums a row in an order that depends on its place
-        return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
-
-    run = interpreter.InterpretedFunction.run
-    patch.setattr(interpreter, "np", SimpleNamespace(**vars(np) | {"matmul": matmul}))
-    patch.setattr(interpreter, "_patch_lang_tensor", with_index)
-    patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", run_inline_ptx)
-    patch.setattr(interpreter, "_patch_lang", once_per_launch)
-    patch.setattr(interpreter.InterpretedFunction, "run", capturable(launch))
-    _hasten_interpreter(patch)
+    interpreter.mend(patch, capturable)
 
 
-def _hasten_interpreter(patch):
-    """Most of its time goes into results that it drops, or that it works out again for every value."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    numpy_type, tuple_type, known = interpreter._get_np_dtype, core._type_for_tuple_values, {}
-
-    def once(key, function, *arguments):
-        return known[key] if key in known else known.setdefault(key, function(*arguments))
-
-    def shape_type(values, fields=None):
-        sizes = tuple(each.value if type(each) is core.constexpr else each for each in values)
-        if fields or any(type(size) is not int for size in sizes):
-            return tuple_type(values, fields)
-        return once(sizes, tuple_type, values)
-
-    # Outside debug mode, its checks for overflow are computed and never looked at.
-    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
-    patch.setattr(interpreter, "_get_np_dtype", lambda kind: once(kind.scalar.name, numpy_type, kind))
-    patch.setattr(core, "_type_for_tuple_values", shape_type)
+def scaled_mm(a, b, scale_a, scale_b, out_dtype, real=torch._scaled_mm):
+    """A CPU has none with a scale for each row. On meta tensors, torch holds the arguments to a GPU's rules."""
+    if a.is_meta:
+        return real(a, b, scale_a, scale_b, out_dtype=out_dtype)
+    return (a.double() @ b.double() * scale_a * scale_b).to(out_dtype)
 
 
 def report_memory(patch, free=80 << 30, total=80 << 30, reserved=0, peak=0):
@@ -144,6 +102,27 @@ def skip_largest_step(patch):
         patch.setattr(f"tokenloom_worker.{module}.run_largest_step", lambda _: None)
 
 
+def failing(*names):
+    """In place of `failing_ops`."""
+    return lambda *given: [name for name in names if given[-1] is None or name in given[-1]]
+
+
+def skip_checks(patch):
+    """The start-up checks take the interpreter seconds, and mean nothing without values."""
+    patch.setattr("tokenloom_worker.ops.cuda.device.failing_ops", lambda *_: [])
+    patch.setattr("tokenloom_worker.ops.cuda.device.ignores_batch", lambda *_: True)
+    patch.setattr("tokenloom_worker.ops.cuda.matmuls.Matmuls.check", lambda *_: (set(), True))
+    patch.setattr("tokenloom_worker.ops.checks.witness._WATCHED", {})
+    patch.setattr("tokenloom_worker.runner.stage.Stage.replays_rightly", lambda _: True)
+
+
+def stub_launches(patch, launch=lambda *arguments, **options: None):
+    from triton.runtime.jit import KernelInterface
+
+    patch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: capturable(launch))
+    skip_checks(patch)
+
+
 def simulate_gpu(patch, place="cpu", capability=90):
     """From here on, `--device cuda` opens the simulation."""
     chip = SimpleNamespace(name="Simulated GPU", major=capability // 10, minor=capability % 10, multi_processor_count=1)
@@ -158,6 +137,10 @@ def simulate_gpu(patch, place="cpu", capability=90):
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None, raising=False)
     patch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
+    patch.setattr("tokenloom_worker.ops.cuda.graphs.Graphs._warm_up", lambda *_: None)  # nothing here needs it
+    patch.setattr("tokenloom_worker.ops.cuda.device._forbid_split_sums", lambda: None)
+    patch.setattr("tokenloom_worker.ops.cuda.matmuls._TRAFFIC", 1)
+    patch.setattr(torch, "_scaled_mm", scaled_mm)
     report_memory(patch)
     skip_largest_step(patch)
     patch.setattr(dist, "all_reduce", capturable(dist.all_reduce))

@@ -55,9 +55,9 @@ def test_each_reserve_comes_out_of_the_cache(large):
     assert cache() < cache(swap_space=0)
 
 
-def test_swap_is_on_by_default_only_where_copying_is_cheaper_than_computing(large, tiny):
-    assert plan_for(large, "cuda", 400 * GIB).host_blocks == 4 * GIB // (5 * MIB)
-    assert plan_for(large, "cpu", 400 * GIB).host_blocks == plan_for(tiny, "cuda").host_blocks == 0
+def test_swap_is_off_unless_it_is_asked_for(large, tiny):
+    assert plan_for(large, "cuda", 400 * GIB, swap_space=4 * GIB).host_blocks == 4 * GIB // (5 * MIB)
+    assert plan_for(large, "cuda", 400 * GIB).host_blocks == plan_for(large, "cpu", 400 * GIB).host_blocks == 0
     assert plan_for(tiny, swap_space=9 * BLOCK_BYTES).host_blocks == 9
     with pytest.raises(StartupError, match="--swap-space is 65 GiB, but each rank has 64 GiB"):
         plan_for(tiny, swap_space=65 * GIB)

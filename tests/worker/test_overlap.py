@@ -5,12 +5,14 @@ import math
 import pytest
 
 from tests.support.checkpoints import edit_tensors, save_tiny
+from tests.support.drafting import eager
 from tests.support.engines import Answer, engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.overlapping import overlap
+from tests.worker.scheduling.test_grammars import matching
 from tests.worker.test_same_answer import MINE, others
 from tokenloom.protocol.tokens import FinishReason
-from tokenloom_worker.runner.batch import bucket_sizes
+from tokenloom_worker.runner.buckets import bucket_sizes, prompt_bucket_sizes
 
 pytestmark = needs_kernels
 
@@ -27,7 +29,7 @@ def test_padding_and_running_ahead_change_nothing(tiny, monkeypatch, depth, bloc
         cache.keys.fill_(math.nan)
         cache.values.fill_(math.nan)
     assert run(engine, *requests) == expected
-    assert {1, 4} <= {len(rows) for rows in replayed} <= {1, 2, 4, 8, 16, 21}
+    assert {1, 4, 21} <= {len(rows) for rows in replayed} <= {1, 2, 4, 8, 16, 21}
     # With blocks to spare, only the two further choices of `stopping` give up their batch slots.
     assert (engine.scheduler.totals.preemptions > 2, engine.scheduler.load.kv_cache_usage) == (blocks == 12, 0)
 
@@ -40,8 +42,28 @@ def test_buckets_are_few_and_waste_little(largest):
         assert min(size for size in sizes if size >= rows) - rows < max(8, rows / 4)
 
 
-@pytest.mark.parametrize("penalty", [0, 1])
-def test_the_next_forward_pass_starts_before_a_result_is_awaited(tiny, monkeypatch, penalty):
+@pytest.mark.parametrize("largest", [1, 40, 1000, 8192])
+def test_so_are_those_for_prompts(largest):
+    sizes = prompt_bucket_sizes(largest)
+    assert (sizes == sorted(set(sizes)), sizes[-1], len(sizes) <= 32) == (True, min(largest, 2048), True)
+    for rows in range(1, sizes[-1] + 1):
+        assert min(size for size in sizes if size >= rows) - rows < max(64, rows / 8)
+
+
+def test_every_step_replays_a_graph_unless_it_scores_a_long_prompt(tiny, monkeypatch):
+    replayed, steps = overlap(monkeypatch), []
+    engine = engine_for(tiny, max_batch_size=4, max_batch_tokens=70)
+    forward = engine.runner.stage.forward
+    monkeypatch.setattr(engine.runner.stage, "forward", lambda step: steps.append(step.extent.tokens) or forward(step))
+    replayed.clear()
+    run(engine, *(request(random_tokens(length, length), length % 7 + 1) for length in (3, 100, 1, 40, 33, 9, 64)))
+    assert (len(replayed), {1, 70} <= {*steps} <= {1, 2, 4, 32, 64, 70}) == (len(steps), True)
+    run(engine, request(random_tokens(20), 1, prompt_logprobs=0))
+    assert (len(replayed), steps[-1]) == (len(steps) - 1, 20)
+
+
+@pytest.mark.parametrize("kind", ["plain", "penalized"])
+def test_the_next_forward_pass_starts_before_a_result_is_awaited(tiny, monkeypatch, kind):
     overlap(monkeypatch)
     engine, order = engine_for(tiny), []
     stage = engine.runner.stage
@@ -53,8 +75,36 @@ def test_the_next_forward_pass_starts_before_a_result_is_awaited(tiny, monkeypat
 
     monkeypatch.setattr(stage, "forward", lambda step: order.append("start") or forward(step))
     monkeypatch.setattr(type(stage.device.queue), "download", noted_download)
-    run(engine, request([5, 6], 4, frequency_penalty=penalty))
+    run(engine, request([5, 6], 4, frequency_penalty=kind == "penalized"))
     assert order == ["start", "start", "wait", "start", "wait", "start", "wait", "wait"]
+
+
+def test_so_does_one_under_a_grammar(tiny, monkeypatch):
+    overlap(monkeypatch)
+    monkeypatch.setattr("tokenloom_worker.runner.masks._PATIENCE", 60)
+    engine, ahead = engine_for(tiny), []
+    forward = engine.runner.stage.forward
+    monkeypatch.setattr(engine.runner.stage, "forward", lambda step: ahead.append(step.names_tokens) or forward(step))
+    run(engine, matching("[a-z]{400}", tokens=30))
+    assert sum(ahead) > 15  # steps whose token was not known yet; one that follows a postponed draw is not among them
+
+
+def test_a_draft_models_steps_start_before_the_last_ones_tokens_are_known(tiny, monkeypatch):
+    [expected], order = run(engine_for(tiny), asked := request([5, 6], 30, seed=1)), []
+    overlap(monkeypatch)
+    engine = eager(engine_for(tiny, speculate=str(tiny)))
+    runner = engine.scheduler.speculation.proposer._runner
+    start = runner.start
+
+    def noted_start(plan):
+        order.append("start")
+        results = start(plan)
+        return lambda: order.append("wait") or results()
+
+    monkeypatch.setattr(runner, "start", noted_start)
+    assert run(engine, asked) == [expected]
+    totals = engine.scheduler.totals
+    assert (order[:5], totals.accepted_tokens) == (["start", "start", "wait", "start", "wait"], totals.draft_tokens)
 
 
 def test_a_failed_draw_that_a_later_step_names_harms_nobody(tmp_path, monkeypatch):

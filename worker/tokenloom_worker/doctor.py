@@ -34,7 +34,8 @@ def examine(options: DoctorOptions) -> None:
     )
     print(f"Sizes of {shape.name}, in {str(dtype).removeprefix('torch.')}\n")
     print(_ROW.format("op", "size", "check", "time (us)", "GB/s", "GFLOP/s", "reference (us)"))
-    problems, reproducible = _report(device, Cases(device, shape, probe)), device.reproducible
+    problems = _report(device, Cases(device, shape, probe))
+    reproducible = device.check_weights().reproducible  # on the cases' own
     for kind in NARROW_CACHES:  # a device is opened, and checked, for one kind of cache
         probe = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0, experts=0)
         device = open_device(claim, probe)
@@ -43,7 +44,7 @@ def examine(options: DoctorOptions) -> None:
     print(
         f"\nThe same request {'always gets the same answer' if reproducible else 'may get another answer under load'}."
     )
-    if options.batch_invariant and not reproducible:
+    if options.batch_invariant and not reproducible and device.kernels != "reference" and not problems:
         problems.append("batch invariance")
     if problems:
         raise TokenloomError(f"these failed their checks: {', '.join(dict.fromkeys(problems))}")

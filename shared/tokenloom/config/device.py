@@ -34,8 +34,11 @@ class DeviceOptions:
         integer(1, 1024),
         "N",
     )
-    batch_invariant: bool = option(False, "On a GPU, keep answers the same under any load, at some cost in speed.")
-    cuda_graphs: bool = option(True, "On a GPU, run decode steps as CUDA graphs.")
+    batch_invariant: bool = option(True, "On a GPU, keep answers the same under any load.")
+    ordered_sums: bool = option(
+        False, "Keep answers the same with tensor parallelism over more than two GPUs too, at some cost in speed."
+    )
+    cuda_graphs: bool = option(True, "On a GPU, run steps as CUDA graphs.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ class KVCacheOptions:
     block_size: int = option(16, "Tokens in a KV block: 16, 32, 64, 128 or 256.", _block_size, "N")
     swap_space: int | None = option(
         None,
-        "Host memory for each rank's evicted KV blocks. Unset: none on a CPU, and up to 4GiB on a GPU.",
+        "Host memory for each rank's evicted KV blocks. Unset: none.",
         parse_size,
         "SIZE",
     )

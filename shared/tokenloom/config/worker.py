@@ -41,7 +41,7 @@ class DoctorOptions:
         "auto", "Type of weights and KV cache: bfloat16 (or auto), float16, float32.", dtype_name, "TYPE"
     )
     threads: int | None = option(None, "Compute threads. Unset: all the cores it may use.", integer(1, 1024), "N")
-    batch_invariant: bool = option(False, "On a GPU, check and time the batch-invariant kernels.")
+    batch_invariant: bool = option(True, "On a GPU, check and time the batch-invariant kernels.")
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class TokenScore:
     top: Sequence[tuple[int, float]] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # there is one for every token, and a frozen one takes seven times as long to make
 class TokenEvent:
     """What one step did for one choice."""
 

@@ -62,9 +62,10 @@ class KVCacheManager:
     def pools(self) -> list[BlockPool]:
         return [self.pool, self.states.pool] if self.states else [self.pool]
 
-    def keys_for_next_turn(self, allocation: Allocation, prompt_length: int) -> list[list[BlockKey]]:
-        """For each of `pools`, what a prompt that goes on from this sequence may need, in the order of its tokens."""
-        hashes = [allocation.block_hash(index) for index in range(allocation.computed // self._block_size)]
+    def keys_for_next_turn(self, allocation: Allocation, prompt_length: int, useful: int) -> list[list[BlockKey]]:
+        """For each of `pools`, what a prompt that goes on from this sequence may need of its first `useful` tokens."""
+        blocks_kept = min(allocation.computed, useful) // self._block_size
+        hashes = [allocation.block_hash(index) for index in range(blocks_kept)]
         firsts = [policy.first_needed(max(prompt_length - _REWRITTEN, 0)) for policy in self._policies]
         blocks = [
             (group, each) for index, each in enumerate(hashes) for group, first in enumerate(firsts) if index >= first
@@ -149,6 +150,12 @@ class KVCacheManager:
 
     def grow(self, allocation: Allocation, tokens: int) -> bool:
         """Takes what a sequence that now has `tokens` needs for its next step. Without room, it takes nothing."""
+        tables = allocation.block_tables
+        lacks_one = len(tables) == 1 and not self._slides and 0 < tokens - allocation.capacity <= self._block_size
+        if lacks_one and self.pool.available:  # as several sequences of a large batch do in every step
+            allocation.block_tables = (tables[0] + array("i", [self.pool.take()]),)
+            allocation.capacity += self._block_size
+            return True
         lengths = self._lengths(allocation.computed, tokens)
         if room := self._make_room(_missing(allocation, lengths)):
             self._resize(allocation, lengths)

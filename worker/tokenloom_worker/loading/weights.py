@@ -184,7 +184,8 @@ class Weights:
         checksums |= {f"form of {name} {shard.index}": zlib.crc32(form.encode()) for name, form in forms.items()}
         with self.world.first_steps(self.options.step_timeout):
             own = replace(outline, module=module)
-            return fallback.serve_module(architecture, own, shard, self.device, self.peers), checksums
+            network = fallback.serve_module(architecture, own, shard, self.device, self.peers, self.options.block_size)
+            return network, checksums
 
     def _require_room(self, needed: int) -> None:
         if needed > (free := self.device.free_memory()):

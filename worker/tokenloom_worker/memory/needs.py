@@ -18,9 +18,10 @@ from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.decoded_rows import EXTRA_DECODED_ROWS
 from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.runner.batch import bucket_sizes
+from tokenloom_worker.runner.buckets import bucket_sizes, prompt_bucket_sizes
 from tokenloom_worker.runner.swap import staging_blocks
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 
@@ -32,7 +33,6 @@ _TRANSFORMERS = 145 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _EMPTY_BLOCK = 4096  # charged on a rank without attention, so that the number of blocks stays modest
 _HOST_STATES = 4096
-_SWAP = 4 << 30
 _DRAFT_CACHE = 1 << 30
 _DRAFT_STATES = 32  # it keeps one for each token that it has drafted
 _DRAFTED = 16  # sequences at once; with more, drafting seldom pays
@@ -145,9 +145,13 @@ class Rank:
         host_blocks = (swap - host_states * self.state_bytes) // self.block_bytes
         table = model.rotation_bytes
         module = not isinstance(model.build, TensorNames)
-        buckets = bucket_sizes(size) if options.cuda_graphs and not on_host and not module else []
+        captures = options.cuda_graphs and not on_host and not module
+        buckets = bucket_sizes(size) + prompt_bucket_sizes(tokens) if captures else []
+        last = model.shard.layers.stop == model.spec.layers  # its graphs keep only the rows that have logits
         graphs = sum(
-            _GRAPH_LAYER * len(model.shard.layers) + rows * self._row(model.spec.carried_width) for rows in buckets
+            _GRAPH_LAYER * len(model.shard.layers)
+            + (min(rows, size) if last else rows) * self._row(model.spec.carried_width)
+            for rows in buckets
         )
         imports = module or images.weights > 0 or (model.adapted and not self.split.rank) or model.merge is not None
         tiers = ((host_blocks, self.block_bytes), (host_states, self.state_bytes))
@@ -156,9 +160,11 @@ class Rank:
             weights=self.estimate.weight_bytes + images.weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),
-            logits=self._logits(tokens, size) if model.shard.layers.stop == model.spec.layers else 0,
+            logits=self._logits(tokens, size) if last else 0,
             image_work=images.working + images.host * on_host,
-            graphs=graphs + self._activations(buckets[-1], buckets[-1]) + self.block_bytes if buckets else 0,
+            graphs=graphs + self._activations(max(buckets), min(size, max(buckets))) + self.block_bytes
+            if buckets
+            else 0,
             swapping=sum((2 * staging_blocks(count, size) + count * on_host) * size for count, size in tiers if size),
             adapters=self._adapters() if model.adapted else 0,
             requests=_REQUESTS if on_host and not self.split.rank else 0,
@@ -191,7 +197,8 @@ class Rank:
         widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)
         width = 6 * spec.hidden_size + widest + 5 * (spec.carried_width - spec.hidden_size)
         tables = 2 * 4 * size * len(self.groups) * -(-self.model.context // self.options.block_size)
-        splits = 0 if on_host else size * min(self.model.context // 256 + 1, 64) * queries * 4
+        decoded = min(tokens, size + EXTRA_DECODED_ROWS)
+        splits = 0 if on_host else decoded * min(self.model.context // 256 + 1, 64) * queries * 4
         return tokens * self._row(width) + tables + splits
 
     def _logits(self, tokens: int, size: int) -> int:
@@ -204,18 +211,12 @@ class Rank:
         return copies * rows * self._row(vocabulary) + edited + edits + 3 * 4 * tokens * (1 + 2 * ALTERNATIVES)
 
     def _swap_bytes(self, host_memory: int) -> int:
-        asked = self.options.swap_space
-        if asked is not None:
-            if asked > host_memory:
-                raise StartupError(
-                    f"--swap-space is {format_size(asked)}, but each rank has {format_size(host_memory)} of host memory"
-                )
-            return asked
-        weights = sum(block.weights_per_token() for layer in self.model.layers for block in layer.blocks)
-        copied = self.block_bytes * len(self.groups)
-        cheaper = 2 * weights * self.options.block_size > copied * self.traits.operations_per_copied_byte
-        # A host's own cache is the better use of its memory.
-        return min(_SWAP, host_memory // 4) if cheaper and not self.traits.on_host else 0
+        asked = self.options.swap_space or 0
+        if asked > host_memory:
+            raise StartupError(
+                f"--swap-space is {format_size(asked)}, but each rank has {format_size(host_memory)} of host memory"
+            )
+        return asked
 
 
 def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> Rank:

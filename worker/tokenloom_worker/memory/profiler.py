@@ -54,6 +54,8 @@ def find_limits(rank: Rank, device: Device, world: World, build: Callable[[Limit
             peak = device.peak_memory(lambda: run_largest_step(build(limits)))
         peak = max(peak - blocks * needs.block_bytes - states * needs.state_bytes, 0)
         _remember(record, peak)
+    if not device.on_host:  # NCCL and cuBLAS take their buffers on first use, and torch's peak does not count NCCL's
+        free = min(free, device.free_memory(memory_fraction(options)))
     assert peak is not None
     log.info("the largest step takes %s; the plan says %s", format_size(peak), format_size(needs.step))
 
@@ -76,7 +78,8 @@ def run_largest_step(stage: Stage) -> None:
         stage.encoder.run_dummies()
     tables = [[index % limits.blocks for index in range(-(-context // limits.block_size))]] * len(limits.groups)
     # Long keys cost a CPU seconds. Its kernel's memory does not depend on them, the reference's only on the longest.
-    long = int(device.kernels == "reference" or "attention" in device.fallbacks) if device.on_host else size
+    # A GPU's kernel sizes its buffers by the block tables, which are whole in any case.
+    long = int(device.kernels == "reference" or "attention" in device.fallbacks or not device.on_host)
     slices, token_ids, spare = [], [], limits.max_batch_tokens - size
     for index in range(size):
         length = 1 + min(spare, context - 1)

@@ -23,6 +23,9 @@ class Sequences(NamedTuple):
     # [sequences] how many of its first keys a token sees even if they follow it. A window still counts back from the
     # token itself. Never with slopes.
     bidirectional_counts: Tensor | None = None
+    # [sequences] how many of its last rows attend as decoded tokens, for a device that sums those in another order.
+    # Empty if every sequence is one such row. None leaves it to the lengths: a sequence's only row is decoded.
+    decoded_counts: Tensor | None = None
     work: tuple[Tensor, ...] = ()  # whatever `Ops.schedule` adds for its own attention
 
 

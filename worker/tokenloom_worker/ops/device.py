@@ -58,7 +58,7 @@ class Claim:
     colocated: int = 1  # workers that share the device, this one among them
     local_rank: int = 0  # of this process, among its worker's on this machine
     local_ranks: int = 1
-    batch_invariant: bool = False
+    batch_invariant: bool = True
     graphs: bool = True
     floats: bool = False  # whether unquantized weights must be multiplied as floats
     records: Path | None = None  # a folder where the device may note what need not be checked again
@@ -77,7 +77,6 @@ class Traits:
     packing: Packing
     fast_roundings: Collection[torch.dtype]  # the types in which a matmul is faster if its activations are too
     runtime_bytes: int  # of the device, that a process takes before it loads a model
-    operations_per_copied_byte: float  # how many it does in the time that a byte takes from host memory
     batch_tokens: int  # defaults that suit this device
     batch_size: int
     logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
@@ -120,3 +119,18 @@ class Device(Traits):
     free_memory: FreeMemory
     host_memory: Callable[[], int]  # what this process may still take there
     peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs
+    answers_differ: bool = False  # as in the scheduler's `Limits`
+    variant: str = ""  # what decides the bits of its results, beside `kernels`
+    weight_check: Callable[["Device", int], "Device"] | None = None
+
+    def check_weights(self, rows: int = 0) -> "Device":
+        """Checks its kernels on the weights that steps have shown it, in batches as large as those, or of `rows`.
+
+        Returns the device as it then is.
+        """
+        return self.weight_check(self, rows) if self.weight_check else self
+
+    @property
+    def description(self) -> str:
+        """Of its kernels. Workers whose descriptions are equal give the same bits, if they are `reproducible`."""
+        return f"{self.kernels} {self.variant}".strip()

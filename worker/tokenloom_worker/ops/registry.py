@@ -26,7 +26,6 @@ _PLAIN = Traits(
     packing=Packing(),
     fast_roundings=(),
     runtime_bytes=1 << 30,  # the driver's and the libraries', which torch does not count
-    operations_per_copied_byte=16_000,  # 400 TFLOP/s over 25 GB/s
     batch_tokens=4096,
     batch_size=256,
     logit_rows=256,

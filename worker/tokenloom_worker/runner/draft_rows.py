@@ -20,7 +20,7 @@ def spread_drafts(slices: Sequence[Slice]) -> list[Slice]:
             after = (draw.position + count, draw.prompt_length, seen, draw.guide, piece.draft_tokens[:count])
             own = SamplingMetadata(draw.sampling, draw.choice, *after, (*draw.recent, *piece.draft_tokens[:count]))
             row = (piece.start + count, (token,), piece.block_tables, own, None, *traits)
-            spread.append(Slice(*row, continues=True, grids=piece.grids))
+            spread.append(Slice(*row, continues=True, grids=piece.grids, prompt_length=piece.prompt_length))
     return spread
 
 

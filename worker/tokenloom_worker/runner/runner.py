@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,7 @@ _BROKEN = SliceResult(error="the model's logits are not finite; if it overflows 
 
 @dataclass(slots=True)
 class _Started:
-    drawn_at: dict[int, int]  # by slice
+    drawn_at: Mapping[int, int] | range  # by slice
     read: Results
     known: list[SliceResult] | None = None
 
@@ -49,18 +50,20 @@ class Runner:
         self.stage = stage
         # Plans to keep under way: one for each stage of a pipeline, or as many as suit the device.
         self.depth = stage.split.stages if stage.split.stages > 1 else stage.device.queue.depth
-        self._buckets = sorted(stage.graphs)
+        self._buckets, self._prompt_buckets = sorted(stage.graphs), sorted(stage.prompt_graphs)
         self._masks = Masks(stage.vocabulary)
         self._recent: dict[int, _Started] = {}  # by plan number, for tokens that are named in flight
 
     def start(self, plan: StepPlan) -> Results:
-        drafting = any(piece.draft_tokens for piece in plan.slices)
+        drafting = any(map(attrgetter("draft_tokens"), plan.slices))
         slices = spread_drafts(plan.slices) if drafting else plan.slices
         order, stage = draw_order(slices), self.stage
-        token_ids: list[int] = []
-        for piece in slices:
-            tokens = piece.tokens
-            token_ids += [~self._recent[tokens.plan].drawn_at[tokens.slice]] if isinstance(tokens, InFlight) else tokens
+        token_ids, recent = list[int](), self._recent
+        for tokens in map(attrgetter("tokens"), slices):
+            if type(tokens) is InFlight:
+                token_ids.append(~recent[tokens.plan].drawn_at[tokens.slice])
+            else:
+                token_ids += tokens
         for tile in plan.encodes:
             assert stage.encoder
             stage.encoder.encode(tile)
@@ -73,8 +76,10 @@ class Runner:
             self._buckets,
             stage.decoder.spec.vocab_size,
             flatten_transfers(plan.transfers, plan.state_transfers),
+            self._prompt_buckets,
         )
-        collect, postponed, dead_ends = self._lead(step, [slices[index] for index in order])
+        in_order = step.wanted.unscored == len(slices)  # each draws, and none has logprobs
+        collect, postponed, dead_ends = self._lead(step, slices if in_order else [slices[index] for index in order])
 
         def results() -> list[SliceResult]:
             read = _read_results(slices, order, step.wanted, collect())
@@ -84,7 +89,8 @@ class Runner:
                 read[order[draw]] = replace(read[order[draw]], token_ids=(), logprobs=())
             return verify_drafts(plan.slices, read) if drafting else read
 
-        drawn_at = dict(zip(order, itertools.count(stage.drawn_at(plan.number))))
+        first = stage.drawn_at(plan.number)
+        drawn_at = range(first, first + len(order)) if in_order else dict(zip(order, itertools.count(first)))
         if drafting:
             drawn_at = {index: drawn_at[place] for index, place in enumerate(first_places(plan.slices))}
         started = self._recent[plan.number] = _Started(drawn_at, results)
@@ -117,18 +123,28 @@ class Runner:
         self, step: Step, drawing: Sequence[Slice]
     ) -> tuple[Callable[[], NDArray[np.int32]], Sequence[int], Sequence[int]]:
         """Starts a step. Returns what waits for its results, the draws that lack their masks, and the dead ends."""
-        guided = [piece for piece in drawing if piece.draw and piece.draw.guide]
+        # Most draws need nothing looked up, and a large batch has no time to ask each of them more than once.
+        draws = [piece.draw for piece in drawing if piece.draw]
+        special = [
+            index
+            for index, draw in enumerate(draws)
+            if draw.seen or draw.guide or (own := draw.sampling).banned_sequences or own.allowed_tokens
+        ]
+        guided = [drawing[index] for index in special if draws[index].guide]
         # A mask after a token in flight must wait for that. By then the device has this step's forward pass to run.
         job = None
         dead_ends: list[int] = []
         if guided and not any(isinstance(piece.tokens, InFlight) for piece in guided):
-            job = self._masks.start([piece.draw for piece in drawing if piece.draw])
+            job = self._masks.start(draws[:])
 
         def sampling() -> SamplingBatch:
             nonlocal job, dead_ends
-            draws = [self._draw(piece) for piece in drawing]
+            for index in special:
+                draws[index] = self._draw(drawing[index])
             if guided and not job:
                 job = self._masks.start(draws)
+            if not special:
+                return build_sampling(draws)
             masks, dead_ends = filter_masks(draws, job.result() if job else None, self.stage.vocabulary)
             return build_sampling(draws, masks)
 

@@ -17,8 +17,17 @@ from tokenloom_worker.ops.device import Capturable, Device, Replay
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.parallel.world import Links
 from tokenloom_worker.runner.adapters import AdapterPool, PoolShape
-from tokenloom_worker.runner.batch import Extent, Step, bucket_sizes, build_step, largest_extent, view_batch
+from tokenloom_worker.runner.batch import (
+    Extent,
+    Step,
+    build_step,
+    decode_extent,
+    largest_extent,
+    prompt_extent,
+    view_batch,
+)
 from tokenloom_worker.runner.block_copies import BlockCopies
+from tokenloom_worker.runner.buckets import bucket_sizes, prompt_bucket_sizes
 from tokenloom_worker.runner.caches import Caches
 from tokenloom_worker.runner.encoder import Encoder
 from tokenloom_worker.runner.swap import Swap
@@ -51,14 +60,15 @@ class Stage:
         self.inputs, self.encoder = inputs, encoder
         self.last = split.stage == split.stages - 1
         self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
-        self.graphs: dict[int, Replay] = {}  # by bucket
+        self.graphs: dict[int, Replay] = {}  # by bucket, for steps that only decode
+        self.prompt_graphs: dict[int, Replay] = {}  # and for the others
         self.memory = Caches(cache_specs(spec, shard), shard.layers, limits, cache_dtype, kv_scales, device)
         self.caches, self.cache_tensors = self.memory.by_layer, list(self.memory.tensors.values())
         self.copies = BlockCopies(self.memory)
         self.swap = Swap(self.memory, limits, device) if limits.swaps else None
 
         # Inputs stay where they are, since a graph holds their addresses.
-        largest = largest_extent(limits, limits.max_batch_tokens, limits.max_batch_size)
+        largest = largest_extent(limits)
         rows = partial(torch.zeros, dtype=device.activation_dtype, device=place)
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
         # With images, the first stage too is given its embeddings, so that one recording or graph serves every step.
@@ -83,22 +93,32 @@ class Stage:
             self._logits = ops.record(self._logits, (rows(device.logit_rows, spec.hidden_size), *slots))
 
     def capture(self) -> bool:
-        """Fills `graphs`, and says whether that worked."""
+        """Fills `graphs` and `prompt_graphs`, and says whether that worked."""
         assert self.device.capture
-        sizes = bucket_sizes(self.limits.max_batch_size)[::-1]
-        self.graphs = dict(zip(sizes, self.device.capture([self._capturable(size) for size in sizes]), strict=False))
-        return bool(self.graphs)
+        buckets = [(size, True) for size in reversed(prompt_bucket_sizes(self.limits.max_batch_tokens))]
+        buckets += [(size, False) for size in reversed(bucket_sizes(self.limits.max_batch_size))]
+        replays = self.device.capture([self._capturable(*bucket) for bucket in buckets])
+        for (size, prompt), replay in zip(buckets, replays, strict=False):
+            (self.prompt_graphs if prompt else self.graphs)[size] = replay
+        return bool(replays)
 
     def replays_rightly(self) -> bool:
-        """Whether a graph gives what an eager step does. All peers must ask together."""
-        function = self._capturable(size := max(self.graphs))
-        function.prepare()
+        """Whether every graph gives what an eager step does, on other tokens than it saw. All peers ask together."""
         if self._received is not None:
-            self._received.copy_(torch.linspace(-1, 1, self._received.shape[1], device=self.device.place))
-        eager, replayed = function.run().float(), self.graphs[size]().float()
-        if not (same := bool((eager - replayed).norm() <= 0.1 * eager.norm())):
-            log.error("a graph does not give what an eager step does, so steps run eagerly and slower")
-        return same
+            count = self._received.numel()
+            self._received.copy_(torch.arange(count, device=self.device.place).sin().view_as(self._received))
+        exact, wrong = self.device.reproducible and not self.links.peers, []
+        for prompt, graphs in ((True, self.prompt_graphs), (False, self.graphs)):
+            for size, replay in graphs.items():
+                function = self._capturable(size, prompt, first_token=size)
+                function.prepare()
+                rows = self._made_up_length(size) if not (prompt and self.last) else 1  # the others are padding
+                replayed, eager = replay()[:rows].float().clone(), function.run()[:rows].float()
+                if not bool(((eager - replayed).norm(dim=1) <= (0 if exact else 0.02) * eager.norm(dim=1)).all()):
+                    wrong.append(size)
+        if wrong:
+            log.error("the graph for %d tokens does not give what an eager step does, so steps run eagerly", wrong[0])
+        return not wrong
 
     def drawn_at(self, number: int) -> int:
         """Where the tokens that a step draws are kept for later steps."""
@@ -112,6 +132,8 @@ class Stage:
         self.device.queue.upload(step.indices, self._indices[: len(step.indices)])
         if self.adapters:
             self.adapters.assign(step.adapters)
+        if graph := self._graph_for(extent):
+            extent = extent._replace(block_ids=0)  # it has views of its own, and this one then lasts for many steps
         if not self._latest or self._latest[0] != extent:
             self._latest = extent, self._view(extent)
         batch, targets = self._latest[1]
@@ -126,7 +148,6 @@ class Stage:
                 pipe.receive(batch.embeddings, self.split.rank - self.split.shards)()
             else:
                 batch.embeddings.copy_(self._embed(batch, step))
-        graph = self.graphs.get(extent.tokens) if extent.tokens == extent.sequences else None
         hidden = graph() if graph else self._forward(batch)
         if pipe and not self.last:
             pipe.send(hidden.clone(memory_format=torch.contiguous_format), self.split.rank + self.split.shards)
@@ -135,8 +156,8 @@ class Stage:
     def finish(self, step: Step, hidden: Tensor, targets: Tensor, sampling: SamplingBatch) -> Tensor:
         """Samples and scores. The result is one int32 tensor, laid out as `Wanted.result_size` says."""
         ops, wanted, adapters = self.device.ops, step.wanted, self.adapters
-        if 0 < wanted.unscored == wanted.rows == hidden.shape[0] <= self.device.logit_rows and not adapters:
-            logits = self._logits((hidden,))
+        if 0 < wanted.unscored == wanted.rows <= self.device.logit_rows and not adapters:
+            logits = self._logits((hidden if wanted.rows == hidden.shape[0] else hidden[: wanted.rows],))
             logits = logits if logits.shape[1] == self.vocabulary else logits[:, : self.vocabulary]
             return self._keep(step, ops.sample(logits, sampling))
         results = [targets[: wanted.draws]]
@@ -181,12 +202,30 @@ class Stage:
             batch.token_ids.index_fill_(0, rows, token)
         return self.decoder.embed(batch, overwrite)
 
-    def _capturable(self, size: int) -> Capturable:
-        tables = [[self.limits.blocks]] * len(self.limits.groups)
-        padding = build_step(0, [Slice(0, [0], tables)], [0], [], self.limits, [size]).indices
-        batch, _ = self._view(largest_extent(self.limits, size, size))
-        prepare = partial(self.device.queue.upload, padding, self._indices[: len(padding)])
-        return Capturable(prepare, partial(self._forward, batch))
+    def _graph_for(self, extent: Extent) -> Replay | None:
+        prompt = bool(extent.decoded_counts)
+        graph = (self.prompt_graphs if prompt else self.graphs).get(extent.tokens)
+        own = graph and (prompt_extent if prompt else decode_extent)(self.limits, extent.tokens)
+        return graph if own and own == extent._replace(block_ids=own.block_ids) else None
+
+    def _made_up_length(self, size: int) -> int:
+        limits = self.limits
+        return min(size, limits.max_model_len, limits.blocks // len(limits.groups) * limits.block_size)
+
+    def _capturable(self, size: int, prompt: bool, first_token: int = 0) -> Capturable:
+        """A step of one made-up sequence, whose rows read only the keys that the step itself writes."""
+        limits, length = self.limits, self._made_up_length(size)
+        blocks = -(-length // limits.block_size)
+        tables = [range(group * blocks, (group + 1) * blocks) for group in range(len(limits.groups))]
+        ids = [(first_token + 37 * row) % self.decoder.spec.vocab_size for row in range(length)]
+        if prompt:  # with a decoded row at its end
+            piece = Slice(0, ids, tables, prompt_length=max(length - 1, 1))
+            step, extent = build_step(0, [piece], ids, [0], limits, [], prompt_buckets=[size]), prompt_extent
+        else:
+            slices = [Slice(row, [token], tables, continues=row > 0) for row, token in enumerate(ids)]
+            step, extent = build_step(0, slices, ids, range(length), limits, [size]), decode_extent
+        prepare = partial(self.device.queue.upload, step.indices, self._indices[: len(step.indices)])
+        return Capturable(prepare, partial(self._forward, self._view(extent(limits, size))[0]))
 
     def _view(self, extent: Extent) -> tuple[ForwardBatch, Tensor]:
         batch, targets = view_batch(self._indices, extent)

@@ -48,6 +48,10 @@ class Gate:
         self._unmasked: abc.Set[Sequence] = frozenset()
 
     @property
+    def has_adapters(self) -> bool:
+        return self._adapters is not None
+
+    @property
     def held_choices(self) -> int:
         return self._adapters.queue.choices if self._adapters else 0
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from tokenloom_worker.scheduling.plan import Slice
+from tokenloom_worker.scheduling.plan import InFlight, Slice
 
 _LEAST_PROMPT_ROWS = 8
 # Streams' contexts grow and change, so after this many steps with drafts, or with paced prompts, comes a plain one.
@@ -58,8 +58,8 @@ class Pace:
         return max(_LEAST_PROMPT_ROWS, int((self.stretch - 1) * self.plain(streams) / self._prompt_row(streams)))
 
     def observe(self, slices: Sequence[Slice], seconds: float) -> None:
-        lengths = [piece.length for piece in slices]
-        streams, drafts = lengths.count(1), sum([len(piece.draft_tokens) for piece in slices])
+        lengths = [1 if type(piece.tokens) is InFlight else piece.length for piece in slices]
+        streams, drafts = lengths.count(1), sum([len(piece.draft_tokens) for piece in slices if piece.draft_tokens])
         prompt_rows = sum(lengths) - streams
         self._steps += 1
         if not prompt_rows and not drafts:

@@ -32,6 +32,9 @@ class Limits:
     groups: CacheGroups = field(default_factory=CacheGroups)
     states: int = 0  # slots for recurrent state, if the model has any
     host_states: int = 0
+    # Whether the device computes an answer's tokens in another order than a prompt's. To keep their bits, it must then
+    # be told which is which, also when they are recomputed, and an answer's blocks cannot serve as a prompt's.
+    answers_differ: bool = False
 
     @property
     def swaps(self) -> bool:
@@ -47,7 +50,7 @@ class Limits:
         return blocks * self.block_size // len(self.groups)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would take four times as long to make
 class InFlight:
     """The token that an earlier plan draws, named before its value is known."""
 
@@ -186,6 +189,7 @@ class Slice(NamedTuple):
     continues: bool = False  # whether it goes on from the slice before it
     state: StateSlots = NO_STATE
     grids: Sequence[Grid] = ()  # all of its sequence's
+    prompt_length: int = 0  # its sequence's, if `Limits.answers_differ`
 
     @property
     def length(self) -> int:
@@ -203,7 +207,7 @@ class StepPlan:
     state_transfers: Transfers | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # as for `InFlight`
 class SliceResult:
     token_ids: Sequence[int] = ()  # none if the draw was postponed for its mask
     logprobs: Sequence[TokenScore] = ()

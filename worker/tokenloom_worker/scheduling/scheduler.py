@@ -16,6 +16,7 @@ from tokenloom_worker.kv_cache.connectors.remote import Span
 from tokenloom_worker.kv_cache.kept_turns import KeptTurns
 from tokenloom_worker.kv_cache.manager import KVCacheManager
 from tokenloom_worker.kv_cache.states import NO_STATE
+from tokenloom_worker.ops.decoded_rows import EXTRA_DECODED_ROWS
 from tokenloom_worker.scheduling.adapter_queue import Held, StaleAdapterError
 from tokenloom_worker.scheduling.budget import Backlog, PrefillBudget
 from tokenloom_worker.scheduling.gate import Gate
@@ -131,6 +132,7 @@ class Scheduler:
             return None
         if self.speculation:
             spare = min(self.limits.max_batch_size, self.limits.max_batch_tokens) - len(slices)
+            spare = min(spare, EXTRA_DECODED_ROWS)
             self.totals.draft_tokens += self.speculation.add_drafts(slices, owners, self.cache, spare)
         self._outstanding.append([(sequence, sequence.epoch) for sequence in owners])
         self._plans += 1
@@ -140,11 +142,17 @@ class Scheduler:
         """Applies the results of the oldest outstanding plan."""
         if self.gate.tiles and plan.encodes and any(result.error is not None for result in results):
             self.gate.tiles.retract(each.key for each in plan.encodes)  # they may never have been written
-        events = []
+        events, streamed = [], 0
         for (sequence, epoch), piece, result in zip(self._outstanding.popleft(), plan.slices, results, strict=True):
-            # In a later epoch it has ended, or will compute the same again.
-            if epoch == sequence.epoch and (event := self._apply(sequence, piece, result)):
+            if epoch != sequence.epoch:  # it has ended, or will compute the same again
+                continue
+            if sequence.is_streaming and (event := sequence.accept_token(result)):
+                self.cache.commit(sequence.allocation, len(sequence.tokens) - 1)  # type: ignore[arg-type]
+                streamed += 1
                 events.append(event)
+            elif event := self._apply(sequence, piece, result):
+                events.append(event)
+        self.totals.generated_tokens += streamed
         return events
 
     def distrust_transfers(self, plan: StepPlan) -> None:
@@ -179,7 +187,7 @@ class Scheduler:
         # With the prefix cache off, a salt of its own still lets a request's choices share their prompt.
         salt = f"shared {request.cache_salt}" if self._prefix_cache else f"private {arrival}"
         tiles = self.gate.tiles_of(request, adaptation)
-        common = (self._rule, self.limits.block_size, self._stages == 1, tiles, adaptation)
+        common = (self._rule, self.limits, self._stages == 1, tiles, adaptation)
         sequences = self._requests[key] = sequences_of(key, request, arrival, salt, *common, guides or {})
         self._unfinished += len(sequences)
         leader, *leader.followers = sequences.values()
@@ -193,7 +201,11 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Gives each running sequence the blocks for its next step, at the cost of those with the weakest claim."""
-        for sequence in self.queue.running[:]:
+        for sequence in [
+            each
+            for each in self.queue.running
+            if each.allocation and len(each.tokens) + each.in_flight > each.allocation.capacity
+        ]:
             while (
                 (allocation := sequence.allocation)
                 and (tokens := sequence.planned + sequence.pending) > allocation.capacity
@@ -258,10 +270,15 @@ class Scheduler:
         batch_slots = -(-len(running) // self._stages)
         slices: list[Slice] = []
         owners: list[Sequence] = []
+        extra_rows = EXTRA_DECODED_ROWS
 
         def add(sequence: Sequence, most: int) -> int:
+            nonlocal extra_rows
             if len(slices) == batch_slots:
                 return 0
+            # The rows up to its first of the answer. Further ones recompute that, after a preemption or a failover.
+            free_rows = max(sequence.prompt_length - sequence.planned, 0) + 1 if self.limits.answers_differ else most
+            most = min(most, free_rows + extra_rows)
             if states and sequence.tiles_ahead() and not states.has_spare:  # a tile that the gate supplies must be used
                 return 0
             length = self.cache.extend(sequence.blocks, sequence.planned + most) - sequence.planned
@@ -275,16 +292,27 @@ class Scheduler:
                     state = slots
                 slices.append(sequence.next_slice(length, InFlight(self._plans, len(slices)), features, state))
                 owners.append(sequence)
+                extra_rows -= max(length - free_rows, 0)
             return length
 
         # Blocks from the host arrive while the others compute.
         loading = [each for each in running if self.cache.is_loading(each.blocks)] if self.limits.swaps else []
-        pending = [(each, each.pending) for each in running if each not in loading]
-        # Neighbouring rows of one adapter read its weights once.
-        for sequence in sorted((each for each, count in pending if count == 1), key=_adapter_slot):
-            if len(slices) < self.limits.max_batch_tokens:
+        ready = [each for each in running if each not in loading] if loading else running
+        pending = [each.pending for each in ready]
+        streams = [each for each, count in zip(ready, pending, strict=True) if count == 1]
+        if self.gate.has_adapters:  # neighbouring rows of one adapter read its weights once
+            streams.sort(key=_adapter_slot)
+        room, number = min(batch_slots, self.limits.max_batch_tokens), self._plans
+        for sequence in streams:
+            if (index := len(slices)) == room:
+                break
+            if sequence.is_plain and not states and (own := sequence.allocation) and sequence.planned < own.capacity:
+                slices.append(sequence.next_token(InFlight(number, index)))
+                owners.append(sequence)
+            else:
                 add(sequence, 1)
-        if prompts := [each for each, count in pending if count > 1]:
+        if max(pending, default=0) > 1:
+            prompts = [each for each, count in zip(ready, pending, strict=True) if count > 1]
             budget = PrefillBudget(self.limits.max_batch_tokens - len(slices), owners, self.pace)
             for sequence, most in budget.offers(prompts):
                 budget.spend(sequence, add(sequence, min(most, sequence.pending)))
@@ -320,6 +348,7 @@ class Scheduler:
         if event and generated:
             if piece.start >= sequence.prompt_length:  # not at its first token: what came meanwhile is yet to be added
                 sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
+                sequence.is_streaming = sequence.is_plain and not sequence.virtual
             if event.finish_reason:
                 self._retire(sequence)
             elif sequence.followers:
@@ -357,7 +386,8 @@ class Scheduler:
         if sequence.allocation and not self._prefix_cache and len(choices) == 1:
             self.cache.uncache(sequence.allocation, sequence.virtual)  # nobody can find them again
         if sequence.allocation and sequence.turn and self.turns.seconds:
-            keys = self.cache.keys_for_next_turn(sequence.allocation, sequence.prompt_length)
+            useful = sequence.prompt_length if self.limits.answers_differ else len(sequence.tokens)
+            keys = self.cache.keys_for_next_turn(sequence.allocation, sequence.prompt_length, useful)
             self.turns.note_end(sequence.turn, sequence.tenant.name, keys)
         self._vacate(sequence)
         self._unfinished -= 1

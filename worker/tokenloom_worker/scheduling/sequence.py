@@ -19,6 +19,7 @@ from tokenloom_worker.scheduling.plan import (
     Grid,
     Guide,
     InFlight,
+    Limits,
     PromptRule,
     SamplingMetadata,
     Scoring,
@@ -26,6 +27,8 @@ from tokenloom_worker.scheduling.plan import (
     SliceResult,
 )
 from tokenloom_worker.scheduling.token_counts import TokenCounts
+
+_make = tuple.__new__
 
 
 class Rank(NamedTuple):
@@ -66,7 +69,7 @@ class Sequence:
         arrival: int,
         salt: bytes,
         traits: tuple[int, int],
-        block_size: int,
+        limits: Limits,
         runs_ahead: bool,
         tiles: abc.Sequence[Tile],
         adaptation: Adaptation | None,
@@ -85,6 +88,7 @@ class Sequence:
         self.tenant = Tenant(request.priority, request.tenant, max(request.tenant_weight, 1))
         self.sampling = request.sampling
         self.prompt_length = self.virtual + len(request.prompt)
+        self._longest = self.prompt_length + self.sampling.max_tokens
         # An array has a tenth of a list's size.
         self.tokens = array("i", [*[0] * self.virtual, *request.prompt, *request.choices[choice]])
         # The other choices, held back until this one has put the prompt in the cache for them.
@@ -100,15 +104,20 @@ class Sequence:
         self._salt, root = hashlib.sha256(salt).digest(), adaptation.version.digest if adaptation else ""
         if adaptation and not adaptation.traits.ready_made:
             root += f" {traits} {self.tokens[: self.bidirectional_prefix]}"
-        self._hashes, self._block_size = [hashlib.sha256(root.encode()).digest()], block_size
+        self._hashes, self._block_size = [hashlib.sha256(root.encode()).digest()], limits.block_size
+        self._answer_start = self.prompt_length if limits.answers_differ else 0
 
         # How many of the answer's last tokens decide whether the next one would complete a banned sequence.
         self._lookback = max(map(len, self.sampling.banned_sequences), default=1) - 1
         # How many tokens may be in flight while it goes on. The runner can add one to a draw that depends on them.
         needs_tokens = self.sampling.penalizes or guide or self._lookback
         self._most_ahead = (1 if needs_tokens else MAX_OUTSTANDING_PLANS) if runs_ahead else 0
+        self.is_plain = not (needs_tokens or tiles or self._wants_scores)  # so a token's slice needs nothing looked up
+        plain = Slice(0, (), (), None, None, *traits, adaptation=adaptation, prompt_length=self._answer_start)
+        self._plain_fields = plain[Slice._fields.index("draw") + 1 :]
 
         self.streaming_since: float = math.inf  # how many requests had arrived when it drew its second token
+        self.is_streaming = False  # whether it is plain, and past all that comes with an answer's first tokens
         self.allocation: Allocation | None = None  # while it runs
         self.epoch = 0  # rises with each preemption or postponed draw; results planned in an earlier epoch are void
         self._restart_at(0)
@@ -137,12 +146,7 @@ class Sequence:
     def pending(self) -> int:
         """How many tokens could be computed now."""
         length = len(self.tokens) + self.in_flight
-        if (
-            self.in_flight > self._most_ahead
-            or self.drafting
-            or self.receiving
-            or length - self.prompt_length >= self.sampling.max_tokens
-        ):
+        if self.in_flight > self._most_ahead or self.drafting or self.receiving or length >= self._longest:
             return 0
         return length - self.planned
 
@@ -166,7 +170,7 @@ class Sequence:
     @property
     def left(self) -> int:
         """How many more tokens it may generate."""
-        return self.prompt_length + self.sampling.max_tokens - len(self.tokens)
+        return self._longest - len(self.tokens)
 
     @property
     def reusable(self) -> int:
@@ -184,8 +188,10 @@ class Sequence:
     def block_hash(self, index: int) -> bytes:
         for block in range(len(self._hashes) - 1, index + 1):
             start, end = block * self._block_size, (block + 1) * self._block_size
-            images = b"".join(hash_block(tile.key, [tile.start]) for tile in self.tiles if start <= tile.start < end)
+            images = b"".join([hash_block(tile.key, [tile.start]) for tile in self.tiles if start <= tile.start < end])
             salt = self._salt if start <= self.virtual < end else b""
+            if self._answer_start and start <= self._answer_start < end:
+                salt += b"answer %d" % self._answer_start
             self._hashes.append(hash_block(self._hashes[-1] + salt, self.tokens[start:end], images))
         return self._hashes[index + 1]
 
@@ -211,7 +217,28 @@ class Sequence:
             self._last_draw = place
         traits = (self.rope_length, self._bidirectional_end(), features, self.adaptation)
         self.planned = end
-        return Slice(start, tokens, self.blocks.block_tables, draw, scoring, *traits, state=state, grids=self._grids)
+        tables, grids, answer = self.blocks.block_tables, self._grids, self._answer_start
+        return Slice(start, tokens, tables, draw, scoring, *traits, state=state, grids=grids, prompt_length=answer)
+
+    def next_token(self, place: InFlight) -> Slice:
+        """`next_slice` for the one pending token of a sequence that `is_plain`. Most slices are such."""
+        assert self.allocation
+        start = self.planned
+        tokens = self._last_draw if self.in_flight and self._last_draw else self.tokens[start:]
+        self.planned, self._last_draw = start + 1, place
+        self.in_flight += 1
+        # Without the named tuples' own constructors, which would take a third of the time.
+        draw = _make(SamplingMetadata, (self.sampling, self.choice, start + 1, self.prompt_length, None, None, (), ()))
+        return _make(Slice, (start, tokens, self.allocation.block_tables, draw) + self._plain_fields)  # noqa: RUF005
+
+    def accept_token(self, result: SliceResult) -> TokenEvent | None:
+        """`accept` for one token of a sequence that `is_streaming`, unless it ends there. Else it does nothing."""
+        drawn, tokens = result.token_ids, self.tokens
+        if self.drafting or not drawn or drawn[0] in self.sampling.stop_token_ids or len(tokens) + 1 >= self._longest:
+            return None
+        tokens.append(drawn[0])
+        self.in_flight -= 1
+        return TokenEvent(self.key, self.choice, drawn, result.logprobs)
 
     def accept(self, piece: Slice, result: SliceResult) -> TokenEvent | None:
         """Takes in a slice's result. There is an event if it drew or scored tokens. Its guide may raise."""
@@ -251,7 +278,7 @@ def sequences_of(
     arrival: int,
     salt: str,
     rule: PromptRule,
-    block_size: int,
+    limits: Limits,
     runs_ahead: bool,
     tiles: abc.Sequence[Tile],
     adaptation: Adaptation | None,
@@ -262,5 +289,5 @@ def sequences_of(
     rope_length, opened = rule([*[0] * (virtual - skipped), *request.prompt] if virtual else request.prompt)
     traits = rope_length, opened and opened + skipped
     salt = f"{traits} {list(request.prompt[: traits[1]])} {salt}"
-    common = (arrival, salt.encode(), traits, block_size, runs_ahead, tiles, adaptation)
+    common = (arrival, salt.encode(), traits, limits, runs_ahead, tiles, adaptation)
     return {choice: Sequence(key, request, choice, *common, guides.get(choice)) for choice in request.choices}

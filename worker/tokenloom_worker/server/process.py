@@ -22,6 +22,7 @@ from tokenloom.serving.ports import listen_metrics
 from tokenloom.serving.tracing import start_tracer
 from tokenloom.worker.v1 import worker_pb2, worker_pb2_grpc
 from tokenloom_worker.server.access import TokenCheck, peer_tls, require_credentials
+from tokenloom_worker.server.collector import settle_collector
 from tokenloom_worker.server.metrics import WorkerMetrics
 from tokenloom_worker.server.progress import loading_progress
 from tokenloom_worker.server.service import WorkerService
@@ -156,5 +157,5 @@ def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -
     gc.enable()
     with loading_progress() as progress:
         engine = start_any_engine(options, colocated, progress, lost)
-    gc.freeze()  # a full collection over torch's objects would pause every stream for a tenth of a second
+    settle_collector()
     return engine

@@ -3,14 +3,14 @@
 import itertools
 import logging
 import time
-from collections import abc
+from collections import abc, deque
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.tokens import Sampling
 from tokenloom_worker.kv_cache.manager import Allocation
 from tokenloom_worker.kv_cache.states import NO_STATE
-from tokenloom_worker.runner.runner import Runner
-from tokenloom_worker.scheduling.plan import SamplingMetadata, Slice, StepPlan
+from tokenloom_worker.runner.runner import Results, Runner
+from tokenloom_worker.scheduling.plan import InFlight, SamplingMetadata, Slice, StepPlan
 from tokenloom_worker.scheduling.sequence import Sequence
 from tokenloom_worker.speculation.policy import AcceptanceRate
 
@@ -87,8 +87,7 @@ class DraftModel:
                 budget -= piece.length
         steady = most - budget <= 2 * len(slices)  # none has to catch up
         try:
-            while slices:
-                slices = self._step(slices, counts)
+            self._draft(slices, counts)
         except Exception as error:
             self._runner.recover(error)
             log.exception("a step of the draft model failed")
@@ -130,31 +129,49 @@ class DraftModel:
         draft.computed = cached if draft.allocation else 0
         return draft.allocation is not None
 
-    def _slice(self, sequence: Sequence, start: int, tokens: abc.Sequence[int]) -> Slice | None:
+    def _slice(self, sequence: Sequence, start: int, tokens: abc.Sequence[int] | InFlight) -> Slice | None:
         """Of as many of `tokens` as there are blocks for."""
         draft = self._drafts[sequence]
         assert draft.allocation
-        if (end := self.cache.extend(draft.allocation, start + len(tokens))) <= start:
+        count = 1 if isinstance(tokens, InFlight) else len(tokens)
+        if (end := self.cache.extend(draft.allocation, start + count)) <= start:
             return None
         draws, states, own = end >= len(sequence.tokens), self.cache.states, draft.allocation.states
         if not (state := states.advance(own, start, end, may_redo=draws) if states and own else NO_STATE):
             return None
         draw = SamplingMetadata(draft.sampling, sequence.choice, end, sequence.prompt_length)
-        known = [token if token < self._spec.vocab_size else 0 for token in tokens[: end - start]]
+        if not isinstance(tokens, InFlight):
+            tokens = [token if token < self._spec.vocab_size else 0 for token in tokens[: end - start]]
         tables = draft.allocation.block_tables
-        return Slice(start, known, tables, draw if draws else None, None, draft.rope_length, state=state)
+        return Slice(start, tokens, tables, draw if draws else None, None, draft.rope_length, state=state)
 
-    def _step(self, slices: dict[Sequence, Slice], counts: abc.Mapping[Sequence, int]) -> dict[Sequence, Slice]:
-        """Runs these, and returns those of the next step."""
-        results = self._runner.start(StepPlan(next(self._plans), list(slices.values())))()
-        following = {}
-        for (each, piece), result in zip(slices.items(), results, strict=True):
+    def _draft(self, slices: dict[Sequence, Slice], counts: abc.Mapping[Sequence, int]) -> None:
+        """Runs these, and the steps that follow. On a GPU each starts before the tokens of the last are known."""
+        started: deque[tuple[dict[Sequence, Slice], Results]] = deque()
+        for turn in itertools.count(1):
+            if not slices:
+                break
+            number, last = next(self._plans), slices
+            started.append((last, self._runner.start(StepPlan(number, list(last.values())))))
+            if len(started) == self._runner.depth:
+                self._note(*started.popleft())
+            slices = {}
+            for index, (each, piece) in enumerate(last.items()):
+                drafted = self._drafts[each].tokens
+                if piece.draw and turn < counts[each] and len(drafted) == turn - len(started):
+                    token = InFlight(number, index) if started else drafted[-1:]
+                    if after := self._slice(each, piece.start + piece.length, token):
+                        slices[each] = after
+        while started:
+            self._note(*started.popleft())
+
+    def _note(self, slices: dict[Sequence, Slice], results: Results) -> None:
+        """After a draw that gave no usable token, those of later steps are dropped."""
+        for (each, piece), result in zip(slices.items(), results(), strict=True):
             draft, end = self._drafts[each], piece.start + piece.length
             assert draft.allocation
             draft.computed = min(end, len(each.tokens))
             self.cache.commit(draft.allocation, min(end, len(each.tokens) - 1))  # the last may be computed again
-            if result.token_ids and result.token_ids[0] < self._vocab_size:
+            is_next = end == len(each.tokens) + len(draft.tokens)
+            if is_next and result.token_ids and result.token_ids[0] < self._vocab_size:
                 draft.tokens += result.token_ids
-                if len(draft.tokens) < counts[each] and (after := self._slice(each, end, result.token_ids)):
-                    following[each] = after
-        return following

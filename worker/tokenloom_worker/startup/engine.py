@@ -40,7 +40,7 @@ from tokenloom_worker.startup.stage import load_stage
 
 log = logging.getLogger(__name__)
 
-_STRETCH = 2.25  # on a CPU; a GPU's steps with prompts are not graphs, so their least price may be higher than that
+_STRETCH = 2.25  # on a CPU; what suits a GPU has not been measured
 
 
 def _exit(reason: str) -> None:
@@ -91,7 +91,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
         runner.warm_up()
 
     identity = [loaded.digest, model.arithmetic, loaded.dtype, text]
-    images, encoder, kernels, tiles = model.inputs.images, loaded.stage.encoder, device.kernels, None
+    images, encoder, kernels, tiles = model.inputs.images, loaded.stage.encoder, device.description, None
     if images and encoder:
         identity.append(encoder.identity)
         # Unlike our kernels, torch's may sum in another order on more threads, or in another version.

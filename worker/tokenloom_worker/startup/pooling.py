@@ -43,6 +43,9 @@ def start_pooling(
     needs = needs.within(device.free_memory(memory_fraction(options)), may_shorten=options.max_model_len is None)
     if needs.context < model.context:
         log.warning("memory holds a text of %d tokens, so the context is cut from %d", needs.context, model.context)
+    runner = PoolingRunner(fetched.network, device, files.task, needs.short_tokens, needs.most_tokens)
+    _warm_up(runner)
+    device = device.check_weights(needs.step_tokens)
     # The context is in it because a text is truncated to that.
     identity = (sorted(fetched.checksums.items()), model.arithmetic, dtype, text, needs.context)
     card = ModelCard(
@@ -54,15 +57,13 @@ def start_pooling(
         vocab_size=spec.vocab_size,
         **text.as_fields(),
         device=str(device.place),
-        kernels=device.kernels,
+        kernels=device.description,
         reproducible=device.reproducible,
         max_batch_size=options.max_batch_size or device.batch_size,
         pooling=rules,
     )
-    runner = PoolingRunner(fetched.network, device, files.task, needs.short_tokens, needs.most_tokens)
     sizes, fallbacks = [fetched.network.nbytes], tuple(sorted(device.fallbacks))
     engine = PoolingEngine(card, TextQueue(needs.step_tokens), runner, spec.token_types, fallbacks, sizes, world.leave)
-    _warm_up(runner)
     log.info(
         "loaded %s of %s weights, to %s texts of up to %d tokens",
         *(format_size(sizes[0]), card.quantization or card.dtype, files.task, card.max_model_len),

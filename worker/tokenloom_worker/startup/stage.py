@@ -71,7 +71,9 @@ def load_stage(
             "the adapter options": str((model.added_tokens, options.max_loaded_adapters, options.max_lora_rank)),
         },
     )
-    reproducible = all(world.collect(device.reproducible))
+    # On GPUs, a sum in rank order over more than two ranks takes several times as long as an all-reduce.
+    orders_sums = device.on_host or split.shards <= 2 or options.ordered_sums
+    reproducible = all(world.collect(device.reproducible and orders_sums))
     if not all(world.collect(device.capture is not None)):
         device = replace(device, capture=None)
     links = world.link(device.place, ordered=reproducible)
@@ -88,13 +90,17 @@ def load_stage(
         return Stage(network, device, limits, *cache, split, links, model.inputs, encoder, pool)
 
     trial = partial(build, pool=pool and replace(pool, lines=1))  # the real one is a reserve, not part of a step
-    stage = build(find_limits(Rank(options, model, split, dtype, estimate, device), device, world, trial), pool)
+    limits = find_limits(Rank(options, model, split, dtype, estimate, device), device, world, trial)
+    device = device.check_weights()  # before the KV cache takes the memory
+    reproducible = all(world.collect(device.reproducible)) and reproducible
+    device = replace(device, variant="; ".join(dict.fromkeys(world.collect(device.variant))))
+    stage = build(replace(limits, answers_differ=device.answers_differ and reproducible and network.recordable), pool)
     fallbacks = {op for ops in world.collect(list(device.fallbacks)) for op in ops}
     if device.capture:
         log.info("capturing graphs")
         with world.first_steps(options.step_timeout):
             if not all(world.collect(stage.capture())) or not all(world.collect(stage.replays_rightly())):
-                stage.graphs = {}
+                stage.graphs, stage.prompt_graphs = {}, {}
                 fallbacks.add("graph")
             run_largest_step(stage)  # the graphs' memory was only estimated
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
@@ -146,6 +152,7 @@ def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate
     rank = options.max_lora_rank * model.adapted
     probe = Probe(dtype, 0, 0, 0, 0, model.context, sizes, options.block_size, narrow, estimate.codings, rank)
     probe = replace(probe, gates=model.spec.layer_inputs is not None)
+    probe = replace(probe, capped=not isinstance(model.build, TensorNames))  # only a module's own calls would tell
     for layer in model.layers:
         for block in layer.blocks:
             probe = block.extend_probe(probe)

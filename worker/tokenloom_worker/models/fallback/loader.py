@@ -110,7 +110,12 @@ def checksums(module: Any) -> dict[str, int]:
 
 
 def serve_module(
-    architecture: Architecture, quantization: ModuleQuantization, shard: Shard, device: Device, peers: Peers | None
+    architecture: Architecture,
+    quantization: ModuleQuantization,
+    shard: Shard,
+    device: Device,
+    peers: Peers | None,
+    block_size: int,
 ) -> ModuleNetwork:
     module, ops, place = quantization.module, device.ops, device.place
     with in_one_line(architecture):
@@ -119,7 +124,7 @@ def serve_module(
         quantized = quantization.apply(device)
         module.to(place)
         network = ModuleNetwork(architecture.spec, shard, ops, place, device.activation_dtype, module, quantized)
-        check_module(network)
+        check_module(network, block_size)
     return network
 
 

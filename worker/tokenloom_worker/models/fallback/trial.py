@@ -9,7 +9,7 @@ from tokenloom_worker.ops.batch import ForwardBatch, Sequences
 _TRIAL_TOKENS = 12
 
 
-def check_module(network: ModuleNetwork) -> None:
+def check_module(network: ModuleNetwork, block_size: int = 16) -> None:
     """Two sequences in two steps. That shows state outside attention, and positions that ignore the caller's."""
     module, place, layers, half = network.module, network.place, network.shard.layers, _TRIAL_TOKENS // 2
     ids = (torch.arange(2 * _TRIAL_TOKENS).view(2, -1) * 37 + 11).remainder(network.spec.vocab_size).to(place)
@@ -19,12 +19,12 @@ def check_module(network: ModuleNetwork) -> None:
     def indices(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(place)
 
-    shape = (2, len(network.attention.kv_heads), 16, network.spec.attention.head_size)
+    shape = (2, len(network.attention.kv_heads), block_size, network.spec.attention.head_size)
     caches = {index: network.ops.allocate_cache(shape, network.dtype) for index in layers}
     for span in (range(half), range(half, half + half - 1), range(2 * half - 1, 2 * half)):
         count, positions = len(span), indices(*span, *span)
         sequences = Sequences(indices(count, count), indices(span.stop, span.stop), indices(0, 1), indices(0, 1))
-        slots, rows = indices(*span, *(16 + index for index in span)), indices(count - 1, 2 * count - 1)
+        slots, rows = indices(*span, *(block_size + index for index in span)), indices(count - 1, 2 * count - 1)
         batch = ForwardBatch(
             ids[:, span.start : span.stop].flatten().int(), positions, slots, sequences, rows, positions
         )

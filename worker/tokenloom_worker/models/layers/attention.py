@@ -112,6 +112,7 @@ class Attention(Mixer[AttentionSpec]):
         rotary_size = self.rotary.size if self.rotary else 0
         probe = probe.with_heads(HeadShape(len(self.heads), len(self.kv_heads), self.spec.head_size, rotary_size))
         probe = replace(probe, gates=probe.gates or self.spec.gated)
+        probe = replace(probe, slopes=probe.slopes or bool(self.spec.alibi), capped=probe.capped or bool(self.spec.cap))
         return replace(probe, sinks=probe.sinks or self.spec.sinks, shared_kv=probe.shared_kv or self.shares_kv)
 
     def smoothing_pairs(self) -> Sequence[SmoothingPair]:

@@ -36,7 +36,7 @@ from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 from tokenloom_worker.ops.state_slots import NO_SLOT
 
 LORA_RANK = 16
-_EXPERTS, _TOP_K = 32, 8  # each is half as wide as the model, as in Granite
+EXPERTS, TOP_K = 32, 8  # each is half as wide as the model, as in Granite
 _MOST_SCANNED = 256  # tokens, which the reference ops take one at a time
 _MOST_COPIES = 16
 _DISTINCT_ROWS = 256  # of a coded weight; drawing them all would take longer than timing them
@@ -66,7 +66,7 @@ class Shape:
     context: int
     uncached: int = 256 << 20  # bytes; weights and keys are taken in turn from copies that add up to this
 
-    def probe(self, dtype: torch.dtype) -> Probe:
+    def probe(self, dtype: torch.dtype, block_size: int = 16) -> Probe:
         sizes = Sizes(self.heads * self.head_size, self.mlp, self.vocabulary)
         scan = ScanShape(self.heads, self.kv_heads, self.head_size, self.head_size, delta=True)
         return Probe(
@@ -77,9 +77,10 @@ class Shape:
             self.head_size,
             self.context,
             sizes,
+            block_size,
             max_lora_rank=LORA_RANK,
-            experts=_EXPERTS,
-            top_k=_TOP_K,
+            experts=EXPERTS,
+            top_k=TOP_K,
             expert_groups=(4, 2),
             latent=LatentSizes(4 * self.head_size, self.head_size, self.head_size, self.head_size // 2),
             convolution=ConvolutionShape(scan.input_width, 4),
@@ -173,22 +174,22 @@ class Cases:
         return Case("coded_linear", f"{name} gated MLP, {rows} rows", nbytes, 2 * rows * width * depth, prepare)
 
     def _experts(self, rows: int) -> Case:
-        hidden, pairs = self.shape.heads * self.shape.head_size, rows * _TOP_K
+        hidden, pairs = self.shape.heads * self.shape.head_size, rows * TOP_K
 
         def group(ops: Ops, width: int, depth: int, gated: bool) -> ExpertGroup:
             first = self._matrix(ops, width, depth, gated)
-            return ops.group_experts([ExpertWeight(replace(first, data=first.data.clone())) for _ in range(_EXPERTS)])
+            return ops.group_experts([ExpertWeight(replace(first, data=first.data.clone())) for _ in range(EXPERTS)])
 
         def prepare(ops: Ops) -> list[Callable[[], Tensor]]:
             experts = Experts(group(ops, hidden, hidden, True), group(ops, hidden, hidden // 2, False), "silu", True)
-            x, weights = self._rows(rows, hidden), self._rows(rows, _TOP_K).float()
+            x, weights = self._rows(rows, hidden), self._rows(rows, TOP_K).float()
             # Tokens take the experts in turn, and each call goes on where the last one stopped.
-            turns = (self._count(first, first + pairs).view(rows, -1) % _EXPERTS for first in range(0, _EXPERTS, pairs))
+            turns = (self._count(first, first + pairs).view(rows, -1) % EXPERTS for first in range(0, EXPERTS, pairs))
             return [partial(ops.mix_experts, x, Routes(chosen, weights), experts) for chosen in turns]
 
         weights = 3 * hidden * hidden // 2
-        nbytes = min(pairs, _EXPERTS) * weights * self.probe.dtype.itemsize
-        return Case("mix_experts", f"{_TOP_K} of {_EXPERTS}, {rows} rows", nbytes, 2 * pairs * weights, prepare)
+        nbytes = min(pairs, EXPERTS) * weights * self.probe.dtype.itemsize
+        return Case("mix_experts", f"{TOP_K} of {EXPERTS}, {rows} rows", nbytes, 2 * pairs * weights, prepare)
 
     def _adapt(self, rows: int, adapters: int, widths: tuple[int, ...]) -> Case:
         depth, given = widths[0], self._given
@@ -255,7 +256,7 @@ class Cases:
     def _row_ops(self, rows: int, hidden: int, keys: int) -> Iterator[Case]:
         shape, itemsize = self.shape, self.device.activation_dtype.itemsize
         x, update, qkv = (self._rows(rows, width) for width in (hidden, hidden, hidden + 2 * keys))
-        index, logits = self._count(rows), self._rows(rows, _EXPERTS)
+        index, logits = self._count(rows), self._rows(rows, EXPERTS)
         norm, table = Norm(self._rows(hidden).float(), None, 1e-5, False), self._rows(rows, shape.head_size).float()
         blocks = -(-rows // self.probe.block_size)
         codes = self._codes(common_codings(self.device)["int8"], rows, hidden)
@@ -271,7 +272,7 @@ class Cases:
             "add": (3 * hidden, lambda ops: partial(ops.add, x, update)),
             "gate": (3 * hidden, lambda ops: partial(ops.gate, x, update, 0, "silu")),
             "scale": (2 * hidden, lambda ops: partial(ops.scale, x, 0.5, 30.0)),
-            "route": (_EXPERTS, lambda ops: lambda: ops.route(logits, RoutingRule(_TOP_K, True)).weights),
+            "route": (EXPERTS, lambda ops: lambda: ops.route(logits, RoutingRule(TOP_K, True)).weights),
             "norm": (4 * hidden, lambda ops: lambda: ops.add_norm(x, update, norm)[1]),
             "rotary": (
                 2 * qkv.shape[1],

@@ -31,7 +31,8 @@ def packed_attention(ops: Ops, given: "Inputs") -> list[Tensor]:
             (probe.heads, probe.head_size, probe.head_size**-0.5),
             given.floats(probe.heads, 2 * longest - 1),
         )
-        rules = (PackedRule(*shape), PackedRule(*shape, window=30, biases=biases), PackedRule(*shape, True, cap=5.0))
+        rules = [PackedRule(*shape), PackedRule(*shape, window=30, biases=biases)]
+        rules += [PackedRule(*shape, True, cap=cap) for cap in (None, 5.0)]
         results += [ops.packed_attention(qkv, positions, table, texts, rule) for rule in rules]
     return results
 

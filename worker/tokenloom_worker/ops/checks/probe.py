@@ -52,7 +52,9 @@ class Probe:
     experts: int = 0  # that a router chooses from; 0 in a dense model
     top_k: int = 0
     other_heads: tuple[HeadShape, ...] = ()  # of layers that differ from the first
-    sinks: bool = False  # these four say whether any layer needs that
+    sinks: bool = False  # these six say whether any layer needs that
+    slopes: bool = False
+    capped: bool = False
     shared_kv: bool = False
     scaled_routes: bool = False
     clamped_swiglu: bool = False

@@ -1,9 +1,9 @@
 """Holds tuned ops to their reference ops at start-up, on the real device and in the model's head shape."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from functools import wraps
 from typing import get_args
 
 import numpy as np
@@ -136,37 +136,44 @@ class Inputs:
     def site(self, widths: tuple[int, ...], *effects: Effect, first: int | None = None) -> Site:
         return lone_site(effects, widths, self.probe.dtype, self.place, first)
 
-    def sequences(self, ops: Ops, *lengths: tuple[int, int], bidirectional_count: int = 0) -> Sequences:
+    def sequences(
+        self, ops: Ops, *lengths: tuple[int, int], bidirectional_count: int = 0, decoded: Sequence[int] | None = None
+    ) -> Sequences:
         """Each is a number of queries and of keys. They all read the same blocks, which are out of order."""
         queries, keys = zip(*lengths, strict=True)
         blocks = self.indices(*((7 * block + 1) % self.blocks for block in range(self.blocks)))
         listed = blocks.repeat(len(keys))
         starts = self.indices(*range(0, len(listed), self.blocks))
         opened = self.indices(*(min(count, bidirectional_count) for count in keys))
+        counts = self.indices(*(count == 1 for count in queries) if decoded is None else decoded)
         return ops.schedule(
-            Sequences(self.indices(*queries), self.indices(*keys), starts, listed, opened), sum(queries)
+            Sequences(self.indices(*queries), self.indices(*keys), starts, listed, opened, counts), sum(queries)
         )
 
 
 Trial = Callable[[Ops, Inputs], list[Tensor]]
 
 
-def failing_ops(tuned: Ops, reference: Ops, inputs: Inputs, tolerance: float) -> list[str]:
+def failing_ops(
+    tuned: Ops, reference: Ops, inputs: Inputs, tolerance: float, only: Collection[str] | None = None
+) -> list[str]:
     """`tolerance` is a share of a result's largest value."""
     failing = []
     for name, trial in TRIALS.items():
+        if only is not None and name not in only:
+            continue
         with sdpa_kernel(SDPBackend.MATH):  # the plainest, so that a difference is the tuned op's
             expected = trial(reference, replace(inputs))
         try:
             for got, wanted in zip(trial(tuned, replace(inputs)), expected, strict=True):
-                _compare(got, wanted, tolerance)
+                compare(got, wanted, tolerance)
         except Exception as error:
-            log.error("the tuned %s op failed its check, so its slow reference op runs instead: %s", name, error)
+            log.error("the tuned %s op failed its check, so a slower one runs instead: %s", name, error)
             failing.append(name)
     return failing
 
 
-def _compare(got: Tensor, wanted: Tensor, tolerance: float) -> None:
+def compare(got: Tensor, wanted: Tensor, tolerance: float) -> None:
     if got.shape != wanted.shape:
         raise ValueError(f"its shape is {list(got.shape)}, not {list(wanted.shape)}")
     if wanted.dtype in LARGEST:  # a few values may round the other way, to the next code
@@ -183,24 +190,31 @@ def _compare(got: Tensor, wanted: Tensor, tolerance: float) -> None:
 
 
 def ignores_batch(ops: Ops, given: Inputs) -> bool:
-    """Whether a row gets the same bits alone as among others, from the ops that sum across tiles."""
-    probe, cache, matrix = given.probe, given.cache(ops), ops.pack(given.weight(80, 816))
-    x, queries = given.rows(131, 816) * 2.5, given.rows(41, probe.heads * probe.head_size)
-    rule = AttentionRule(probe.head_size**-0.5)
-    prefill = ops.attention(queries, cache, given.sequences(ops, (41, LONGEST)), rule)
-    decode = ops.attention(queries[[3, 40]], cache, given.sequences(ops, (1, LONGEST - 37), (1, LONGEST)), rule)
-    products = [partial(ops.linear, matrix=matrix)]
-    products += [partial(ops.coded_linear, matrix=ops.pack_codes(given.codes(each, 80, 816))) for each in probe.codings]
-    pairs = [(decode, prefill[[3, 40]]), *((product(x[77:78]), product(x)[77:78]) for product in products)]
-    if probe.experts:
-        experts, routes = _dense_experts(ops, given, 816), given.routes(131, _HELD + 2, 3)
-        alone = ops.mix_experts(x[77:78], Routes(*(each[77:78].clone() for each in routes)), experts)
-        pairs.append((alone, ops.mix_experts(x, routes, experts)[77:78]))
+    """Whether a row gets the same bits alone as among others, from the ops that sum across tiles.
+
+    The matmuls are not among them, since a GPU checks those on the model's own weights.
+    """
+    pairs = [pair for each in given.probe.by_head_shape() for pair in _attention_apart(ops, replace(given, probe=each))]
+    probe = given.probe
     if probe.max_lora_rank:
         site = given.site((80,), *(Effect([given.lora(80, 1632, rank)]) for rank in (40, 8)))
         x, y, slots = given.rows(29, 1632), given.rows(29, 80), given.indices(1, NO_ADAPTER, *[0] * 27)
         pairs.append((ops.adapt(y[21:22].clone(), x[21:22], slots[21:22], site), ops.adapt(y, x, slots, site)[21:22]))
     return all(torch.equal(*pair) for pair in pairs)
+
+
+def _attention_apart(ops: Ops, given: Inputs) -> list[tuple[Tensor, Tensor]]:
+    """The end of a prompt and the start of its answer, which crosses a split: in one step, and in other steps."""
+    probe, cache, pairs = given.probe, given.cache(ops), []
+    queries, pieces = given.rows(70, probe.heads * probe.head_size), ((2, 190), (1, 191), (63, 254), (1, 255), (3, 258))
+    for rule in _attention_rules(given):
+        whole = ops.attention(queries, cache, given.sequences(ops, (70, 258), decoded=[4]), rule)
+        pairs.append(
+            (whole, ops.attention(queries, cache, given.sequences(ops, *pieces, decoded=[0, 0, 0, 1, 3]), rule))
+        )
+        alone = given.sequences(ops, (1, 256), decoded=[])
+        pairs.append((whole[67:68], ops.attention(queries[67:68].clone(), cache, alone, rule)))
+    return pairs
 
 
 def _embed(ops: Ops, given: Inputs) -> list[Tensor]:
@@ -379,18 +393,22 @@ def _rotary(ops: Ops, given: Inputs) -> list[Tensor]:
     return [by_position, by_row, *uncached, *written, *cache.by_block]
 
 
+def _attention_rules(given: Inputs) -> list[AttentionRule]:
+    """A plain one, and one with a window. A GPU compiles a kernel for each choice of slopes, a cap and sinks."""
+    probe, scale = given.probe, given.probe.head_size**-0.5
+    sinks = given.floats(probe.heads) * 2 + 5 if probe.sinks else None  # about as heavy as all the keys
+    slopes = given.floats(probe.heads).abs() / 16 if probe.slopes else None
+    return [AttentionRule(scale, sinks=sinks), AttentionRule(scale, 50, slopes, 5.0 if probe.capped else None, sinks)]
+
+
 @_for_each_head_shape
 def _attention(ops: Ops, given: Inputs) -> list[Tensor]:
     probe, cache = given.probe, given.cache(ops)
     opened, causal = (
         given.sequences(ops, (1, 83), (41, LONGEST - 9), (1, LONGEST), bidirectional_count=count) for count in (340, 0)
     )
-    queries, scale = given.rows(43, probe.heads * probe.head_size) * 2, probe.head_size**-0.5
-    sinks = given.floats(probe.heads) * 2 + 5 if probe.sinks else None  # about as heavy as all the keys
-    cases = (
-        (opened, AttentionRule(scale, sinks=sinks)),
-        (causal, AttentionRule(scale, 50, given.floats(probe.heads).abs() / 16, 5.0, sinks)),
-    )
+    queries, rules = given.rows(43, probe.heads * probe.head_size) * 2, _attention_rules(given)
+    cases = [(opened if rule.slopes is None else causal, rule) for rule in rules]
     return [part for case in cases for part in ops.attention(queries, cache, *case).split([1, 41, 1])]
 
 

@@ -38,7 +38,6 @@ def cpu_traits(kernels: str | None = None) -> Traits:
         packing,
         (torch.int8, torch.int16) if x86 else (torch.int8,),
         _RUNTIME,
-        operations_per_copied_byte=150 if unit else 30,
         batch_tokens=384,
         batch_size=64,
         logit_rows=64,

@@ -35,14 +35,7 @@ class Graphs:
         """As `Device.capture`. The graphs share one pool of memory."""
         self._queue.wait()
         with torch.cuda.stream(torch.cuda.Stream()):
-            # Compilers, cuBLAS and NCCL set themselves up on first use, which a capture does not allow.
-            # All of this comes first, so that a rank whose capture fails leaves no other waiting for it.
-            for function in functions:
-                function.prepare()
-                function.run()
-            self._queue.wait()
-            gc.collect()
-            torch.cuda.empty_cache()
+            self._warm_up(functions)
             pool, graph = torch.cuda.graph_pool_handle(), None
             replays: list[Replay] = []
             try:
@@ -64,6 +57,18 @@ class Graphs:
                 replays = []
         self._queue.wait()
         return replays
+
+    def _warm_up(self, functions: Sequence[Capturable]) -> None:
+        """Compilers, cuBLAS and NCCL set themselves up on first use, which a capture does not allow.
+
+        All of this comes first, so that a rank whose capture fails leaves no other waiting for it.
+        """
+        for function in functions:
+            function.prepare()
+            function.run()
+        self._queue.wait()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _tidy(self, pool: Any) -> None:
         """A capture that CUDA broke off leaves torch's allocator and random numbers as if it went on."""

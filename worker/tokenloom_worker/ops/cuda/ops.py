@@ -1,6 +1,7 @@
 """The ops on the Triton kernels and cuBLAS. None of them waits for the GPU."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -30,8 +31,10 @@ from tokenloom_worker.ops.cuda.kernels.attention import Attention
 from tokenloom_worker.ops.cuda.kernels.coded_embed import look_up
 from tokenloom_worker.ops.cuda.kernels.coded_layout import pack_chunks
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import coded_matmul
+from tokenloom_worker.ops.cuda.kernels.coded_torch import suits_torch, torch_matmul
 from tokenloom_worker.ops.cuda.kernels.experts import linear_heads, mix_experts, with_table
 from tokenloom_worker.ops.cuda.kernels.packed_attention import packed_attention
+from tokenloom_worker.ops.cuda.matmuls import Matmuls, Method, Product
 from tokenloom_worker.ops.device import Queue
 from tokenloom_worker.ops.interface import (
     Activation,
@@ -54,6 +57,7 @@ from tokenloom_worker.ops.reference.ops import ReferenceOps
 from tokenloom_worker.ops.reference.pooling import split_heads
 
 CODED_OPS = ("coded_embed", "coded_linear")  # they share a layout, and so fall back together
+_MATMUL_OPS = ("linear", "coded_linear", "mix_experts", "linear_heads")
 _METHODS = {
     "norm": ("norm", "add_norm"),
     "attention": ("schedule", "attention"),
@@ -69,7 +73,12 @@ class CudaOps(ReferenceOps):
         self._queue = queue
         self._chip = chip
         self._invariant = invariant
-        self._attention = Attention(probe, chip, invariant)
+        self._attention = Attention(probe, chip)
+        self.matmuls = Matmuls(invariant)
+
+    def retreat(self, op: str) -> bool:
+        """From now on it runs a plainer kernel. False if it has none."""
+        return self._attention.retreat() if op == "attention" else op in _MATMUL_OPS and self.matmuls.retreat(op)
 
     def fall_back(self, ops: Collection[str]) -> None:
         """From now on these run as their reference ops."""
@@ -110,7 +119,17 @@ class CudaOps(ReferenceOps):
     def mix_experts(
         self, x: Tensor, routes: Routes, experts: Experts, adapters: ExpertAdapters | None = None
     ) -> Tensor:
-        return mix_experts(x, routes, experts, adapters, self._chip, self._invariant)
+        held, top_k = len(experts.mlp_in.weights), routes.experts.shape[1]
+
+        def multiply(x: Tensor, method: Method, rows: int) -> Tensor:
+            scores = (x[:, :1].float() * torch.arange(1, held + 1, device=x.device)).sin()  # each row's own
+            weights, chosen = scores.sort(dim=1, descending=True, stable=True)
+            made_up = Routes(chosen[:, :top_k].int().contiguous() + experts.first, weights[:, :top_k].contiguous())
+            return mix_experts(x, made_up, experts, None, self._chip, method == Method.CAREFUL)
+
+        matrices = [group.weights[0].matrix for group in (experts.mlp_in, experts.mlp_out)]
+        method, _ = self._choose("mix_experts", x, matrices, multiply)
+        return mix_experts(x, routes, experts, adapters, self._chip, method == Method.CAREFUL)
 
     def coded_embed(self, ids: Tensor, table: CodedMatrix, residual: Tensor | None = None) -> Tensor:
         return look_up(ids, table, residual, self._dtype)
@@ -118,7 +137,19 @@ class CudaOps(ReferenceOps):
     def coded_linear(
         self, x: Tensor, matrix: CodedMatrix, activation: Activation = "none", residual: Tensor | None = None
     ) -> Tensor:
-        return coded_matmul(x, matrix, activation, residual, self._chip, self._invariant)
+        def multiply(
+            x: Tensor, method: Method, rows: int, activation: Activation = "none", residual: Tensor | None = None
+        ) -> Tensor:
+            if method == Method.TORCH:
+                return torch_matmul(x, matrix, activation, residual, rows)
+            return coded_matmul(x, matrix, activation, residual, self._chip, self._invariant, method == Method.CAREFUL)
+
+        has_torch = suits_torch(matrix.coding, x.dtype, self._chip)
+        method, rows = self._choose("coded_linear", x, [matrix], multiply, has_torch)
+        if rows >= len(x):
+            return multiply(x, method, rows, activation, residual)
+        pieces = zip(x.split(rows), itertools.repeat(None) if residual is None else residual.split(rows), strict=False)
+        return torch.cat([multiply(piece, method, rows, activation, added) for piece, added in pieces])
 
     def remap(self, x: Tensor, remap: Remap) -> Tensor:
         return coded_inputs.remap(x, remap)
@@ -138,7 +169,22 @@ class CudaOps(ReferenceOps):
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation = "none", residual: Tensor | None = None
     ) -> Tensor:
-        y = (matmul.matmul if self._invariant else functional.linear)(x, matrix.data, matrix.bias)
+        def multiply(x: Tensor, method: Method, rows: int) -> Tensor:
+            if method != Method.TORCH:
+                return matmul.matmul(x, matrix.data, matrix.bias, self._chip, method == Method.CAREFUL)
+            # cuBLAS also picks its kernel by strides and alignment, so those must be as they were in the check.
+            if rows == len(x) and not (self._invariant and (x.stride(0) != x.shape[1] or x.storage_offset() % 128)):
+                return functional.linear(x, matrix.data, matrix.bias)
+            padded = x.new_empty((rows, x.shape[1]))
+            padded[: len(x)] = x
+            return functional.linear(padded, matrix.data, matrix.bias)[: len(x)]
+
+        method, rows = self._choose("linear", x, [matrix], multiply, has_torch=True)
+        y = (
+            multiply(x, method, rows)
+            if rows >= len(x)
+            else torch.cat([multiply(piece, method, rows) for piece in x.split(rows)])
+        )
         if matrix.gated or activation != "none" or residual is not None:
             return activations.activate(y, matrix.width, activation, matrix.gated, residual)
         return y if y.shape[1] == matrix.width else y[:, : matrix.width]
@@ -151,7 +197,11 @@ class CudaOps(ReferenceOps):
     def linear_heads(
         self, x: Tensor, matrices: HeadMatrices, slots: Tensor | None = None, site: Site | None = None
     ) -> Tensor:
-        return linear_heads(x, matrices, slots, site, self._chip, self._invariant)
+        def multiply(x: Tensor, method: Method, rows: int) -> Tensor:
+            return linear_heads(x, matrices, None, None, self._chip, method == Method.CAREFUL)
+
+        method, _ = self._choose("linear_heads", x, [matrices.group.weights[0].matrix], multiply)
+        return linear_heads(x, matrices, slots, site, self._chip, method == Method.CAREFUL)
 
     def latent_rotary(
         self,
@@ -180,7 +230,7 @@ class CudaOps(ReferenceOps):
         return recurrent.convolve(x, convolution, states, indices)
 
     def scan(self, x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
-        return recurrent.scan(x, controls, rule, states, indices)
+        return recurrent.scan(x, controls, rule, states, indices, self._chip)
 
     def gate(self, x: Tensor, gates: Tensor, first: int, function: GateFunction) -> Tensor:
         return activations.gate(x, gates, first, function)
@@ -219,3 +269,26 @@ class CudaOps(ReferenceOps):
 
     def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
         return scoring.score(logits, tokens, alternatives)
+
+    def _choose(
+        self,
+        op: str,
+        x: Tensor,
+        matrices: Sequence[Matrix | CodedMatrix],
+        multiply: Callable[[Tensor, Method, int], Tensor],
+        has_torch: bool = False,
+    ) -> tuple[Method, int]:
+        shapes = tuple(map(_shape_of, matrices))
+
+        def describe() -> Product:
+            name = " and ".join(f"{(1 + each.gated) * each.width} x {each.depth}" for each in matrices)
+            quantized = any(isinstance(each, CodedMatrix) for each in matrices)
+            return Product(op, f"weights of {name}", x.shape[1], multiply, has_torch, quantized)
+
+        return self.matmuls.choose(op, (op, shapes), len(x), describe)
+
+
+def _shape_of(matrix: Matrix | CodedMatrix) -> Hashable:
+    """All that decides which kernel multiplies by it."""
+    own = matrix.coding if isinstance(matrix, CodedMatrix) else matrix.bias is None
+    return matrix.width, matrix.depth, matrix.gated, own

@@ -49,6 +49,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 _WIDENED_AT_ONCE = 1 << 20  # weights
 
+_MOST_SCORES = 1 << 27  # that attention holds at once; with a mask and grouped heads, torch writes them all out
+
 
 class ReferenceOps:
     def __init__(self, place: torch.device, activation_dtype: torch.dtype) -> None:
@@ -215,6 +217,8 @@ class ReferenceOps:
         for index, (rows, key_count, first) in enumerate(
             zip(queries.split(counts), key_counts, block_starts, strict=True)
         ):
+            if not len(rows):
+                continue
             blocks = sequences.block_ids[first : first + -(-key_count // block_size)]
             # Cut before use: the slots past the end may hold NaN, which no mask would hide.
             keys, values = (
@@ -225,16 +229,19 @@ class ReferenceOps:
             if rule.window:  # blocks before every row's window may have been freed, and hold anything
                 expired = positions[:, None] <= key_count - len(rows) - rule.window
                 keys, values = keys.masked_fill(expired, 0), values.masked_fill(expired, 0)
-            ages = positions[key_count - len(rows) :, None] - positions
-            mask = ages >= 0
-            if sequences.bidirectional_counts is not None and not rule.causal:
-                mask = mask | (positions < sequences.bidirectional_counts[index])
-            mask = mask & (ages < (rule.window or key_count))
-            if rule.slopes is not None:
-                mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
-            heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
-            mixed = _mix(heads, keys, values, mask, rule)
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+            all_heads = rows.unflatten(1, (-1, head_size)).transpose(0, 1)[None]
+            at_once = max(_MOST_SCORES // (all_heads.shape[1] * key_count), 1)
+            for heads, own in zip(
+                all_heads.split(at_once, 2), positions[key_count - len(rows) :].split(at_once), strict=True
+            ):
+                ages = own[:, None] - positions
+                mask = ages >= 0
+                if sequences.bidirectional_counts is not None and not rule.causal:
+                    mask = mask | (positions < sequences.bidirectional_counts[index])
+                mask = mask & (ages < (rule.window or key_count))
+                if rule.slopes is not None:
+                    mask = torch.where(mask, -rule.slopes[:, None, None] * ages, -math.inf).to(queries.dtype)[None]
+                outputs.append(_mix(heads, keys, values, mask, rule)[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def packed_attention(

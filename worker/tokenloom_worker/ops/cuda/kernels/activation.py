@@ -43,35 +43,40 @@ def gated_operand(up: tl.tensor, activation: tl.tensor) -> tl.tensor:
     return up
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["activation", "gated", "added"])
 def _activate(
     y: tl.tensor,
-    residual: tl.tensor,  # or None
+    residual: tl.tensor,
     out: tl.tensor,
     y_stride: tl.tensor,
     residual_stride: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
+    up: tl.tensor,  # where what the gate multiplies starts
+    activation: tl.tensor,
+    gated: tl.tensor,
+    added: tl.tensor,
     COLUMNS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    UP: tl.constexpr,  # where what the gate multiplies starts, or None
 ) -> None:
     # Neighbouring programs take neighbouring memory.
-    row = (tl.program_id(0) // ((WIDTH + COLUMNS - 1) // COLUMNS)).to(tl.int64)
-    columns = tl.program_id(0) % ((WIDTH + COLUMNS - 1) // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    x = activated(tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32), ACTIVATION)
-    if UP is not None:
-        x *= gated_operand(tl.load(y + row * y_stride + UP + columns, inside, 0.0).to(tl.float32), ACTIVATION)
-    if residual is not None:
-        x += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, x, inside)
+    row = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64)
+    columns = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    x = tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32)
+    operand = tl.load(y + row * y_stride + up + columns, inside & (gated != 0), 0.0).to(tl.float32)
+    summand = tl.load(residual + row * residual_stride + columns, inside & (added != 0), 0.0).to(tl.float32)
+    x = activated(x, activation)
+    if gated:
+        x *= gated_operand(operand, activation)
+    tl.store(out + row * width + columns, x + summand, inside)
 
 
 def activate(y: Tensor, width: int, activation: Activation, gated: bool, residual: Tensor | None) -> Tensor:
+    """One binary serves every activation and aligned width, so the one that is checked is the one that serves."""
     out = torch.empty((len(y), width), dtype=y.dtype, device=y.device)
+    added = out if residual is None else residual
     _activate[(len(y) * triton.cdiv(width, _COLUMNS),)](
-        *(y, residual, out, y.stride(0), 0 if residual is None else residual.stride(0)),
-        *(width, _COLUMNS, ACTIVATIONS.index(activation), y.shape[1] // 2 if gated else None),
+        *(y, added, out, y.stride(0), added.stride(0), width, y.shape[1] // 2 if gated else 0),
+        *(ACTIVATIONS.index(activation), int(gated), int(residual is not None), _COLUMNS),
     )
     return out
 

@@ -5,8 +5,11 @@ attention_work.py and one KV head. Its rows are that head's query heads for each
 share each load of keys and values. Head sizes are padded to a power of two in registers only.
 
 Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
-cannot see leaves its sums as they are. Slots outside the item's keys may hold NaN, and are never loaded. The splits
-of one row are merged in the order of their items. A head's sink starts the softmax of the item that has a row's key 0.
+cannot see leaves its sums as they are, and one that all rows see is not masked. The compiler may fuse no operations, so
+neither changes a bit. Slots outside the item's keys may hold NaN, and are never loaded. A row's splits are merged in
+the order of their keys. A head's sink starts the softmax of the item that has a row's key 0.
+
+On Hopper, the copy engine (TMA) brings a prompt's keys and values if a span lies within one block.
 
 A latent cache has no values. Its keys are read in two parts, the latent, which is the value too, and the rotary key.
 
@@ -16,12 +19,13 @@ operand is scaled first, so that float16 neither overflows nor underflows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from tokenloom_worker.ops.batch import Sequences
 from tokenloom_worker.ops.checks.probe import Probe
@@ -29,10 +33,12 @@ from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.attention_work import FIELDS, Work, list_work
 from tokenloom_worker.ops.cuda.kernels.eight_bits import largest
 from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, deinterleave, interleave, reader
+from tokenloom_worker.ops.cuda.tiles import Tile
 from tokenloom_worker.ops.interface import AttentionRule, LayerCache
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_AT_ONCE = tl.constexpr(16)
+_NO_WINDOW = 1 << 30
 _RESIDENT = 4  # programs for each multiprocessor, where the number of items is not known
 
 
@@ -42,11 +48,11 @@ def _read(at: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr, READER: tl.cons
     return stored if READER is None else byte_levels(stored, dtype, READER, E4M3)
 
 
-@triton.jit(do_not_specialize=["block_ids", "window"])
+@triton.jit(do_not_specialize=["block_ids", "window", "causal"])
 def _attend(
     items: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
+    keys: tl.tensor,  # these two are descriptors if TMA
     values: tl.tensor,
     token_scales: tl.tensor,  # or None
     static_scales: tl.tensor,  # or None
@@ -57,7 +63,8 @@ def _attend(
     parts: tl.tensor,  # [items, heads, head size] float32 results of splits; None if every item is whole
     masses: tl.tensor,  # [items, heads] the logarithm of each part's weight
     scale: tl.tensor,
-    window: tl.tensor,  # or None
+    window: tl.tensor,
+    causal: tl.tensor,
     cap: tl.tensor,  # or None
     stride: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -72,7 +79,7 @@ def _attend(
     E4M3: tl.constexpr,
     ROTARY: tl.constexpr,  # in a latent cache, the elements of a key that follow the first SIZE; else 0
     PADDED_ROTARY: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
     token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
@@ -83,16 +90,17 @@ def _attend(
         key_steps = tl.load(static_scales + kv_head * SIZE + columns, columns < SIZE, 0.0)
         widest = tl.maximum(tl.max(key_steps), 1e-30)
         scale *= widest
+    SCALED_LATE: tl.constexpr = cap is None and slopes is None  # in one operation with taking the peak off
+    late = scale if SCALED_LATE else 1.0
 
     for index in range(tl.program_id(0), tl.load(items), tl.num_programs(0)):
         item = items + (1 + index) * FIELDS
         row, position = (tl.load(item) + token).to(tl.int64), tl.load(item + 2)
         used = (token < tl.load(item + 1)) & (member < GROUP)
         blocks, begin, end = block_ids + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-        own = (position + token)[:, None]
-        last = own if CAUSAL else tl.maximum(own, tl.load(item + 7) - 1)  # of the keys that each row sees
-        if window is not None:
-            begin = tl.maximum(begin, position + 1 - window)
+        own, ahead = (position + token)[:, None], tl.where(causal != 0, 0, tl.load(item + 7))
+        begin = tl.maximum(begin, position + 1 - window)
+        all_see_from, all_see_to = position + tl.load(item + 1) - window, tl.maximum(position + 1, ahead)
         inside = used[:, None] & (columns < SIZE)
         own_query = queries + (row * stride + head * (SIZE + ROTARY))[:, None]
         query = tl.load(own_query + columns, inside, 0.0)
@@ -115,13 +123,18 @@ def _attend(
         mixed = tl.zeros((ROWS, PADDED), tl.float32)
         for span in range(begin // SPAN, (end + SPAN - 1) // SPAN):
             key = span * SPAN + tl.arange(0, SPAN)
-            present = (key >= begin) & (key < end)
-            page = tl.load(blocks + key // BLOCK_SIZE, present, 0).to(tl.int64) * KV_HEADS + kv_head
-            start = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * ((SIZE + ROTARY) // PER_WORD))[:, None]
-            stored = start + words
-            loaded = present[:, None] & (words < SIZE // PER_WORD)
-            seen = _read(keys + stored, loaded, query.dtype, READER, E4M3)
-            scores = tl.dot(query, tl.trans(seen), input_precision="ieee") * scale
+            if TMA:
+                block = tl.load(blocks + span * SPAN // BLOCK_SIZE)
+                first_key = (block * KV_HEADS + kv_head) * BLOCK_SIZE + span * SPAN % BLOCK_SIZE
+                seen = load_ragged(keys, first_key, tl.minimum(end - span * SPAN, SPAN), [0, 0])
+            else:
+                present = (key >= begin) & (key < end)
+                page = tl.load(blocks + key // BLOCK_SIZE, present, 0).to(tl.int64) * KV_HEADS + kv_head
+                start = ((page * BLOCK_SIZE + key % BLOCK_SIZE) * ((SIZE + ROTARY) // PER_WORD))[:, None]
+                stored = start + words
+                loaded = present[:, None] & (words < SIZE // PER_WORD)
+                seen = _read(keys + stored, loaded, query.dtype, READER, E4M3)
+            scores = tl.dot(query, tl.trans(seen), input_precision="ieee")
             if token_scales is not None:
                 steps = token_scales + page * (2 * BLOCK_SIZE) + key % BLOCK_SIZE
                 scores *= tl.load(steps + BLOCK_SIZE if ROTARY else steps, present, 0.0)[None, :]
@@ -129,27 +142,30 @@ def _attend(
                 rest = tl.arange(0, PADDED_ROTARY // PER_WORD)[None, :]
                 wanted = present[:, None] & (rest < ROTARY // PER_WORD)
                 rotary_key = _read(keys + start + SIZE // PER_WORD + rest, wanted, query.dtype, READER, E4M3)
-                more = tl.dot(rotary_query, tl.trans(rotary_key), input_precision="ieee") * scale
+                more = tl.dot(rotary_query, tl.trans(rotary_key), input_precision="ieee")
                 scores += more if token_scales is None else more * tl.load(steps, present, 0.0)[None, :]
+            if not SCALED_LATE:
+                scores *= scale
             if cap is not None:
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
-            age = own - key[None, :]
-            visible = key[None, :] <= last
-            if window is not None:
-                visible &= age < window
             if slopes is not None:
-                scores -= slope * age.to(tl.float32)
-            scores = tl.where(visible, scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
+                scores -= slope * (own - key[None, :]).to(tl.float32)
+            if (span * SPAN < all_see_from) | ((span + 1) * SPAN > all_see_to):
+                visible = (key[None, :] < tl.maximum(own + 1, ahead)) & (key[None, :] > own - window)
+                scores = tl.where(visible, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * late)
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-            weights, rescale = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+            weights, rescale = tl.exp2(tl.fma(scores, late, -base[:, None])), tl.exp2(peak - base)
             peak, total = new_peak, total * rescale + tl.sum(weights, 1)
-            value = seen if ROTARY else _read(values + stored, loaded, query.dtype, READER, E4M3)
+            if TMA:
+                value = load_ragged(values, first_key, tl.minimum(end - span * SPAN, SPAN), [0, 0])
+            else:
+                value = seen if ROTARY else _read(values + stored, loaded, query.dtype, READER, E4M3)
             if token_scales is not None:
                 weights *= (tl.load(steps + BLOCK_SIZE, present, 0.0) * largest(E4M3))[None, :]
             mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
 
-        total = tl.where(total == 0, 1.0, total)  # a split before the window; its peak gives it no weight
+        total = tl.where(total == 0, 1.0, total)  # a split with no key to see; its peak gives it no weight
         mixed *= (1 / (total if token_scales is None else total * largest(E4M3)))[:, None]
         if READER is not None:
             mixed = interleave(mixed)
@@ -192,44 +208,39 @@ def _merge(
         tl.store(out + (row * HEADS + head) * SIZE + columns, mixed / total, columns < SIZE)
 
 
-@dataclass(frozen=True)
-class _Tile:
-    rows: int
-    span: int
-    warps: int
-    stages: int
+def _choose_tiles(probe: Probe, padded: int, group: int, chip: Chip) -> tuple[Tile, Tile]:
+    """For prompts and for decoded rows: the table's, or smaller ones where those would not fit the registers.
 
-
-def _choose_tiles(probe: Probe, padded: int, group: int, chip: Chip, invariant: bool) -> tuple[_Tile, _Tile]:
-    """For prefill and for decode. They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
-    if padded > 256:  # few rows, since their sums must stay in registers
-        narrow = _Tile(16, 16, 4, 1 if probe.dtype == torch.float32 else 3)
-        return _Tile(32, 16, 8, 3) if probe.dtype != torch.float32 else narrow, narrow
-    span = 32 if padded > 128 else 64
+    Those fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have.
+    """
+    if padded > 256:
+        narrow = Tile(16, 16, 4, 1 if probe.dtype == torch.float32 else 3)
+        return Tile(32, 16, 8, 3) if probe.dtype != torch.float32 else narrow, narrow
     if probe.dtype == torch.float32:
-        return _Tile(16, span // 2, 4, 2), _Tile(16, span // 2, 4, 2)
-    # Behind the load of block ids, two buffers of keys take five stages; with Hopper's matmul, three.
-    decode = _Tile(min(max(triton.next_power_of_2(group), 16), 32), span, 4, 5)
-    rows = 64 if invariant or padded > 128 else 128
-    if chip.is_large:
-        return _Tile(rows, span, 8 if padded > 128 else rows // 16, 3), decode
+        return (small := Tile(16, 16 if padded > 128 else 32, 4, 2)), small
+    prompt, decode = chip.table.tiles["prompt attention"], chip.table.tiles["decode attention"]
+    decode = replace(decode, rows=max(min(triton.next_power_of_2(group), 32), decode.rows))
+    if padded > 128:
+        return Tile(64, 32, 8, 3) if chip.is_large else Tile(64, 16, 4, 5), Tile(decode.rows, 32, 4, 5)
     # Widening 8-bit keys takes registers.
-    return _Tile(rows, span if rows == 128 and not probe.narrow_cache else span // 2, rows // 16, 5), decode
+    return replace(prompt, columns=32) if probe.narrow_cache and not chip.is_large else prompt, decode
 
 
 class _ShapedAttention:
-    """For one head shape. If `invariant`, all rows run through one compiled kernel, and no keys are split."""
+    """For one head shape."""
 
-    def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
-        self._probe, self._chip, self._split = probe, chip, not invariant
+    def __init__(self, probe: Probe, chip: Chip) -> None:
+        self._probe, self._chip = probe, chip
         self._group = probe.heads // probe.kv_heads
         self._size = probe.cached_latent or probe.head_size  # of a value
         self._padded = padded = max(triton.next_power_of_2(self._size), 16)
-        self._prefill, self._decode = _choose_tiles(probe, padded, self._group, chip, invariant)
+        self._prefill, self._decode = _choose_tiles(probe, padded, self._group, chip)
+        plain = probe.head_size == padded <= 256 and probe.cache.dtype.itemsize == 2
+        self.tma = chip.is_large and plain and probe.block_size >= self._prefill.columns
 
     def schedule(self, sequences: Sequences, tokens: int) -> Work:
         tile_tokens = max(self._prefill.rows // self._group, 1)
-        return list_work(sequences, tokens, tile_tokens, self._split, self._probe.context, self._probe.block_size)
+        return list_work(sequences, tokens, tile_tokens, self._probe.context, self._probe.block_size)
 
     def __call__(self, queries: Tensor, cache: LayerCache, sequences: Sequences, rule: AttentionRule) -> Tensor:
         probe, work, count = self._probe, Work(*sequences.work), len(sequences.query_counts)
@@ -238,18 +249,24 @@ class _ShapedAttention:
         narrow, e4m3 = cache.keys.itemsize == 1, cache.keys.dtype == torch.float8_e4m3fn
         keys, values = (each.view(torch.int16) if narrow else each for each in (cache.keys, cache.values))
 
-        def attend(items: Tensor, programs: int, tile: _Tile, parts: Tensor | None, masses: Tensor | None) -> None:
-            tile_heads = min(self._group, tile.rows)
+        def attend(items: Tensor, programs: int, tile: Tile, parts: Tensor | None, masses: Tensor | None) -> None:
+            tile_heads, tma = min(self._group, tile.rows), self.tma and parts is None
+            stored = [
+                create_ragged_descriptor(each.view(-1, size), [tile.columns, size]) if tma else each
+                for each in (keys, values)
+            ]
             _attend[programs, probe.kv_heads, triton.cdiv(self._group, tile_heads)](
-                *(items, queries, keys, values, cache.token_scales, cache.static_scales),
+                *(items, queries, *stored, cache.token_scales, cache.static_scales),
                 *(sequences.block_ids, rule.slopes, rule.sinks, out, parts, masses),
-                *(rule.scale * _LOG2_E.value, rule.window, rule.cap and rule.cap * _LOG2_E.value),
+                *(max(rule.scale * _LOG2_E.value, 1e-20), rule.window or _NO_WINDOW, int(rule.causal)),
+                rule.cap and rule.cap * _LOG2_E.value,
                 *(queries.stride(0), probe.kv_heads, self._group),
-                *(size, self._padded, probe.block_size, tile.rows, tile_heads, tile.span),
+                *(size, self._padded, probe.block_size, tile.rows, tile_heads, tile.columns),
                 *(reader(8, "e4m3" if e4m3 else "integer", queries.dtype) if narrow else None, e4m3),
-                *(rotary, max(triton.next_power_of_2(rotary), 16), rule.causal),
+                *(rotary, max(triton.next_power_of_2(rotary), 16), tma),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                enable_fp_fusion=False,
             )
 
         tiles, splits, merges = (len(items) - 1 for items in work)
@@ -269,12 +286,19 @@ class _ShapedAttention:
 class Attention:
     """For every head shape of a model. A step lists its work for each of them."""
 
-    def __init__(self, probe: Probe, chip: Chip, invariant: bool) -> None:
+    def __init__(self, probe: Probe, chip: Chip) -> None:
         probes = probe.by_head_shape()
         self._shapes = [
             (each.heads * each.head_size, each.kv_heads, each.block_size, each.head_size) for each in probes
         ]
-        self._kernels = [_ShapedAttention(each, chip, invariant) for each in probes]
+        self._kernels = [_ShapedAttention(each, chip) for each in probes]
+
+    def retreat(self) -> bool:
+        """From now on it does without the copy engine. False if it did already."""
+        used = any(kernel.tma for kernel in self._kernels)
+        for kernel in self._kernels:
+            kernel.tma = False
+        return used
 
     def schedule(self, sequences: Sequences, tokens: int) -> Sequences:
         work = tuple(items for kernel in self._kernels for items in kernel.schedule(sequences, tokens))

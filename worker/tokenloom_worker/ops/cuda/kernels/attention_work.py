@@ -1,8 +1,9 @@
 """Cuts a step's attention into items, on the device, so that a captured step serves any lengths.
 
-A sequence with several queries gives one item for each tile of them. One with a single query gives an item for each
-split of its keys, and if those are several, an item that merges them. Splits lie at absolute positions: 16 of 256 keys,
-then 8 for each doubling of the context. That bounds their number, and no batch mate can move them.
+A prompt's rows give one item for each tile of them. A decoded row gives an item for each split of its keys, and if
+those are several, an item that merges them. Splits lie at absolute positions: 16 of 256 keys, then 8 for each doubling
+of the context. That bounds their number, and no batch mate can move them. Where a sequence has several decoded rows,
+each has as many splits as the last, and those past its own keys are empty.
 
 A list of items is [1 + capacity, FIELDS] int32, and starts with its count.
 """
@@ -15,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.decoded_rows import EXTRA_DECODED_ROWS
 
 FIELDS = tl.constexpr(8)
 _UNIT = tl.constexpr(256)  # keys
@@ -34,18 +36,11 @@ def count_splits(keys: int) -> int:
 
 
 @triton.jit
-def _count_items(
-    queries: tl.tensor, keys: tl.tensor, TOKENS: tl.constexpr, SPLIT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles, and splits as `count_splits` has them."""
-    last = (keys - 1) // _UNIT
-    doublings = keys * 0
-    for power in tl.static_range(4, 23):
-        doublings += (last >= 1 << power).to(tl.int32)
-    single = (queries == 1) & SPLIT
-    return tl.where(single, 0, (queries + TOKENS - 1) // TOKENS), tl.where(
-        single, (last >> doublings) + 8 * doublings + 1, 0
-    )
+def _count_splits(keys: tl.tensor) -> tl.tensor:
+    """As `count_splits`."""
+    last = tl.maximum(keys - 1, 0) // _UNIT
+    doublings = (last[:, None] >= 16 << tl.arange(0, 16)[None, :]).to(tl.int32).sum(1)
+    return (last >> doublings) + 8 * doublings + 1
 
 
 @triton.jit
@@ -76,62 +71,71 @@ def _write(
     tl.store(item + 7, bidirectional_count, wanted)
 
 
-@triton.jit(do_not_specialize=["query_counts", "key_counts", "block_starts", "bidirectional_counts"])
+@triton.jit(do_not_specialize=["query_counts", "key_counts", "block_starts", "bidirectional_counts", "decoded_counts"])
 def _list_work(
     query_counts: tl.tensor,
     key_counts: tl.tensor,
     block_starts: tl.tensor,
-    bidirectional_counts: tl.tensor,  # or None
+    bidirectional_counts: tl.tensor,
+    decoded_counts: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
     merges: tl.tensor,
     TOKENS: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     sequence, lanes = tl.program_id(0), tl.arange(0, _AT_ONCE)
-    row, first_tile, first_split, merge = 0, 0, 0, 0
-    for first in range(0, sequence, _AT_ONCE):
+    row, first_tile, first_split, merge, split_count = 0, 0, 0, 0, 0
+    for first in range(0, sequence + 1, _AT_ONCE):
         earlier = first + lanes < sequence
         their_queries = tl.load(query_counts + first + lanes, earlier, 0)
-        their_keys = tl.load(key_counts + first + lanes, earlier, 1)
-        their_tiles, their_splits = _count_items(their_queries, their_keys, TOKENS, SPLIT)
+        their_decoded = tl.load(decoded_counts + first + lanes, earlier, 0)
+        their_splits = _count_splits(tl.load(key_counts + first + lanes, first + lanes <= sequence, 0))
         row += tl.sum(their_queries)
-        first_tile += tl.sum(their_tiles)
-        first_split += tl.sum(their_splits)
-        merge += tl.sum((their_splits > 1).to(tl.int32))
+        first_tile += tl.sum((their_queries - their_decoded + TOKENS - 1) // TOKENS)
+        first_split += tl.sum(their_decoded * their_splits)
+        merge += tl.sum(tl.where(their_splits > 1, their_decoded, 0))
+        split_count += tl.sum(tl.where(first + lanes == sequence, their_splits, 0))
 
-    queries, keys = tl.load(query_counts + sequence), tl.load(key_counts + sequence)
-    block_start = tl.load(block_starts + sequence)
-    bidirectional_count = 0 if bidirectional_counts is None else tl.load(bidirectional_counts + sequence)
-    tile_count, split_count = _count_items(queries, keys, TOKENS, SPLIT)
+    decoded, block_start = tl.load(decoded_counts + sequence), tl.load(block_starts + sequence)
+    queries, keys = tl.load(query_counts + sequence) - decoded, tl.load(key_counts + sequence) - decoded  # the prompt's
+    bidirectional_count, tile_count = tl.load(bidirectional_counts + sequence), (queries + TOKENS - 1) // TOKENS
     for first in range(0, tile_count, _AT_ONCE):
         tile = first + lanes
         skipped = (tile_count - 1 - tile) * TOKENS  # later queries see more keys, so they start first
         tokens, position = tl.minimum(queries - skipped, TOKENS), keys - queries + skipped
         item, seen = tiles + (1 + first_tile + tile) * FIELDS, tl.maximum(position + tokens, bidirectional_count)
         _write(item, tile < tile_count, row + skipped, tokens, position, block_start, 0, seen, 1, bidirectional_count)
-    split = tl.maximum(split_count - 1 - lanes, 0)  # the longest start first
-    begin, end = _split_start(split), tl.minimum(_split_start(split + 1), keys)
-    item = splits + (1 + first_split + lanes) * FIELDS
-    _write(item, lanes < split_count, row, 1, keys - 1, block_start, begin, end, (split_count == 1).to(tl.int32), 0)
-    if split_count > 1:
-        tl.store(merges + (1 + merge) * FIELDS, row)
-        tl.store(merges + (1 + merge) * FIELDS + 1, first_split)
-        tl.store(merges + (1 + merge) * FIELDS + 2, split_count)
+    split, whole = tl.minimum(lanes, split_count - 1), (split_count == 1).to(tl.int32)
+    for own in range(decoded):
+        end = tl.minimum(_split_start(split + 1), keys + own + 1)
+        item, own_row = splits + (1 + first_split + lanes) * FIELDS, row + queries + own
+        _write(item, lanes < split_count, own_row, 1, keys + own, block_start, _split_start(split), end, whole, 0)
+        if split_count > 1:
+            tl.store(merges + (1 + merge) * FIELDS, own_row)
+            tl.store(merges + (1 + merge) * FIELDS + 1, first_split)
+            tl.store(merges + (1 + merge) * FIELDS + 2, split_count)
+            merge += 1
+        first_split += split_count
     if sequence == tl.num_programs(0) - 1:
         tl.store(tiles, first_tile + tile_count)
-        tl.store(splits, first_split + split_count)
-        tl.store(merges, merge + (split_count > 1).to(tl.int32))
+        tl.store(splits, first_split)
+        tl.store(merges, merge)
 
 
-def list_work(sequences: Sequences, tokens: int, tile_tokens: int, split: bool, context: int, block_size: int) -> Work:
+def list_work(sequences: Sequences, tokens: int, tile_tokens: int, context: int, block_size: int) -> Work:
     """Capacities follow from shapes alone. A list that has none is known to be empty."""
-    count, listed_keys = len(sequences.query_counts), len(sequences.block_ids) * block_size
-    capacities = [count + (tokens - count) // tile_tokens, 0, 0]
-    if split:
-        most = min(count * count_splits(context), count + listed_keys // _UNIT.value)
-        capacities = [capacities[0] if tokens > count else 0, most, count if count_splits(context) > 1 else 0]
-    place = sequences.block_ids.device
-    work = Work(*(torch.empty((1 + size, FIELDS.value), dtype=torch.int32, device=place) for size in capacities))
-    _list_work[(count,)](*sequences[:3], sequences.bidirectional_counts, *work, tile_tokens, split)
+    counts, decoded, bidirectional = sequences.query_counts, sequences.decoded_counts, sequences.bidirectional_counts
+    count, listed_keys = len(counts), len(sequences.block_ids) * block_size
+    if decoded is None:
+        decoded = (counts == 1).int()
+    if len(decoded):
+        rows, tiles = min(tokens, count + EXTRA_DECODED_ROWS), count + tokens // tile_tokens
+        splits = rows * count_splits(min(context, listed_keys))
+    else:
+        decoded, rows, tiles = counts, count, 0
+        splits = min(count * count_splits(context), count + listed_keys // _UNIT.value)
+    capacities = tiles, splits, rows if count_splits(context) > 1 else 0
+    work = Work(*(counts.new_empty((1 + size, FIELDS.value)) for size in capacities))
+    bidirectional = torch.zeros_like(counts) if bidirectional is None else bidirectional
+    _list_work[(count,)](*sequences[:3], bidirectional, decoded, *work, tile_tokens)
     return work

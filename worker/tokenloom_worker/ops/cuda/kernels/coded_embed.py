@@ -37,7 +37,8 @@ def _look_up(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     output, inside = tl.load(ids + row).to(tl.int64), columns < depth
-    code, beside = code_at(codes, outputs, output, columns, inside, BITS), columns // group * outputs + output
+    code = code_at(codes, outputs, depth, output, columns, inside, BITS)
+    beside = columns // group * outputs + output
     MIDDLE: tl.constexpr = 1 << BITS - 1
     level = widen(code, E4M3) if BITS == 8 else nibble_level(code, BOOK) - (MIDDLE if BOOK is None else 0)
     if zeros is not None:
@@ -62,7 +63,7 @@ def look_up(ids: Tensor, table: CodedMatrix, residual: Tensor | None, dtype: tor
     out = torch.empty((len(ids), depth), dtype=dtype, device=ids.device)
     _look_up[len(ids), triton.cdiv(depth, _COLUMNS.value)](
         *(ids, tensors["codes"], *map(tensors.get, SIDES), residual, out),
-        *(tensors["codes"].shape[1], depth, coding.group or depth, coding.super_group or depth),
+        *(tensors["scales"].shape[1], depth, coding.group or depth, coding.super_group or depth),
         0 if residual is None else residual.stride(0),
         *(coding.bits, coding.levels == "e4m3", BOOKS.get(coding.levels), SCALE_KINDS.get(coding.scale_dtype)),
     )

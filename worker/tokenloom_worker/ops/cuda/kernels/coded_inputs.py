@@ -117,14 +117,16 @@ def _list_marks(marks: tl.tensor, listed: tl.tensor, depth: tl.tensor) -> None:
     tl.store(listed + tile * (1 + depth), count)
 
 
-def round_rows(x: Tensor, rounding: Rounding, static_step: Tensor | None, to_bytes: bool, tile_rows: int) -> Rounded:
-    """`static_step` has one value, or one for each row."""
+def round_rows(
+    x: Tensor, rounding: Rounding, static_step: Tensor | None, to_bytes: bool, tile_rows: int, room: int = 0
+) -> Rounded:
+    """`static_step` has one value, or one for each row. The result has `room` for so many rows, of any content."""
     (rows, depth), place, has_outliers = x.shape, x.device, rounding.outliers is not None
     by_span, tiles = rounding.steps == "span", triton.cdiv(rows, tile_rows)
     width = codes.round_up(depth, CHUNK.value) if to_bytes else depth
-    out = torch.empty((rows, width), dtype=torch.int8 if to_bytes else x.dtype, device=place)
+    out = torch.empty((max(rows, room), width), dtype=torch.int8 if to_bytes else x.dtype, device=place)
     counted = to_bytes or not (by_span or has_outliers)
-    steps = torch.empty(rows, dtype=torch.float32, device=place) if counted else None
+    steps = torch.empty(len(out), dtype=torch.float32, device=place) if counted else None
     marks = torch.empty((tiles, depth), dtype=torch.int8, device=place).zero_() if to_bytes and has_outliers else None
     _round_rows[(rows,)](
         *(x, static_step, out, steps, marks, int(static_step is not None and len(static_step) > 1)),

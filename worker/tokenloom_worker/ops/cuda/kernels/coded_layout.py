@@ -5,7 +5,8 @@ inputs i, 32 + i, 64 + i and 96 + i, lowest first; at 8 bits inputs i and 64 + i
 That is the order in which levels.py reads them. Other widths have their `PLANES` one after the other. A plane of 1 or 2
 bits is first made into words as at 4 bits; those are then cut into 4 or 2 runs, which fill each other's spare bits.
 
-Each side is [groups, outputs]. Each row of a gate is followed by the row that it multiplies.
+8-bit codes are [outputs, chunks, words], as torch's own matmuls want them. Each side is [groups, outputs].
+Each row of a gate is followed by the row that it multiplies.
 """
 
 from functools import reduce
@@ -38,7 +39,7 @@ def pack_chunks(codes: Codes, bias: Tensor | None, gated: bool) -> dict[str, Ten
         words = _plane(stored, widths[0])
     else:
         words = torch.cat([_plane(stored & (1 << widths[0]) - 1, widths[0]), _plane(stored >> widths[0], widths[1])], 2)
-    tensors = {"codes": words.transpose(0, 1)}
+    tensors = {"codes": words if coding.bits == 8 else words.transpose(0, 1)}
     for name, side in codes.sides.items():
         tensors[name] = by_output(side.view(torch.int8) if side.itemsize == 1 and name != "zeros" else side).T
     tensors |= {} if bias is None else {"bias": by_output(bias[:, None])[:, 0]}
@@ -65,12 +66,26 @@ def _field_at(row: tl.tensor, column: tl.tensor, wanted: tl.tensor, WIDTH: tl.co
 
 
 @triton.jit
+def chunk_number(
+    output: tl.tensor, chunk: tl.tensor, outputs: tl.tensor, depth: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """How many chunks of one output lie before this one."""
+    return output.to(tl.int64) * tl.cdiv(depth, CHUNK) + chunk if BITS == 8 else chunk * outputs.to(tl.int64) + output
+
+
+@triton.jit
 def code_at(
-    codes: tl.tensor, outputs: tl.tensor, output: tl.tensor, column: tl.tensor, wanted: tl.tensor, BITS: tl.constexpr
+    codes: tl.tensor,
+    outputs: tl.tensor,
+    depth: tl.tensor,
+    output: tl.tensor,
+    column: tl.tensor,
+    wanted: tl.tensor,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
     """Single codes, as int8."""
     LOW: tl.constexpr = 8 if BITS == 8 else 2 if BITS < 4 else 4
-    row = codes + ((column // CHUNK).to(tl.int64) * outputs + output) * (CHUNK * BITS // 16)
+    row = codes + chunk_number(output, column // CHUNK, outputs, depth, BITS) * (CHUNK * BITS // 16)
     code = _field_at(row, column, wanted, LOW)
     if BITS > LOW:
         code |= _field_at(row + CHUNK * LOW // 16, column, wanted, BITS - LOW) << LOW

@@ -5,12 +5,12 @@ Hopper, and the right one may be as narrow as a decode batch. Sides of all tenso
 differs between a model's matrices is an argument, so a coding and a tile make one binary.
 
 Order. A sum runs over its inputs first to last, in float32 or int32. A group's scale goes into the weight; an output's
-scale and a row's step multiply the sum. Outliers are added last. If there are too few tiles to fill the GPU, the inputs
-are split among programs, and a second kernel adds their float32 parts in order.
+scale and a row's step multiply the sum. Outliers are added last. If a weight has too few outputs to fill the GPU, its
+inputs are cut into parts, by its shape alone, and their float32 sums are added in order. A small batch gives each part
+a program, and a second kernel adds them. In a large batch one program takes them in turn, which gives the same bits.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -24,13 +24,17 @@ from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated,
 from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
 from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, code_at
 from tokenloom_worker.ops.cuda.kernels.coded_product import coded_product, decoding
+from tokenloom_worker.ops.cuda.tiles import Tile
 from tokenloom_worker.ops.interface import Activation
 
 _OUTLIERS_AT_ONCE = tl.constexpr(32)
 _SUMMED_AT_ONCE = tl.constexpr(512)  # outputs
 _PARTS_AT_ONCE = tl.constexpr(8)
 _MOST_DECODED = 64  # rows; more take the tiles of a prompt
-_FEWEST_CHUNKS = 2  # in a split
+_FEWEST_CHUNKS = 3  # in a part
+_OUTPUTS_IN_FLIGHT = 3 * 64  # that keep a multiprocessor's loads busy in a small batch
+# With fewer than 64 outputs, Triton does not use Hopper's matmul, which reads its weights while later code runs.
+_CAREFUL = Tile(64, 32, 4, 2)
 _SWITCHES = ["rows", "splits", "activation", "gated", "biased", "added"]
 
 
@@ -106,43 +110,50 @@ def _coded_matmul(
     SUPER: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    IN_TURN: tl.constexpr,  # whether one program takes all parts
 ) -> None:
     # Programs that run together take the same outputs of different rows, and so find their weights in L2.
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    real, split, chunks = (output < outputs)[:, None], tl.program_id(2), tl.cdiv(depth, CHUNK)
-    begin, end = split * chunks // splits, (split + 1) * chunks // splits
-    extent = (x + (row * stride)[None, :], (row < rows)[None, :], output, outputs, depth, groups, begin, end)
-    y = coded_product(
-        extent, codes, scales, zeros, mins, super_scales, super_mins,
-        BITS, E4M3, READER, ZERO, GROUP, SHARED, WIDE_SCALES, SCALES, SUPER,
-    )  # fmt: skip
-    if steps is not None:
-        y *= tl.load(steps + row, row < rows, 0.0)[None, :]
-    if outliers is not None:
-        listed = outliers + tl.program_id(0) * (1 + depth)
-        count = tl.where(split == 0, tl.load(listed), 0)
-        for done in tl.range(0, count, _OUTLIERS_AT_ONCE, num_stages=1):
-            index = done + tl.arange(0, _OUTLIERS_AT_ONCE)
-            chosen = tl.load(listed + 1 + index, index < count, 0)
-            wanted = (index < count)[:, None] & (row < rows)[None, :]
-            value = tl.load(unrounded + (row * unrounded_stride)[None, :] + chosen[:, None], wanted, 0.0)
-            level = code_at(codes, outputs, output[:, None], chosen[None, :], real, BITS).to(value.dtype)
-            kept = tl.where(tl.abs(value.to(tl.float32)) >= threshold, value, 0.0)
-            y = tl.dot(level, kept, y, input_precision="ieee")
-    if GROUP is None:
-        y *= tl.load(scales + output[:, None], real, 0.0).to(tl.float32)
-    if splits > 1:
-        part = parts + ((split * rows + row) * outputs)[None, :] + output[:, None]
-        tl.store(part, y, real & (row < rows)[None, :])
+    real, chunks = (output < outputs)[:, None], tl.cdiv(depth, CHUNK)
+    inputs, total = x + (row * stride)[None, :], tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for turn in range(splits if IN_TURN else 1):
+        split = tl.program_id(2) + turn
+        begin, end = split * chunks // splits, (split + 1) * chunks // splits
+        y = coded_product(
+            (inputs, (row < rows)[None, :], output, outputs, depth, groups, begin, end),
+            codes, scales, zeros, mins, super_scales, super_mins,
+            BITS, E4M3, READER, ZERO, GROUP, SHARED, WIDE_SCALES, SCALES, SUPER,
+        )  # fmt: skip
+        if steps is not None:
+            y *= tl.load(steps + row, row < rows, 0.0)[None, :]
+        if outliers is not None:
+            listed = outliers + tl.program_id(0) * (1 + depth)
+            count = tl.where(split == 0, tl.load(listed), 0)
+            for done in tl.range(0, count, _OUTLIERS_AT_ONCE, num_stages=1):
+                index = done + tl.arange(0, _OUTLIERS_AT_ONCE)
+                chosen = tl.load(listed + 1 + index, index < count, 0)
+                wanted = (index < count)[:, None] & (row < rows)[None, :]
+                value = tl.load(unrounded + (row * unrounded_stride)[None, :] + chosen[:, None], wanted, 0.0)
+                level = code_at(codes, outputs, depth, output[:, None], chosen[None, :], real, BITS).to(value.dtype)
+                kept = tl.where(tl.abs(value.to(tl.float32)) >= threshold, value, 0.0)
+                y = tl.dot(level, kept, y, input_precision="ieee")
+        if GROUP is None:
+            y *= tl.load(scales + output[:, None], real, 0.0).to(tl.float32)
+        total = total + y if IN_TURN else y
+    if tl.num_programs(2) > 1:
+        part = parts + ((tl.program_id(2) * rows + row) * outputs)[None, :] + output[:, None]
+        tl.store(part, total, real & (row < rows)[None, :])
     else:
         ending = (residual, out, residual_stride, activation, gated, biased, added)
-        finish(tl.trans(y), row[:, None], tl.program_id(1), rows, outputs, bias, ending)
+        finish(tl.trans(total), row[:, None], tl.program_id(1), rows, outputs, bias, ending)
 
 
 @triton.jit(do_not_specialize=_SWITCHES)
 def _sum_parts(
     parts: tl.tensor,
+    steps: tl.tensor,  # these two are None unless the parts lack them
+    scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -161,18 +172,12 @@ def _sum_parts(
     for first in range(0, splits, _PARTS_AT_ONCE):
         for offset in tl.static_range(_PARTS_AT_ONCE):  # so that their loads are under way together
             split = first + offset
-            y += tl.load(parts + (split * rows + row) * outputs + output, (output < outputs) & (split < splits), 0.0)
+            part = tl.load(parts + (split * rows + row) * outputs + output, (output < outputs) & (split < splits), 0)
+            y += part.to(tl.float32)
+    if steps is not None:
+        y = y * tl.load(steps + row) * tl.load(scales + output, output < outputs, 0.0).to(tl.float32)
     ending = (residual, out, residual_stride, activation, gated, biased, added)
     finish(y, row, tl.program_id(1), rows, outputs, bias, ending)
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    outputs: int
-    warps: int
-    stages: int
-    resident: int  # programs that a multiprocessor should have
 
 
 def takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> bool:
@@ -185,16 +190,14 @@ def takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: 
     return rounding.outliers is None or (rows > _MOST_DECODED and not invariant)
 
 
-def choose_tile(rows: int, dtype: torch.dtype, group: int | None, as_bytes: bool, chip: Chip, invariant: bool) -> Tile:
-    """They fit the 99 KiB of shared memory that the smaller Ampere and Ada chips have."""
+def choose_tile(rows: int, dtype: torch.dtype, group: int | None, as_bytes: bool, chip: Chip, careful: bool) -> Tile:
     if dtype == torch.float32 or (group or 0) % SPAN:
-        return Tile(16, 64, 4, 2, 4)
-    if invariant or 32 < rows <= _MOST_DECODED:
-        return Tile(64, 64, 4, 3, 2)
-    if rows <= 32:
-        return Tile(max(triton.next_power_of_2(rows), 16), 64, 4, 4, 4)
-    # Before Hopper, both operands of a chunk are in registers.
-    return Tile(128 if chip.is_large or as_bytes else 64, 128, 8, 3, 1)
+        return Tile(16, 32 if careful else 64, 4, 2)
+    if careful:
+        return _CAREFUL
+    if as_bytes and rows > _MOST_DECODED:
+        return chip.table.tiles["8-bit matmul"]
+    return chip.tile_for("quantized matmul", rows)
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -205,36 +208,67 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def coded_matmul(
-    x: Tensor, matrix: CodedMatrix, activation: Activation, residual: Tensor | None, chip: Chip, invariant: bool
+    x: Tensor,
+    matrix: CodedMatrix,
+    activation: Activation,
+    residual: Tensor | None,
+    chip: Chip,
+    invariant: bool,
+    careful: bool,
 ) -> Tensor:
-    """If `invariant`, every batch runs one tile, and no sum is split."""
+    """If `careful`, every batch runs one tile, and no sum is split."""
     coding, tensors, x = matrix.coding, matrix.tensors, aligned(x)
-    (rows, depth), (chunks, outputs, _) = x.shape, tensors["codes"].shape
-    as_bytes = takes_bytes(coding.rounding, rows, x.dtype, chip, invariant)
-    tile = choose_tile(rows, x.dtype, coding.group, as_bytes, chip, invariant)
-    grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))
-    room = tile.resident * chip.multiprocessors // max(math.prod(grid), 1)
-    splits = 1 if invariant else max(min(room, chunks // _FEWEST_CHUNKS), 1)
+    (rows, depth), (groups, outputs) = x.shape, tensors["scales"].shape
+    as_bytes = takes_bytes(coding.rounding, rows, x.dtype, chip, invariant or careful)
+    tile = choose_tile(rows, x.dtype, coding.group, as_bytes, chip, careful)
+    grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns))
+    wanted = _OUTPUTS_IN_FLIGHT * chip.multiprocessors // outputs
+    splits = max(min(wanted, triton.cdiv(depth, CHUNK.value) // _FEWEST_CHUNKS), 1)
+    fills_the_gpu = rows > _MOST_DECODED and math.prod(grid) >= 0.75 * chip.multiprocessors
+    if careful or (fills_the_gpu and not invariant):
+        splits = 1
+    apart = splits > 1 and not fills_the_gpu
 
-    out = torch.empty((rows, outputs // (1 + matrix.gated)), dtype=x.dtype, device=x.device)
-    parts = torch.empty((splits, rows, outputs) if splits > 1 else (1,), dtype=torch.float32, device=x.device)
-    added = out if residual is None else aligned(residual)  # a pointer that is None would make another binary
-    ending = (parts, tensors.get("bias", out), added, out)
-    switches = (ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in tensors), int(residual is not None))
+    out = x.new_empty((1, ALIGNED) if apart else (rows, outputs // (1 + matrix.gated)))
+    parts = torch.empty((splits, rows, outputs) if apart else (1,), dtype=torch.float32, device=x.device)
+    added = out if residual is None or apart else aligned(residual)  # a pointer that is None would make another binary
     rounded = Rounded(x)
     if coding.rounding:
         rounded = round_rows(x, coding.rounding, tensors.get("input_step"), as_bytes, tile.rows)
     listed = rounded.outliers is not None
-    _coded_matmul[(*grid, splits)](
-        *(*rounded, x if listed else None, tensors["codes"], *map(tensors.get, SIDES), *ending),
-        *(rounded.values.stride(0), x.stride(0), added.stride(0), depth, outputs, len(tensors["scales"])),
-        *(rows, splits, *switches, coding.rounding.outliers if coding.rounding and listed else None),
-        *(*decoding(coding, x.dtype), tile.rows, tile.outputs),
+    _coded_matmul[(*grid, splits if apart else 1)](
+        *(*rounded, x if listed else None, tensors["codes"], *map(tensors.get, SIDES)),
+        *(parts, tensors.get("bias", out), added, out),
+        *(rounded.values.stride(0), x.stride(0), added.stride(0), depth, outputs, groups, rows, splits),
+        *(*_switches(matrix, activation, residual), coding.rounding.outliers if coding.rounding and listed else None),
+        *(*decoding(coding, x.dtype), tile.rows, tile.columns, splits > 1 and not apart),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=False,  # or a part's last product and its sum would be one operation only when taken in turn
     )
-    if splits > 1:
-        _sum_parts[rows, triton.cdiv(outputs, _SUMMED_AT_ONCE.value)](
-            *ending, added.stride(0), outputs, rows, splits, *switches
-        )
+    if apart:
+        return finish_parts(parts, matrix, activation, residual, x.dtype)
     return out if out.shape[1] == matrix.width else out[:, : matrix.width]
+
+
+def finish_parts(
+    parts: Tensor,  # [splits, rows, outputs]
+    matrix: CodedMatrix,
+    activation: Activation,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    steps: Tensor | None = None,  # if given, these and the weight's scales multiply the sum
+) -> Tensor:
+    (splits, rows, outputs), tensors = parts.shape, matrix.tensors
+    out = parts.new_empty((rows, outputs // (1 + matrix.gated)), dtype=dtype)
+    added = out if residual is None else aligned(residual)
+    _sum_parts[rows, triton.cdiv(outputs, _SUMMED_AT_ONCE.value)](
+        *(parts, steps, None if steps is None else tensors["scales"], tensors.get("bias", out), added, out),
+        *(added.stride(0), outputs, rows, splits, *_switches(matrix, activation, residual)),
+        enable_fp_fusion=False,
+    )
+    return out if out.shape[1] == matrix.width else out[:, : matrix.width]
+
+
+def _switches(matrix: CodedMatrix, activation: Activation, residual: Tensor | None) -> tuple[int, ...]:
+    return ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in matrix.tensors), int(residual is not None)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tokenloom_worker.ops.codes import Coding
-from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, load_plane
+from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK, chunk_number, load_plane
 from tokenloom_worker.ops.cuda.kernels.coded_sides import SCALE_KINDS, beside, min_of, scale_of, spread
 from tokenloom_worker.ops.cuda.kernels.levels import byte_levels, nibble_levels, nibble_offset, reader
 
@@ -117,7 +117,7 @@ def coded_product(
     for chunk in range(begin, end):
         column = (tl.arange(0, CHUNK) + chunk * CHUNK)[:, None]
         inputs = tl.load(x + column, own if dtype == tl.int8 else own & (column < depth), 0)
-        rows = weights + chunk * (outputs * LENGTH).to(tl.int64) + (output * LENGTH)[:, None]
+        rows = weights + (chunk_number(output, chunk, outputs, depth, BITS) * LENGTH)[:, None]
         if GROUP is not None:
             stored, next_scale = next_scale, beside(scales, chunk + 1, output, outputs, groups, GROUP, RUN)
             scale = scale_of(stored, SCALES)
@@ -133,8 +133,6 @@ def coded_product(
             if super_scales is not None and not SUPER_LAST:
                 scale *= next_super_scale.to(tl.float32)
                 next_super_scale = beside(super_scales, chunk + 1, output, outputs, super_groups, SUPER, SUPER_RUN)
-            if GROUP is not None:
-                weight = weight * spread(scale.to(tl.float32 if WIDE_SCALES else dtype))
             if mins is not None:
                 stored, next_min = next_min, beside(mins, chunk + 1, output, outputs, groups, GROUP, RUN)
             if mins is not None or SCALES == "nibbles":
@@ -142,10 +140,12 @@ def coded_product(
                 if super_mins is not None:
                     least *= next_super_min.to(tl.float32)
                     next_super_min = beside(super_mins, chunk + 1, output, outputs, super_groups, SUPER, SUPER_RUN)
-                weight -= spread(least)
+                weight = tl.fma(weight.to(tl.float32), spread(scale.to(tl.float32)), -spread(least))
+            elif GROUP is not None:
+                weight = weight * spread(scale.to(tl.float32 if WIDE_SCALES else dtype))
             weight = weight.to(dtype)
         if dtype == tl.int8 and GROUP is not None:
-            total += tl.dot(weight, inputs) * scale
+            total = tl.fma(tl.dot(weight, inputs), scale.to(tl.float32), total)
         else:  # Hopper sums e4m3 in 14 bits, so each chunk's sum is added apart
             total = tl.dot(weight, inputs, total, "ieee", max_num_imprecise_acc=CHUNK if E4M3 else 0, out_dtype=summed)
     if SUPER_LAST:

@@ -26,6 +26,7 @@ from tokenloom_worker.ops.cuda.kernels.coded_layout import CHUNK
 from tokenloom_worker.ops.cuda.kernels.coded_matmul import finish
 from tokenloom_worker.ops.cuda.kernels.coded_product import DECODING_CONSTANTS, coded_product, decoding
 from tokenloom_worker.ops.cuda.kernels.routing import SortedPairs, combine, sort_pairs
+from tokenloom_worker.ops.cuda.tiles import Tile
 from tokenloom_worker.ops.interface import (
     Activation,
     ExpertAdapters,
@@ -208,13 +209,13 @@ def _grouped_matmul(
 
 
 def mix_experts(
-    x: Tensor, routes: Routes, experts: Experts, adapted: ExpertAdapters | None, chip: Chip, invariant: bool
+    x: Tensor, routes: Routes, experts: Experts, adapted: ExpertAdapters | None, chip: Chip, careful: bool
 ) -> Tensor:
     mlp_in, mlp_out, held = experts.mlp_in, experts.mlp_out, len(experts.mlp_in.weights)
     # Twice the mean, since experts are not chosen evenly.
     rows = min(len(x), 2 * routes.experts.numel() // held)
     rows = next((size for size in (16, 64) if rows <= size), rows)
-    tiles = [_choose_tile(group, rows, x.dtype, chip, invariant) for group in (mlp_in, mlp_out)]
+    tiles = [_choose_tile(group, rows, x.dtype, chip, careful) for group in (mlp_in, mlp_out)]
     in_tile, out_tile = (replace(tile, rows=min(each.rows for each in tiles)) for tile in tiles)
     pairs = sort_pairs(routes.experts, range(experts.first, experts.first + held), in_tile.rows, adapted)
 
@@ -231,12 +232,12 @@ def mix_experts(
 
 
 def linear_heads(
-    x: Tensor, matrices: HeadMatrices, slots: Tensor | None, site: Site | None, chip: Chip, invariant: bool
+    x: Tensor, matrices: HeadMatrices, slots: Tensor | None, site: Site | None, chip: Chip, careful: bool
 ) -> Tensor:
     """Each head of each token is a row, whose one expert is that head."""
     group, tokens, heads = matrices.group, len(x), len(matrices.group.weights)
     x = x.reshape(tokens * heads, -1)[:, : matrices.inputs]
-    tile = _choose_tile(group, next((size for size in (16, 64) if tokens <= size), tokens), x.dtype, chip, invariant)
+    tile = _choose_tile(group, next((size for size in (16, 64) if tokens <= size), tokens), x.dtype, chip, careful)
     adapted = ExpertAdapters(slots.repeat_interleave(heads), site, site) if site and slots is not None else None
     chosen = torch.arange(heads, dtype=torch.int32, device=x.device).repeat(tokens)[:, None]
     pairs = sort_pairs(chosen, range(heads), tile.rows, adapted)
@@ -256,12 +257,12 @@ def _takes_bytes(coding: Coding | None, dtype: torch.dtype, chip: Chip) -> bool:
     return coding is not None and coded.takes_bytes(coding.rounding, 0, dtype, chip, invariant=True)
 
 
-def _choose_tile(group: ExpertGroup, rows: int, dtype: torch.dtype, chip: Chip, invariant: bool) -> coded.Tile:
+def _choose_tile(group: ExpertGroup, rows: int, dtype: torch.dtype, chip: Chip, careful: bool) -> Tile:
     coding = _coding(group)
     as_bytes = _takes_bytes(coding, dtype, chip)
     if as_bytes and coding and coding.levels == "e4m3":  # a taller tile would spill registers
         rows = min(rows, 64)
-    return coded.choose_tile(rows, dtype, coding.group if coding else None, as_bytes, chip, invariant)
+    return coded.choose_tile(rows, dtype, coding.group if coding else None, as_bytes, chip, careful)
 
 
 def _multiply(
@@ -269,7 +270,7 @@ def _multiply(
     pairs: SortedPairs,
     group: ExpertGroup,
     activation: Activation,
-    tile: coded.Tile,
+    tile: Tile,
     chip: Chip,
     gathers: bool,
 ) -> Tensor:
@@ -292,16 +293,17 @@ def _multiply(
         to_bytes = _takes_bytes(coding, x.dtype, chip)
         rounded = round_rows(x, coding.rounding, static_scales, to_bytes, tile.rows)
 
-    depth, outputs = (x.shape[1], tensors["codes"].shape[1]) if coding else (matrix.depth, len(tensors["codes"]))
+    depth, outputs = (x.shape[1], tensors["scales"].shape[1]) if coding else (matrix.depth, len(tensors["codes"]))
     out = x.new_empty((rows, outputs // (1 + matrix.gated)))
-    _grouped_matmul[len(pairs.tiles), triton.cdiv(outputs, tile.outputs)](
+    _grouped_matmul[len(pairs.tiles), triton.cdiv(outputs, tile.columns)](
         *(rounded.values, rounded.steps, pairs.tiles, pairs.tokens, group.table),
         *(tensors["codes"], *map(tensors.get, SIDES), tensors.get("bias", out), out),
         *(rounded.values.stride(0), depth, outputs, len(tensors["scales"]) if coding else 0),
         *(int(gathers), ACTIVATIONS.index(activation), int(matrix.gated), int("bias" in tensors)),
         *(decoding(coding, x.dtype) if coding else [None] * DECODING_CONSTANTS),
-        *(tile.rows, tile.outputs),
+        *(tile.rows, tile.columns),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=False,
     )
     return out[:, : matrix.width]

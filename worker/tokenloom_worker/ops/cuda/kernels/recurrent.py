@@ -1,7 +1,8 @@
 """The ops of recurrent layers. A program holds its part of a state in registers, and takes a run's tokens in turn.
 
 States are laid out as their shapes say. Every token goes through the same loop body, in float32, so its bits are the
-same in any chunk and any batch.
+same in any chunk and any batch. What a prompt can still gain is time for each token: a program is one warp, so its sums
+need no barrier, and the loads run several tokens ahead of the arithmetic.
 """
 
 import torch
@@ -10,13 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_worker.ops.batch import StateIndices
+from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 
 _CHANNELS = 128  # of a convolution, in one program
-_STATE_FLOATS = 4096  # of a head's state, in one program
+_AHEAD = tl.constexpr(8)  # tokens whose inputs a convolution has asked for
+_INDICES = list(StateIndices._fields)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_INDICES)
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -45,7 +48,7 @@ def _convolve(
         window += (tl.load(stored, inside & (read >= 0) & (count > 0), 0.0),)  # type: ignore[assignment]
     start = tl.zeros((TILE,), tl.float32) if bias is None else tl.load(bias + channels, inside, 0.0)
     tl.debug_barrier()  # the slot that was read may be written next
-    for token in range(count):
+    for token in tl.range(count, num_stages=_AHEAD):
         row = first + token
         own, write = x + row * stride + channels, tl.load(writes + row).to(tl.int64)
         newest = tl.load(own, inside, 0.0).to(tl.float32)
@@ -60,7 +63,10 @@ def _convolve(
         if GATED:
             total *= tl.load(own + CHANNELS, inside, 0.0).to(tl.float32)
         tl.store(out + row * CHANNELS + channels, total, inside)
-        window = window[1:] + (newest,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack)
+        moved = ()
+        for j in tl.static_range(1, TAPS - 1):
+            moved += (window[j] + 0.0,)  # type: ignore[assignment]  # Triton prefetches in no loop that only renames
+        window = moved + (newest,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack)
         for j in tl.static_range(TAPS - 1):
             tl.store(states + (write * (TAPS - 1) + j) * CHANNELS + channels, window[j], inside & (write >= 0))
 
@@ -71,14 +77,15 @@ def convolve(x: Tensor, convolution: Convolution, states: Tensor, indices: State
     _convolve[len(indices.reads), triton.cdiv(channels, _CHANNELS)](
         *(x, convolution.weight, convolution.bias, states, *indices, out, x.stride(0)),
         *(channels, taps, gated, convolution.silu, _CHANNELS),
+        num_warps=1,
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*_INDICES, "controls", "control_stride"])
 def _scan(
     x: tl.tensor,
-    controls: tl.tensor,
+    controls: tl.tensor,  # at the first head's a
     rates: tl.tensor,
     step_bias: tl.tensor,
     skip: tl.tensor,  # None in a delta net
@@ -92,13 +99,13 @@ def _scan(
     control_stride: tl.tensor,
     least_step: tl.tensor,
     most_step: tl.tensor,
-    LAST_CONTROLS: tl.constexpr,  # the column of the first head's a
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_KEY: tl.constexpr,
     TILE: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     run, head = tl.program_id(0), tl.program_id(1)
     down, across = tl.arange(0, PADDED_KEY), tl.program_id(2) * TILE + tl.arange(0, TILE)
@@ -110,25 +117,32 @@ def _scan(
     state = tl.load(cells + read * (HEADS * KEY_SIZE * VALUE_SIZE), inside & (read >= 0) & (count > 0), 0.0)
     keys, values = head // (HEADS // KEY_HEADS) * KEY_SIZE + down, head * VALUE_SIZE + across
     tl.debug_barrier()  # the slot that was read may be written next
-    for token in range(count):
-        row = first + token
-        own, control = x + row * stride, controls + row * control_stride + LAST_CONTROLS + head
+    own_skip = 0.0 if skip is None else tl.load(skip + head)
+    # Triton prefetches no load as small as a control, so the loop asks for those a token ahead.
+    control = controls + first * control_stride + head
+    next_a = tl.load(control, count > 0, 0.0)
+    next_b = tl.load(control - HEADS, count > 0, 0.0) if skip is None else next_a
+    for token in tl.range(count, num_stages=AHEAD):
+        row, more = first + token, token + 1 < count
+        own, control = x + row * stride, controls + (row + 1) * control_stride + head
+        a, b, write = next_a.to(tl.float32), next_b.to(tl.float32), tl.load(writes + row).to(tl.int64)
+        next_a = tl.load(control, more, 0.0)
+        next_b = tl.load(control - HEADS, more, 0.0) if skip is None else next_a
         q = tl.load(own + keys, in_key, 0.0).to(tl.float32)
         k = tl.load(own + KEY_HEADS * KEY_SIZE + keys, in_key, 0.0).to(tl.float32)
         v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + values, in_value, 0.0).to(tl.float32)
-        step = tl.minimum(tl.maximum(_softplus(tl.load(control).to(tl.float32) + bias), least_step), most_step)
+        step = tl.minimum(tl.maximum(_softplus(a + bias), least_step), most_step)
         state *= tl.exp(-rate * step)
         if skip is None:
-            q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
-            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-            strength = tl.sigmoid(tl.load(control - HEADS).to(tl.float32))
-            state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * strength)[None, :]
-            result = tl.sum(q[:, None] * state, 0)
+            # The lengths scale the sums, which thus need not wait for them.
+            to_unit = tl.rsqrt(tl.sum(k * k) + 1e-6)
+            change = (v - tl.sum(k[:, None] * state, 0) * to_unit) * (tl.sigmoid(b) * to_unit)
+            state += k[:, None] * change[None, :]
+            result = tl.sum(q[:, None] * state, 0) * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_SIZE)
         else:
             state += k[:, None] * (v * step)[None, :]
-            result = tl.sum(q[:, None] * state, 0) + tl.load(skip + head) * v
+            result = tl.sum(q[:, None] * state, 0) + own_skip * v
         tl.store(out + row * (HEADS * VALUE_SIZE) + values, result, in_value)
-        write = tl.load(writes + row).to(tl.int64)
         if write >= 0:
             tl.store(cells + write * (HEADS * KEY_SIZE * VALUE_SIZE), state, inside)
 
@@ -140,14 +154,16 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e / 4))), tl.log(1 + e))
 
 
-def scan(x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices) -> Tensor:
+def scan(x: Tensor, controls: Tensor, rule: Scan, states: Tensor, indices: StateIndices, chip: Chip) -> Tensor:
     heads, key_heads, key_size, value_size, _ = rule.shape
     out, padded = x.new_empty((len(x), rule.shape.value_width)), triton.next_power_of_2(key_size)
-    tile = min(max(_STATE_FLOATS // padded, 1), triton.next_power_of_2(value_size))
+    sizes = chip.table.tiles["scan"]
+    tile = min(max(sizes.rows * sizes.columns // padded, 1), triton.next_power_of_2(value_size))
     limits = (min(float(each), torch.finfo(torch.float32).max) for each in rule.step_limit)
     _scan[len(indices.reads), heads, triton.cdiv(value_size, tile)](
-        *(x, controls, rule.rates, rule.step_bias, rule.skip, states, *indices, out),
+        *(x, controls[:, -heads:], rule.rates, rule.step_bias, rule.skip, states, *indices, out),
         *(x.stride(0), controls.stride(0), *limits),
-        *(controls.shape[1] - heads, heads, key_heads, key_size, value_size, padded, tile),
+        *(heads, key_heads, key_size, value_size, padded, tile, sizes.stages),
+        num_warps=sizes.warps,
     )
     return out
