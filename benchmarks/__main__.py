@@ -10,6 +10,7 @@ COMMANDS = {
     "kinds": ("suites.kinds.command", "each kind of layer beside llama.cpp, on random weights"),
     "gpu": ("suites.gpu.command", "checks and times a GPU in three stages"),
     "gpu-speed": ("suites.gpu.speed", "the engine beside transformers and the GPU's ceilings"),
+    "gpu-host": ("suites.gpu.host", "the host's time for a GPU step, with launches stubbed"),
     "fleet": ("fleet.command", "faults, routing, overload and the router's own cost"),
     "agents": ("suites.agents", "cache hits and first-token time of tool loops, beside plain LRU"),
     "adapters": ("suites.adapters", "a LoRA for each request, beside the base model and peft"),

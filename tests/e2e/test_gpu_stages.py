@@ -50,15 +50,19 @@ def test_a_rehearsal_passes_every_part_and_leaves_its_figures_in_a_few_files(tmp
         "results.jsonl",
         "log.txt",
         "profile.txt",
+        "tiles.json",
         "triton-cache.tar.xz",
     }
     found = {(each["part"], each["what"]): each for each in results(tmp_path)}
-    for part in ("llama", "defaults", "batch-invariant", "serve", "fp8", "int4", "experts"):
+    for part in ("llama", "defaults", "no-invariance", "serve", "fp8", "int4", "experts"):
         assert all(found[part, workload]["tokens_per_second"] > 0 for workload in ("solo", "batch", "prefill"))
-    assert found["defaults", "answers"]["unequal"] == {"cached": 0, "beside 3": 0}
+    assert found["defaults", "answers"]["unequal"] == {"cached": 0, "beside 3": 0, "resumed": 0}
     assert found["serve", "arrivals at 85%"]["first token p99"] > 0
-    assert ("batch-invariant", "cost in solo") in found
-    assert found["tiles", "in all"]["timed"] == 2
+    assert found["kinds", "delta-net, answers"]["unequal"] == found["defaults", "answers"]["unequal"]
+    assert ("no-invariance", "cost of invariance in solo") in found
+    assert found["no-invariance", "the same without graphs for prompts"]["host_ms"] > 0
+    assert json.loads((tmp_path / "tiles.json").read_text()).keys() == {"sm_90"}
+    assert (found["tiles", "in all"]["timed"], found["tiles", "in all"]["unusable"]) == (2, [])
 
 
 def test_a_part_that_hangs_crashes_or_fails_keeps_its_results_and_stops_no_other(tmp_path):

@@ -4,6 +4,7 @@ The processes are forked, which saves each the import of torch. So the caller mu
 """
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Self
 
 GRACE = 5  # seconds from SIGINT to SIGKILL, in which a process can say where it was and stop its servers
 _FORK = multiprocessing.get_context("fork")
@@ -60,6 +62,23 @@ def run_parallel(tasks: Mapping[str, Task]) -> dict[str, str]:
             if process.exitcode:
                 failed[name] = _ending(process)
     return failed
+
+
+class GpuTurns:
+    """Within this context, many processes may use the GPU to compile and prepare. They take turns to be timed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._lock = (folder / "gpu.lock").open("w")
+
+    def __enter__(self) -> Self:
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        return self
+
+    def wait_until_alone(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
 
 
 def _ending(process: BaseProcess) -> str:

@@ -14,10 +14,12 @@ from benchmarks.suites.gpu.run import LLAMA, Run
 from tokenloom.config.worker import DoctorOptions
 from tokenloom_worker import doctor
 from tokenloom_worker.ops import registry
+from tokenloom_worker.ops.checks import trials
 from tokenloom_worker.ops.checks.cases import Shape, common_codings
 from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.checks.trials import TRIALS
 from tokenloom_worker.ops.codes import Coding
+from tokenloom_worker.ops.cuda import device as cuda
 from tokenloom_worker.ops.device import Claim, Device
 from tokenloom_worker.ops.interface import CacheKind
 
@@ -35,11 +37,15 @@ def coding_of(run: Run, name: str) -> Coding:
     return common_codings(registry.traits_of(Claim(run.device)))[name]
 
 
-def open_checking(run: Run, probe: Probe, ops: Collection[str] = (), invariant: bool = False) -> Device:
+def open_checking(run: Run, probe: Probe, ops: Collection[str] = ()) -> Device:
     """The start-up check, which compiles what it checks, covers only `ops`."""
     torch.set_num_threads(1)
-    with mock.patch.dict(TRIALS, {op: TRIALS[op] for op in ops}, clear=True):
-        device = registry.open_device(Claim(run.device, 1, batch_invariant=invariant), probe)
+    only, ignores_batch = (
+        {op: TRIALS[op] for op in ops},
+        trials.ignores_batch if "attention" in ops else lambda *_: True,
+    )
+    with mock.patch.dict(TRIALS, only, clear=True), mock.patch.object(cuda, "ignores_batch", ignores_batch):
+        device = registry.open_device(Claim(run.device, 1), probe)
     if device.kernels == "reference" and not run.rehearsal:
         raise SystemExit("this GPU runs on the reference ops, so no kernel was checked")
     return device
@@ -50,18 +56,19 @@ class _Variant:
     ops: tuple[str, ...]
     coding: str = ""
     cache: CacheKind | None = None
-    invariant: bool = False
+    block_size: int = 16
 
     def __str__(self) -> str:
         cache = f"{'static ' * self.cache.static}{self.cache.dtype} cache".replace("torch.", "") if self.cache else ""
-        return ", ".join(filter(None, ["+".join(self.ops), self.coding, cache, "batch-invariant" * self.invariant]))
+        blocks = f"blocks of {self.block_size}" * (self.block_size != 16)
+        return ", ".join(filter(None, ["+".join(self.ops), self.coding, cache, blocks]))
 
     def check(self, run: Run) -> None:
-        probe = llama_shape(run).probe(torch.bfloat16)
+        probe = llama_shape(run).probe(torch.bfloat16, self.block_size)
         probe = replace(probe, narrow_cache=self.cache, codings=(coding_of(run, self.coding),) if self.coding else ())
         probe = probe if {"route", "mix_experts"} & {*self.ops} else replace(probe, experts=0)
-        device = open_checking(run, probe, self.ops, self.invariant)
-        varies = self.invariant and device.kernels != "reference" and not device.reproducible
+        device = open_checking(run, probe, self.ops)
+        varies = device.kernels != "reference" and not device.fallbacks and not device.reproducible
         problems = [*device.fallbacks, *["batch invariance"] * varies]
         run.record(str(self), status=f"failed: {', '.join(problems)}" if problems else "ok")
         if problems:
@@ -76,8 +83,7 @@ def _others() -> Iterator[_Variant]:
     yield from (_Variant(("coded_linear", "coded_embed"), coding) for coding in CODINGS)
     yield from (_Variant(("mix_experts",), coding) for coding in ("", *CODINGS))
     yield from (_Variant(("rotary", "attention"), cache=kind) for kind in doctor.NARROW_CACHES)
-    yield _Variant(("linear", "attention", "sample", "route"), invariant=True)
-    yield from (_Variant(("coded_linear",), coding, invariant=True) for coding in CODINGS)
+    yield _Variant(("attention",), block_size=64)
 
 
 def _check(run: Run, variants: list[_Variant]) -> None:
@@ -92,13 +98,8 @@ def check_dense(run: Run) -> None:
     _check(run, [*_dense()][:: run.sized(1, 5)])
 
 
-def check_invariant(run: Run) -> None:
-    """What stage 2 serves with, in case it has no cache from stage 1."""
-    _check(run, [*(each for each in _others() if each.invariant and not each.coding), *_dense()][:: run.sized(1, 9)])
-
-
 def check_quantized(run: Run) -> None:
-    """Likewise for stage 3."""
+    """What stage 3 serves with, in case it has no cache from stage 1."""
     coded = [_Variant(("coded_linear", "coded_embed"), coding) for coding in ("fp8", "int4", "int8")]
     _check(run, [*coded, _Variant(("mix_experts",)), *_dense()][:: run.sized(1, 9)])
 
@@ -118,6 +119,6 @@ def run_tests(run: Run) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     own = f"--ignore={ROOT}/tests/gpu/test_tools.py"
     everything = [f"{ROOT}/tests/gpu", own, "--numprocesses=auto", "--maxprocesses=12"]
-    chosen = run.sized(everything, [f"{ROOT}/tests/gpu/test_kernels.py", "-k", "test_sampling_at_the_edges and 32"])
+    chosen = run.sized(everything, [f"{ROOT}/tests/gpu/test_kernels.py", "-k", "test_sampling_at_the_edges"])
     if status := pytest.main([*chosen, "--quiet", "--tb=short", "-p", "no:cacheprovider"]):
         raise SystemExit(int(status))

@@ -1,7 +1,7 @@
 """Looks for races in the quantized matmuls: the same product many times, beside other work, must give the same bits.
 
 On Hopper a matmul instruction reads its decoded weights from registers while the next ones are written. The start-up
-check's small shapes could miss a fault there.
+check repeats each product too, but only 20 times.
 """
 
 import os
@@ -48,6 +48,8 @@ def _repeat(run: Run, name: str, note: str = "") -> None:
     shape, coding = llama_shape(run), coding_of(run, name)
     probe = replace(shape.probe(torch.bfloat16), codings=(coding,))
     device, hidden = open_checking(run, probe), shape.heads * shape.head_size
+    if name in ("fp8", "w8a8") and not run.rehearsal:
+        device.ops.retreat("coded_linear")  # type: ignore[attr-defined]  # from torch's matmul to ours
     given, reference = Inputs(probe, device.place, device.activation_dtype), reference_of(device)
     traffic = torch.zeros((2, run.sized(32 << 20, 16)), dtype=torch.uint8, device=device.place)
     counts, repeats = run.sized((1, 32, 64, 256, 4096), (1, 5)), run.sized(200, 3)

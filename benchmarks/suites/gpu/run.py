@@ -1,13 +1,13 @@
 """What each part of a stage is given: its device, its models, and where its results go."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 SHAPES = Path(__file__).parents[2]
 LLAMA, QWEN_MOE = "llama-3.1-8b", "qwen3-30b-a3b"
-_TOY = {
+TOY = {
     "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -34,6 +34,7 @@ class Run:
     rehearsal: bool  # on the CPU, at toy sizes
     stage: int
     part: str = ""
+    subject: str = ""  # of its results, if the part has several
 
     @property
     def device(self) -> str:
@@ -47,12 +48,15 @@ class Run:
     def results(self) -> Path:
         return self.out / "results.jsonl"
 
+    def about(self, subject: str) -> "Run":
+        return replace(self, subject=subject)
+
     def sized(self, real: T, toy: T) -> T:
         return toy if self.rehearsal else real
 
     def config(self, shape: str, **changes: object) -> dict[str, Any]:
         config = json.loads((SHAPES / shape / "config.json").read_text()) | changes
-        return {key: self.sized(value, _TOY.get(key, value)) for key, value in config.items()}
+        return {key: self.sized(value, TOY.get(key, value)) for key, value in config.items()}
 
     def model(self, shape: str, **changes: object) -> Path:
         """A folder with a config.json, for `--load-format dummy`."""
@@ -63,6 +67,7 @@ class Run:
     def record(self, what: str, **figures: object) -> None:
         """Adds a line to the results at once. Several processes may."""
         rounded = {name: float(f"{each:.5g}") if isinstance(each, float) else each for name, each in figures.items()}
+        what = f"{self.subject}, {what}" if self.subject else what
         with self.results.open("a") as file:
             file.write(json.dumps({"stage": self.stage, "part": self.part, "what": what, **rounded}) + "\n")
 

@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quantize", choices=BITS, help="of tokenloom; the peer keeps its 16 bits")
     parser.add_argument("--kv-cache-dtype", choices=("auto", "int8", "fp8"), default="auto")
-    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--no-cuda-graphs", dest="graphs", action="store_false")
     given = parser.parse_args()
     configure_logging("benchmark", "info")
