@@ -1,4 +1,5 @@
-# Only routers may reach workers, which is a second guard beside their token. Egress is open: DNS, the model hub, the trace collector.
+# Only routers, and workers that pull KV blocks, may reach workers. That is a second guard beside their token.
+# Egress is open: DNS, the model hub, the trace collector.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -13,6 +14,9 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: tokenloom-router
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: tokenloom-worker
       ports:
         - port: grpc
     - from:

@@ -43,6 +43,7 @@ def kubectl(tmp_path_factory):
         text = "\n".join(map(json.dumps, objects))
         return subprocess.run([*client, *arguments], input=text, cwd=folder, capture_output=True, text=True)
 
+    run.server, run.folder = f"https://127.0.0.1:{port}", folder  # for other clients
     with contextlib.ExitStack() as held:
         log = held.enter_context(Path(folder, "log").open("w"))
         for name, *flags in map(str.split, servers):

@@ -126,7 +126,7 @@ def test_autoscalers_have_a_target_that_leaves_the_count_to_them(manifests):
         assert "replicas" not in target["spec"]
 
 
-def test_only_routers_and_its_own_group_may_call_a_worker(manifests):
+def test_only_routers_workers_and_its_own_group_may_call_a_worker(manifests):
     policies = [each["spec"] for each in manifests.of("NetworkPolicy")]
     assert set().union(*(manifests.selected(policy["podSelector"]) for policy in policies)) == set(manifests.templates)
     callers = set()
@@ -134,17 +134,19 @@ def test_only_routers_and_its_own_group_may_call_a_worker(manifests):
         for rule in policy["ingress"] if WORKER in manifests.selected(policy["podSelector"]) else ():
             if {"port": "grpc"} in rule.get("ports", [{"port": "grpc"}]):
                 callers |= set().union(*(manifests.selected(peer["podSelector"]) for peer in rule["from"]))
-    assert callers == (set(manifests.templates) if manifests.of("LeaderWorkerSet") else {ROUTER})
+    assert callers == set(manifests.templates)
 
 
 def test_istios_policies_name_pods_accounts_and_ports_that_exist(manifests):
     for policy in manifests.of("PeerAuthentication") + manifests.of("AuthorizationPolicy"):
         assert manifests.selected(policy["spec"]["selector"]) == {policy["metadata"]["name"]}
     for policy in manifests.of("AuthorizationPolicy"):
-        [rule], account = policy["spec"]["rules"], manifests.templates[ROUTER]["spec"]["serviceAccountName"]
+        [rule] = policy["spec"]["rules"]
         if policy["metadata"]["name"] == ROUTER:
             port = str(settings(manifests, ROUTER)["http_port"])
             assert rule["to"] == [{"operation": {"ports": [port], "notPaths": ["/metrics", "/health"]}}]
             continue
-        assert rule["from"] == [{"source": {"principals": [f"*/ns/{policy['metadata']['namespace']}/sa/{account}"]}}]
+        accounts = (manifests.templates[name]["spec"]["serviceAccountName"] for name in (ROUTER, WORKER))
+        principals = [f"*/ns/{policy['metadata']['namespace']}/sa/{account}" for account in accounts]
+        assert rule["from"] == [{"source": {"principals": principals}}]
         assert rule["to"] == [{"operation": {"ports": [str(settings(manifests, WORKER)["port"])]}}]

@@ -56,6 +56,10 @@ def test_the_manifests_are_valid_and_meet_restricted_pod_security(complaints, ma
     assert complaints(manifests) == ""
 
 
+def test_split_roles_are_valid_too(complaints):
+    assert complaints(render("overlays/gpu", ("split", "prefill-autoscaling"))) == ""
+
+
 _CONTAINER = "spec.template.spec.containers.0"
 
 

@@ -51,7 +51,7 @@ spec:
   rules:
     - from:
         - source:
-            principals: ["*/ns/tokenloom/sa/tokenloom-router"]
+            principals: ["*/ns/tokenloom/sa/tokenloom-router", "*/ns/tokenloom/sa/tokenloom-worker"]
       to:
         - operation:
             ports: ["50061"]
