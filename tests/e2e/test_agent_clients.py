@@ -37,14 +37,17 @@ def tool_loops(client, server, model, home, seconds):
 @pytest.mark.parametrize("client", agent_clients.CLIENTS)
 def test_a_client_finishes_a_tool_loop_with_a_scripted_model(actor, client, tmp_path):
     outcomes = tool_loops(client, actor, "m", tmp_path, seconds=240)
-    assert outcomes == {way: {"cities": ["Oslo"], "answer": "It is 17 degrees."} for way in outcomes}
+    assert outcomes == {
+        way: {"cities": ["Oslo"], "answer": "It is 17 degrees Celsius in Oslo now."} for way in outcomes
+    }
 
 
 @pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def real(request, tmp_path_factory):
     """Each client's outcomes to come. They run side by side, since a batch takes a CPU little longer than one answer.
 
-    The model is greedy by its own defaults, so that the clients set nothing and a run can be repeated.
+    The model is greedy by its own defaults, so that the clients set nothing and a run can be repeated. It reasons only
+    for the clients that ask, since that makes an answer ten times as long.
     """
     folder = tmp_path_factory.mktemp("real")
     for file in Path(
@@ -52,6 +55,10 @@ def real(request, tmp_path_factory):
     ).iterdir():
         if file.name == "generation_config.json":
             (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": False}))
+        elif file.name == "chat_template.jinja":
+            (folder / file.name).write_text(
+                file.read_text().replace("enable_thinking = true", "enable_thinking = false")
+            )
         else:
             (folder / file.name).symlink_to(file)
     flags = ("--served-model-name=m", "--max-model-len=8192", "--quantize=int8", "--kv-cache-memory=1GiB")

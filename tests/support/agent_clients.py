@@ -20,7 +20,7 @@ cities = []
 def weather(city: str) -> str:
     """The weather in a city now."""
     cities.append(city)
-    return "17 degrees"
+    return "17 degrees Celsius in Oslo now"
 
 
 def chat_loop(complete):
@@ -41,10 +41,10 @@ def openai(model):
 
     client = OpenAI(_strict_response_validation=True)
 
-    def responses_loop(respond):
+    def responses_loop(respond, **more):
         items = [ASK]
         for _ in TURNS:
-            response = respond(model=model, input=items, tools=[{"type": "function", **FUNCTION}])
+            response = respond(model=model, input=items, tools=[{"type": "function", **FUNCTION}], **more)
             if not (calls := [item for item in response.output if item.type == "function_call"]):
                 return response.output_text
             items += response.output
@@ -62,7 +62,7 @@ def openai(model):
             return stream.get_final_completion()
 
     yield "responses", responses_loop(client.responses.create)
-    yield "responses, streamed", responses_loop(streamed_response)
+    yield "responses, streamed, reasoning", responses_loop(streamed_response, reasoning={"effort": "low"})
     yield "chat", chat_loop(lambda **request: client.chat.completions.create(model=model, **request))
     yield "chat, streamed", chat_loop(streamed_chat)
 
