@@ -23,7 +23,7 @@ from tests.support.engines import request, run
 from tests.support.fleets import fleet, stand_in
 from tests.support.gguf_files import save_llama
 from tests.support.quantized import gptq_packer, repack
-from tests.support.servers import Server
+from tests.support.servers import Server, eventually
 from tests.support.tools import client_tool
 from tests.support.vision import picture
 from tokenloom.cli.main import parse
@@ -163,6 +163,7 @@ def test_the_retrieval_examples_get_answers(tmp_path):
 @pytest.mark.slow
 def test_the_retrieval_examples_find_the_right_passages_with_their_real_models(tmp_path):
     with start(shell_lines("docs/retrieval.md")[0], tmp_path) as server:
+        eventually(lambda: server.health() or server.process.poll() is not None, seconds=300)
         text, [embedded], [ranked], vectors, best = retrieval_outputs(tmp_path, server.ready())
     passage, answer = text.split("\n", 1)
     assert passage == "Maurice Koechlin designed the Eiffel Tower in 1884."

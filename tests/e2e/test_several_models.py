@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from tests.support.pooling import LONGEST, save_reranker, save_transformer
-from tests.support.servers import Server, error_line, gone, run_command
+from tests.support.servers import Server, error_line, eventually, gone, run_command
 from tokenloom.cli.main import parse
 from tokenloom.cli.several_models import allot, plan_models
 from tokenloom.errors import StartupError
@@ -71,6 +71,7 @@ def test_models_that_cannot_start_together_are_refused_before_any_is_loaded(mode
 def test_one_command_serves_two_tasks_and_replaces_only_the_worker_that_dies(models):
     writer, embedder, _ = models
     with Server("serve", writer, embedder, "--device=cpu") as server:
+        eventually(lambda: server.health() or server.process.poll() is not None, seconds=300)
         assert [each.task for each in server.ready().client.list_models()] == ["generate", "embed"]
         assert re.search(rf"{re.escape(embedder)} +embed +needs \d.*, may take \d", server.log)
         before, kept = server.client.embed("Hi").embeddings, server.child(writer)

@@ -72,7 +72,8 @@ def parse(arguments: Sequence[str]) -> tuple[Command, list[Any]]:
         _add_command(subparsers, name, command)
     given, unknown = parser.parse_known_args(arguments or ["--help"])
     if unknown:
-        hint = "" if unknown[0].startswith("-") else " (a value with spaces needs quotes)"
+        advice = "models go side by side" if given.command == "serve" else "a value with spaces needs quotes"
+        hint = "" if unknown[0].startswith("-") else f" ({advice})"
         subparsers.choices[given.command].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     command = known[given.command]
     return command, [read_flags(group, given) for group in command.groups]

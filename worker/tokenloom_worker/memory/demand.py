@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 
-import torch
-
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.presets import apply_preset
 from tokenloom.memory_shares import Demand
 from tokenloom.protocol.pooling import Task
 from tokenloom_worker.kv_cache.states import LEAST_SLOTS
 from tokenloom_worker.loading.model import ModelDescription, find_model
-from tokenloom_worker.loading.weights import declared_dtype, foresee
+from tokenloom_worker.loading.weights import choose_dtype, declared_dtype, foresee
 from tokenloom_worker.memory.cache_size import memory_fraction
 from tokenloom_worker.memory.planner import Machine, plan_memory
 from tokenloom_worker.memory.pooling import pooling_needs
 from tokenloom_worker.ops.device import Claim
-from tokenloom_worker.ops.registry import default_dtype, memory_sizes, resolve, traits_of
+from tokenloom_worker.ops.registry import memory_sizes, resolve, traits_of
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 
@@ -59,8 +57,7 @@ def _of_generating(options: EngineOptions, model: ModelDescription, machine: Mac
 
 def _of_pooling(options: EngineOptions, model: ModelDescription, machine: Machine) -> Demand:
     claim, checkpoint = Claim(machine.device), DummyCheckpoint(declared_dtype(model))
-    dtype = default_dtype(claim, checkpoint.dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    traits = traits_of(claim)
+    dtype, traits = choose_dtype(options, model, claim, checkpoint.dtype), traits_of(claim)
     needs = pooling_needs(options, model, dtype, foresee(options, model, checkpoint, dtype, traits), traits)
     budget = int(memory_fraction(options) * machine.device_memory / machine.colocated)
     return Demand(options.model, budget, needs.runtime + needs.weights + needs.requests + needs.activations)
