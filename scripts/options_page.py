@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tokenloom.cli.asking import Opening, Settings
 from tokenloom.cli.main import commands
 from tokenloom.cli.target import Target
+from tokenloom.cli.vllm_flags import RULES
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import Command, Option, options_of
 from tokenloom.config.process import ProcessOptions
@@ -17,6 +18,10 @@ Every option also has an environment variable: `--max-model-len` is `TOKENLOOM_M
 `TOKENLOOM_MODEL`. A flag wins over its variable. In a variable, commas separate the items of a list, and a value that
 starts with `tcp://` is ignored, since Kubernetes injects those. `--no-NAME` turns a switch off. A `SIZE` is a number of
 bytes, such as `4GiB` or `500MB`.
+
+`serve`, `router`, `worker` and `plan` also take `--config FILE`: a YAML file with a line for each flag, such as
+`max-model-len: 4096`, `prefix-cache: false` or `adapter: [a=./a, b=./b]`.
+It wins over variables, and the command line wins over it.
 
 Two variables have no flag: `TOKENLOOM_CPU_KERNELS` [forces an instruction set](kernels.md#instruction-sets), and
 `TOKENLOOM_CUDA_KERNELS=reference` [turns the GPU kernels off](gpu.md#when-something-fails).
@@ -38,6 +43,15 @@ def _print_table(options: Iterable[Option]) -> None:
     for option in options:
         usage = option.flag if option.positional else f"{option.flag} {option.metavar}".strip().replace("|", "\\|")
         print(f"| `{usage}` | {option.shown_default} | {option.help} |")
+
+
+def _print_vllm_flags() -> None:
+    print("\n## vLLM's flags\n\nThose with the same name and values here are left out.\n")
+    print("| vLLM | here | remarks |\n|---|---|---|")
+    for flag, rule in RULES.items():
+        ours = f"`{rule.ours}`" if rule.ours else "refused" if rule.refused else "not needed"
+        renamed = (f"{theirs} is {value}" for theirs, value in rule.values.items() if value)
+        print(f"| `{flag}` | {ours} | {'; '.join(filter(None, (*renamed, rule.remark)))} |")
 
 
 def _print_command(name: str, command: Command) -> None:
@@ -68,3 +82,4 @@ for name, command in commands().items():
     _print_command(name, command)
 for title, groups in _SHARED.items():
     _print_shared(title, groups)
+_print_vllm_flags()

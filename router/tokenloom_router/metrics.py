@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from tokenloom.protocol.request import Usage
-from tokenloom.serving.gateway import lora_info
+from tokenloom.serving.gateway import lora_info, vllm_gauges
 from tokenloom.serving.latency import latency_histograms
 from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse
 from tokenloom_router.fleet.fleet import Fleet
@@ -163,18 +163,21 @@ class _FleetCollector(Collector):
         yield GaugeMetricFamily(f"{_PREFIX}_workers_known", "Addresses, ready or not.", len(self._fleet.links))
         usage = statistics.fmean([session.load.kv_cache_usage for session in ready] or [0])
         yield GaugeMetricFamily(f"{_PREFIX}_kv_cache_usage_ratio", "The mean over ready workers.", usage)
+        yield from vllm_gauges(
+            {
+                model: (running[model], queued[model], [each.load for each in ready if each.card.name == model])
+                for model in models
+                if model
+            }
+        )
         lost = CounterMetricFamily(f"{_PREFIX}_workers_lost", "Sessions with workers that ended.", labels=["reason"])
         for reason in _LOSS_REASONS:
             lost.add_metric([reason], self._fleet.losses[reason])
         yield lost
         if slots := sum(session.adapter_slots for session in ready):
             uses = [session.adapters for session in ready]
-            yield lora_info(
-                _PREFIX,
-                slots,
-                {name for use in uses for name in use.running},
-                {name for use in uses for name in use.waiting},
-            )
+            names = {name for use in uses for name in use.running}, {name for use in uses for name in use.waiting}
+            yield from (lora_info(prefix, slots, *names) for prefix in (f"{_PREFIX}_", "vllm:"))
 
 
 class _WorkerCollector(Collector):

@@ -21,6 +21,7 @@ from tokenloom_router.frontends.anthropic.routes import AnthropicRoutes
 from tokenloom_router.frontends.grpc.calls import add_service
 from tokenloom_router.frontends.grpc.service import InferenceService
 from tokenloom_router.frontends.http.app import App
+from tokenloom_router.frontends.http.description import DescriptionRoutes
 from tokenloom_router.frontends.http.listener import Listener
 from tokenloom_router.frontends.http.origins import Origins
 from tokenloom_router.frontends.kserve.service import KServeService
@@ -61,7 +62,7 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     origins = Origins(options.allowed_origins, loopback)
     apis = OpenAiRoutes(pipeline), ResponsesRoutes(pipeline), AnthropicRoutes(pipeline), RetrievalRoutes(pipeline)
     routes = {path: route for api in apis for path, route in api.table.items()}
-    app = App(routes, metrics, keys, origins, needs_tls=bool(process.tls_cert))
+    app = App({**routes, **DescriptionRoutes(routes).table}, metrics, keys, origins, needs_tls=bool(process.tls_cert))
     http = Listener(app, process, options)
     for files in (keys.file, fleet.dialer.tls, http.tls):
         if files:
@@ -71,7 +72,7 @@ async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterO
     gc.freeze()
     start_heartbeat()
     tell_supervisor(READY)
-    log.info("listening on %s; the OpenAI API is at %s/v1, and metrics at %s/metrics", address, url, url)
+    log.info("gRPC is on %s (--port); the OpenAI API is at %s/v1, beside /metrics (--http-port)", address, url)
 
     links = asyncio.create_task(fleet.run())
     readiness = asyncio.create_task(_follow_fleet(fleet, metrics, endpoints.health, app, address))

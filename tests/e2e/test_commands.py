@@ -54,7 +54,7 @@ def test_bench_sends_the_load_that_it_reports(served):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["serve", "--prot=1"], "unrecognized arguments: --prot=1; see `tokenloom serve --help`"),
+        (["serve", "--prot=1"], "arguments: --prot=1 (did you mean --port?); see `tokenloom serve --help`"),
         (["serve", "a", "--quantize=int8", "b"], "unrecognized arguments: b (models go side by side)"),
         (["serve", "--dtype=int3"], "--dtype is 'int3': expected one of auto, bfloat16, float16, float32"),
         (["serve", "--kv-cache-memory=lots"], "--kv-cache-memory is 'lots': expected a size"),

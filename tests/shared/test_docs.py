@@ -11,7 +11,9 @@ import yaml
 
 from benchmarks.__main__ import COMMANDS as BENCHMARKS
 from tests.support.docs import PAGES, ROOT, Line, blocks, prose, shell_lines
+from tokenloom.cli.launch_line import CONFIG
 from tokenloom.cli.main import commands, parse
+from tokenloom.cli.vllm_flags import RULES
 from tokenloom.config.flags import options_of
 
 each_page = pytest.mark.parametrize("page", PAGES)
@@ -59,6 +61,7 @@ def test_the_real_parser_takes_every_tokenloom_command_line(page):
 def test_flags_that_the_text_names_exist(page):
     known = {option.flag for command in commands().values() for group in command.groups for option in options_of(group)}
     known |= {f"--no-{flag[2:]}" for flag in known} | {"--help", "--build-arg", "--no-NAME"} | TORCHRUN_FLAGS
+    known |= {CONFIG, *RULES}
     benchmarks = "".join(path.read_text() for path in ROOT.glob("benchmarks/**/*.py"))
     named = {span.split()[0] for span in spans(page) if re.match(r"--\w", span)} - known
     # The fleet's benchmarks make their flags from parameters.

@@ -9,7 +9,10 @@ from typing import Any, NoReturn
 
 from tokenloom.cli import bench, chat, generate, models, retrieval, serve, status
 from tokenloom.cli.entry_points import entry_points, version
+from tokenloom.cli.launch_line import CONFIG, CONFIG_HELP, LaunchLine
+from tokenloom.config.engine import EngineOptions
 from tokenloom.config.flags import Command, add_flags, options_of, read_flags
+from tokenloom.config.router import RouterOptions
 from tokenloom.errors import StartupError, TokenloomError
 from tokenloom.serving.lifecycle import report_error
 
@@ -54,6 +57,13 @@ def _add_command(subparsers: Any, name: str, command: Command) -> None:
         allow_abbrev=False,
     )
     add_flags(subparser, *command.groups)
+    if _is_launch(command):
+        subparser.add_argument(CONFIG, metavar="FILE", help=CONFIG_HELP)
+
+
+def _is_launch(command: Command) -> bool:
+    """Whether it takes a server's options."""
+    return EngineOptions in command.groups or RouterOptions in command.groups
 
 
 def parse(arguments: Sequence[str]) -> tuple[Command, list[Any]]:
@@ -70,13 +80,19 @@ def parse(arguments: Sequence[str]) -> tuple[Command, list[Any]]:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in known.items():
         _add_command(subparsers, name, command)
+    if arguments and arguments[0] in known and _is_launch(known[arguments[0]]):
+        line = LaunchLine.of(known[arguments[0]])
+        arguments = [arguments[0], *line.translate(arguments[1:])]
+        line.adopt_variables(os.environ)
+        for note in line.notes:
+            print(f"tokenloom: {note}", file=sys.stderr)
     given, unknown = parser.parse_known_args(arguments or ["--help"])
+    command = known[given.command]
     if unknown:
         advice = "models go side by side" if given.command == "serve" else "a value with spaces needs quotes"
-        hint = "" if unknown[0].startswith("-") else f" ({advice})"
+        hint = LaunchLine.of(command).hint(unknown[0]) if unknown[0].startswith("-") else f" ({advice})"
         subparsers.choices[given.command].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    command = known[given.command]
-    return command, [read_flags(group, given) for group in command.groups]
+    return command, [read_flags(group, given, os.environ) for group in command.groups]
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ class _AdapterCollector(Collector):
             (counter, "adapter_failures", "Times that an adapter could not be loaded.", use.failures),
         ]
         yield from (_series(self._model, *row) for row in rows)
-        yield lora_info(_PREFIX, use.slots, use.running, use.waiting)
+        yield lora_info(f"{_PREFIX}_", use.slots, use.running, use.waiting)
 
 
 class _EngineCollector(Collector):

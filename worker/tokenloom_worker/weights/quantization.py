@@ -54,7 +54,7 @@ class Quantization:
     shards: int = 1
 
     def __post_init__(self) -> None:
-        if (asked := self.options.quantize) not in (None, self._mode, self.name):
+        if (asked := self.options.quantize) not in (None, self._mode, self.name, self.name.partition(" ")[0]):
             raise StartupError(
                 f"--quantize is {asked}, but {self.source.name} is quantized already ({self.name}); "
                 "leave --quantize out, or give the 16-bit original"

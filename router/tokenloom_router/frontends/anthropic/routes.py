@@ -16,8 +16,8 @@ class AnthropicRoutes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.table: Mapping[str, Route] = {
-            "/v1/messages": Route("POST", self._create, anthropic_error),
-            "/v1/messages/count_tokens": Route("POST", self._count, anthropic_error),
+            "/v1/messages": Route("POST", self._create, anthropic_error, body=bodies.Create),
+            "/v1/messages/count_tokens": Route("POST", self._count, anthropic_error, body=bodies.Create),
         }
 
     async def _create(self, exchange: Exchange) -> None:

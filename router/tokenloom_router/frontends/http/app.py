@@ -28,6 +28,7 @@ class Route(NamedTuple):
     method: str
     handler: Callable[[Exchange], Awaitable[None]]
     error_shape: ErrorShape = openai_error
+    body: type | None = None  # what it parses, for /openapi.json
 
 
 class App:
@@ -95,7 +96,7 @@ class App:
         )
         if not key:
             raise HttpError(404, f"there is no {quote(path)}; the paths are {', '.join(routes)}")
-        method, handler, _ = routes[key]
+        method, handler, *_ = routes[key]
         if exchange.method != method and (exchange.method, method) != ("HEAD", "GET"):
             raise HttpError(405, f"{key} takes {method}, not {exchange.method}", [(b"allow", method.encode())])
         return handler

@@ -21,12 +21,12 @@ class OpenAiRoutes:
         self._pipeline = pipeline
         self._started = int(time.time())
         self.table: Mapping[str, Route] = {
-            "/v1/completions": Route("POST", self._completions),
-            "/v1/chat/completions": Route("POST", self._chat),
+            "/v1/completions": Route("POST", self._completions, body=bodies.Completion),
+            "/v1/chat/completions": Route("POST", self._chat, body=bodies.Chat),
             "/v1/models": Route("GET", self._models),
             "/v1/models/": Route("GET", self._models),
-            "/tokenize": Route("POST", self._tokenize),
-            "/detokenize": Route("POST", self._detokenize),
+            "/tokenize": Route("POST", self._tokenize, body=bodies.Tokenize),
+            "/detokenize": Route("POST", self._detokenize, body=bodies.Detokenize),
             "/tokenizer_info": Route("GET", self._tokenizer_info),
         }
 

@@ -17,8 +17,8 @@ class ResponsesRoutes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.table: Mapping[str, Route] = {
-            "/v1/responses": Route("POST", self._create),
-            "/v1/responses/input_tokens": Route("POST", self._count),
+            "/v1/responses": Route("POST", self._create, body=bodies.Create),
+            "/v1/responses/input_tokens": Route("POST", self._count, body=bodies.Create),
             "/v1/responses/": Route("GET", self._stored),
         }
 

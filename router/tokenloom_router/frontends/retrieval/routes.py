@@ -17,9 +17,13 @@ class RetrievalRoutes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.table: Mapping[str, Route] = {
-            "/v1/embeddings": Route("POST", self._embeddings),
-            "/v1/rerank": Route("POST", partial(self._rerank, return_documents=True), _rerank_error),
-            "/v2/rerank": Route("POST", partial(self._rerank, return_documents=False), _rerank_error),
+            "/v1/embeddings": Route("POST", self._embeddings, body=bodies.Embeddings),
+            "/v1/rerank": Route(
+                "POST", partial(self._rerank, return_documents=True), _rerank_error, body=bodies.Rerank
+            ),
+            "/v2/rerank": Route(
+                "POST", partial(self._rerank, return_documents=False), _rerank_error, body=bodies.Rerank
+            ),
         }
 
     async def _embeddings(self, exchange: Exchange) -> None:
