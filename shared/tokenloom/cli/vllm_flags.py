@@ -129,10 +129,10 @@ RULES: Mapping[str, Rule] = {
     "--disable-log-requests": Rule(takes=0, remark="requests are logged only with --log-format json"),
     "--disable-log-stats": Rule(takes=0, remark="figures go to /metrics, and never to the log"),
     "--uvicorn-log-level": Rule(remark="--log-level covers the HTTP port"),
-    "--data-parallel-size": Rule(refused=True, remark="start that many `tokenloom worker`s behind one router"),
+    "--data-parallel-size": Rule(refused=True, remark="start that many workers behind one router"),
     "--ssl-ca-certs": Rule(refused=True, remark="--tls-client-ca requires client certificates from those authorities"),
     "--generation-config": Rule(refused=True, remark="the model's generation_config.json always gives the defaults"),
     "--hf-overrides": Rule(refused=True, remark="edit config.json in a copy of the model's folder"),
     "--rope-scaling": Rule(refused=True, remark="edit config.json in a copy of the model's folder"),
-    "--kv-transfer-config": Rule(refused=True, remark="`tokenloom worker --role` splits prefill from decode"),
+    "--kv-transfer-config": Rule(refused=True, remark="a worker's --role splits prefill from decode"),
 }
