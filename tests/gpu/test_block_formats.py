@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.support.block_codings import BLOCK_CODINGS
+from tests.support.engines import assert_matches_oracle, engine_for, random_tokens
 from tests.support.experts import coded_experts, one_by_one
+from tests.support.float_formats import save_family, save_gpt_oss
 from tests.support.kernel_kit import HALF, Kit
 from tokenloom_worker.ops.checks import trials
 from tokenloom_worker.ops.checks.probe import Probe
@@ -74,6 +76,16 @@ def test_every_byte_is_the_scale_that_torch_makes_of_it(place, coding):
     halves = torch.ones(256, coding.group, dtype=torch.uint8)  # the code of 0.5
     table = kit.ops().pack_codes(Codes(coding, halves, scales, super_scales=torch.ones(256, 1)))
     assert torch.equal(kit.ops().coded_embed(kit.ints(range(0, 256, 5)), table)[:, :1].cpu(), scales[::5].float() / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss", "fp8 in blocks", "modelopt"])
+def test_an_engine_gives_the_logprobs_of_the_librarys_weights(tmp_path, place, unchecked, name):
+    oracle = save_gpt_oss(tmp_path) if name == "gpt-oss" else save_family(tmp_path, "deepseek_v3", name)
+    sizes = {"max_batch_size": 1, "max_batch_tokens": 8, "max_model_len": 32, "kv_cache_memory": 1 << 19}
+    engine = engine_for(tmp_path, device="cuda", dtype="float32", activation_rounding="off", cuda_graphs=False, **sizes)
+    assert (engine.card.kernels.split()[0], engine.fallbacks) == ("triton", ())
+    assert_matches_oracle(engine, oracle, [random_tokens(5)], 1, tolerance=3e-3)
 
 
 @pytest.mark.slow

@@ -131,3 +131,17 @@ def test_experts_compile_before_serving_for_tensor_cores_and_within_the_shared_m
     assert products
     assert all(kernel["mma"] and kernel["cp.async"] for kernel in products)
     assert chip < 90 or not any(kernel["stack"] for kernel in products)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("chip", [80, 90], ids="sm_{}".format)
+def test_block_formats_compile_for_tensor_cores_and_within_the_shared_memory(chip):
+    kernels = kernels_of(start_compiler(chip, "blocks"))
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[chip]] == []
+    products = [kernel for kernel in kernels if kernel["name"] in ("_coded_matmul", "_grouped_matmul")]
+    assert {"Q4_K", "Q6_K", "mxfp4", "nvfp4", "fp8 in blocks"} <= {kernel["phase"] for kernel in products}
+    assert all(kernel["mma"] for kernel in products)
+    assert {kernel["phase"] for kernel in products if kernel["e4m3.e4m3"]} == (
+        {"fp8 in blocks"} if chip == 90 else set()
+    )

@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.block_codings import BLOCK_CODINGS
 from tests.support.kernel_kit import CODINGS, E4M3
 from tests.support.simulated_gpu import simulate_gpu, skip_checks
 from tokenloom.config.engine import EngineOptions
@@ -238,6 +239,20 @@ def compile_quantized(compiler, chip):
             TRIALS[name](CudaOps(META, CudaQueue(META), probe, chip), Inputs(probe, META, probe.dtype))
 
 
+def compile_blocks(compiler, chip, *names):
+    """For each block format, a prompt's tile, a decode tile for experts, and a lookup."""
+    for name in names or BLOCK_CODINGS:
+        compiler.phase, coding = name, BLOCK_CODINGS[name]
+        given = Inputs(Probe(torch.bfloat16, 1, 1, 16, 0, 1, codings=(coding,)), META, torch.bfloat16)
+        ops = CudaOps(META, CudaQueue(META), given.probe, chip)
+        matrix = ops.pack_codes(given.codes(coding, 768, 768))
+        ops.coded_linear(given.rows(300, 768), matrix)
+        group = ops.group_experts([ExpertWeight(matrix)] * 16)
+        routes = ops.route(given.rows(1, 16), RoutingRule(2, True))
+        ops.mix_experts(given.rows(1, 768), routes, Experts(group, group, "relu", False))
+        ops.coded_embed(given.indices(0), matrix)
+
+
 def compile_plain(compiler, chip):
     """What serves Llama-3.1-8B, and one binary of each other kernel."""
     serve(compiler, "llama", requests=5)
@@ -294,6 +309,7 @@ PARTS = {
     "plain": compile_plain,
     "shapes": compile_shapes,
     "quantized": compile_quantized,
+    "blocks": compile_blocks,
     "adapters": compile_adapters,
     "experts": compile_experts,
     "listed": list_served,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 import transformers
 
+from tests.support import architectures
 from tests.support.checkpoints import edit_json, edit_tensors, load_oracle, save_tiny
 from tests.support.engines import assert_matches_oracle, engine_for, random_tokens
 from tests.support.threaded_ranks import two_ranks
@@ -22,6 +23,24 @@ from tokenloom_worker.weights.dummy import DummyCheckpoint
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 PROMPTS = [random_tokens(24, 1)]
 FLOATS = {"activation_rounding": "off", "dtype": "float32", "threads": 1}  # the weights alone decide the answer
+# Other kinds of layers, in sizes that every format's groups divide.
+_EVEN = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+_EXPERTS = _EVEN | {"head_dim": 16, "moe_intermediate_size": 192, "num_experts": 4}
+_LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 64, "v_head_dim": 16, "qk_rope_head_dim": 32}
+_LATENTS |= {"qk_nope_head_dim": 16, "moe_intermediate_size": 192, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+_DELTA_NETS = {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+EVEN_SIZES = {
+    "mixtral": architectures.GROUPED | _EVEN | {"num_local_experts": 4},
+    "qwen3_moe": architectures.QWEN_EXPERTS | _EXPERTS,
+    "deepseek_v3": architectures.LATENT | _EVEN | _LATENTS,
+    "qwen3_next": architectures.SPARSE_DELTA_NETS | _EXPERTS | _DELTA_NETS | {"shared_expert_intermediate_size": 64},
+    "granitemoehybrid": architectures.MAMBA
+    | _EVEN
+    | {"num_hidden_layers": 3, "num_local_experts": 4}
+    | {"shared_intermediate_size": 64},
+    "gpt_oss": architectures.GPT_OSS | _EVEN | {"head_dim": 16},
+    "gemma4_text": architectures.GEMMA_4_EXPERTS | _EXPERTS | {"global_head_dim": 32},
+}
 
 
 def save_floats(folder, family="llama", **options):

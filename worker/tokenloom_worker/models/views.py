@@ -25,6 +25,7 @@ _COMPANIONS = {
     "_input_scale": "input_scale",
     "_scale": "weight_scale",
 }
+_LONE_EXPERT = re.compile(r"(.*\.\d+\.)(?:mlp|block_sparse_moe)\.experts\.(\d+)\.(gate|up|down)_proj(\..+)")
 
 
 @dataclass(frozen=True)
@@ -176,9 +177,19 @@ def _unaliased(
             continue
         pieces = find_pieces(name, info.shape, names) or _find_companions(name, info.shape, everywhere, names)
         if not pieces:
-            yield _respelled(name), _Entry(name, info)
+            yield _as_expert(name, names) or _respelled(name), _Entry(name, info)
         for piece in pieces:
             yield piece.name, _Entry(name, replace(info, shape=piece.shape_within(info.shape)), piece)
+
+
+def _as_expert(name: str, names: TensorNames) -> str | None:
+    """A quantizer that takes a stack apart gives the experts these names, whatever the family's own are."""
+    found, matrices = _LONE_EXPERT.fullmatch(name), names.layer.matrices
+    if not found or "expert_in" not in matrices or len(matrices["expert_in"].modules) != 2:
+        return None
+    layer, expert, part, kind = found.groups()
+    modules = (*matrices["expert_in"].modules, *matrices["expert_out"].modules)
+    return layer + modules[("gate", "up", "down").index(part)].format(expert) + kind
 
 
 def _respelled(name: str) -> str:

@@ -92,7 +92,7 @@ class Quantization:
 
     def check(self) -> None:
         options = self.options
-        if not self.scheme and (found := next((name for name in self.checkpoint if name.endswith(_MARKS)), None)):
+        if not self.scheme and (found := next(filter(self._shows_quantization, self.checkpoint), None)):
             raise StartupError(
                 f"{self.source.name} holds quantized tensors, such as {found}, but its config.json has no "
                 "quantization_config to say how they are stored"
@@ -120,6 +120,13 @@ class Quantization:
         promised = self._paddle_type.endswith("c8")
         return find_kv_scales(self.options, self.checkpoint, self._stored, self._scales, promised)
 
+    def _shows_quantization(self, name: str) -> bool:
+        """A scale beside a weight in floats is only a stray."""
+        if not name.endswith(_MARKS):
+            return False
+        weight = self.checkpoint.info(f"{name.rpartition('.')[0]}.weight")
+        return weight is None or not weight.is_float
+
     def _require_unasked(self, table: Module) -> None:
         option = _TABLE_OPTIONS[table.source.role]
         if (asked := getattr(self.options, option)) not in ("auto", self.name):
@@ -138,7 +145,7 @@ class Quantization:
 
     @cached_property
     def _stored(self) -> Scheme | None:
-        packed = self._dummy or any(name.endswith(_MARKS) for name in self.checkpoint)
+        packed = self._dummy or any(map(self._shows_quantization, self.checkpoint))
         return find_scheme(self.config, self.source if packed else None)
 
     @cached_property

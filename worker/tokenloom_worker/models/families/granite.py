@@ -20,11 +20,14 @@ def describe_moe(config: Config) -> tuple[ModelSpec, TensorNames]:
 
 def expert_names(config: Config) -> TensorNames:
     bias, block = config.flag("attention_bias", False), "block_sparse_moe"
-    router, first, second = f"{block}.router.layer", f"{block}.input_linear.{{}}", f"{block}.output_linear.{{}}"
-    aliases = {f"{block}.input_linear.weight": [first], f"{block}.output_linear.weight": [second]}
+    router, first, second = f"{block}.router.layer", [f"{block}.input_linear.{{}}"], f"{block}.output_linear.{{}}"
+    if config.section("quantization_config").get("quant_method") not in (None, "gguf"):
+        # Quantizers take the stacks apart, into modules with scales of their own.
+        *first, second = (f"{block}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    aliases = {f"{block}.input_linear.weight": first, f"{block}.output_linear.weight": [second]}
     names = llama.tensor_names(config, bias, bias)
     layer = replace(names.layer, aliases=aliases | {f"{block}.router.weight": [router]})
-    return replace(names, layer=with_experts(layer, router, [first], second, stacked=f"{block}.experts"))
+    return replace(names, layer=with_experts(layer, router, first, second, stacked=f"{block}.experts"))
 
 
 def read_spec(config: Config) -> ModelSpec:

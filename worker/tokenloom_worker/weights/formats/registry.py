@@ -62,7 +62,8 @@ def declares_quantization(config: Mapping[str, Any], source: Source) -> bool:
 
 def quantization_section(config: Settings) -> Settings:
     older = config.get("compression_config") and not config.get("quantization_config")
-    return config.section("compression_config" if older else "quantization_config")
+    section = config.section("compression_config" if older else "quantization_config")
+    return section if section.values else config.section("text_config").section("quantization_config")  # as Kimi K2.5
 
 
 def _method(section: Settings) -> str:

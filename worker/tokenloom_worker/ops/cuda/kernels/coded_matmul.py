@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_worker.ops.codes import ALIGNED, SIDES, SPAN, CodedMatrix, Rounding, round_up
+from tokenloom_worker.ops.codes import ALIGNED, SIDES, CodedMatrix, Rounding, round_up
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.activation import ACTIVATIONS, activated, gated_operand
 from tokenloom_worker.ops.cuda.kernels.coded_inputs import Rounded, round_rows
@@ -30,6 +30,7 @@ from tokenloom_worker.ops.interface import Activation
 _OUTLIERS_AT_ONCE = tl.constexpr(32)
 _SUMMED_AT_ONCE = tl.constexpr(512)  # outputs
 _PARTS_AT_ONCE = tl.constexpr(8)
+_SMALLEST_FAST_GROUP = 16  # the inputs of one tensor-core instruction
 _MOST_DECODED = 64  # rows; more take the tiles of a prompt
 _FEWEST_CHUNKS = 3  # in a part
 _OUTPUTS_IN_FLIGHT = 3 * 64  # that keep a multiprocessor's loads busy in a small batch
@@ -191,7 +192,7 @@ def takes_bytes(rounding: Rounding | None, rows: int, dtype: torch.dtype, chip: 
 
 
 def choose_tile(rows: int, dtype: torch.dtype, group: int | None, as_bytes: bool, chip: Chip, careful: bool) -> Tile:
-    if dtype == torch.float32 or (group or 0) % SPAN:
+    if dtype == torch.float32 or (group or 0) % _SMALLEST_FAST_GROUP:
         return Tile(16, 32 if careful else 64, 4, 2)
     if careful:
         return _CAREFUL
