@@ -63,7 +63,7 @@ PUBLISHED += ["falcon", "starcoder", "deepseek-llm", "deepseek-coder"]
 # Each with the windows that are scored.
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": 8,
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 3,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 2,
     "ibm-granite/granite-3.1-1b-a400m-instruct": 4,
 }
 WINDOW = 256

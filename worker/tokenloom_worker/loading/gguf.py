@@ -41,10 +41,14 @@ def open_gguf(source: GgufSource, spec: ModelSpec, names: TensorNames, dtype: to
 
 
 def _summary(matrices: Mapping[str, View]) -> str:
-    """Such as "GGUF Q4_K+Q6_K (IQ2_S widened to floats)". The commonest type comes first."""
+    """Such as "GGUF Q4_K+Q6_K (IQ2_S widened to floats)", for the start-up summary."""
     kept, widened = Counter[str](), Counter[str]()
     for view in matrices.values():
         for name in set(view.types) - FLOATS.keys():
             (widened if view.is_widened else kept)[name] += len(view.rows) * view.runs[0].depth
-    first, second = ("+".join(sorted(each, key=lambda name: (-each[name], name))) for each in (kept, widened))
-    return f"GGUF {first}".strip() + f" ({second} widened to floats)" * bool(second)
+    note = f" ({_commonest_first(widened)} widened to floats)" if widened else ""
+    return f"GGUF {_commonest_first(kept)}".strip() + note
+
+
+def _commonest_first(counts: Counter[str]) -> str:
+    return "+".join(sorted(counts, key=lambda name: (-counts[name], name)))

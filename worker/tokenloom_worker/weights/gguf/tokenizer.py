@@ -50,10 +50,10 @@ class GgufText:
     def _settings(self) -> dict[str, Any]:
         keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
         templates = [{"name": name, "template": self._metadata.text(key, "")} for name, key in keys.items()]
-        settings = {"chat_template": templates} | (self._vocabulary.settings() if self._vocabulary else {})
+        settings = self._vocabulary.settings() if self._vocabulary else {}
         if self._metadata.get("general.architecture") == "chatglm":  # the file has the tokens that its class would add
             settings["tokenizer_class"] = "PreTrainedTokenizer"
-        return settings
+        return settings | {"chat_template": templates}
 
     @cached_property
     def _vocabulary(self) -> "_Vocabulary | None":
@@ -128,9 +128,10 @@ class _Vocabulary:
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in rule.patterns
         ]
+        normalizer: dict[str, Any] | None = None
         if rule.byte_level:
             decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-            normalizer, steps = None, [*steps, decoder]
+            steps.append(decoder)
         else:
             normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
             spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
