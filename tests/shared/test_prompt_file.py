@@ -71,8 +71,11 @@ def test_a_setting_counts_under_any_of_its_usual_names(tmp_path, record, setting
     assert read(tmp_path / "a.jsonl", json.dumps({"prompt": "a", **record}))[0].settings == settings
 
 
-@pytest.mark.parametrize("field", sorted({*GenerateRequest.DESCRIPTOR.fields_by_name} - {"prompt", "messages"}))
+@pytest.mark.parametrize(
+    "field", sorted({*GenerateRequest.DESCRIPTOR.fields_by_name} - {"prompt", "messages", "resume"})
+)
 def test_no_field_of_a_request_is_dropped(tmp_path, field):
+    """A data set's column `resume` is more likely a person's than a stream's."""
     with contextlib.suppress(StartupError):
         assert field in read(tmp_path / "a.jsonl", json.dumps({"prompt": "a", field: [7]}))[0].settings
 

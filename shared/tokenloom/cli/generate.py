@@ -1,13 +1,15 @@
 """`tokenloom generate`: the answer to one prompt, or to each in a file."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 from tokenloom.cli.asking import Opening, Reply, Settings, note, typed, with_images
 from tokenloom.cli.target import Target, connect
-from tokenloom.config.flags import Command, integer, option
+from tokenloom.config.flags import Command, integer, option, port_number
 from tokenloom.documents import Content, encoding_name, read_text
 from tokenloom.errors import StartupError
 
@@ -19,16 +21,39 @@ class Prompts:
     )
     input: str | None = option(
         None,
-        "Answer each prompt in this file (one a line, or JSON; - is standard input), and print JSON Lines.",
+        "Answer each prompt in this file (one a line, JSON, or an OpenAI batch; - is standard input), as JSON Lines.",
         metavar="FILE",
     )
     input_encoding: str | None = option(
         None, "The encoding of --input, such as cp1252. Unset: UTF-8, UTF-16 or UTF-32.", encoding_name, "NAME"
     )
+    output: str | None = option(
+        None, "Add the answers to --input to this file, and skip those that it has. Unset: print them.", metavar="FILE"
+    )
     concurrency: int = option(64, "Prompts of --input that run at once.", integer(1, 65536), "N")
     chat: bool = option(
         False, "Send a prompt as a user's message, through the chat template. --system and --image do so too."
     )
+
+
+@dataclass(frozen=True)
+class Server:
+    serve: str | None = option(
+        None, "Load this model for this run, in place of asking --address.", metavar="MODEL", heading="connection"
+    )
+    serve_config: str | None = option(None, "A YAML file of `serve`'s flags, for --serve.", metavar="FILE")
+    http_port: int = option(8000, "The router's HTTP port, for an OpenAI batch file.", port_number, "PORT")
+
+    @contextlib.contextmanager
+    def reach(self, target: Target) -> Iterator[tuple[Target, int]]:
+        """The router to ask, and its HTTP port."""
+        if not self.serve:
+            yield target, self.http_port
+            return
+        from tokenloom.cli.private_server import private_server
+
+        with private_server(self.serve, self.serve_config) as started:
+            yield started
 
 
 @dataclass(frozen=True)
@@ -49,9 +74,13 @@ class Shape:
         return given
 
 
-def _generate(given: Prompts, opening: Opening, settings: Settings, shape: Shape, target: Target) -> None:
+def _generate(
+    given: Prompts, opening: Opening, settings: Settings, shape: Shape, server: Server, target: Target
+) -> None:
     if (given.prompt is None) == (given.input is None):
         raise StartupError("generate needs a PROMPT or --input FILE, and not both; see `tokenloom generate --help`")
+    if given.output and given.input is None:
+        raise StartupError("--output is for the answers to --input")
     system, images, constraint = opening.messages(), opening.images(), shape.constraint()
 
     def request(content: Content, own: dict[str, Any]) -> dict[str, Any]:
@@ -74,14 +103,26 @@ def _generate(given: Prompts, opening: Opening, settings: Settings, shape: Shape
         import uvloop
 
         from tokenloom.cli.batch import run_batch
-        from tokenloom.cli.prompt_file import read_prompts
+        from tokenloom.cli.openai_batch import BatchRequest, run_openai_batch
+        from tokenloom.cli.prompt_file import Entry, read_prompts
 
         entries = read_prompts(given.input, given.input_encoding)
-        with connect(target):
-            uvloop.run(run_batch(entries, lambda each: request(each.content, each.settings), given.concurrency, target))
+        is_batch = isinstance(entries[0], BatchRequest)
+        if is_batch and (system or images or constraint or settings != Settings()):
+            raise StartupError(
+                "an OpenAI batch file's bodies hold all of their settings; leave out the flags for those"
+            )
+        with server.reach(target) as (target, http_port), connect(target):
+            shared = given.output, given.concurrency, target
+            if is_batch:
+                uvloop.run(run_openai_batch(cast(list[BatchRequest], entries), *shared, http_port))
+            else:
+                uvloop.run(
+                    run_batch(cast(list[Entry], entries), lambda each: request(each.content, each.settings), *shared)
+                )
         return
     text, reply = typed(sys.stdin.read) if given.prompt == "-" else given.prompt or "", Reply()
-    with connect(target) as client:
+    with server.reach(target) as (target, _), connect(target) as client:
         reply.show(client.stream(**request(text, {})))
     if reply.cut and constraint:
         note(f"[cut at the limit of {reply.tokens} tokens, so the answer may not conform]")
@@ -89,11 +130,12 @@ def _generate(given: Prompts, opening: Opening, settings: Settings, shape: Shape
 
 COMMAND = Command(
     "Ask a running server to continue a prompt, or each prompt in a file.",
-    (Prompts, Opening, Settings, Shape, Target),
+    (Prompts, Opening, Settings, Shape, Server, Target),
     _generate,
     examples=(
         "'Once upon a time' --max-tokens 50",
         "--chat 'Is the sky blue?' --regex 'Yes|No'",
         "--chat --input prompts.txt > answers.jsonl",
+        "--serve ./my-model --input batch.jsonl --output answers.jsonl",
     ),
 )

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.cli.openai_batch import BatchRequest, is_batch, read_batch
 from tokenloom.documents import Content, content_of, holds_json, read_text, records
 from tokenloom.errors import InvalidArgumentError, StartupError, quote
 from tokenloom.protocol import dialects
@@ -61,13 +62,15 @@ class Entry:
     labels: dict[str, Any] = field(default_factory=dict)  # the answer repeats them
 
 
-def read_prompts(file: str, encoding: str | None) -> list[Entry]:
+def read_prompts(file: str, encoding: str | None) -> list[Entry] | list[BatchRequest]:
     """All are checked first, so that a mistake in the last line does not cost a long run."""
     if file.lower().endswith((".csv", ".tsv")):
         raise StartupError(f"--input is {file!r}, a table; save the prompts as text, one a line, or as JSON Lines")
     text = read_text(file, "--input", encoding, "--input-encoding")
     name = "standard input" if file == "-" else file
     if holds_json(text, file):
+        if is_batch(text, name):
+            return read_batch(text, name)
         entries = [_entry(record, place) for place, record in records(text, name)]
     else:
         lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
