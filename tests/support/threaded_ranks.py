@@ -39,6 +39,12 @@ class ThreadWorld(World):
     def send_arrays(self, arrays, ranks):
         self._steps.put([array.ravel() for array in arrays])
 
+    def send(self, tensor, rank):
+        self._inboxes[rank].put(tensor)
+
+    def receive(self, into, rank):
+        return lambda: into.copy_(self._inboxes[self.split.rank].get(timeout=60))
+
     def receive_arrays(self, dtypes, rank):
         return self._steps.get() or sys.exit()
 
