@@ -85,8 +85,10 @@ async def serve(options: EngineOptions, process: ProcessOptions, worker: WorkerO
         tell_supervisor(READY)
         log.info("ready on %s; metrics at %s", address, metrics_url)
 
-        while not stop.asked and not broken():
-            await asyncio.wait([stopped], timeout=0.1)
+        events = [stopped, asyncio.wrap_future(steps.failed)]
+        while not stop.asked and not broken():  # it wakes no sooner than a step can have run out of time
+            patience = max(options.step_timeout - steps.step_seconds, 0.1)
+            await asyncio.wait(events, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         if not broken():
             await health.report(ready=False)
             service.drain()

@@ -43,6 +43,7 @@ class StepLoop:
     def __init__(self, stream_interval: float = 0.0) -> None:
         self.loaded: Future[Engine | PoolingEngine] = Future()
         self.failure: str | None = None  # why no more steps will run
+        self.failed: Future[None] = Future()
         self._inbox: queue.SimpleQueue[tuple[int, _Command]] = queue.SimpleQueue()
         self._step_started: float | None = None
         self._gatherer = Gatherer(stream_interval)
@@ -72,6 +73,8 @@ class StepLoop:
     def fail(self, reason: str) -> None:
         """From any thread. The loop's own may be blocked for good."""
         self.failure = self.failure or reason
+        with contextlib.suppress(InvalidStateError):
+            self.failed.set_result(None)
         with contextlib.suppress(InvalidStateError):
             self.loaded.set_exception(StartupError(reason))
 
