@@ -1,6 +1,7 @@
 """Models that embed or rerank, against sentence-transformers."""
 
 import json
+import queue
 import shutil
 import string
 from dataclasses import replace
@@ -32,9 +33,12 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.worker import PlanOptions
 from tokenloom.errors import InvalidArgumentError, StartupError, TokenloomError
 from tokenloom.protocol.pooling import PoolRequest, Task
+from tokenloom.protocol.tokens import Load, Sampling, TokenRequest
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.memory.report import report
 from tokenloom_worker.parallel.split import Split
+from tokenloom_worker.server.metrics import WorkerMetrics
+from tokenloom_worker.server.step_loop import StepLoop
 
 QUERY = "Which fox?"
 PAIRS = [(QUERY, text) for text in TEXTS]
@@ -189,6 +193,20 @@ def test_a_bad_request_is_refused_and_harms_no_other(bert):
     assert least_cosine(served.run(good)[0], bert[1].encode(TEXTS[:1])) > 0.999
 
 
+def test_the_step_loop_counts_texts_and_refuses_an_older_routers_request_to_generate(bert):
+    served, steps, metrics, events = Pooler(bert[0]), StepLoop(), WorkerMetrics("m"), queue.SimpleQueue()
+    metrics.watch_pooling(served.engine)
+    steps.start(lambda: served.engine, lambda ended, load: [events.put((event, load)) for event in ended])
+    steps.submit(0, TokenRequest([5], Sampling(max_tokens=1)))
+    assert "can only embed; if a router sent this, upgrade" in events.get(timeout=60)[0].error
+    steps.submit(1, served.request(["a", "bc"]))
+    event, load = events.get(timeout=60)
+    assert (event.key, len(event.pooled), load) == (1, 2 * 64 * 4, Load())
+    counts = {"prompt_tokens": 3 + 4, "pooled_texts": 2, "pooling_steps": 1}
+    for name, count in counts.items():
+        assert metrics.registry.get_sample_value(f"tokenloom_worker_{name}_total", {"model": served.card.name}) == count
+
+
 def test_the_fingerprint_follows_all_that_changes_a_vector(bert, tmp_path):
     shutil.copytree(bert[0], tmp_path, dirs_exist_ok=True)
     fingerprints = [Pooler(tmp_path).card.fingerprint, Pooler(tmp_path, max_model_len=50).card.fingerprint]
@@ -280,4 +298,5 @@ def test_a_published_embedder_is_within_the_bounds(model):
 def test_a_published_reranker_is_within_the_bound():
     model = "cross-encoder/ms-marco-MiniLM-L6-v2"
     wanted = CrossEncoder(model).predict([(QUERY, text) for text in REAL_TEXTS], batch_size=1)
-    assert abs(Pooler(model, dtype="float32")(REAL_TEXTS, query=QUERY)[:, 0] - wanted).max() <= 1e-3
+    for dtype, bound in (("float32", 1e-3), ("auto", 0.1)):  # the scores span about 20
+        assert abs(Pooler(model, dtype=dtype)(REAL_TEXTS, query=QUERY)[:, 0] - wanted).max() <= bound

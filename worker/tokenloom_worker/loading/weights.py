@@ -22,7 +22,7 @@ from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.models.views import as_named
-from tokenloom_worker.ops.codes import Coding
+from tokenloom_worker.ops.codes import BOUNDED, RUNS, Coding
 from tokenloom_worker.ops.device import Claim, Device, Traits
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.ops.registry import default_dtype, traits_of
@@ -92,6 +92,8 @@ def _quantization(
 ) -> Quantization:
     build, config = model.build, Settings(model.config.values, "config.json")
     tied = isinstance(build, TensorNames) and build.head.tied
+    if model.pooling and traits.for_bytes == RUNS:  # its time goes to arithmetic, and a vector bears coarser inputs
+        traits = replace(traits, for_bytes=BOUNDED)
     quantization = Quantization(
         options, config, model.source, checkpoint, traits, tied, model.shard.index, options.tensor_parallel_size
     )

@@ -53,12 +53,16 @@ class Rounding:
 
     # int8 for integer levels; float8_e4m3fn for e4m3; int16 for all but e4m3; bfloat16 for all
     dtype: torch.dtype = torch.int8
-    steps: Literal["span", "run", "row", "static"] = "row"  # all but `span` need 8 bits, no zeros and no groups
+    steps: Literal["span", "run", "row", "static", "bounded"] = "row"  # all but `span` need plain 8-bit codes
     outliers: float | None = None  # with row steps, values of this magnitude or more are kept out, and stay floats
 
 
 FINE = Rounding(torch.int16, "span")
 RUNS = Rounding(torch.int16, "run")
+# A step for each span, the least at which the magnitudes of each pair of neighbours add up to `LARGEST_PAIR`, and those
+# of every other pair to `LARGEST_HALF`. Sums then fit 16 bits, which is faster on x86 without VNNI.
+BOUNDED = Rounding(steps="bounded")
+LARGEST_PAIR, LARGEST_HALF = 127.0, 247.0
 SPLIT = Rounding(torch.int16, "row")  # a matrix unit takes its values as two bytes
 BFLOAT16 = Rounding(torch.bfloat16)  # it needs no steps; the weights may be rounded to it as well
 

@@ -119,6 +119,7 @@ class Device(Traits):
     free_memory: FreeMemory
     host_memory: Callable[[], int]  # what this process may still take there
     peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs
+    idle: Callable[[], None] = lambda: None  # says that no step follows at once, so its threads need not spin
     answers_differ: bool = False  # as in the scheduler's `Limits`
     variant: str = ""  # what decides the bits of its results, beside `kernels`
     weight_check: Callable[["Device", int], "Device"] | None = None

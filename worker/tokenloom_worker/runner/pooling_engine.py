@@ -87,6 +87,8 @@ class PoolingEngine:
             piece.job.results.append(result)
             if piece.is_last and self.queue.remove(piece.job.key):
                 events.append(self._answer(piece.job.key, b"".join(piece.job.results)))
+        if not self.queue.jobs:
+            self.runner.device.idle()
         return events
 
     def _answer(self, key: int, values: bytes) -> TokenEvent:

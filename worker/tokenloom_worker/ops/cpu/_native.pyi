@@ -38,6 +38,7 @@ class Steps(enum.Enum):
     run = 5
     split = 6
     bfloat16 = 7
+    bounded = 8
 
 class ScaleType(enum.Enum):
     float16 = 1
@@ -76,6 +77,7 @@ class RowCount:
 
 class Machine:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def idle(self) -> None: ...
     def time_stages(self, on: bool, /) -> list[tuple[str, float, float, float]]:
         """Name, seconds, bytes and operations of each stage since the last call, if that turned timing on."""
 

@@ -89,6 +89,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         free_memory=free,
         host_memory=free,
         peak_memory=peak_memory,
+        idle=lambda: machine.idle() if kernels != _REFERENCE else None,
     )
 
 

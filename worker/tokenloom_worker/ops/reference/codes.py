@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.codes import (
     LARGEST,
+    LARGEST_HALF,
+    LARGEST_PAIR,
     LARGEST_SPLIT,
     LONGEST_RUN,
     PLANES,
@@ -63,11 +65,15 @@ def round_inputs(x: Tensor, rounding: Rounding, step: Tensor | None) -> Tensor:
     if rounding.outliers is not None:
         kept = x.abs() >= rounding.outliers
         return torch.where(kept, x, round_inputs(x.masked_fill(kept, 0), Rounding(rounding.dtype), None))
-    size = {"span": SPAN, "run": RUN}.get(rounding.steps)
+    size = {"span": SPAN, "run": RUN, "bounded": SPAN}.get(rounding.steps)
     runs = torch.unflatten(functional.pad(x, (0, -x.shape[1] % size)), 1, (-1, size)) if size else x
     if rounding.steps == "run" or rounding == SPLIT:
         order, largest = (2, LONGEST_RUN) if size else (torch.inf, LARGEST_SPLIT)
         steps = (torch.linalg.vector_norm(runs.double(), order, -1, keepdim=True) / largest).float()
+        narrowed = (runs * torch.where(steps > 1e-37, 1 / steps, 0)).round()
+    elif rounding.steps == "bounded":
+        pairs = torch.unflatten(runs.abs(), -1, (-1, 2, 2)).sum(-1)
+        steps = torch.maximum(pairs.amax((-1, -2)) / LARGEST_PAIR, pairs.sum(-2).amax(-1) / LARGEST_HALF)[..., None]
         narrowed = (runs * torch.where(steps > 1e-37, 1 / steps, 0)).round()
     else:
         narrowed, steps = narrow(runs, rounding.dtype, step)

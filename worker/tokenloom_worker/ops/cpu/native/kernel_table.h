@@ -10,8 +10,8 @@ namespace tokenloom {
 
 enum class DType { f32, f16, bf16, i8, f8, e8m0, nibbles };  // the last two are only for the scales of block formats
 enum class Levels { integer, codebook, e4m3 };
-// Fine is by span, to 14 bits, and run is to 16. A matrix unit takes the last two: split is by row, to 16 bits.
-enum class Steps { none, span, row, fixed, fine, run, split, bf16 };
+// Fine is by span, to 14 bits, and run is to 16. A matrix unit takes split, by row to 16 bits, and bf16. For bounded see bounded.h.
+enum class Steps { none, span, row, fixed, fine, run, split, bf16, bounded };
 enum class PoolingMode { cls, max, mean, mean_sqrt_len_tokens, weightedmean, lasttoken };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 

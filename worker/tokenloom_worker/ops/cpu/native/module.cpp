@@ -55,7 +55,7 @@ NB_MODULE(_native, module) {
       .value("lasttoken", PoolingMode::lasttoken);
 
   nb::enum_<Levels>(module, "Levels").value("integer", Levels::integer).value("codebook", Levels::codebook).value("e4m3", Levels::e4m3);
-  nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed).value("fine", Steps::fine).value("run", Steps::run).value("split", Steps::split).value("bfloat16", Steps::bf16);
+  nb::enum_<Steps>(module, "Steps").value("none", Steps::none).value("span", Steps::span).value("row", Steps::row).value("static", Steps::fixed).value("fine", Steps::fine).value("run", Steps::run).value("split", Steps::split).value("bfloat16", Steps::bf16).value("bounded", Steps::bounded);
 
   nb::enum_<DType>(module, "ScaleType").value("float16", DType::f16).value("int8", DType::i8).value("float8_e4m3fn", DType::f8).value("float8_e8m0fnu", DType::e8m0).value("uint8", DType::nibbles);
 
@@ -84,6 +84,7 @@ NB_MODULE(_native, module) {
              for (const auto& [name, seconds, cost] : self.pool.time_stages(on)) rows.emplace_back(name, seconds, cost.bytes, cost.operations);
              return rows;
            })
+      .def("idle", [](Machine& self) { self.pool.idle(); })
       .def_prop_ro("has_unit", [](const Machine& self) { return self.unit != nullptr; })
       .def_prop_ro("panel_width", [](const Machine& self) { return self.kernels.panel_width; });
 

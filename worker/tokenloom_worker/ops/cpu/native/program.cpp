@@ -96,7 +96,8 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
     const bool fine = rounding.steps == Steps::fine;
     require((fine ? w.levels != Levels::e4m3 : w.levels == Levels::integer) && w.group % kInputSpan == 0,
             "rounding needs integer levels, or a codebook if it is fine, in groups of whole spans");
-    const bool by_span = fine || rounding.steps == Steps::span;
+    const bool bounded = rounding.steps == Steps::bounded, by_span = fine || bounded || rounding.steps == Steps::span;
+    require(!bounded || (w.bits == 8 && !w.zeros), "bounded steps need 8 bits and no zeros");
     require(by_span || (w.bits >= 8 && groups == 1 && !w.zeros), "a step for more than a span needs 8 bits or more, no groups and no zeros");
     require(!rounding.outliers || !(by_span || rounding.steps == Steps::run), "outliers need a step for a whole row");
   }

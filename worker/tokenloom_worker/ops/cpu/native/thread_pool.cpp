@@ -69,6 +69,7 @@ void ThreadPool::run(const std::vector<Stage>& stages, long scratch_floats) {
   done_.value.store(0, kRelaxed);
   if (timed_) ends_.assign(1, Clock::now());
 
+  idle_.store(false, kRelaxed);
   if (most > 1) generation_++, generation_.notify_all();
   work(0);
   if (most > 1) generation_++, wait_until([&] { return inside_.value == 0; });
@@ -82,7 +83,7 @@ void ThreadPool::run(const std::vector<Stage>& stages, long scratch_floats) {
 void ThreadPool::serve(long thread) {
   for (uint32_t seen = 0; !closing_;) {
     const auto until = Clock::now() + kLinger;
-    wait_until([&] { return generation_ != seen || Clock::now() > until; });
+    wait_until([&] { return generation_ != seen || idle_.load(kRelaxed) || Clock::now() > until; });
     generation_.wait(seen);
     seen = generation_;
     if (seen % 2 == 0) continue;

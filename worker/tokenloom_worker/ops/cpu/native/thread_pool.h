@@ -51,6 +51,8 @@ class ThreadPool {
   void run(const std::vector<Stage>& stages, long scratch_floats);
   // Returns the stages that were timed since the last call, and says whether to time the next ones.
   std::vector<Timing> time_stages(bool on);
+  // No run follows at once, so the helpers should leave their cores to whoever passes the result on.
+  void idle() { idle_.store(true, std::memory_order_relaxed); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -81,6 +83,7 @@ class ThreadPool {
   Counter inside_;
   alignas(128) std::atomic<uint32_t> generation_ = 0;  // odd while a run is open to helpers
   std::atomic<bool> closing_ = false;
+  std::atomic<bool> idle_ = false;
 
   alignas(128) bool timed_ = false;
   std::vector<Clock::time_point> ends_;

@@ -87,6 +87,20 @@ Vec weigh_scores(float* scores, long keys, float* peak, float* total) {
   return kept;
 }
 
+// A thread's next tile is mostly the same text's next head. Its rows are far apart, and often in another core's cache.
+TL_INLINE void fetch_next_head(const PackedAttentionArgs& a, const PackedTile& tile, long first, long count) {
+  const long head = tile.head + 1, kv_head = head / (a.heads / a.kv_heads), size = a.head_size;
+  for (long row = tile.first_row + first; row < tile.first_row + first + count; row++) {
+    const float* x = a.qkv.data + row * a.qkv.stride;
+    for (long i = 0; i < size; i += 16) {
+      __builtin_prefetch(a.out.data + row * a.out.stride + tile.head * size + i, 1, 2);
+      __builtin_prefetch(x + head * size + i, 0, 2);
+      __builtin_prefetch(x + (a.heads + kv_head) * size + i, 0, 2);
+      __builtin_prefetch(x + (a.heads + a.kv_heads + kv_head) * size + i, 0, 2);
+    }
+  }
+}
+
 void packed_attention(const PackedAttentionArgs& a, const PackedTile& tile, float* scratch) {
   const long size = a.head_size, padded = round_up(size, kLanes), kv_head = tile.head / (a.heads / a.kv_heads), lanes = round_up(tile.queries, kPanel);
   float *queries = scratch, *results = queries + lanes * size, *peaks = results + lanes * size, *totals = peaks + lanes;
@@ -125,6 +139,7 @@ void packed_attention(const PackedAttentionArgs& a, const PackedTile& tile, floa
       float kept[kPanel];
       multiply_lanes({keys + (first - block) * padded, padded, 1, size, queries + q * size, nullptr, scores}, seen, vectors);
       for (long lane = 0; lane < count; lane += kLanes) {
+        if (block == 0) fetch_next_head(a, tile, query + lane, lesser(kLanes, count - lane));
         adjust_scores(a, tile.head, scores + lane, seen, query + lane - first);
         store(kept + lane, weigh_scores(scores + lane, seen, peaks + q + lane, totals + q + lane));
       }

@@ -8,6 +8,7 @@
 // multiply-adds. The row's outliers follow in that chain, and then comes any scale for the whole output.
 #pragma once
 
+#include "bounded.h"
 #include "pairs.h"
 
 namespace tokenloom {
@@ -119,8 +120,27 @@ void round_runs(const CodedArgs& a, long row) {
   }
 }
 
+void round_bounded(const CodedArgs& a, long row) {
+  const float* x = a.x.data + row * a.x.stride;
+  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan);
+  auto* records = rounded<RoundedSpan<int8_t>>(a, 0, row);
+  float copy[kInputSpan];
+  const float* last = depth % kInputSpan ? cleaned_span(x + (spans - 1) * kInputSpan, depth % kInputSpan, 0, copy) : x + depth - kInputSpan;
+  auto inputs = [&](long span) { return span + 1 < spans ? x + span * kInputSpan : last; };
+  for (long span = 0; span < spans; span++) records[span * kTileRows].step = bounded_step(inputs(span));
+  for (long span = 0; span < spans; span++) {
+    auto& record = records[span * kTileRows];
+    const float *own = inputs(span), inverse = inverse_of(record.step);
+    Ints values[kInputVectors], totals = {};
+    TL_UNROLL for (long v = 0; v < kInputVectors; v++) totals += values[v] = (Ints)((Bits)(load(own + v * kLanes) * inverse + kToInteger) << 16) >> 16;
+    store_inputs(record.values, values);
+    record.opening = bounded_opening(totals);
+  }
+}
+
 void round_row(const CodedArgs& a, long row) {
   if (a.rounding.steps == Steps::run) return round_runs(a, row);
+  if (a.rounding.steps == Steps::bounded) return round_bounded(a, row);
   (a.rounding.steps == Steps::fine ? round_row_for<PairDot> : a.coding.bits == 4 ? round_row_for<Dot4> : round_row_for<Dot8>)(a, row);
 }
 
@@ -315,6 +335,7 @@ void rounded_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
   Ints* kept = (Ints*)(scratch + kTilePanels * kBlockRows * kPanel);
   if (a.rounding.steps == Steps::run) return (a.coding.bits == 16 ? tile_of_codes<WordDot, false> : tile_of_codes<PairDot, false>)(a, tile, scratch, kept);
+  if (a.rounding.steps == Steps::bounded) return tile_of_codes<ByteDot<8>, true>(a, tile, scratch, kept);
   if (!by_span(a)) return tile_of_codes<Dot8, false>(a, tile, scratch, kept);
   if (a.rounding.steps == Steps::span) return (a.coding.bits == 4 ? tile_of_codes<Dot4, true> : tile_of_codes<Dot8, true>)(a, tile, scratch, kept);
   if (tile.rows <= kFewCodedRows) {
