@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {80: 99 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 CHIPS = [90, *(pytest.param(chip, marks=pytest.mark.slow) for chip in (80, 86, 100, 120))]
 # Between them they have every layer kind and every option of attention.
-LISTED = ["mistral", "bloom", "gpt_oss", "gemma4 with shared KV", "deepseek_v3", "qwen3_5", "llama, adapted"]
+LISTED = ["bloom", "gpt_oss", "gemma4 with shared KV", "deepseek_v3", "qwen3_5", "mistral, adapted"]
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
 
@@ -89,7 +89,8 @@ def test_every_binary_that_serves_is_one_that_start_up_has_checked(tmp_path, nam
         (served if each["phase"] in ("unchecked", "serving") else checked).add(
             (each["model"], each["name"], each["key"])
         )
-    assert (len(served) > 8 * len(names), served - checked) == (True, set())
+    assert len(served) > 8 * len(names)
+    assert not served - checked, "\n".join(f"{model} {name} {key[:600]}" for model, name, key in served - checked)
 
 
 def test_so_is_every_one_in_llamas_real_shape(compiled):

@@ -17,6 +17,7 @@ from tests.support.plans import plan_for
 from tests.support.simulated_gpu import Graph, simulate_gpu, stub_launches
 from tokenloom_worker.loading.weights import Weights
 from tokenloom_worker.memory.profiler import run_largest_step
+from tokenloom_worker.models.fallback.module import ATTENTION
 from tokenloom_worker.ops.batch import Sequences
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
@@ -151,7 +152,11 @@ def assert_only_uploads_cross(engine, asked):
 
 def test_a_transformers_module_mixes_no_devices(tmp_path, on_meta, monkeypatch):
     ARCHITECTURES["phi"](tmp_path)
-    monkeypatch.setattr("tokenloom_worker.models.fallback.loader.check_module", lambda *_: None)  # it compares values
+    monkeypatch.setattr(  # without its comparison of values
+        "tokenloom_worker.models.fallback.loader.check_module",
+        lambda network, _: network.module.set_attn_implementation(ATTENTION),
+    )
+    monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *_: True)  # or transformers reads one too
     assert_only_uploads_cross(engine_for(tmp_path, device="cuda", max_batch_size=2), request(random_tokens(5), 2))
 
 

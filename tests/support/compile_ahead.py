@@ -31,7 +31,7 @@ from tokenloom_worker.ops.checks.pooling import packed_texts
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.trials import TRIALS, Inputs
 from tokenloom_worker.ops.cuda.chip import Chip
-from tokenloom_worker.ops.cuda.matmuls import Method
+from tokenloom_worker.ops.cuda.matmuls import TILE_COUNTS, Method
 from tokenloom_worker.ops.cuda.ops import CudaOps
 from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.interface import AttentionRule, CacheKind, Experts, ExpertWeight, RoutingRule
@@ -139,8 +139,9 @@ def main():
         compiler.phase = "witnessed"
         witnessed_ops(witness, witness._ops, tolerance)
         for product in witness._ops.matmuls.seen.values():
-            x = torch.empty((product.most_rows, product.inputs), dtype=witness._dtype, device=META)
-            product.multiply(x, Method.TORCH if product.has_torch else Method.TILES, len(x))
+            for rows in () if product.op == "linear" else (*TILE_COUNTS, product.most_rows):
+                x = torch.empty((rows, product.inputs), dtype=witness._dtype, device=META)
+                product.multiply(x, Method.TORCH if product.has_torch else Method.TILES, rows)
         compiler.phase = "serving"
         return set()
 

@@ -52,7 +52,7 @@ def test_each_reserve_comes_out_of_the_cache(large):
     assert cache() - cache(adapter_memory=5 * GIB, adapter_dir=str(large)) == pytest.approx(5 * GIB, rel=0.1)
     assert cache() - cache(memory_fraction=0.65) == 20 * GIB
     assert cache(max_batch_tokens=16384) < cache() < cache(cuda_graphs=False)
-    assert cache() < cache(swap_space=0)
+    assert cache(swap_space=GIB) < cache()
 
 
 def test_swap_is_off_unless_it_is_asked_for(large, tiny):

@@ -34,9 +34,11 @@ def convolve(ops: Ops, given: "Inputs") -> list[Tensor]:
 
     def trial(convolution: Convolution) -> list[Tensor]:
         width = shape.channels * (3 if shape.gated else 1)
-        return _two_steps(
-            given, shape.state, lambda rows, *state: ops.convolve(given.rows(rows, width), convolution, *state)
-        )
+
+        def step(rows: int, states: Tensor, indices: StateIndices) -> Tensor:  # whose rows come from a matmul
+            return ops.convolve(given.as_logits(given.normal(rows, width)), convolution, states, indices)
+
+        return _two_steps(given, shape.state, step)
 
     return [result for bias in (False, True) for result in trial(random_convolution(given, shape, bias))]
 

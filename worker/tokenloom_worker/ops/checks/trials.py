@@ -249,11 +249,15 @@ def _linear(ops: Ops, given: Inputs) -> list[Tensor]:
     plain = ops.pack(given.weight(width, depth), given.normal(width))
     gated = ops.pack(given.weight(2 * width, depth), gated=True)
     narrow = ops.pack(given.weight(sizes.hidden, depth))
-    return [ops.linear(given.rows(7, depth), narrow, residual=given.rows(7, sizes.hidden))] + [
+    results = [ops.linear(given.rows(7, depth), narrow, residual=given.rows(7, sizes.hidden))]
+    results += [
         ops.linear(given.rows(rows, depth), matrix, activation)
         for rows, activation in zip((1, 2, 5, 23, 101), get_args(PlainActivation), strict=True)
         for matrix in (plain, gated)
     ]
+    for outputs in (ALIGNED, 21):  # a GPU has a kernel for aligned rows, and one for others
+        results.append(ops.linear(given.rows(2, depth), ops.pack(given.weight(2 * outputs, depth), gated=True), "silu"))
+    return results
 
 
 def _coded_embed(ops: Ops, given: Inputs) -> list[Tensor]:

@@ -21,7 +21,7 @@ from tokenloom_worker.ops.device import Queue
 log = logging.getLogger(__name__)
 
 _EVERY_COUNT, _COUNT_STEP = 256, 32  # up to the first, each number of rows is tried; then the multiples of the second
-_TILE_COUNTS = (1, 16, 17, 32, 33, 64, 65, 200, 256, 1000)  # that reach every Triton tile, full and ragged
+TILE_COUNTS = (1, 16, 17, 32, 33, 64, 65, 200, 256, 1000)  # that reach every Triton tile, full and ragged
 _REPEATS = 20
 _TRAFFIC = 32 << 20  # bytes that are copied beside a kernel, to vary the timing of its loads
 
@@ -92,7 +92,7 @@ class Matmuls:
 
         in_triton = []
         for shape, product in products.items():
-            if not product.quantized and not self.invariant:
+            if product.op == "linear" and not self.invariant:
                 continue
             if product.has_torch and not self._floor.get(product.op):
                 if counts := trial(product).rows_for_torch():
@@ -144,7 +144,7 @@ class _Trial:
         try:
             wanted = self._in_pieces(method)
             same = self._is_right(wanted)
-            for rows in (*(count for count in _TILE_COUNTS if count < len(self.x)), len(self.x)):
+            for rows in (*(count for count in TILE_COUNTS if count < len(self.x)), len(self.x)):
                 expected = wanted if self.invariant else self._multiply(method, rows)
                 repeats = [rows] * (_REPEATS if self.product.quantized else 1)
                 same = same and self._where_equal(method, repeats, expected) == repeats

@@ -43,20 +43,22 @@ def gated_operand(up: tl.tensor, activation: tl.tensor) -> tl.tensor:
     return up
 
 
-@triton.jit(do_not_specialize=["activation", "gated", "added"])
+@triton.jit(do_not_specialize=["y_stride", "residual_stride", "width", "up", "activation", "gated", "added"])
 def _activate(
     y: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    y_stride: tl.tensor,
+    y_stride: tl.tensor,  # these four count in UNITs, which tells the compiler how they are aligned
     residual_stride: tl.tensor,
     width: tl.tensor,
     up: tl.tensor,  # where what the gate multiplies starts
     activation: tl.tensor,
     gated: tl.tensor,
     added: tl.tensor,
+    UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    y_stride, residual_stride, width, up = y_stride * UNIT, residual_stride * UNIT, width * UNIT, up * UNIT
     # Neighbouring programs take neighbouring memory.
     row = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64)
     columns = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
@@ -71,12 +73,14 @@ def _activate(
 
 
 def activate(y: Tensor, width: int, activation: Activation, gated: bool, residual: Tensor | None) -> Tensor:
-    """One binary serves every activation and aligned width, so the one that is checked is the one that serves."""
+    """It has only two binaries, for aligned rows and for others, so those that are checked are those that serve."""
     out = torch.empty((len(y), width), dtype=y.dtype, device=y.device)
     added = out if residual is None else residual
+    sizes = y.stride(0), added.stride(0), width, y.shape[1] // 2 if gated else 0
+    unit = 1 if any(size % ALIGNED for size in sizes) else ALIGNED
     _activate[(len(y) * triton.cdiv(width, _COLUMNS),)](
-        *(y, added, out, y.stride(0), added.stride(0), width, y.shape[1] // 2 if gated else 0),
-        *(ACTIVATIONS.index(activation), int(gated), int(residual is not None), _COLUMNS),
+        *(y, added, out, *(size // unit for size in sizes)),
+        *(ACTIVATIONS.index(activation), int(gated), int(residual is not None), unit, _COLUMNS),
     )
     return out
 

@@ -5,7 +5,7 @@ attention_work.py and one KV head. Its rows are that head's query heads for each
 share each load of keys and values. Head sizes are padded to a power of two in registers only.
 
 Order. Keys are taken in spans at absolute positions, with an online softmax in base 2 and float32. A span that a row
-cannot see leaves its sums as they are, and one that all rows see is not masked. The compiler may fuse no operations, so
+cannot see leaves its sums as they are, and one that all rows see needs no mask. The compiler may fuse no operations, so
 neither changes a bit. Slots outside the item's keys may hold NaN, and are never loaded. A row's splits are merged in
 the order of their keys. A head's sink starts the softmax of the item that has a row's key 0.
 
@@ -80,6 +80,7 @@ def _attend(
     ROTARY: tl.constexpr,  # in a latent cache, the elements of a key that follow the first SIZE; else 0
     PADDED_ROTARY: tl.constexpr,
     TMA: tl.constexpr,
+    MASKS_ALL: tl.constexpr,  # before Hopper, a branch would send the weights through shared memory
 ) -> None:
     kv_head, rows = tl.program_id(1), tl.arange(0, ROWS)
     token, member = rows // TILE_HEADS, tl.program_id(2) * TILE_HEADS + rows % TILE_HEADS
@@ -150,7 +151,7 @@ def _attend(
                 scores = cap * (2 / (1 + tl.exp(scores * (-2 / cap))) - 1)
             if slopes is not None:
                 scores -= slope * (own - key[None, :]).to(tl.float32)
-            if (span * SPAN < all_see_from) | ((span + 1) * SPAN > all_see_to):
+            if MASKS_ALL or (span * SPAN < all_see_from) | ((span + 1) * SPAN > all_see_to):
                 visible = (key[None, :] < tl.maximum(own + 1, ahead)) & (key[None, :] > own - window)
                 scores = tl.where(visible, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * late)
@@ -263,7 +264,7 @@ class _ShapedAttention:
                 *(queries.stride(0), probe.kv_heads, self._group),
                 *(size, self._padded, probe.block_size, tile.rows, tile_heads, tile.columns),
                 *(reader(8, "e4m3" if e4m3 else "integer", queries.dtype) if narrow else None, e4m3),
-                *(rotary, max(triton.next_power_of_2(rotary), 16), tma),
+                *(rotary, max(triton.next_power_of_2(rotary), 16), tma, not self._chip.is_large),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 enable_fp_fusion=False,
