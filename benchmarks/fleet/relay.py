@@ -6,10 +6,12 @@ import math
 import os
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks.fleet.light_client import LightClient
+from benchmarks.fleet.light_events import LightEvents
 from benchmarks.fleet.stand_in import VOCAB_SIZE, stand_ins, token_age
 from benchmarks.harness.interface import Traffic
 from benchmarks.harness.load import drive
@@ -17,12 +19,12 @@ from benchmarks.harness.processes import Node, split_cores, until
 from tokenloom.load import random_prompts
 from tokenloom.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
-_TARGET = 20_000
+_TARGET_RATE, _TARGET_DELAY = 10_000, 0.02  # tokens a second, and the median in seconds
 _WORKERS = 8
 _STREAMS_A_CONNECTION = 125
 _COLUMNS = (
-    *("offered tokens/s", "relayed", "tokens a message", "delay p50, ms", "delay p99, ms"),
-    *("new first token, ms", "router CPU", "router MB", "all begun, s"),
+    *("protocol", "offered tokens/s", "relayed", "tokens a message", "messages a core-second"),
+    *("delay p50, ms", "delay p99, ms", "new first token, ms", "router CPU", "router MB", "all begun, s"),
 )
 
 
@@ -32,25 +34,52 @@ class _Tally:
     tokens: int = 0
     ages: list[float] = field(default_factory=list)  # of each message's oldest token
 
-    def count(self, stream: int, first_of_prompt: int, response: GenerateResponse) -> None:
-        tokens = response.choices[0].token_ids
+    def count(self, stream: int, first_of_prompt: int, tokens: Sequence[int]) -> None:
         self.begun.add(stream)
         self.tokens += len(tokens)
         self.ages.append(token_age(tokens[0], first_of_prompt))
 
 
-async def _row(offered: int, streams: int, seconds: float, router_core: set[int], others: set[int]) -> float:
+async def _grpc_streams(
+    router: Node, prompts: Sequence[Sequence[int]], tally: _Tally, held: contextlib.AsyncExitStack
+) -> Sequence[LightClient | LightEvents]:
+    def count(stream: int, response: GenerateResponse) -> None:
+        tally.count(stream, prompts[stream][0], response.choices[0].token_ids)
+
+    clients = []
+    for _ in range(math.ceil(len(prompts) / _STREAMS_A_CONNECTION)):
+        transport, client = await asyncio.get_running_loop().create_connection(LightClient, "127.0.0.1", router.port)
+        held.callback(transport.abort)
+        clients.append(client)
+    for index, prompt in enumerate(prompts):
+        request = GenerateRequest(prompt_token_ids=prompt, max_tokens=60_000, ignore_eos=True)
+        clients[index % len(clients)].stream(request, partial(count, index))
+    return clients
+
+
+async def _event_streams(
+    router: Node, prompts: Sequence[Sequence[int]], tally: _Tally, held: contextlib.AsyncExitStack
+) -> Sequence[LightClient | LightEvents]:
+    clients = []
+    for index, prompt in enumerate(prompts):
+        reader = partial(LightEvents, prompt, partial(tally.count, index, prompt[0]))
+        transport, client = await asyncio.get_running_loop().create_connection(reader, "127.0.0.1", router.http_port)
+        held.callback(transport.abort)
+        clients.append(client)
+    return clients
+
+
+async def _row(
+    protocol: str, offered: int, streams: int, seconds: float, router_core: set[int], others: set[int]
+) -> float:
+    """Prints it, and returns the median delay."""
     async with contextlib.AsyncExitStack() as held:
         workers = await held.enter_async_context(stand_ins(_WORKERS, streams / offered, others))
         router = held.enter_context(Node("router", "--worker", *workers, cores=router_core))
         await router.ready(workers=_WORKERS)
-        tally, clients = _Tally(), []
-        for _ in range(math.ceil(streams / _STREAMS_A_CONNECTION)):
-            transport, client = await asyncio.get_running_loop().create_connection(
-                LightClient, "127.0.0.1", router.port
-            )
-            held.callback(transport.abort)
-            clients.append(client)
+        tally, asked = _Tally(), time.monotonic()
+        prompts = random_prompts(streams, 128, VOCAB_SIZE)
+        clients = await (_grpc_streams if protocol == "gRPC" else _event_streams)(router, prompts, tally, held)
 
         def check_alive() -> None:
             if ended := sum(client.ended for client in clients):
@@ -60,10 +89,6 @@ async def _row(offered: int, streams: int, seconds: float, router_core: set[int]
             check_alive()
             return len(tally.begun) == streams
 
-        asked = time.monotonic()
-        for index, prompt in enumerate(random_prompts(streams, 128, VOCAB_SIZE)):
-            request = GenerateRequest(prompt_token_ids=prompt, max_tokens=60_000, ignore_eos=True)
-            clients[index % len(clients)].stream(request, partial(tally.count, index, prompt[0]))
         await until(begun, "the streams to begin")
         opening = time.monotonic() - asked
         await asyncio.sleep(2)
@@ -77,17 +102,22 @@ async def _row(offered: int, streams: int, seconds: float, router_core: set[int]
         first_token = statistics.median(answer.tokens[0] - answer.sent for answer in newcomers)
         check_alive()
         cells = (
-            *(f"{offered:,}", f"{tokens / elapsed:,.0f}", f"{tokens / messages:.2f}"),
+            *(protocol, f"{offered:,}", f"{tokens / elapsed:,.0f}", f"{tokens / messages:.2f}"),
+            f"{messages / elapsed / busy:,.0f}",
             *(f"{delay * 1000:.0f}" for delay in (ages[49], ages[98], first_token)),
             *(f"{busy:.0%}", f"{router.process.memory_info().rss / 1e6:.0f}", f"{opening:.1f}"),
         )
         print(f"| {' | '.join(cells)} |", flush=True)
-    return tokens / elapsed
+    return ages[49]
 
 
-async def report(streams: int = 1000, seconds: int = 10) -> bool:
+async def report(streams: int = 500, seconds: int = 10, offered: str = "10000,20000,40000") -> bool:
     router_core, others = split_cores()
     os.sched_setaffinity(0, others)
-    print(f"| {' | '.join(_COLUMNS)} |", "|--:" * len(_COLUMNS) + "|", sep="\n")
-    offers = (_TARGET // 2, _TARGET, 2 * _TARGET)
-    return max([await _row(offered, streams, seconds, router_core, others) for offered in offers]) >= _TARGET
+    print(f"| {' | '.join(_COLUMNS)} |", "|---" + "|--:" * (len(_COLUMNS) - 1) + "|", sep="\n")
+    delays = {
+        (protocol, rate): await _row(protocol, rate, streams, seconds, router_core, others)
+        for protocol in ("gRPC", "events")
+        for rate in map(int, offered.split(","))
+    }
+    return all(delay < _TARGET_DELAY for (_, rate), delay in delays.items() if rate <= _TARGET_RATE)
