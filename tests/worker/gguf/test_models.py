@@ -74,7 +74,7 @@ def test_weights_take_little_more_than_the_file_as_planned_and_as_dummies(mixed)
 def test_a_type_without_a_kernel_is_widened_and_the_summary_says_so(tmp_path, caplog):
     file = save_llama(tmp_path / "a.gguf", MIXED | {"attn_k": "IQ2_XXS", "ffn_down": "TQ2_0", "output": "F16"})
     with caplog.at_level("INFO"):
-        check(engine_for(file, **EXACT), load_gguf_oracle(file))
+        assert_matches_oracle(engine_for(file, **EXACT), load_gguf_oracle(file), PROMPTS, 3, tolerance=1e-4)
     assert "(TQ2_0+IQ2_XXS widened to floats) weights" in caplog.text
 
 

@@ -37,6 +37,7 @@ def with_gguf_types(
 
 
 def open_gguf(source: GgufSource, spec: ModelSpec, names: TensorNames, dtype: torch.dtype) -> GgufCheckpoint:
+    """Types without a kernel are widened to `dtype`."""
     return GgufCheckpoint(source.name, source.files, GgufNames(source, spec, names).views, dtype)
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tokenloom.config.engine import EngineOptions
-from tokenloom.config.model import ModelOptions
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.sizes import format_size
@@ -213,12 +212,13 @@ def _marks(quantization: Quantization) -> dict[str, int]:
     return marks | ({"floats": 0} if quantization.options.activation_rounding == "off" else {})
 
 
-def open_checkpoint(options: ModelOptions, model: ModelDescription) -> Checkpoint:
+def open_checkpoint(options: EngineOptions, model: ModelDescription) -> Checkpoint:
     names = model.build if isinstance(model.build, TensorNames) else None
 
     def stored(source: Source, variant: str | None) -> Checkpoint:
         if isinstance(source, GgufSource) and names:
-            return open_gguf(source, model.spec, names, declared_dtype(model))
+            dtype = declared_dtype(model) if options.dtype == "auto" else getattr(torch, options.dtype)
+            return open_gguf(source, model.spec, names, dtype)
         files = as_torch(find_weight_files(source, variant))
         files = [*files, *model.pooling.weight_files(source)] if model.pooling else files
         return StoredCheckpoint(source.name, as_named(files, names) if names else files, names.prefix if names else "")
