@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.harness.files import made, pip_download, run
 
 VERSION = "0.3.38"
-KINDS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
+KINDS = {"16-bit": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",), "Q8_0": ("Q8_0",), "Q4_K_M": ("Q4_K_M",)}
 # GCC 12's own do not say what memory they read, so llama.cpp's AMX kernels would crash or give wrong answers.
 _AMX_LOADS = """#if defined(__AMX_TILE__)
 #include <immintrin.h>

@@ -8,7 +8,8 @@ from functools import partial
 
 import uvloop
 
-from benchmarks.harness.interface import OURS, Answer, Setup, Subject, Traffic
+from benchmarks.engines.llama_cpp_build import LlamaCpp
+from benchmarks.harness.interface import GGUF_FORMATS, OURS, Answer, Setup, Subject, Traffic
 from benchmarks.harness.load import drive
 from benchmarks.harness.processes import Server, serve
 
@@ -17,7 +18,10 @@ SPECULATING = f"{OURS}, ngram"
 
 def setup(subject: Subject, speculate: bool = False) -> Setup:
     flags = [*subject.flags, f"--speculate={'ngram' if speculate else 'off'}"]
-    return Setup(SPECULATING if speculate else OURS, "", " ".join(flags), partial(start, str(subject.folder), flags))
+    model = subject.folder
+    if subject.format in GGUF_FORMATS:
+        model = LlamaCpp(subject.folder, subject.threads, subject.cache).weights(subject.format)
+    return Setup(SPECULATING if speculate else OURS, "", " ".join(flags), partial(start, str(model), flags))
 
 
 @dataclass

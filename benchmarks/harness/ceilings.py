@@ -19,7 +19,7 @@ _SOURCE = Path(__file__).with_suffix(".cpp")
 
 def costs_of(subject: Subject) -> Costs:
     spec, _ = describe(Config(json.loads((subject.folder / "config.json").read_text())))
-    return Costs(spec, 2, subject.quantize)
+    return Costs(spec, 2, subject.format)
 
 
 def measure_ceilings(subject: Subject, traffic: Traffic) -> Figures:
@@ -31,6 +31,6 @@ def measure_ceilings(subject: Subject, traffic: Traffic) -> Figures:
     bandwidth, attention, halves, eights, fours = map(
         float, run(program, subject.threads, int(costs.step_bytes(0))).split()
     )
-    arithmetic = {"int8": eights, "int4": fours}.get(subject.format, halves)
+    arithmetic = {"int8": eights, "Q8_0": eights, "int4": fours, "Q4_K_M": fours}.get(subject.format, halves)
     rates = costs.best_rates(traffic, Ceilings(bandwidth, arithmetic), attention)
     return {"bandwidth": bandwidth, "arithmetic": arithmetic, **rates}

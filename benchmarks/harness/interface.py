@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+GGUF_FORMATS = ("Q8_0", "Q4_K_M")  # tokenloom and llama.cpp both read the one file that llama-quantize writes
 OURS = "tokenloom"
 
 
@@ -60,7 +61,7 @@ class Subject:
 
     @property
     def quantize(self) -> str | None:
-        return None if self.format == "16-bit" else self.format
+        return None if self.format in ("16-bit", *GGUF_FORMATS) else self.format
 
     @property
     def flags(self) -> list[str]:

@@ -19,7 +19,7 @@ from benchmarks.harness.results import FOLDER, Row, load_rows
 from benchmarks.harness.workloads import PromptSource
 from benchmarks.suites.peers import report, rows
 from benchmarks.suites.peers.checks import Context
-from benchmarks.suites.peers.models import MODELS, RANDOM, REAL, folder_of
+from benchmarks.suites.peers.models import MODELS, REAL, folder_of
 from benchmarks.suites.peers.texts import real_prompts
 from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
@@ -60,6 +60,8 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
     earlier = load_rows(given.results) if given.missing else []
     kept = {(row.model, row.format, row.workload) for row in earlier if row.machine == machine}
     for model, format in itertools.product(given.models, given.formats):
+        if not any(report.applies(model, format, workload) for workload in given.workloads):
+            continue
         folder = folder_of(model, given.cache)
         subject, weights = (
             Subject(REAL.get(model, str(folder)), folder, format, threads, given.cache),
@@ -70,7 +72,7 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
         with contextlib.closing(EnginePool(functools.partial(_has_room, weights))) as engines:
             context = Context(subject, source, engines, tuple(given.peers), given.repeats, given.scale)
             for workload in given.workloads:
-                if (model, format, workload) in kept or not report.applies(model == RANDOM, format, workload):
+                if (model, format, workload) in kept or not report.applies(model, format, workload):
                     continue
                 if given.prepare:
                     rows.setups(context, workload)

@@ -1,4 +1,4 @@
-"""The models of the table: two dense ones, a mixture of experts, and random weights in Llama-3.2-1B's layers."""
+"""The models of the table: three dense ones, a mixture of experts, and random weights in Llama-3.2-1B's layers."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ from benchmarks.harness.files import ROOT, made, model_folder
 from tokenloom_worker.calibration.output import TOKENIZER_FILES
 
 RANDOM = "1B"
-REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 REAL["granite-moe"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = (*REAL, RANDOM)
 _SHAPE = ROOT / "benchmarks/llama-1b"

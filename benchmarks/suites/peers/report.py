@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.harness.files import ROOT
-from benchmarks.harness.interface import OURS
+from benchmarks.harness.interface import GGUF_FORMATS, OURS
 from benchmarks.harness.results import Entry, Row, file_name, table
 from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.suites.peers import chart
@@ -15,14 +15,19 @@ from benchmarks.suites.peers.rows import ROWS
 from benchmarks.suites.peers.targets import Ratio, duration, findings, ratios
 
 _NEED_SENSE = ("copy", "ngram-solo", "quality")  # workloads that mean nothing with random weights
-FORMATS = ("16-bit", "int8", "int4")
+FORMATS = ("16-bit", "int8", "int4", *GGUF_FORMATS)
 PAGE = ROOT / "docs/benchmarks.md"
 _BEGIN, _END = "<!-- `scripts/benchmark --render` writes from here -->", "<!-- to here -->"
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
 
 
-def applies(random_weights: bool, format: str, workload: str) -> bool:
-    return workload == "solo" if format == "nf4" else not (random_weights and workload in _NEED_SENSE)
+def applies(model: str, format: str, workload: str) -> bool:
+    """The 1.7B model is there for its widths, which take K-quants. The other formats have the 1B one."""
+    if format in GGUF_FORMATS:
+        return model not in (RANDOM, "360M") and workload in ("solo", "batch", "prefill")
+    if model == "1.7B":
+        return False
+    return workload == "solo" if format == "nf4" else not (model == RANDOM and workload in _NEED_SENSE)
 
 
 def tables(rows: Sequence[Row]) -> str:
@@ -171,6 +176,6 @@ def _details(row: Row, rows: Sequence[Row]) -> Iterator[Sequence[str]]:
 def _missing(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
     have = {(row.model, row.format, row.workload) for row in rows}
     for model, format in itertools.product(MODELS, FORMATS):
-        wanted = [name for name in ROWS if applies(model == RANDOM, format, name)]
+        wanted = [name for name in ROWS if applies(model, format, name)]
         if absent := [name for name in wanted if (model, format, name) not in have]:
             yield model, format, "all" if absent == wanted else ", ".join(absent)
