@@ -41,12 +41,13 @@ _LOADED: dict[str, dict[str, Any]] = {
     **{mode: {"quantize": mode} for mode in ("int8", "bnb-int8", "w8a8", "fp8", "int4", "nf4", "fp4")},
     "A8W8C8": {"quantize": "w8a8", "kv_cache_dtype": "int8"},
 }
-_PEER = ("Q8_0", "Q4_0")
+_PEER = ("Q8_0", "Q4_K_M", "Q4_0")
 _CALIBRATED = {  # the scheme, and the cache that it is served with
     "calibrated A8W8C8": ("w8a8", "int8"),
     **{f"calibrated {name}": (name, "auto") for name in ("w8a8", "w4a16", "w8a8-static", "w8a16", "fp8")},
 }
-_ROWS = [*_LOADED, *_PEER, *_CALIBRATED]
+_SERVED = {"served Q4_K_M": "Q4_K_M"}  # llama.cpp's file on our kernels
+_ROWS = [*_LOADED, *_PEER, *_SERVED, *_CALIBRATED]
 _HEADER = "| weights | MB | bytes a weight | perplexity | change | KL | top-1 |\n|---|--:|--:|--:|--:|--:|--:|"
 
 
@@ -106,6 +107,9 @@ def _table(model: str, given: argparse.Namespace, scratch: Path) -> None:
         elif name in _PEER:
             peer = LlamaCpp(folder, usable_threads(), given.cache)
             show(f"llama.cpp {name}", peer.nbytes(name), peer.logits(name, scorer.windows))
+        elif name in _SERVED:
+            file = LlamaCpp(folder, usable_threads(), given.cache).weights(_SERVED[name])
+            show(name, *scorer.ours(model=str(file)))
         else:
             scheme, cache = _CALIBRATED[name]
             written = _calibrated(scheme, scorer.base, given, scratch)

@@ -129,7 +129,7 @@ def test_transformers_reads_each_layout_as_we_do(tmp_path, family, options, kv_s
 
 @pytest.mark.parametrize(
     ("scheme", "at_load"),
-    [({"scheme": "w4a16"}, {"quantize": "int4"}), ({"kv_scales": "int8"}, {"quantize": "w8a8"})],
+    [({"scheme": "w4a16"}, {"quantize": "nf4"}), ({"kv_scales": "int8"}, {"quantize": "w8a8"})],
 )
 def test_calibration_beats_rounding_at_load(loud, tmp_path, scheme, at_load):
     calibrate(loud, tmp_path / "out", **scheme)

@@ -13,10 +13,12 @@ from tokenloom_worker.ops.codes import NVFP4, Codes, Coding, sides_near
 from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.ops.interface import Experts, ExpertWeight, Routes
 from tokenloom_worker.ops.reference.experts import mix_experts
+from tokenloom_worker.ops.scale_search import searched_coding
 from tokenloom_worker.weights.formats import ggml_blocks
 
 TYPES = {name: coding for name, coding in ggml_blocks.CODINGS.items() if coding.blocked}
 CODINGS = TYPES | {"NVFP4 with a global scale": NVFP4, "Q4_K by 128": replace(TYPES["Q4_K"], super_group=128)}
+CODINGS |= {f"int4 at {bits} bits": searched_coding(bits, None) for bits in (4, 5)}
 every_coding = pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
 
 

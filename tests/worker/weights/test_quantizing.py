@@ -1,5 +1,6 @@
 """Quantizing at load, and what holds in every mode."""
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -65,15 +66,16 @@ def test_eight_bits_have_a_scale_for_each_output(floats, mode):
     assert_serves(floats, oracle, quantize=mode, quantize_head=mode, quantize_embeddings=mode)
 
 
-def test_int4_errs_less_than_q4_0_in_as_many_bytes(floats):
-    groups = load_oracle(floats).get_submodule(DOWN).weight.data.reshape(-1, 32)
-    step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
-    q4_0 = ((groups / step + 8.5).floor().clamp(max=15) - 8) * step.half().float()
-    engine = engine_for(floats, quantize="int4", **FLOATS)
-    ours, theirs = ((each - groups).square().sum(1) for each in (loaded_weight(engine).reshape(-1, 32), q4_0))
-    assert ours.sum() < 0.93 * theirs.sum()
-    assert (ours <= 1.01 * theirs).all()
-    assert engine.runner.stage.decoder.layers[0].weights.matrices["mlp_out"].nbytes == len(groups) * 18
+@pytest.mark.parametrize(
+    ("sizes", "q4_k_m"),  # the bytes of the tensors in the file that llama-quantize writes
+    [((576, 1536, 30, 9, 3), 103_668_480), ((2048, 8192, 24, 32, 32), 1_053_827_072)],
+    ids=["SmolLM2-135M", "SmolLM2-1.7B"],
+)
+def test_int4_takes_no_more_bytes_than_q4_k_m(tmp_path, sizes, q4_k_m):
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    config = {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config | dict(zip(keys, sizes, strict=True))))
+    assert 0.97 * q4_k_m < estimate(tmp_path, bare=True, quantize="int4", dtype="bfloat16").weight_bytes <= q4_k_m
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,7 @@ def test_a_tied_table_stays_one_copy(tmp_path):
 )
 def test_activations_are_rounded_as_the_mode_and_the_options_say(floats, mode, options, roundings):
     codings = estimate(floats, quantize=mode, quantize_head="none", quantize_embeddings="none", **options).codings
-    assert [coding.rounding for coding in codings] == roundings
+    assert list(dict.fromkeys(coding.rounding for coding in codings)) == roundings
 
 
 @pytest.mark.skipif(torch.int16 not in cpu_traits().fast_roundings, reason="these kernels keep floats")

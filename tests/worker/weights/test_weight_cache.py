@@ -182,7 +182,7 @@ def test_bfloat16_entries_of_format_1_still_open(start, monkeypatch, kernels):
     assert_matches_oracle(engine, load_oracle(STORED / "wide-model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=0.05)
 
 
-@pytest.mark.parametrize(("mode", "tolerance"), [("int8", 0.05), ("int4", 0.4), ("nf4", 0.4)])
+@pytest.mark.parametrize(("mode", "tolerance"), [("int8", 0.05), ("nf4", 0.4)])
 def test_quantized_entries_of_format_1_still_open(start, monkeypatch, mode, tolerance):
     """As above, in the reference layout."""
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "reference")
@@ -192,6 +192,17 @@ def test_quantized_entries_of_format_1_still_open(start, monkeypatch, mode, tole
     engine = engine_for(STORED / "model", weight_cache_dir=str(start.cache), quantize=mode)
     assert start.reads == []
     assert_matches_oracle(engine, load_oracle(STORED / "model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=tolerance)
+
+
+def test_int4_entries_of_format_1_are_rebuilt_from_their_source(start, monkeypatch):
+    """`int4` had 4 bits throughout then."""
+    monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "reference")
+    monkeypatch.setattr("tokenloom_worker.weights.cache.source_state", lambda _: "unchanged")
+    monkeypatch.setattr("tokenloom_worker.weights.cache._location", lambda path: path.name.encode())
+    shutil.copytree(STORED / "quantized", start.cache)
+    engine = engine_for(STORED / "model", weight_cache_dir=str(start.cache), quantize="int4")
+    assert start.reads
+    assert_matches_oracle(engine, load_oracle(STORED / "model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=0.4)
 
 
 def test_a_damaged_entry_is_verified_once(start, monkeypatch):

@@ -19,7 +19,7 @@ from tokenloom_worker.models.spec import LayerNames, ModelSpec
 from tokenloom_worker.models.weights import Rows, Weights
 from tokenloom_worker.ops.codes import Remap
 from tokenloom_worker.parallel.split import Split
-from tokenloom_worker.weights.linear import LinearSource
+from tokenloom_worker.weights.linear import LinearSource, Place
 
 # Each starts the names of its block's norms: `_norm` before it, `_post_norm` after it, and `_residual`.
 MIXER, FEED_FORWARD = "attention", "mlp"
@@ -44,7 +44,12 @@ class LayerPlan:
 
     def parameters(self, names: LayerNames) -> Parameters:
         paths = LayerPaths(names, self.index)
-        parameters = self.mixer.parameters(paths) | self.feed_forward.parameters(paths) | dict(self._norms(paths))
+        parameters: Parameters = {}
+        for block in self.blocks:
+            place = Place(self.index, self.model.layers, self.model.hidden_size, in_mixer=block is self.mixer)
+            for name, part in block.parameters(paths).items():
+                parameters[name] = replace(part, place=place) if isinstance(part, LinearSource) else part
+        parameters |= dict(self._norms(paths))
         if self.inputs:
             parameters |= self.inputs.layer_parameters(paths)
         if self.model.layer_scalars:

@@ -22,6 +22,8 @@ def choose_rounding(
             f"--activation-rounding is static, but {module.full_name} has no static scale; "
             "that takes --quantize w8a8 and PaddleNLP's scale files, or a checkpoint with input_scale"
         )
+    if coding.blocked and wanted == "amx":
+        return coding.amx_rounding
     if coding.blocked or (storage.rounds_inputs and wanted in ("auto", "token", "static")):
         floats = wanted == "off" or (module.dtype.itemsize == 4 and wanted != "span" and not coding.rounding)
         return None if floats else traits.rounding_for(4)

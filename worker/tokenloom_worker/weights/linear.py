@@ -18,6 +18,16 @@ LAYER_ROLES = ("block_input", "block_output")
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where in its model a layer's matrix is, which decides how many bits `int4` gives it."""
+
+    layer: int
+    layers: int
+    hidden_size: int
+    in_mixer: bool
+
+
+@dataclass(frozen=True)
 class LinearSource:
     """Where a checkpoint keeps one of the decoder's matrices, and which part of it this rank takes."""
 
@@ -32,6 +42,7 @@ class LinearSource:
     unit_rows: bool = False  # each output's weights are scaled to length 1
     flipped: bool = False  # the matrix is the transpose of the wanted outputs, which lie in one module
     role: Role = field(default="projection", compare=False)
+    place: Place | None = field(default=None, compare=False)
 
     @staticmethod
     def whole(module: str, width: int, depth: int, role: Role) -> "LinearSource":

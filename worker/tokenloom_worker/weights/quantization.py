@@ -186,7 +186,7 @@ class Quantization:
         if mode in ("nf4", "fp4"):
             return four_bits_at_load(module, mode, self.options.double_quantization)
         if mode == "int4":
-            return at_load.int4(self.traits.rounding_for(4))
+            return at_load.int4(module.source, self.traits.rounding_for(4))
         if mode == "fp8":
             return at_load.ByOutput(module.coding(8, levels="e4m3", rounding=Rounding(torch.float8_e4m3fn)))
         static = self._static_w8a8 and module.source.role in LAYER_ROLES

@@ -33,6 +33,7 @@ from tokenloom_worker.ops.interface import (
 )
 from tokenloom_worker.ops.pooling import PackedRule, PooledRows
 from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
+from tokenloom_worker.ops.scale_search import searched_coding
 from tokenloom_worker.ops.state_slots import NO_SLOT
 
 LORA_RANK = 16
@@ -47,7 +48,7 @@ def common_codings(traits: Traits) -> dict[str, Coding]:
     native = Rounding(torch.float8_e4m3fn) if torch.float8_e4m3fn in traits.fast_roundings else None
     return {
         "int8": Coding(8, rounding=traits.rounding_for(8)),
-        "int4": Coding(4, group=32, scale_dtype=torch.float16, rounding=traits.rounding_for(4)),
+        "int4": searched_coding(4, traits.rounding_for(4)),
         "nf4": Coding(4, "nf4", group=64, rounding=traits.fine_rounding(Coding(4, "nf4"))),
         "bnb-int8": Coding(8, rounding=Rounding(outliers=6.0)),
         "w8a8": Coding(8, rounding=Rounding()),
@@ -160,7 +161,7 @@ class Cases:
 
     def _codes(self, coding: Coding, width: int, depth: int) -> Codes:
         few, rows = self._given.codes(coding, _DISTINCT_ROWS, depth), torch.arange(width) % _DISTINCT_ROWS
-        return replace(few, codes=few.codes[rows], scales=few.scales[rows])
+        return replace(few, codes=few.codes[rows], **{name: side[rows] for name, side in few.sides.items()})
 
     def _coded_linear(self, name: str, coding: Coding, rows: int) -> Case:
         width, depth = 2 * self.shape.mlp, self.shape.heads * self.shape.head_size

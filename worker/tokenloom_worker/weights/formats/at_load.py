@@ -1,18 +1,19 @@
 """Floats made into int8, FP8 or int4 as they are read."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.identity import spelled
-from tokenloom_worker.ops.codes import LARGEST, Codes, Coding, Rounding, round_up
+from tokenloom_worker.ops.codes import LARGEST, SPAN, Codes, Coding, Rounding, round_up
+from tokenloom_worker.ops.scale_search import SUPER_GROUP, search_scales, searched_coding
 from tokenloom_worker.weights.checkpoint import Shapes
-from tokenloom_worker.weights.formats.storage import CACHED_FLOATS, Module, Opened, Storage, unsigned
+from tokenloom_worker.weights.formats.storage import Module, Opened, Storage, unsigned
+from tokenloom_worker.weights.linear import LAYER_ROLES, LinearSource
 
-_GROUP = 32
-_EXTREME_LEVELS = (8.0, 7.0, 7.5, 8.5)  # tried for a group's largest weight; the first wins a tie
+_NARROW = 1024  # a model with a smaller hidden size loses too much at 4 bits
 
 
 @spelled("ByOutput(coding={coding}, scattered={scattered})")
@@ -40,41 +41,48 @@ class ByOutput(Storage):
 @spelled("Searched(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class Searched(Storage):
-    """Levels -8 to 7. A scale's sign puts the group's largest weight on the longer side."""
+    """Ranks read whole super groups, and so agree on the scales."""
 
     def shapes(self, module: Module) -> Shapes:
         return module.float_shapes()
 
     def open(self, module: Module) -> Opened:
         inputs = module.source.inputs
-        own = range(inputs.start - inputs.start % _GROUP, min(round_up(inputs.stop, _GROUP), module.depth))
+        own = range(inputs.start - inputs.start % SUPER_GROUP, min(round_up(inputs.stop, SUPER_GROUP), module.depth))
+        return Opened(lambda rows: search_scales(module.floats(rows, own), self.coding), first=own.start)
 
+
+@spelled("SearchedByGroup(coding={coding}, scattered={scattered})")
+@dataclass(frozen=True)
+class SearchedByGroup(Storage):
+    """With no super groups, for a module whose ranks see only their own inputs, and must still agree on the scales."""
+
+    def shapes(self, module: Module) -> Shapes:
+        return module.float_shapes()
+
+    def open(self, module: Module) -> Opened:
         def read(rows: slice) -> Codes:
-            weights, padding = module.floats(rows, own), -len(own) % _GROUP
-            groups = (functional.pad(weights, (0, padding)) if padding else weights).view(-1, _GROUP)
-            found = map(_search, groups.split(CACHED_FLOATS // _GROUP * torch.get_num_threads()))
-            codes, scales = (torch.cat(each).view(len(weights), -1) for each in zip(*found, strict=True))
-            return Codes(self.coding, codes[:, : len(own)], scales)
+            weights = functional.pad(module.floats(rows), (0, -module.depth % SPAN))
+            alone = search_scales(weights.view(-1, SPAN), searched_coding(4, None))
+            scales, _ = alone.factors()
+            return Codes(self.coding, alone.codes.view(weights.shape)[:, : module.depth], scales.view(len(weights), -1))
 
-        return Opened(read, first=own.start)
-
-
-def int4(rounding: Rounding | None) -> Storage:
-    return Searched(Coding(4, group=_GROUP, scale_dtype=torch.float16, rounding=rounding))
+        return Opened(read)
 
 
-def _search(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """For levels q the best scale is x.q / q.q, and it leaves an error of x.x less that times x.q."""
-    weights = groups.t().contiguous()  # sums then run across vector lanes, not along them
-    low, high = weights.amin(0), weights.amax(0)
-    extreme = torch.where(high > -low, high, low)
-    inverse = torch.where(extreme.abs() > 1e-30, -1 / extreme, 0)
-    levels, products, gains, scales = torch.empty_like(weights), torch.empty_like(weights), -high.abs() - 1, extreme
-    for level in _EXTREME_LEVELS:
-        torch.mul(weights, inverse * level, out=levels).round_().clamp_(-8, 7)
-        overlap = torch.mul(levels, weights, out=products).sum(0)
-        scale = overlap / levels.square_().sum(0).clamp_(min=1)
-        scales, gains = torch.where(scale * overlap > gains, scale, scales), torch.maximum(scale * overlap, gains)
-    scales = scales.half().float()
-    weights.mul_(torch.where(scales == 0, 0, 1 / scales)).round_().clamp_(-8, 7).add_(8)
-    return weights.to(torch.int8).view(torch.uint8).t(), scales
+def int4(source: LinearSource, rounding: Rounding | None) -> Storage:
+    if source.place is None and source.role in LAYER_ROLES:  # of a transformers module
+        return SearchedByGroup(Coding(4, group=SPAN, scale_dtype=torch.float16, rounding=rounding))
+    return Searched(searched_coding(_bits_for(source), rounding))
+
+
+def _bits_for(source: LinearSource) -> Literal[4, 5, 6]:
+    """More for the matrices whose errors cost most, within the bytes of llama.cpp's Q4_K_M."""
+    if (place := source.place) is None:
+        return 4
+    narrow, edge = place.hidden_size < _NARROW, max(1, place.layers // 12)
+    first, last = place.layer < edge, place.layer >= place.layers - edge
+    if source.role == "block_output" and not place.in_mixer:
+        return 6 if narrow or first or last else 5
+    early_mixer_input = place.in_mixer and source.role == "block_input" and place.layer < place.layers // 4
+    return 5 if narrow or last or early_mixer_input else 4
