@@ -114,11 +114,13 @@ def serve_folder(compiler, folder, name, requests=20, **options):
     options = {"device": "cuda", "load_format": "dummy", "max_batch_size": 8, "cuda_graphs": False} | options
     engine = start_engine(EngineOptions(folder, **options))
     longest = min(700, engine.card.max_model_len - 8, engine.runner.stage.limits.max_batch_tokens - 8)
+    rule = engine.runner.stage.decoder.spec.open_prompt
+    ending = [rule.masks[0], rule.start] if rule else []  # that the first ChatGLM's prompts must have
     compiler.phase = "serving"
     styles = [{}, {"top_p": 0.5, "logprobs": 1}, {"presence_penalty": 1}, {"prompt_logprobs": 16}, {"logprobs": 0}]
     for key in range(requests):
         sampling = Sampling(max_tokens=1 + key % 7, **styles[key % 5])
-        engine.add(key, TokenRequest([key] * (1 + key * 37 % longest), sampling))
+        engine.add(key, TokenRequest([key] * (1 + key * 37 % longest) + ending, sampling))
         engine.step()
     while engine.step() is not None:
         pass
