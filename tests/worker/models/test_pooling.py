@@ -162,6 +162,20 @@ def test_a_vector_is_near_the_oracles_and_has_the_same_bits_in_any_batch(bert, o
         assert (many.tobytes(), few.tobytes()) == (alone[::-1].tobytes() * 5, alone[1:3].tobytes())
 
 
+def test_at_int8_one_huge_weight_does_not_cost_its_row_all_precision(tmp_path):
+    """As in all-mpnet-base-v2. Here the huge weights meet a channel that is always 0."""
+
+    def with_outliers(tensors):
+        for name in ("weight", "bias"):
+            tensors[f"encoder.layer.0.intermediate.dense.{name}"][0] = 0
+        tensors["encoder.layer.0.output.dense.weight"][:, 0] = 30
+        return tensors
+
+    edit_tensors(save_transformer(tmp_path, "bert", intermediate_size=2000, num_hidden_layers=1), with_outliers)
+    wanted = SentenceTransformer(str(tmp_path)).encode(TEXTS)
+    assert least_cosine(Pooler(tmp_path, quantize="int8")(TEXTS), wanted) > 0.99  # one group in 16 is coarse
+
+
 @needs_kernels
 def test_a_query_that_comes_during_a_long_step_is_answered_before_its_end(bert):
     served, events = Pooler(bert[0]), []

@@ -93,9 +93,8 @@ def _quantization(
     tied = isinstance(build, TensorNames) and build.head.tied
     if model.pooling and traits.for_bytes == RUNS:  # its time goes to arithmetic, and a vector bears coarser inputs
         traits = replace(traits, for_bytes=BOUNDED)
-    quantization = Quantization(
-        options, config, model.source, checkpoint, traits, tied, model.shard.index, options.tensor_parallel_size
-    )
+    shards = (model.shard.index, options.tensor_parallel_size)
+    quantization = Quantization(options, config, model.source, checkpoint, traits, tied, *shards, bool(model.pooling))
     if not isinstance(build, TensorNames) and (wanted := quantization.wanted()):
         raise build.refusal(f"such a module cannot take {wanted}")
     return quantization

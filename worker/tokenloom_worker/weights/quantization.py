@@ -30,6 +30,7 @@ from tokenloom_worker.weights.kv_scales import CACHE_TYPES, StaticKVScales, find
 from tokenloom_worker.weights.linear import LAYER_ROLES
 from tokenloom_worker.weights.source import Source, open_source
 
+_ENCODER_GROUP = 128
 _TABLE_OPTIONS = {"head": "quantize_head", "embedding": "quantize_embeddings"}
 _MARKS = (
     ".qweight",
@@ -52,6 +53,7 @@ class Quantization:
     tied: bool
     shard: int = 0
     shards: int = 1
+    pools: bool = False  # whether the model embeds or reranks
 
     def __post_init__(self) -> None:
         if (asked := self.options.quantize) not in (None, self._mode, self.name, self.name.partition(" ")[0]):
@@ -189,6 +191,11 @@ class Quantization:
             return at_load.int4(module.source, self.traits.rounding_for(4))
         if mode == "fp8":
             return at_load.ByOutput(module.coding(8, levels="e4m3", rounding=Rounding(torch.float8_e4m3fn)))
+        if mode == "int8" and self.pools and module.source.role == "block_output":
+            # Encoders have weights of 50 standard deviations there, which would leave their rows few levels.
+            coding = module.coding(8, _ENCODER_GROUP, torch.float32)
+            rounding = coding.amx_rounding if self.traits.has_amx else self.traits.rounding_for(8)
+            return at_load.ByGroup(replace(coding, rounding=rounding))
         static = self._static_w8a8 and module.source.role in LAYER_ROLES
         roundings = {"bnb-int8": outlier_rounding(THRESHOLD), "w8a8": Rounding(steps="static" if static else "row")}
         return at_load.ByOutput(module.coding(8, rounding=roundings.get(mode, self.traits.rounding_for(8))))

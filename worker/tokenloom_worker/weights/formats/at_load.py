@@ -38,6 +38,26 @@ class ByOutput(Storage):
         return Opened(read)
 
 
+@spelled("ByGroup(coding={coding}, scattered={scattered})")
+@dataclass(frozen=True)
+class ByGroup(Storage):
+    """Int8 in which each group's largest weight gets the largest level, so that an outlier coarsens only its group."""
+
+    def shapes(self, module: Module) -> Shapes:
+        return module.float_shapes()
+
+    def open(self, module: Module) -> Opened:
+        size, depth = self.coding.group or module.depth, module.depth
+
+        def read(rows: slice) -> Codes:
+            groups = torch.unflatten(functional.pad(module.floats(rows), (0, -depth % size)), 1, (-1, size))
+            scales = groups.abs().amax(2) / LARGEST[torch.int8]
+            levels = groups.div_(scales.clamp(min=1e-30)[..., None]).round_().flatten(1)
+            return Codes(self.coding, unsigned(levels)[:, :depth], scales)
+
+        return Opened(read)
+
+
 @spelled("Searched(coding={coding}, scattered={scattered})")
 @dataclass(frozen=True)
 class Searched(Storage):
