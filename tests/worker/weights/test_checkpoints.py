@@ -119,7 +119,7 @@ def test_a_modules_missing_and_misshapen_tensors_are_named_at_once(tmp_path):
         ({"model_type": "deepseek_v2"}, {}, "it has latent attention"),
         ({"model_type": "vit"}, {}, "it is not a causal language model"),
         ({"model_type": "bart"}, {}, "it is an encoder-decoder model"),
-        ({"model_type": "gpt_oss", "num_local_experts": 4, **GROUPED}, {}, "its attention takes s_aux"),
+        ({"model_type": "gpt_oss", "num_local_experts": 4, **GROUPED}, {}, "its attention has sinks"),
         ({"model_type": "gemma", "use_bidirectional_attention": True, **GROUPED}, {}, "its attention is not causal"),
         ({"model_type": "llamma"}, {}, "does not know it"),
         ({"model_type": "phi"}, {"pipeline_parallel_size": 2}, "cannot be split with --pipeline-parallel-size"),

@@ -51,14 +51,17 @@ def failure(error: Exception) -> str:
 def find_architecture(source: Source, given: Config, options: ModelOptions) -> Architecture:
     name = given.values["model_type"]
     try:
-        config, module_class = _classes(source, given, options.trust_remote_code)
+        return _examine(name, given, *_classes(source, given, options.trust_remote_code))
     except StartupError:
         raise
     except Exception as error:
         raise _refusal(name, failure(error)) from None
-    text = config.get_text_config()
+
+
+def _examine(name: str, given: Config, config: Any, module_class: Any) -> Architecture:
     if config.is_encoder_decoder:
         raise _refusal(name, "it is an encoder-decoder model")
+    text = config.get_text_config()
     if text is not config and module_class.config_class is type(text):
         raise _refusal(name, f"it is a multimodal model, and {module_class.__name__} reads only a text model's files")
     if other := sorted(set(getattr(text, "layer_types", None) or ()) - set(_LAYER_TYPES)):

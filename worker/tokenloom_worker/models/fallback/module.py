@@ -48,6 +48,8 @@ def _attend(
     ops, spec, attention = network.ops, network.spec, network.attention
     cache, size = paged.caches[paged.layer], spec.attention.head_size
     extra = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS]
+    if "s_aux" in extra:
+        raise UnsupportedError("its attention has sinks")
     if extra or attention_mask is not None:
         raise UnsupportedError(f"its attention takes {', '.join(extra) or 'a mask of its own'}")
     if False in (options.get("is_causal"), getattr(module, "is_causal", True)):
