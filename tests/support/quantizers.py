@@ -96,6 +96,7 @@ def llm_compressor(source, folder, ignore=(), **settings):
 
 def auto_round(source, folder, format="auto_round", **settings):
     from auto_round import AutoRound
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
 
     settings = copy.deepcopy(settings) | {"iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
     rounding = AutoRound(str(source), device_map="cpu", **settings)
@@ -107,6 +108,8 @@ def auto_round(source, folder, format="auto_round", **settings):
     def restore(module):
         if not hasattr(module, "qweight"):
             return None
+        if "awq" in format:  # this module would multiply in float16
+            return dequantize_gemm(module.qweight, module.qzeros, module.scales.float(), 4, settings["group_size"])
         module.scales, bias, module.bias = module.scales.float(), module.bias, None
         weight = module(torch.eye(getattr(module, "infeatures", None) or module.in_features))
         module.bias = bias
@@ -192,6 +195,7 @@ RECIPES = {
 
 @torch.no_grad()
 def main(recipe, source, folder):
+    shutil.rmtree(folder, ignore_errors=True)  # of a run that was cut off
     folder.mkdir()
     ids, model = torch.tensor(tokens_of(source)), torch.nn.Module.float(RECIPES[recipe](source, folder)).eval()
     logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
