@@ -35,7 +35,7 @@ NOT_RUN = {
     "it installs or builds, as test_install.py does": r"pip |scripts/(serve|setup|fleet-tools)",
     "it is a benchmark or the tests": r"scripts/(benchmark|test)|\.venv/bin/python -m (benchmarks|tests)\b",
     "it needs a GPU": r"scripts/gpu|tokenloom .*--device cuda",
-    "it needs Docker or a cluster": r"for target|docker |done|kubectl |tokenloom chat$",
+    "it needs Docker or a cluster": r"for target|docker |done|kubectl |helm |tokenloom chat$",
     "it needs other machines": r"torchrun |tokenloom (worker|router) (?!.*--tls-cert)",
     "it needs a large tool and its data": r"lm_eval |guidellm ",
     "it needs gigabytes of weights": rf"tokenloom serve (benchmarks/|({'|'.join(PRESETS)})\b)",
