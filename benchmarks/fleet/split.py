@@ -48,7 +48,7 @@ async def _load(client: AsyncClient, streams: int, prompts: int, length: int, ev
     async def flow(number: int) -> None:
         while True:
             [prompt] = random_prompts(1, _SHORT, vocab_size)
-            await ask(client, prompt, 192 + 16 * number, progress=lambda answer: flowing.setdefault(id(answer), answer))
+            await ask(client, prompt, 192 + 16 * number, progress=lambda answer: flowing.update({id(answer): answer}))
 
     async def arrive(number: int, prompt: Sequence[int]) -> Answer:
         await asyncio.sleep(_QUIET_SECONDS + number * every)

@@ -122,7 +122,7 @@ def decode_request(message: worker_pb2.Submit) -> TokenRequest:
 
 
 def _decode_source(message: worker_pb2.BlockSource) -> BlockSource:
-    return BlockSource(**_fields_of(BlockSource, message) | {"marks": message.marks[:]})
+    return replace(BlockSource(**_fields_of(BlockSource, message)), marks=message.marks[:])
 
 
 def encode_pool(key: int, request: PoolRequest) -> worker_pb2.Pool:

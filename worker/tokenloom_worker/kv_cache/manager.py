@@ -132,9 +132,9 @@ class KVCacheManager:
     def place_of(self, allocation: Allocation, part: Part) -> int:
         """A block, or a state's slot."""
         if part.group != STATE:
-            return allocation.block_tables[part.group][part.index]
+            return allocation.block_tables[part.group][part.entry]
         assert allocation.states
-        return allocation.states.slots[(part.index + 1) * self._block_size]
+        return allocation.states.slots[(part.entry + 1) * self._block_size]
 
     def pool_of(self, is_state: bool) -> BlockPool:
         return self.pools[is_state]

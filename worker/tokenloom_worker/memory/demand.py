@@ -43,7 +43,7 @@ def find_demand(options: EngineOptions, workers: int) -> Demand:
 def _of_generating(options: EngineOptions, model: ModelDescription, machine: Machine) -> Demand:
     """For its largest rank. The cache must hold a typical request, or a whole context if that was asked for."""
     plan = plan_memory(options, model, machine)
-    block, state = (max(getattr(each, size) for each in plan.ranks) for size in ("block_bytes", "state_bytes"))
+    block, state = max(each.block_bytes for each in plan.ranks), max(each.state_bytes for each in plan.ranks)
     chunk = options.max_batch_tokens or traits_of(Claim(machine.device)).batch_tokens
 
     def cache_for(tokens: int) -> int:

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from tokenloom.identity import spelled
 
+CHUNK = 128  # inputs of a quantized weight that lie together on a GPU
 ALIGNED = 16  # elements; cuBLAS and Triton both run slower code on rows that start elsewhere
 SPAN, RUN = 32, 256  # inputs that are rounded together, unless a whole row is
 # Of what activations, keys and values are rounded to. In int16, a span's sum of products must fit 32 bits.

@@ -104,7 +104,7 @@ class PoolingRunner:
         dimensions = piece.job.request.dimensions
         if self._task is Task.RERANK:
             scores = rows[:, 0].astype(np.float64) - rows[:, 1:].sum(1)  # "yes" less any "no"
-            return (np.exp(-np.logaddexp(0, -scores)) if self._pooling.sigmoid else scores).astype("<f4").tobytes()
+            return np.asarray(np.exp(-np.logaddexp(0, -scores)) if self._pooling.sigmoid else scores, "<f4").tobytes()
         vectors = rows[:, : dimensions or None].astype(np.float64)
         if self._pooling.normalizes:  # again, since it may have been shortened, or rounded to 16 bits
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -220,12 +220,15 @@ class Stage:
         ids = [(first_token + 37 * row) % self.decoder.spec.vocab_size for row in range(length)]
         if prompt:  # with a decoded row at its end
             piece = Slice(0, ids, tables, prompt_length=max(length - 1, 1))
-            step, extent = build_step(0, [piece], ids, [0], limits, [], prompt_buckets=[size]), prompt_extent
+            step, extent = (
+                build_step(0, [piece], ids, [0], limits, [], prompt_buckets=[size]),
+                prompt_extent(limits, size),
+            )
         else:
             slices = [Slice(row, [token], tables, continues=row > 0) for row, token in enumerate(ids)]
-            step, extent = build_step(0, slices, ids, range(length), limits, [size]), decode_extent
+            step, extent = build_step(0, slices, ids, range(length), limits, [size]), decode_extent(limits, size)
         prepare = partial(self.device.queue.upload, step.indices, self._indices[: len(step.indices)])
-        return Capturable(prepare, partial(self._forward, self._view(extent(limits, size))[0]))
+        return Capturable(prepare, partial(self._forward, self._view(extent)[0]))
 
     def _view(self, extent: Extent) -> tuple[ForwardBatch, Tensor]:
         batch, targets = view_batch(self._indices, extent)

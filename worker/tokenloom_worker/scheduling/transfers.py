@@ -67,7 +67,7 @@ class RemoteTransfers:
     def offer(self, sequence: Sequence, computed: int) -> None:
         """Before the cache commits these tokens, which may free a window's blocks: pins the parts that are final."""
         export = self.exports[sequence.key]
-        while export.missing and (part := export.missing[0]).index < computed // self._block_size:
+        while export.missing and (part := export.missing[0]).entry < computed // self._block_size:
             states = sequence.blocks.states
             if part.group == STATE and not (states and export.span.until in states.kept):
                 export.failure = "it had no slot for a snapshot of the state"

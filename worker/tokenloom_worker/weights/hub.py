@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tokenloom.config.model import HubOptions
 from tokenloom.errors import StartupError
@@ -204,13 +205,13 @@ class PartialHub(Hub):
 
     def read_range(self, file: str, offset: int, count: int) -> bytes:
         import huggingface_hub as hub
-        from huggingface_hub import utils
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         url, content = hub.hf_hub_url(self.name, file, revision=self._commit), bytearray()
-        headers = utils.build_hf_headers(token=self._settings.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
+        headers = build_hf_headers(token=self._settings.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
         try:
             with hub.get_session().stream("GET", url, headers=headers, timeout=_RANGE_TIMEOUT) as response:
-                utils.hf_raise_for_status(response)
+                hf_raise_for_status(response)
                 skipped = 0 if response.status_code == 206 else offset  # a mirror may send the whole file
                 for piece in response.iter_bytes():
                     content += piece[skipped:]
@@ -239,8 +240,8 @@ class PartialHub(Hub):
 
         settings = self._settings
         try:
-            where = {"revision": settings.revision, "cache_dir": settings.folder, "allow_patterns": []}
-            folder = Path(hub.snapshot_download(self.name, local_files_only=True, **where))  # type: ignore[call-overload]
+            where: dict[str, Any] = {"revision": settings.revision, "cache_dir": settings.folder, "allow_patterns": []}
+            folder = Path(hub.snapshot_download(self.name, local_files_only=True, **where))
         except (OSError, ValueError):
             return []
         return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]

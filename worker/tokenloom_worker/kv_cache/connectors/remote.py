@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    index: int  # in the block table; for the state, that of the last block before it
+    entry: int  # in the block table; for the state, that of the last block before it
     group: int
 
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
     parts: int
     data: bytes
-    release: Callable[[], None] = lambda: None  # tells the network's thread that its memory is free
+    release: Callable[[], object] = lambda: None  # tells the network's thread that its memory is free
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Export:
     """The sender's end."""
 
     span: Span
-    notify: Callable[[], None]  # after any change that the network's thread must see
+    notify: Callable[[], object]  # after any change that the network's thread must see
     missing: deque[Part] = field(default_factory=deque)  # yet to be computed
     pinned: deque[tuple[Part, int]] = field(default_factory=deque)  # each with its block or slot; yet to be read
     pieces: deque[Piece] = field(default_factory=deque)  # each leaves once it has been sent
@@ -90,7 +90,7 @@ def take_alike(parts: deque[tuple[Part, int]], most: int) -> tuple[bool, Sequenc
     """The places of the next piece's parts, and whether that is the state."""
     if parts[0][0].group == STATE:
         return True, [parts.popleft()[1]]
-    places = []
+    places: list[int] = []
     while parts and len(places) < most and parts[0][0].group != STATE:
         places.append(parts.popleft()[1])
     return False, places

@@ -13,7 +13,7 @@ from tokenloom_worker.models.fallback.module import ModuleNetwork
 from tokenloom_worker.models.fallback.trial import check_module
 from tokenloom_worker.models.shard import shard_of
 from tokenloom_worker.ops.interface import Activation
-from tokenloom_worker.ops.reference.ops import ReferenceOps
+from tokenloom_worker.ops.registry import host_ops
 from tokenloom_worker.parallel.split import Split
 
 _DEVIATION = 0.1
@@ -47,7 +47,7 @@ def rehearse(architecture: Architecture) -> None:
             else:
                 width, depth = matrix.values.shape
                 matrix.replace_with([_Diagonal(torch.randn(width), depth)], place, torch.float32)
-        spec, ops = architecture.spec, ReferenceOps(place, torch.float32)
+        spec, ops = architecture.spec, host_ops()
         check_module(ModuleNetwork(spec, shard_of(spec, Split()), ops, place, torch.float32, module))
 
 

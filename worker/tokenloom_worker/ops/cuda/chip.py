@@ -5,8 +5,6 @@ from functools import cached_property
 
 from tokenloom_worker.ops.cuda.tiles import Tile, TileTable, read_table
 
-CHUNK = 128  # inputs of a quantized weight that lie together
-
 
 @dataclass(frozen=True)
 class Chip:

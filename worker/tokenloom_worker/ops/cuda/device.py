@@ -14,8 +14,8 @@ from tokenloom.errors import StartupError
 from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.checks.trials import LONGEST, Inputs, failing_ops, ignores_batch
 from tokenloom_worker.ops.checks.witness import Witness
-from tokenloom_worker.ops.codes import ALIGNED, Packing
-from tokenloom_worker.ops.cuda.chip import CHUNK, Chip
+from tokenloom_worker.ops.codes import ALIGNED, CHUNK, Packing
+from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.graphs import Graphs
 from tokenloom_worker.ops.cuda.queue import CudaQueue
 from tokenloom_worker.ops.device import Claim, Device, DeviceLostError, Traits

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.identity import spelled
-from tokenloom_worker.ops.codes import Codes, Coding, Rounding
-from tokenloom_worker.ops.cuda.chip import CHUNK
+from tokenloom_worker.ops.codes import CHUNK, Codes, Coding, Rounding
 from tokenloom_worker.weights.checkpoint import Shapes, TensorInfo
 from tokenloom_worker.weights.formats.storage import Inputs, Module, Opened, Settings, Storage
 

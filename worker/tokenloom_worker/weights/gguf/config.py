@@ -105,7 +105,7 @@ def _common(model: _Model) -> Values:
     if "token_embd.weight" not in model.tensors:
         raise StartupError(f"{keys.file} lacks the tensor token_embd.weight")
     eps = keys.number(norm if norm in keys else "attention.layer_norm_epsilon", None)
-    values = {
+    values: dict[str, Any] = {
         "vocab_size": model.tensors["token_embd.weight"].shape[0],
         "hidden_size": model.hidden,
         "intermediate_size": model.inputs_of("ffn_down") or model.inputs_of("ffn_down_exps"),

@@ -105,7 +105,7 @@ def _list_work(
         tokens, position = tl.minimum(queries - skipped, TOKENS), keys - queries + skipped
         item, seen = tiles + (1 + first_tile + tile) * FIELDS, tl.maximum(position + tokens, bidirectional_count)
         _write(item, tile < tile_count, row + skipped, tokens, position, block_start, 0, seen, 1, bidirectional_count)
-    split, whole = tl.minimum(lanes, split_count - 1), (split_count == 1).to(tl.int32)
+    split, whole = tl.minimum(lanes, split_count - 1), tl.where(split_count == 1, 1, 0)
     for own in range(decoded):
         end = tl.minimum(_split_start(split + 1), keys + own + 1)
         item, own_row = splits + (1 + first_split + lanes) * FIELDS, row + queries + own
