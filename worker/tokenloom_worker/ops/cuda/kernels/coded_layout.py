@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.ops.codes import ALIGNED, PLANES, Codes, round_up, whole_spans
-from tokenloom_worker.ops.cuda import chip
+from tokenloom_worker.ops.codes import CHUNK as CHUNK_INPUTS
 
-CHUNK = tl.constexpr(chip.CHUNK)
+CHUNK = tl.constexpr(CHUNK_INPUTS)
 
 
 def pack_chunks(codes: Codes, bias: Tensor | None, gated: bool) -> dict[str, Tensor]:
@@ -31,8 +31,8 @@ def pack_chunks(codes: Codes, bias: Tensor | None, gated: bool) -> dict[str, Ten
 
     codes = whole_spans(codes) if codes.coding.blocked else codes
     coding, depth = codes.coding, codes.codes.shape[1]
-    stored = functional.pad(by_output(codes.codes), (0, round_up(depth, chip.CHUNK) - depth))
-    stored, widths = stored.reshape(len(stored), -1, chip.CHUNK), PLANES[coding.bits]
+    stored = functional.pad(by_output(codes.codes), (0, round_up(depth, CHUNK_INPUTS) - depth))
+    stored, widths = stored.reshape(len(stored), -1, CHUNK_INPUTS), PLANES[coding.bits]
     if coding.bits == 8:
         words = _words(*(stored ^ 128 if coding.levels == "integer" else stored).chunk(2, 2))
     elif len(widths) == 1:
