@@ -13,6 +13,7 @@ COMMANDS = {
     "gpu-host": ("suites.gpu.host", "the host's time for a GPU step, with launches stubbed"),
     "fleet": ("fleet.command", "faults, routing, overload and the router's own cost"),
     "agents": ("suites.agents", "cache hits and first-token time of tool loops, beside plain LRU"),
+    "embeddings": ("suites.embeddings.command", "embedding models beside sentence-transformers, ONNX and OpenVINO"),
     "adapters": ("suites.adapters", "a LoRA for each request, beside the base model and peft"),
     "structured": ("suites.structured", "answers under JSON schemas, beside free ones"),
     "protocols": ("suites.protocols", "streams over HTTP, beside those over gRPC"),

@@ -22,7 +22,7 @@ def _not_empty(text: str) -> str:
 class SchedulerOptions:
     max_batch_tokens: int | None = option(
         None,
-        "Most tokens computed in one step. Unset: 384 on a CPU, else 4096.",
+        "Most tokens computed in one step. Unset: 384 on a CPU, else 4096; to embed or rerank, 768 and 16384.",
         integer(1, 65536),
         "N",
         heading="batching",

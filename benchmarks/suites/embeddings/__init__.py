@@ -1,0 +1,1 @@
+"""Embedding models through the router, beside sentence-transformers, ONNX Runtime and OpenVINO."""
