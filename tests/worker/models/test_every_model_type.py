@@ -90,7 +90,7 @@ def test_plan_approves_a_default_config_or_says_why_not_in_one_sentence(tmp_path
 
 def test_a_worker_serves_a_shrunken_config_exactly_if_plan_approves_it(tmp_path, config):
     byte_level().save(str(tmp_path / "tokenizer.json"))
-    options = {"device": "cpu", "limit_images_per_request": 0, "kv_cache_memory": 64 << 20}
+    options = {"task": "generate", "device": "cpu", "limit_images_per_request": 0, "kv_cache_memory": 64 << 20}
     reason = plan(tmp_path, shrunken(config), **options)
     assert serve(tmp_path, **options) == reason
     if reason is None:
