@@ -43,7 +43,7 @@ EXPOSE 50051 8000
 CMD ["router"]
 
 # Downloads and converted weights go under XDG_CACHE_HOME. A worker starts only with TOKENLOOM_WORKER_TOKEN,
-# TOKENLOOM_TLS_CLIENT_CA or TOKENLOOM_TRUST_NETWORK; see docs/security.md.
+# TOKENLOOM_TLS_CLIENT_CA or TOKENLOOM_TRUST_NETWORK; see docs/operate/security.md.
 FROM runtime AS worker
 ENV XDG_CACHE_HOME=/cache
 EXPOSE 50061 8001

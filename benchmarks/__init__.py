@@ -1,1 +1,1 @@
-"""tokenloom's benchmarks. `python -m benchmarks --help` lists them, and docs/benchmarks.md has the method."""
+"""tokenloom's benchmarks. `python -m benchmarks --help` lists them, and docs/reference/benchmarks.md has the method."""

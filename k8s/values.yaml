@@ -1,4 +1,4 @@
-# Folders of components/, applied in this order. docs/kubernetes.md says what each adds and needs.
+# Folders of components/, applied in this order. docs/operate/kubernetes.md says what each adds and needs.
 components: [cpu]
 
 # A Hugging Face name, and the commit of it that all pods load. Unset: those of the base, or of a component.
@@ -10,7 +10,7 @@ image:
   tag: "" # unset: this chart's version
   pullSecrets: []
 
-# `env` has options as variables, such as TOKENLOOM_MAX_QUEUE: 256. See docs/options.md.
+# `env` has options as variables, such as TOKENLOOM_MAX_QUEUE: 256. See docs/reference/options.md.
 router:
   env: {}
   resources: {}

@@ -1,4 +1,4 @@
-"""Prints docs/options.md from the declarations of the options: python scripts/options_page.py > docs/options.md"""
+"""Prints the page of options from their declarations: python scripts/options_page.py > docs/reference/options.md"""
 
 from collections.abc import Iterable, Sequence
 
@@ -23,8 +23,9 @@ bytes, such as `4GiB` or `500MB`.
 `max-model-len: 4096`, `prefix-cache: false` or `adapter: [a=./a, b=./b]`.
 It wins over variables, and the command line wins over it.
 
-Two variables have no flag: `TOKENLOOM_CPU_KERNELS` [forces an instruction set](kernels.md#instruction-sets), and
-`TOKENLOOM_CUDA_KERNELS=reference` [turns the GPU kernels off](gpu.md#when-something-fails).
+Two variables have no flag: `TOKENLOOM_CPU_KERNELS`
+[forces an instruction set](../internals/kernels.md#instruction-sets), and
+`TOKENLOOM_CUDA_KERNELS=reference` [turns the GPU kernels off](../operate/gpu.md#when-something-fails).
 
 `scripts/options_page.py` writes this page."""
 

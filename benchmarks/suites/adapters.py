@@ -1,4 +1,4 @@
-"""Times the batch workload with a LoRA for each request, beside the base model and peft. See docs/adapters.md."""
+"""Times the batch workload with a LoRA for each request, beside the base model and peft. See the docs."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Times answers under JSON schemas beside free ones of the same lengths. See docs/structured-output.md."""
+"""Times answers under JSON schemas beside free ones of the same lengths. See docs/guides/structured-output.md."""
 
 import argparse
 import asyncio

@@ -12,7 +12,7 @@ resources:
   - worker.yaml
   - network-policy.yaml
 
-# Every option has a variable (docs/options.md). A change here rolls the pods.
+# Every option has a variable (docs/reference/options.md). A change here rolls the pods.
 configMapGenerator:
   - name: tokenloom-router
     literals:

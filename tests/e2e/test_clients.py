@@ -1,4 +1,4 @@
-"""The examples of docs/clients.md as they stand, and one answer over three protocols."""
+"""The examples of docs/guides/clients.md as they stand, and one answer over three protocols."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from tests.support.http import sdk
 from tests.support.tools import client_tool, tool
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = dict(re.findall(r"(?ms)^## ([^\n]+).*?^```\w+\n(.*?)^```", (ROOT / "docs/clients.md").read_text()))
+EXAMPLES = dict(re.findall(r"(?ms)^## ([^\n]+).*?^```\w+\n(.*?)^```", (ROOT / "docs/guides/clients.md").read_text()))
 RUNNERS = {
     "Python": lambda: ([sys.executable, "-c"], {}),
     "grpcurl": lambda: (["sh", "-c"], {"PATH": f"{client_tool('bin')}{os.pathsep}{os.environ['PATH']}"}),

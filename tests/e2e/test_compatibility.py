@@ -1,4 +1,4 @@
-"""Programs that were written against a release keep working. See docs/compatibility.md."""
+"""Programs that were written against a release keep working. See docs/reference/compatibility.md."""
 
 import types
 from dataclasses import make_dataclass, replace

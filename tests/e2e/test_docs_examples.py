@@ -1,6 +1,6 @@
 """The docs' shell examples as they stand, in a folder where each name that they use is a tiny model or a small file.
 
-test_real_model.py runs the Python examples whose text matters, and test_clients.py those of docs/clients.md.
+test_real_model.py runs the Python examples whose text matters, and test_clients.py those of docs/guides/clients.md.
 """
 
 import json
@@ -42,7 +42,8 @@ NOT_RUN = {
 }
 LINES = [line for line in shell_lines() if not any(re.match(pattern, line.text) for pattern in NOT_RUN.values())]
 # These pages have a test of their own. Of the rest, a line either starts a server, or is run beside one.
-OWN_TEST = [f"docs/{name}.md" for name in ("calibration", "clients", "images", "memory", "retrieval", "security")]
+OWN_TEST = [f"docs/guides/{name}.md" for name in ("calibration", "clients", "images", "retrieval")]
+OWN_TEST += ["docs/operate/memory.md", "docs/operate/security.md"]
 SERVERS = [line for line in LINES if line.page not in OWN_TEST and line.text.startswith("tokenloom serve")]
 CLIENTS = [line for line in LINES if line.page not in OWN_TEST and line not in SERVERS]
 
@@ -98,7 +99,7 @@ def assert_starts(line):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with start(shell_lines("docs/adapters.md")[0], folder) as server:
+    with start(shell_lines("docs/guides/adapters.md")[0], folder) as server:
         yield server.ready()
 
 
@@ -118,15 +119,15 @@ def test_a_client_example_succeeds_and_prints(folder, server, line):
 
 
 def test_the_examples_with_images_get_answers(folder):
-    serve, ask = shell_lines("docs/images.md")
+    serve, ask = shell_lines("docs/guides/images.md")
     with start(serve, folder) as server:
         assert output("sh", ask.text, folder, server.ready())
-        assert output("python", blocks("docs/images.md", "python")[0], folder, server)
+        assert output("python", blocks("docs/guides/images.md", "python")[0], folder, server)
         assert server.metric("tokenloom_router_requests_total", outcome="ok") == 2
 
 
 def test_the_examples_with_tls_and_keys_get_answers(folder):
-    page, authority = "docs/security.md", trustme.CA()
+    page, authority = "docs/operate/security.md", trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.crt")
     for role in ("router", "worker"):
         leaf = authority.issue_cert("127.0.0.1")
@@ -145,7 +146,7 @@ def test_the_examples_with_tls_and_keys_get_answers(folder):
 
 def retrieval_outputs(folder, server):
     """What the Python example prints, and then the JSON values of each shell example."""
-    page = "docs/retrieval.md"
+    page = "docs/guides/retrieval.md"
     (folder / "passages.txt").write_text("Dogs bark.\nCats purr with their larynx.\nFish swim.\nBirds sing.\n")
     printed = [output("sh", line.text, folder, server) for line in shell_lines(page)[1:]]
     values = [[*map(json.loads, (each or (folder / "vectors.jsonl").read_bytes()).splitlines())] for each in printed]
@@ -162,7 +163,7 @@ def test_the_retrieval_examples_get_answers(tmp_path):
 
 @pytest.mark.slow
 def test_the_retrieval_examples_find_the_right_passages_with_their_real_models(tmp_path):
-    with start(shell_lines("docs/retrieval.md")[0], tmp_path) as server:
+    with start(shell_lines("docs/guides/retrieval.md")[0], tmp_path) as server:
         eventually(lambda: server.health() or server.process.poll() is not None, seconds=300)
         text, [embedded], [ranked], vectors, best = retrieval_outputs(tmp_path, server.ready())
     passage, answer = text.split("\n", 1)
@@ -174,7 +175,7 @@ def test_the_retrieval_examples_find_the_right_passages_with_their_real_models(t
 
 def test_the_calibration_example_writes_what_its_next_line_serves(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    write, serve = (line for line in LINES if line.page == "docs/calibration.md")
+    write, serve = (line for line in LINES if line.page == "docs/guides/calibration.md")
     command, options = parse(write.words[1:])
     command.run(*options)
     assert_starts(serve)
@@ -182,7 +183,10 @@ def test_the_calibration_example_writes_what_its_next_line_serves(folder, monkey
 
 def test_the_planner_prints_what_its_page_shows(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    [line], [shown] = (line for line in LINES if line.page == "docs/memory.md"), blocks("docs/memory.md", "console")
+    [line], [shown] = (
+        (line for line in LINES if line.page == "docs/operate/memory.md"),
+        blocks("docs/operate/memory.md", "console"),
+    )
     command, options = parse(line.words[1:])
     command.run(*options)
     expected = shown.splitlines()[1:]

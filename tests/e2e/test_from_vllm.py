@@ -24,7 +24,7 @@ def test_the_gauges_that_gateways_read_follow_the_load(served):
 
 
 def test_the_metrics_that_the_guide_names_exist(served):
-    named = set(re.findall(r"tokenloom_(?:router|worker)_\w+", (ROOT / "docs/from-vllm.md").read_text()))
+    named = set(re.findall(r"tokenloom_(?:router|worker)_\w+", (ROOT / "docs/start/from-vllm.md").read_text()))
     assert named <= {sample.name.removesuffix("_count") for sample in served.samples()}
 
 

@@ -38,7 +38,12 @@ def test_a_chat_streams_the_text_that_transformers_generates(server):
 
 
 def test_the_python_examples_in_the_docs_run(server):
-    elsewhere = ("docs/clients.md", "docs/families.md", "docs/images.md", "docs/security.md")  # each needs more set-up
+    elsewhere = (
+        "docs/guides/clients.md",
+        "docs/internals/families.md",
+        "docs/guides/images.md",
+        "docs/operate/security.md",
+    )  # each needs more set-up
     examples = [code for page in PAGES if page not in elsewhere for code in blocks(page, "python")]
     assert examples
     for code in examples:

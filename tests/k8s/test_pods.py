@@ -75,7 +75,7 @@ def test_a_group_of_pods_is_one_worker_and_drains_as_one(tmp_path, tiny):
 
 
 def _secrets(folder):
-    """With the names and the layout that docs/kubernetes.md asks for."""
+    """With the names and the layout that docs/operate/kubernetes.md asks for."""
     authority = trustme.CA()
     for secret, host in (("tokenloom-router-tls", "tokenloom"), ("tokenloom-worker-tls", "tokenloom-workers")):
         (folder / secret).mkdir(parents=True)

@@ -18,7 +18,7 @@ K8S = ROOT / "k8s"
 OVERLAYS = sorted(path.name for path in (K8S / "overlays").iterdir())
 NAME = "app.kubernetes.io/name"
 EXTRAS = ("tls", "api-keys", "shared-cache")  # the components that no overlay has
-SECRET_VALUES = {("tokenloom-worker-token", "token"): "a-token-for-this-test"}  # as docs/kubernetes.md asks for
+SECRET_VALUES = {("tokenloom-worker-token", "token"): "a-token-for-this-test"}  # as docs/operate/kubernetes.md asks for
 
 
 class Manifests(list):

@@ -40,7 +40,7 @@ def _parse() -> argparse.Namespace:
         help="runs of the peer's best settings; tokenloom runs before each of its runs",
     )
     add("--prepare", action="store_true", help="only build llama.cpp and convert for it")
-    add("--render", action="store_true", help="only write the kept rows into docs/benchmarks.md")
+    add("--render", action="store_true", help="only write the kept rows into docs/reference/benchmarks.md")
     add("--results", type=Path, default=FOLDER / "kinds", help="where rows are kept")
     add("--cache", type=Path, default=CACHE, help="where llama.cpp and its weights are kept")
     given = parser.parse_args()

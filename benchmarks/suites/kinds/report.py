@@ -10,7 +10,7 @@ from benchmarks.harness.results import Row, table
 from benchmarks.suites.kinds.models import MODELS
 from benchmarks.suites.kinds.rows import PEER, PEER_KINDS, WORKLOADS
 
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = ROOT / "docs/reference/benchmarks.md"
 _BEGIN, _END = "<!-- `python -m benchmarks kinds --render` writes from here -->", "<!-- to here, for the kinds -->"
 
 

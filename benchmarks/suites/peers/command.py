@@ -37,7 +37,7 @@ def _parse() -> argparse.Namespace:
     add("--retune", action="store_true", help="run the trials again, and not only those that are new")
     add("--prepare", action="store_true", help="only download, build and convert")
     add("--missing", action="store_true", help="skip the rows that --results has for this machine")
-    add("--render", action="store_true", help="only write the kept rows into docs/benchmarks.md")
+    add("--render", action="store_true", help="only write the kept rows into docs/reference/benchmarks.md")
     add("--results", type=Path, default=FOLDER, help="where rows are kept")
     add("--cache", type=Path, default=CACHE, help="where the peers, their weights and the trials' times are kept")
     given = parser.parse_args()

@@ -16,7 +16,7 @@ from benchmarks.suites.peers.targets import Ratio, duration, findings, ratios
 
 _NEED_SENSE = ("copy", "ngram-solo", "quality")  # workloads that mean nothing with random weights
 FORMATS = ("16-bit", "int8", "int4", *GGUF_FORMATS)
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = ROOT / "docs/reference/benchmarks.md"
 _BEGIN, _END = "<!-- `scripts/benchmark --render` writes from here -->", "<!-- to here -->"
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
 

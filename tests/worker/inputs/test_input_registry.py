@@ -39,7 +39,7 @@ def registering(family, arguments):
 
 
 def test_the_plug_in_of_the_docs_replaces_a_familys_images(idefics, install):
-    page = (Path(__file__).parents[3] / "docs/images.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/images.md").read_text()
     grey = picture(mode="L")
 
     def answers():

@@ -175,7 +175,7 @@ def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypat
 
 
 def test_the_docs_example_adds_a_family_through_an_entry_point(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/families.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/internals/families.md").read_text()
     project, code = (re.search(f"(?s)```{language}\n(.*?)```", page)[1] for language in ("toml", "python"))
     declared = tomllib.loads(project)["project"]["entry-points"]["tokenloom.families"]
     [(name, target)] = declared.items()

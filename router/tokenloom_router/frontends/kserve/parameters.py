@@ -142,7 +142,7 @@ def read_parameters(given: str | Mapping[str, Any], beside: Mapping[str, Any] | 
 
     def take(readers: _Readers, name: str, value: Any, group: str = "") -> None:
         if name not in readers:
-            known = f"it has {', '.join(readers)}" if group else "docs/kserve.md lists those that are"
+            known = f"it has {', '.join(readers)}" if group else "docs/reference/kserve.md lists those that are"
             raise InvalidArgumentError(
                 f"sampling parameter {quote(group + name)} is not supported; {known}", param=group + name
             )
