@@ -42,9 +42,12 @@ class Row:
     entries: dict[str, Entry] = field(default_factory=dict)  # by engine
     left_out: dict[str, str] = field(default_factory=dict)  # by engine, why
     ceilings: dict[str, float] = field(default_factory=dict)
+    scale: float = 1  # of the workload's prompts and answers
 
     def save(self, folder: Path) -> None:
-        file = folder / file_name(self.machine) / f"{file_name(f'{self.model}-{self.format}-{self.workload}')}.json"
+        """A shortened row has a file of its own, so that it never replaces one of full size."""
+        title = f"{self.model}-{self.format}-{self.workload}" + f"-scale-{self.scale:g}" * (self.scale != 1)
+        file = folder / file_name(self.machine) / f"{file_name(title)}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(asdict(self), indent=1) + "\n")
 

@@ -26,14 +26,14 @@ def setup(engine, settings, pace):
     return Setup(engine, "", settings, lambda: contextlib.nullcontext(Pretender(pace)))
 
 
-@pytest.mark.parametrize(("pace", "cell"), [(0.05, "20.0 / 10.0 = 2.00x"), (0.125, "8.0 / 10.0 = **0.80x, missed**")])
+@pytest.mark.parametrize(("pace", "cell"), [(0.05, "20.0 / 10.0 = 2.00x"), (0.125, "8.0 / 10.0 = **0.80x**")])
 def test_the_page_holds_tokenloom_to_the_best_settings_of_llama_cpp(tmp_path, monkeypatch, pace, cell):
     monkeypatch.setattr(comparison, "_SETTLE", 0)
     own, peers = setup("tokenloom", "", pace), [setup("llama.cpp", "slow", 0.2), setup("llama.cpp", "fast", 0.1)]
     entries = measure(WORKLOADS["solo"], PromptSource(100), comparison.EnginePool(), own, peers, repeats=2)
     assert [len(entry.figures["tokens/s"]) for entry in entries.values()] == [3, 2]
     Row("convolution", "int4", "solo", "2 cores", "abc", 1_170_000_000, entries).save(tmp_path)
-    (page := tmp_path / "page.md").write_text(report.PAGE.read_text())
-    report.write_page(load_rows(tmp_path), page)
-    assert f"| `convolution` | LFM2-1.2B: 1.17B | int4 | {cell} | not run | not run |" in page.read_text()
-    assert page.read_text().endswith(report.PAGE.read_text().partition("## Memory")[2])
+    report.write_page(load_rows(tmp_path), tmp_path)
+    text = (tmp_path / "README.md").read_text()
+    assert f"| `convolution` | LFM2-1.2B: 1.17B | int4 | {cell} | not run | not run |" in text
+    assert "| `batch` | 16 | 8 / 12 |" in text

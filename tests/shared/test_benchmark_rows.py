@@ -1,4 +1,4 @@
-"""What the benchmark sends, whom it runs, and how it judges and reports. The engines here only pretend to take time."""
+"""What the benchmark sends, whom it runs, and what it reports. The engines here only pretend to take time."""
 
 import contextlib
 import importlib
@@ -104,31 +104,46 @@ def test_an_engine_that_cannot_start_is_tried_once_and_is_an_error_in_every_row(
     assert starts == [1]
 
 
-def test_the_page_judges_kept_rows_by_the_fastest_peer_or_the_ceiling_and_names_losses_and_gaps(tmp_path):
-    for format, own, ceiling in (("16-bit", 130, 1000), ("int8", 110, 125), ("int4", 90, 1000)):
-        rates = {"tokenloom": own, "slow": 50, "fast": 100}
-        entries = {name: Entry("1.0", "", 200, {RATE: [rate]}) for name, rate in rates.items()}
-        ceilings = {RATE: ceiling, "bandwidth": 4e10, "arithmetic": 2e11}
-        Row("135M", format, "solo", "2 cores", "abc", 100, entries, {}, ceilings).save(tmp_path)
-    (page := tmp_path / "page.md").write_text(report.PAGE.read_text())
-    report.write_page(load_rows(tmp_path), page)
-    text = page.read_text()
-    assert "| 135M | 16-bit | solo | 130.0 | fast | 100.0 | 1.30x | 1.2x: met | 13% |" in text
-    assert "| 135M | int8 | solo | 110.0 | fast | 100.0 | 1.10x | 1.2x: met | 88% |" in text
-    assert "| 135M | int4 | solo | 90.0 | fast | 100.0 | 0.90x | 1.2x: **missed** | 9% |" in text
-    assert "| 135M, int4, solo | tokens/s | fast | 90.0 | 100.0 |" in text
+def solo_row(own, format="int8", machine="2 cores", **more):
+    rates = {"tokenloom": own, "slow": 50, "fast": 100}
+    entries = {name: Entry("1.0", "", 200, {RATE: [rate]}) for name, rate in rates.items()}
+    return Row("135M", format, "solo", machine, "abc", 100, entries, **more)
+
+
+def rendered(folder, *rows):
+    for row in rows:
+        row.save(folder)
+    report.write_page(load_rows(folder), folder)
+    return (folder / "README.md").read_text()
+
+
+def test_the_page_compares_kept_rows_with_the_fastest_peer_and_the_ceiling_and_names_losses_and_gaps(tmp_path):
+    ceilings = {RATE: 1000, "bandwidth": 4e10, "arithmetic": 2e11}
+    text = rendered(tmp_path, solo_row(130, "16-bit", ceilings=ceilings), solo_row(90, "Q4_K_M", ceilings=ceilings))
+    assert "| 135M | 16-bit | solo | 128 / 128 | 130.0 | fast | 100.0 | 1.30x | 13% | `abc` |" in text
+    assert "| 135M, Q4_K_M, solo | tokens/s | fast | 90.0 | 100.0 |" in text
+    assert "| 135M | Q4_K_M | batch, prefill |" in text
     assert "| 360M | int8 | all |" in text
-    assert text.endswith(report.PAGE.read_text().partition("## Method")[2])
-    assert "0.90x fast" in ElementTree.parse(tmp_path / "charts/2-cores.svg").getroot().itertext()
+    assert "0.90x fast" in ElementTree.parse(tmp_path / "2-cores.svg").getroot().itertext()
 
 
 def test_a_row_from_another_machine_replaces_none_and_gets_a_section_of_its_own(tmp_path):
-    for machine, format, own in (("A(R) (big)", "int8", 150), ("B", "int8", 120), ("B", "int4", 130)):
-        entries = {name: Entry("", "", 200, {RATE: [rate]}) for name, rate in (("tokenloom", own), ("peer", 100))}
-        Row("135M", format, "solo", machine, "abc", 100, entries).save(tmp_path)
-    (page := tmp_path / "page.md").write_text(report.PAGE.read_text())
-    report.write_page(load_rows(tmp_path), page)
-    _, fuller, other = page.read_text().partition("<!-- to here -->")[0].split("\n### On ")
+    rows = solo_row(150, "int8", "A(R) (big)"), solo_row(120, "int8", "B"), solo_row(130, "int4", "B")
+    _, fuller, other = rendered(tmp_path, *rows).split("\n## On ")
     assert [re.findall(r"\| (\d\.\d\dx) \|", each) for each in (fuller, other)] == [["1.20x", "1.30x"], ["1.50x"]]
     assert "| 135M | int4 | all |" in other
-    assert "1.50x peer" in ElementTree.parse(tmp_path / "charts/A-big.svg").getroot().itertext()
+    assert "1.50x fast" in ElementTree.parse(tmp_path / "A-big.svg").getroot().itertext()
+
+
+def test_a_shortened_row_is_kept_beside_the_full_one_with_its_scale_and_size(tmp_path):
+    text = rendered(tmp_path, solo_row(130), solo_row(90, scale=0.25))
+    assert "| 135M | int8 | solo | 128 / 128 | 130.0 |" in text
+    assert "| 135M | int8 | solo, scale 0.25 | 32 / 32 | 90.0 |" in text
+    assert "| 135M, int8, solo, scale 0.25 | tokens/s | fast | 90.0 | 100.0 |" in text
+
+
+def test_quality_is_printed_and_stays_off_the_page(tmp_path):
+    entries = {"tokenloom": Entry("", "", 100, {"perplexity change": [0.01], "KL": [0.0123]})}
+    quality = Row("135M", "int8", "quality", "2 cores", "abc", 100, entries)
+    assert "| 135M | int8 | tokenloom | 1.000 | +1.00% | 0.0123 |" in report.tables([quality])
+    assert "0.0123" not in rendered(tmp_path, solo_row(130), quality)

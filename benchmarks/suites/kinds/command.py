@@ -40,7 +40,7 @@ def _parse() -> argparse.Namespace:
         help="runs of the peer's best settings; tokenloom runs before each of its runs",
     )
     add("--prepare", action="store_true", help="only build llama.cpp and convert for it")
-    add("--render", action="store_true", help="only write the kept rows into docs/reference/benchmarks.md")
+    add("--render", action="store_true", help="only write the kept rows into README.md in --results")
     add("--results", type=Path, default=FOLDER / "kinds", help="where rows are kept")
     add("--cache", type=Path, default=CACHE, help="where llama.cpp and its weights are kept")
     given = parser.parse_args()
@@ -69,7 +69,7 @@ def _rows(kind: str, folder: Path, given: argparse.Namespace) -> Iterator[Row]:
 def main() -> None:
     given, measured, failures, began = _parse(), [], [], time.monotonic()
     if given.render:
-        return report.write_page(load_rows(given.results))
+        return report.write_page(load_rows(given.results), given.results)
     for kind in given.kinds:
         # A checkpoint takes seconds to write and gigabytes to keep, so only what is converted from it stays.
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,1 +1,1 @@
-"""tokenloom beside other engines on a CPU: the tables of docs/reference/benchmarks.md."""
+"""tokenloom beside other engines on a CPU: the tables of benchmarks/results/README.md."""

@@ -24,6 +24,8 @@ from benchmarks.suites.peers.texts import real_prompts
 from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
 
+_FIXED_SIZE = ("start", "overhead")  # --scale does not shorten them
+
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -33,11 +35,11 @@ def _parse() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=rows.ROWS, default=rows.ROWS)
     add("--peers", nargs="*", choices=rows.PEERS, default=list(rows.PEERS))
     add("--repeats", type=int, default=3, help="0 runs only the trials that choose the peers' settings")
-    add("--scale", type=float, default=1, help="shortens prompts and answers; such rows are printed and not kept")
+    add("--scale", type=float, default=1, help="shortens prompts and answers; such rows are kept beside the full ones")
     add("--retune", action="store_true", help="run the trials again, and not only those that are new")
     add("--prepare", action="store_true", help="only download, build and convert")
-    add("--missing", action="store_true", help="skip the rows that --results has for this machine")
-    add("--render", action="store_true", help="only write the kept rows into docs/reference/benchmarks.md")
+    add("--missing", action="store_true", help="skip the rows that --results has for this machine and scale")
+    add("--render", action="store_true", help="only write the kept rows into README.md in --results")
     add("--results", type=Path, default=FOLDER, help="where rows are kept")
     add("--cache", type=Path, default=CACHE, help="where the peers, their weights and the trials' times are kept")
     given = parser.parse_args()
@@ -58,7 +60,7 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
     trials = Trials(given.cache / "trials.json" if given.scale == 1 else None, given.retune)
     earlier = load_rows(given.results) if given.missing else []
-    kept = {(row.model, row.format, row.workload) for row in earlier if row.machine == machine}
+    kept = {(row.model, row.format, row.workload, row.scale) for row in earlier if row.machine == machine}
     for model, format in itertools.product(given.models, given.formats):
         if not any(report.applies(model, format, workload) for workload in given.workloads):
             continue
@@ -72,15 +74,17 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
         with contextlib.closing(EnginePool(functools.partial(_has_room, weights))) as engines:
             context = Context(subject, source, engines, tuple(given.peers), given.repeats, given.scale)
             for workload in given.workloads:
-                if (model, format, workload) in kept or not report.applies(model, format, workload):
+                scale = 1 if workload in _FIXED_SIZE else given.scale
+                if (model, format, workload, scale) in kept or not report.applies(model, format, workload):
                     continue
                 if given.prepare:
                     rows.setups(context, workload)
                     continue
                 print(name := f"{model}, {format}, {workload}", file=sys.stderr, flush=True)
                 began = time.monotonic()
+                row = Row(model, format, workload, machine, commit, weights, scale=scale)
                 try:
-                    row = rows.measure(Row(model, format, workload, machine, commit, weights), context, trials)
+                    row = rows.measure(row, context, trials)
                 except (RuntimeError, OSError, TokenloomError) as error:
                     failures.append(f"{name} failed: {error}")
                     print(failures[-1], file=sys.stderr)
@@ -88,15 +92,14 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
                 print(f"  that took {time.monotonic() - began:.0f} s", file=sys.stderr)
                 if row.entries:
                     measured.append(row)
-                    if given.scale == 1:
-                        row.save(given.results)
+                    row.save(given.results)
     return measured, failures
 
 
 def main() -> None:
     given = _parse()
     if given.render:
-        return report.write_page(load_rows(given.results))
+        return report.write_page(load_rows(given.results), given.results)
     measured, failures = _measure(given)
     print(report.tables(measured))
     sys.exit("\n".join(failures) or 0)

@@ -1,24 +1,26 @@
-"""Turns rows into Markdown, and writes that into the docs."""
+"""Turns rows into Markdown, and writes that and the charts beside the kept rows."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.harness.files import ROOT
 from benchmarks.harness.interface import GGUF_FORMATS, OURS
 from benchmarks.harness.results import Entry, Row, file_name, table
 from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.suites.peers import chart
+from benchmarks.suites.peers.figures import Ratio, duration, findings, ratios
 from benchmarks.suites.peers.models import MODELS, RANDOM
 from benchmarks.suites.peers.rows import ROWS
-from benchmarks.suites.peers.targets import Ratio, duration, findings, ratios
 
 _NEED_SENSE = ("copy", "ngram-solo", "quality")  # workloads that mean nothing with random weights
 FORMATS = ("16-bit", "int8", "int4", *GGUF_FORMATS)
-PAGE = ROOT / "docs/reference/benchmarks.md"
-_BEGIN, _END = "<!-- `scripts/benchmark --render` writes from here -->", "<!-- to here -->"
-_VERDICTS = {True: "met", False: "**missed**", None: ""}
+_OPENING = """# tokenloom beside other engines
+
+`scripts/benchmark --render` writes this page from the rows in the folders beside it.
+[Benchmarks](../../docs/reference/benchmarks.md) has the method and the limits. [Layer kinds](kinds/README.md) and
+[quality](../../docs/guides/calibration.md#quality) have pages of their own. A row with a scale ran with its prompts
+and answers shortened by that factor."""
 
 
 def applies(model: str, format: str, workload: str) -> bool:
@@ -35,22 +37,19 @@ def tables(rows: Sequence[Row]) -> str:
     compared = [ratio for row in rows for ratio in ratios(row)]
     sections = {
         "Against the fastest peer": table(
-            "model|weights|workload|tokenloom:|fastest peer|its tokens/s:|ratio:|target|of the ceiling:",
+            "model|weights|workload|tokens in / out:|tokenloom:|fastest peer|its tokens/s:|ratio:|of the ceiling:"
+            "|commit",
             map(_ratio_cells, compared),
         ),
         "Where tokenloom loses": _losses(rows),
-        "Other targets": table(
-            "model|weights|what|measured|target",
-            (
-                (row.model, row.format, each.subject, each.measured, f"{each.target}: {_VERDICTS[each.met]}")
-                for row in rows
-                for each in findings(row)
-            ),
+        "Latency, speculation and overhead": table(
+            "model|weights|what|measured",
+            ((row.model, row.format, what + _scale(row), measured) for row in rows for what, measured in findings(row)),
         ),
         "Size and quality": table(
             "model|weights|engine|bytes a weight:|perplexity against float32:|KL:",
             (
-                (row.model, row.format, engine, _width(row, entry), *_quality(entry))
+                (row.model, row.format + _scale(row), engine, _width(row, entry), *_quality(entry))
                 for row in rows
                 if row.workload == "quality"
                 for engine, entry in row.entries.items()
@@ -58,63 +57,73 @@ def tables(rows: Sequence[Row]) -> str:
         ),
         "Ceilings": table("model|weights|read GB/s:|G operations/s:", _ceilings(rows)),
         "Every engine": table(
-            "row|engine|figures, with range and repeats|bytes a weight:|KL:|best settings",
-            (cells for row in rows if row.workload in WORKLOADS for cells in _details(row, rows)),
+            "row|engine|figures, with range and repeats|bytes a weight:|best settings",
+            (cells for row in rows if row.workload in WORKLOADS for cells in _details(row)),
         ),
     }
-    return "\n\n".join(f"#### {title}\n\n{body}" for title, body in sections.items() if body)
+    return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items() if body)
 
 
-def write_page(rows: Sequence[Row], page: Path = PAGE) -> None:
-    if not rows:
+def write_page(rows: Sequence[Row], folder: Path) -> None:
+    """Quality rows are left out, since the docs publish those figures from `python -m benchmarks quality` alone."""
+    if not (rows := sorted((row for row in rows if row.workload != "quality"), key=_order)):
         raise SystemExit("there are no rows to render; run scripts/benchmark first")
     machines = (machine for machine, _ in Counter(row.machine for row in rows).most_common())
-    parts = [_section(sorted((row for row in rows if row.machine == each), key=_order), page) for each in machines]
-    text = page.read_text()
-    page.write_text("\n\n".join([text[: text.index(_BEGIN)] + _BEGIN, *parts, text[text.index(_END) :]]))
+    parts = [_section([row for row in rows if row.machine == each], folder) for each in machines]
+    (folder / "README.md").write_text("\n\n".join([_OPENING, *parts]) + "\n")
 
 
-def _section(rows: Sequence[Row], page: Path) -> str:
-    """One machine's rows. Their chart is written beside the page."""
+def _section(rows: Sequence[Row], folder: Path) -> str:
+    """One machine's rows. Their chart is written into the folder."""
     machine = rows[0].machine
-    parts, picture = [f"### On {machine}"], f"charts/{file_name(machine)}.svg"
+    parts, picture = [f"## On {machine}"], f"{file_name(machine)}.svg"
     if versions := {name: entry.version for row in rows for name, entry in row.entries.items() if entry.version}:
         parts.append(f"The peers are {', '.join(f'{name} {version}' for name, version in sorted(versions.items()))}.")
     if bars := [
-        (f"{ratio.row.model}, {ratio.row.format}, {_workload(ratio)}", ratio.lead, ratio.target, ratio.peer)
+        (f"{ratio.row.model}, {ratio.row.format}, {_workload(ratio)}", ratio.lead, ratio.peer)
         for row in rows
         for ratio in ratios(row)
         if ratio.lead and ratio.peer
     ]:
-        (page.parent / picture).parent.mkdir(exist_ok=True)
-        chart.draw(bars, page.parent / picture)
+        chart.draw(bars, folder / picture)
         parts.append(f"![tokenloom's speed over the fastest peer's, for each row]({picture})")
     parts.append(tables(rows))
     if missing := table("model|weights|rows", _missing(rows)):
-        parts.append(f"#### Not measured\n\n{missing}")
+        parts.append(f"### Not measured\n\n{missing}")
     return "\n\n".join(parts)
 
 
-def _order(row: Row) -> list[int]:
+def _order(row: Row) -> list[float]:
     places = ((MODELS, row.model), (FORMATS, row.format), (ROWS, row.workload))
-    return [known.index(name) if name in known else len(known) for known, name in places]
+    return [*(known.index(name) if name in known else len(known) for known, name in places), -row.scale]
+
+
+def _scale(row: Row) -> str:
+    return f", scale {row.scale:g}" * (row.scale != 1)
+
+
+def _name(row: Row) -> str:
+    return f"{row.model}, {row.format}, {row.workload}{_scale(row)}"
 
 
 def _workload(ratio: Ratio) -> str:
     name = ratio.row.workload
-    return (
-        f"{name}, {ratio.figure.split()[0]}"
-        if len(WORKLOADS[name].judged) > 1
-        else name + ", ngram" * (ratio.engine != OURS)
-    )
+    detail = f", {ratio.figure.split()[0]}" if len(WORKLOADS[name].judged) > 1 else ", ngram" * (ratio.engine != OURS)
+    return name + detail + _scale(ratio.row)
+
+
+def _size(row: Row) -> str:
+    shape = WORKLOADS[row.workload].full.scaled(row.scale)
+    prompt = f"{shape.prefix + shape.prompt:,}" if shape.prompt else "text"
+    return f"{'medians ' * shape.varied}{prompt} / {shape.answer}"
 
 
 def _ratio_cells(ratio: Ratio) -> Sequence[str]:
     row, peer = ratio.row, ratio.peer
     own, theirs = (f"{row.entries[name].median(ratio.figure):,.1f}" if name else "" for name in (ratio.engine, peer))
     lead, share = f"{ratio.lead:.2f}x" if ratio.lead else "", f"{ratio.of_ceiling:.0%}" if ratio.of_ceiling else ""
-    target = f"{ratio.target}x: {_VERDICTS[ratio.met]}" if ratio.met is not None else ""
-    return row.model, row.format, _workload(ratio), own, peer or "none run", theirs, lead, target, share
+    cells = _workload(ratio), _size(row), own, peer or "none run", theirs, lead, share, f"`{row.commit}`"
+    return row.model, row.format, *cells
 
 
 def _losses(rows: Sequence[Row]) -> str:
@@ -130,7 +139,7 @@ def _losses(rows: Sequence[Row]) -> str:
             if best and sign * peers[best].median(figure) > sign * own.median(figure):
                 ours, theirs = (_value(figure, entry.median(figure)) for entry in (own, peers[best]))
                 if ours != theirs:
-                    lines.append((f"{row.model}, {row.format}, {row.workload}", figure, best, ours, theirs))
+                    lines.append((_name(row), figure, best, ours, theirs))
     return table("row|figure|to|tokenloom:|the peer:", lines) or "In none of the measured rows." * compared
 
 
@@ -155,10 +164,8 @@ def _ceilings(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
         yield *names, *(" to ".join(span) for span in spans)
 
 
-def _details(row: Row, rows: Sequence[Row]) -> Iterator[Sequence[str]]:
-    scored = (each for each in rows if (each.model, each.format, each.workload) == (row.model, row.format, "quality"))
-    divergence = {engine: _quality(entry)[1] for each in scored for engine, entry in each.entries.items()}
-    name = f"{row.model}, {row.format}, {row.workload}"
+def _details(row: Row) -> Iterator[Sequence[str]]:
+    name = _name(row)
     for engine, entry in row.entries.items():
         figures = []
         for figure, values in entry.figures.items():
@@ -166,16 +173,16 @@ def _details(row: Row, rows: Sequence[Row]) -> Iterator[Sequence[str]]:
                 spread = f"{min(values):,.1f} to {max(values):,.1f}, {len(values)}" if len(values) > 1 else "once"
                 median = _value(figure, entry.median(figure))
                 figures.append(f"{median} {figure} ({spread})" if figure.endswith("/s") else f"{figure} {median}")
-        yield name, engine, "; ".join(figures), _width(row, entry), divergence.get(engine, ""), entry.settings
+        yield name, engine, "; ".join(figures), _width(row, entry), entry.settings
         name = ""
     for reason in dict.fromkeys(row.left_out.values()):
         engines = ", ".join(engine for engine in row.left_out if row.left_out[engine] == reason)
-        yield "", engines, reason.replace("|", " "), "", "", ""
+        yield "", engines, reason.replace("|", " "), "", ""
 
 
 def _missing(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
     have = {(row.model, row.format, row.workload) for row in rows}
     for model, format in itertools.product(MODELS, FORMATS):
-        wanted = [name for name in ROWS if applies(model, format, name)]
+        wanted = [name for name in ROWS if name != "quality" and applies(model, format, name)]
         if absent := [name for name in wanted if (model, format, name) not in have]:
             yield model, format, "all" if absent == wanted else ", ".join(absent)

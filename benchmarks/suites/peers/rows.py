@@ -13,7 +13,7 @@ from benchmarks.suites.peers.checks import CHECKS, Context
 
 PEERS = {"llama.cpp": llama_cpp_peer.setups, "vLLM": vllm_setups.setups, **hosted.PEERS}
 ROWS = (*WORKLOADS, *LOOKUP_COSTS, *CHECKS)
-_SHORT_CONTEXT = 128
+SHORT_CONTEXT = 128
 
 
 def setups(context: Context, workload: str) -> list[Setup]:
@@ -57,7 +57,7 @@ def measure(row: Row, context: Context, trials: Trials) -> Row:
 
 def _add_growth(row: Row, context: Context, plan: Workload, setup: Setup) -> None:
     """How many times as much a token costs as at a short context, in time and in bytes read."""
-    long, short = plan.full, replace(plan.full, prompt=min(_SHORT_CONTEXT, plan.full.prompt))
+    long, short = plan.full, replace(plan.full, prompt=min(SHORT_CONTEXT, plan.full.prompt))
     traffics = (short.traffic(context.source) for _ in range(context.repeats))
     rate = statistics.median(plan.read(short, each, context.engines.run(setup, each))[DECODE_RATE] for each in traffics)
     many, few = (

@@ -1,4 +1,4 @@
-"""Holds each measured figure to its target."""
+"""The figures that are read from a row: its ratio to the fastest peer, and those that need no peer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,7 @@ from benchmarks.engines.ours import SPECULATING
 from benchmarks.harness.interface import OURS
 from benchmarks.harness.results import Row
 from benchmarks.harness.workloads import RATE, WORKLOADS
-
-_LEADS = {"solo": 1.2, "batch": 1.5, "prefill": 1.5, "mixed": 1.5, "long": 1.5}
-_ENOUGH_OF_CEILING = 0.85
+from benchmarks.suites.peers.rows import SHORT_CONTEXT
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,6 @@ class Ratio:
         ceiling = self.row.ceilings.get(self.figure)
         return self.row.entries[self.engine].median(self.figure) / ceiling if ceiling else None
 
-    @property
-    def target(self) -> float | None:
-        return _LEADS.get(self.row.workload)
-
-    @property
-    def met(self) -> bool | None:
-        """None if there is no target, or nothing to judge by."""
-        if self.target and self.row.workload != "long" and (self.of_ceiling or 0) >= _ENOUGH_OF_CEILING:
-            return True
-        return self.lead >= self.target if self.lead and self.target else None
-
 
 def ratios(row: Row) -> list[Ratio]:
     engine = SPECULATING if SPECULATING in row.entries else OURS
@@ -54,48 +41,37 @@ def ratios(row: Row) -> list[Ratio]:
     )
 
 
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    measured: str
-    target: str
-    met: bool
-
-
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def findings(row: Row) -> Iterator[Finding]:
-    """The targets that are not a lead over a peer."""
+def findings(row: Row) -> Iterator[tuple[str, str]]:
+    """What was measured and its result, for the figures that are not a ratio to a peer."""
     of = row.entries[OURS].median
     if row.workload == "long":
-        time, nbytes = of("time growth"), of("bytes growth")
-        measured = f"{time:.2f}x the time, for {nbytes:.2f}x the bytes"
-        yield Finding("a token at a context of 6,000, against 128", measured, "no more than the bytes", time <= nbytes)
+        context = WORKLOADS["long"].full.scaled(row.scale).prompt
+        measured = f"{of('time growth'):.2f}x the time, for {of('bytes growth'):.2f}x the bytes"
+        yield f"a token at a context of {context:,}, against {min(context, SHORT_CONTEXT)}", measured
     elif row.workload == "prefix":
         cold, warm = of("cold first token"), of("warm first token")
         measured = f"{cold / warm:.1f}x: {duration(warm)} against {duration(cold)}"
-        yield Finding("first token with a cached prefix, against cold", measured, "10x", cold >= 10 * warm)
+        yield "first token with a cached prefix, against cold", measured
     elif row.workload == "stalls":
-        ratio = of("p99") / of("p50")
         measured = (
-            f"{ratio:.1f}x: {duration(of('p99'))} against {duration(of('p50'))} ({duration(of('undisturbed p50'))} "
-            f"undisturbed); a long prompt takes {duration(of('long first token'))}"
+            f"{of('p99') / of('p50'):.1f}x: {duration(of('p99'))} against {duration(of('p50'))} "
+            f"({duration(of('undisturbed p50'))} undisturbed); a long prompt takes {duration(of('long first token'))}"
         )
-        yield Finding("inter-token p99 against p50, as long prompts arrive", measured, "under 3x", ratio < 3)
+        yield "inter-token p99 against p50, as long prompts arrive", measured
     elif row.workload == "start":
         script = row.entries["transformers"].median("seconds") if "transformers" in row.entries else None
         measured = duration(of("seconds")) + (f"; a transformers script takes {duration(script)}" if script else "")
-        met = of("seconds") < min(4, script or 4)
-        yield Finding("command to first token", measured, "under 4 s" + ", and the script" * bool(script), met)
+        yield "command to first token", measured
     elif row.workload == "overhead":
         for name in ("solo", "batch"):
             outside = of(f"{name} outside")
             measured = f"{outside:.1%} of {duration(of(f'{name} step'))}; {of(f'{name} engine'):.1%} is in the engine"
-            yield Finding(f"time outside the kernels, {name} step", measured, "under 8%", outside < 0.08)
+            yield f"time outside the kernels, {name} step", measured
     elif SPECULATING in row.entries:
-        on, target = row.entries[SPECULATING].median(RATE), 1.8 if row.workload == "copy" else 0.97
+        on = row.entries[SPECULATING].median(RATE)
         measured = f"{on / of(RATE):.2f}x: {on:,.1f} against {of(RATE):,.1f} tokens/s"
-        subject = f"`--speculate ngram` against `off`, {row.workload.removeprefix('ngram-')}"
-        yield Finding(subject, measured, f"{target}x", on >= target * of(RATE))
+        yield f"`--speculate ngram` against `off`, {row.workload.removeprefix('ngram-')}", measured
