@@ -18,7 +18,7 @@ from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.parallel.split import Split
 
 # The bits of a weight in the layers, and in the head where that is quantized too.
-BITS = {"int8": (8, 8), "int4": (4.5, 8), "w8a8": (8, 8), "fp8": (8,), "nf4": (4.25,), "fp4": (4.25,), "bnb-int8": (8,)}
+BITS = {"int8": (8, 8), "int4": (4.9, 8), "w8a8": (8, 8), "fp8": (8,), "nf4": (4.25,), "fp4": (4.25,), "bnb-int8": (8,)}
 BITS |= {"Q8_0": (8.5, 8.5), "Q4_K_M": (4.8, 6.56)}  # the second at widths that take K-quants; others take more
 
 

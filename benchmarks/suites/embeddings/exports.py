@@ -26,7 +26,7 @@ def _plain(folder: Path, source: Path, target: Path, texts: list[str]) -> None:
 
     example = transformers.AutoTokenizer.from_pretrained(folder)(texts[:2], padding=True, return_tensors="pt")
     axes = {name: {0: "texts", 1: "tokens"} for name in (*_INPUTS, "hidden")}
-    names = {"input_names": _INPUTS, "output_names": ["hidden"], "dynamic_axes": axes}
+    names: dict[str, Any] = {"input_names": _INPUTS, "output_names": ["hidden"], "dynamic_axes": axes}
     inputs = tuple(example[name] for name in _INPUTS)
     torch.onnx.export(Encoder().eval(), inputs, str(target / "model.onnx"), dynamo=False, opset_version=17, **names)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -161,7 +162,8 @@ class Cases:
 
     def _codes(self, coding: Coding, width: int, depth: int) -> Codes:
         few, rows = self._given.codes(coding, _DISTINCT_ROWS, depth), torch.arange(width) % _DISTINCT_ROWS
-        return replace(few, codes=few.codes[rows], **{name: side[rows] for name, side in few.sides.items()})
+        sides: dict[str, Any] = {name: side[rows] for name, side in few.sides.items()}
+        return replace(few, codes=few.codes[rows], **sides)
 
     def _coded_linear(self, name: str, coding: Coding, rows: int) -> Case:
         width, depth = 2 * self.shape.mlp, self.shape.heads * self.shape.head_size
