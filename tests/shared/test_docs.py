@@ -47,8 +47,10 @@ def test_relative_links_lead_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_leads_to_every_page():
-    assert [page for page in PAGES[1:] if f"]({page})" not in prose("README.md")] == []
+def test_the_readme_leads_to_the_index_and_that_to_every_page():
+    assert "](docs/README.md)" in prose("README.md")
+    pages = [page.removeprefix("docs/") for page in PAGES if page.count("/") > 1]
+    assert [page for page in pages if f"]({page})" not in prose("docs/README.md")] == []
 
 
 @each_page

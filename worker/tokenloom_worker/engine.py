@@ -40,7 +40,7 @@ class Engine:
         answers = request.choices.values()
         if not request.prompt or not answers or any(len(tokens) >= sampling.max_tokens for tokens in answers):
             raise InvalidArgumentError("a request needs a prompt, and choices that have tokens left to generate")
-        if request.adapter and not self.adapters:
+        if request.adapter not in (None, self.own_adapter) and not self.adapters:
             raise InvalidArgumentError("this worker has no adapters; see --adapter and --adapter-dir")
         if not request.adapter:  # else that waits until the adapter is read
             check_tokens(self.scheduler.limits.max_model_len, request, AdapterTraits(self.card.vocab_size))

@@ -17,6 +17,7 @@ from tests.support.overlapping import overlap
 from tests.support.plans import assert_as_planned, plan_for
 from tests.support.qwen_and_gemma import MODELS, save_model
 from tests.support.threaded_ranks import two_ranks
+from tests.support.transfers import run_split
 from tests.support.vision import Oracle, ask, image_request, picture
 from tokenloom.errors import InvalidArgumentError, StartupError
 from tokenloom_worker.memory import cache_size
@@ -101,6 +102,16 @@ def test_load_the_prefix_cache_and_a_failover_change_no_bit(served):
     assert (again, again.cached_tokens) == (whole, (len(first.prompt) - 1) // 16 * 16)
     [rest] = run(engine, replace(first, cache_salt="another worker", choices={0: whole.tokens[:11]}))
     assert (rest.tokens, rest.logprobs, rest.cached_tokens) == (whole.tokens[11:], whole.logprobs[11:], 0)
+
+
+@only("qwen3_vl", "gemma3")
+def test_blocks_from_another_worker_change_no_bit(served):
+    totals, salted = (
+        served.engine.scheduler.transfers.totals,
+        [replace(each, cache_salt="split") for each in served.requests],
+    )
+    assert run_split(start(served.folder), served.engine, *salted) == served.alone
+    assert (totals.failures, totals.received_tokens > 0) == (0, True)
 
 
 @only("qwen3_vl", "gemma3", "gemma4")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.adapters import lora, prefix_tuning, save_adapter, using
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
 from tests.support.overlapping import overlap
@@ -34,6 +35,16 @@ def test_the_receiver_computes_only_the_last_block(tiny, options):
     sender, receiver = pair(tiny, **options)
     assert run_split(sender, receiver, LONG) == run(sender, replace(LONG, cache_salt="alone"))
     assert totals(sender).sent_tokens == totals(receiver).received_tokens == 192
+
+
+@pytest.mark.parametrize("config", [lora(), prefix_tuning(35)], ids=["lora", "prefix"])
+@pytest.mark.parametrize("is_the_model", [False, True])
+def test_an_adapters_blocks_move_too(tiny, tmp_path, config, is_the_model):
+    save_adapter(folder := tmp_path / "one", tiny, config)
+    sender, receiver = pair(folder) if is_the_model else pair(tiny, adapter_dir=str(tmp_path))
+    adapted = LONG if is_the_model else using(sender, "one", LONG)
+    assert run_split(sender, receiver, adapted) == run(sender, replace(adapted, cache_salt="alone"))
+    assert totals(receiver).received_tokens >= 192
 
 
 def test_blocks_leave_while_later_chunks_are_still_to_be_computed(tiny):
