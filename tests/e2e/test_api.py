@@ -184,7 +184,7 @@ def test_health_and_reflection_answer(served):
     with grpc.insecure_channel(served.address) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "tokenloom.v1.Inference" in database.get_services()
-        assert len(database.FindFileContainingSymbol("tokenloom.v1.Inference").service[0].method) == 5
+        assert len(database.FindFileContainingSymbol("tokenloom.v1.Inference").service[0].method) == 7
 
 
 def test_the_router_and_the_cli_never_load_torch():

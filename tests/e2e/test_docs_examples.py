@@ -34,7 +34,7 @@ from tokenloom_worker.startup.engine import start_engine
 NOT_RUN = {
     "it installs or builds, as test_install.py does": r"pip |scripts/(serve|setup|fleet-tools)",
     "it is a benchmark or the tests": r"scripts/(benchmark|test)|\.venv/bin/python -m (benchmarks|tests)\b",
-    "it needs a GPU": r"scripts/gpu|tokenloom .*--device cuda",
+    "it needs a GPU": r"scripts/gpu|TOKENLOOM_CUDA_|tokenloom .*--device cuda",
     "it needs Docker or a cluster": r"for target|docker |done|kubectl |helm |tokenloom chat$",
     "it needs other machines": r"torchrun |tokenloom (worker|router) (?!.*--tls-cert)",
     "it needs a large tool and its data": r"lm_eval |guidellm ",
@@ -61,6 +61,8 @@ def folder(tmp_path_factory, idefics):
         gptq_packer(4, 64),
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 64},
     )
+    for name in ("Qwen3-30B-A3B-FP8", "gpt-oss-20b", "Llama-3.1-8B-Instruct-NVFP4"):  # each format has its own tests
+        shutil.copytree(folder / "llama-gptq", folder / name)
     save_adapter(folder / "sql-lora", model, lora())
     (folder / "owner/repo").mkdir(parents=True)
     shutil.copy(save_llama(folder / "model.gguf", "Q8_0", 32), folder / "owner/repo/model-Q4_K_M.gguf")

@@ -270,7 +270,7 @@ def test_each_fault_has_its_status_even_when_a_stream_was_asked_for(served, clie
     with pytest.raises(openai.NotFoundError, match="the models are tiny"):
         client.chat.completions.create(model="other", messages=HELLO, stream=True)
     with pytest.raises(openai.NotFoundError, match="the paths are /v1/completions"):
-        client.embeddings.create(model="tiny", input="a")
+        client.moderations.create(model="tiny", input="a")
     assert call(served, "/v1/completions").headers["allow"] == "POST"
     assert call(served, "/v1/completions", b"[" * 100_000).status == 400
     long = b" " * (17 << 20)

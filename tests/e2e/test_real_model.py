@@ -42,6 +42,7 @@ def test_the_python_examples_in_the_docs_run(server):
         "docs/guides/clients.md",
         "docs/internals/families.md",
         "docs/guides/images.md",
+        "docs/guides/retrieval.md",
         "docs/operate/security.md",
     )  # each needs more set-up
     examples = [code for page in PAGES if page not in elsewhere for code in blocks(page, "python")]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_worker.models.spec import TensorNames
+from tokenloom_worker.ops.codes import indexable
 from tokenloom_worker.weights.checkpoint import TensorInfo
 from tokenloom_worker.weights.containers.weight_file import WeightFile
 
@@ -126,7 +127,7 @@ class _Companion:
         if self.block == 1:
             return own[self.of.row_slice] if own.ndim else own
         blocks = torch.tensor(self.of.rows) // self.block
-        return own.contiguous().view(torch.uint8)[blocks].view(own.dtype)  # not every 8-bit float can be indexed
+        return indexable(own)[blocks].view(own.dtype)
 
 
 def _find_companions(

@@ -259,14 +259,18 @@ def sides_near(coding: Coding, scales: Tensor) -> dict[str, Tensor]:
     return {name: sides[name].to(side.dtype) for name, side in coding.sides.items()}
 
 
+def indexable(tensor: Tensor) -> Tensor:
+    """The same memory. torch cannot index or pad every 8-bit float, so those are seen as bytes."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def whole_spans(codes: Codes) -> Codes:
     """Pads the inputs to a multiple of SPAN, as every device does for a block format."""
     if (depth := round_up(codes.codes.shape[1], SPAN)) == codes.codes.shape[1]:
         return codes
 
     def padded(tensor: Tensor, count: int) -> Tensor:
-        missing = (count - tensor.shape[1]) * tensor.itemsize
-        return functional.pad(tensor.contiguous().view(torch.uint8), (0, missing)).view(tensor.dtype)
+        return functional.pad(indexable(tensor), (0, count - tensor.shape[1])).view(tensor.dtype)
 
     sides = {name: padded(codes.sides[name], side.count(depth)) for name, side in codes.coding.sides.items()}
     return Codes(codes.coding, padded(codes.codes, depth), **sides)

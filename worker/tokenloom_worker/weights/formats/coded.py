@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap
+from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, indexable
 from tokenloom_worker.ops.interface import Activation, ExpertWeight, Ops
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes
 from tokenloom_worker.weights.formats.columns import Columns, arrange, extent_of
@@ -143,7 +143,7 @@ def _fuse(storage: Storage, opened: Mapping[str, tuple[Module, Opened]], ops: Op
             target = stacked if places is None else places[stacked]
             codes[target] = piece.codes
             for kind, values in piece.sides.items():
-                sides[kind].view(torch.uint8)[target] = values.view(torch.uint8)  # torch cannot index every 8-bit float
+                indexable(sides[kind])[target] = indexable(values)
             if bias is not None and inputs.offset is not None:
                 bias[target] -= piece.widen().sum(1) * inputs.offset
     tensors = ops.pack_codes(Codes(coding, codes, input_step=inputs.scale, **sides), bias, source.gated).tensors
@@ -168,8 +168,7 @@ def _cut(stored: Codes, first: int, module: Module, columns: Columns, coding: Co
 def _select(values: Tensor, columns: Tensor) -> Tensor:
     if torch.equal(columns, torch.arange(values.shape[1])):
         return values
-    as_integers = values.view(torch.uint8) if values.itemsize == 1 else values
-    return as_integers.index_select(1, columns).view(values.dtype)
+    return indexable(values).index_select(1, columns).view(values.dtype)
 
 
 def _unit_rows(stored: Codes, module: Module) -> dict[str, Tensor]:
