@@ -7,15 +7,22 @@ slower than it reads them, so a reader in PTX moves the bits of two words at onc
 
 import functools
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from numpy.typing import NDArray
 
 from tokenloom_worker.ops.codes import BLOCK_CODEBOOKS, CODEBOOKS
 
 _AND_OR = "0xEA"  # lop3's table for (a & b) | c
 BOOKS = CODEBOOKS | BLOCK_CODEBOOKS
+# Made now, since a reader may first be asked for while a graph is being captured.
+_ROUNDED_BOOKS = {
+    (name, dtype): torch.tensor(book).to(dtype).view(torch.uint8).numpy()
+    for name, book in BOOKS.items()
+    for dtype in (torch.float16, torch.bfloat16)
+}
 
 
 def nibble_offset(dtype: torch.dtype) -> float:
@@ -31,7 +38,7 @@ def reader(bits: int, levels: str, dtype: torch.dtype) -> tuple[float, ...] | st
         return book
     dtype = torch.float16 if dtype == torch.float32 else dtype
     if book:
-        lines = _looking_up(torch.tensor(book).to(dtype))
+        lines = _looking_up(_ROUNDED_BOOKS[levels, dtype])
     elif levels == "e4m3":
         lines = _shifting(4 if dtype == torch.bfloat16 else 1)
     else:
@@ -58,12 +65,12 @@ def _shifting(shift: int) -> list[str]:
     return lines
 
 
-def _looking_up(book: Tensor) -> list[str]:
+def _looking_up(book: NDArray[np.uint8]) -> list[str]:
     """prmt picks four of eight bytes by the nibbles of its last operand.
 
     Each byte of a level is picked from the first eight levels and from the last eight. The code's top bit then decides.
     """
-    planes = book.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).tolist()
+    planes = book.reshape(16, 2).T.copy().view(np.uint32).tolist()
     lines = ["prmt.b32 codes, codes, 0, 0x3120", "and.b32 low, codes, 0x77777777", "shr.b32 top, codes, 1"]
     lines += [f"lop3.b32 top, top, 0x44444444, 0x32103210, {_AND_OR}"]
     for result in (0, 2):
