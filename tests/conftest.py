@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 
@@ -24,6 +25,14 @@ def quick_collections():
     """Each engine collects garbage as it starts, which would else walk all of torch, transformers and pytest."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_log_levels():
+    """A command that runs in this process sets them, and would hide a later test's lines from `caplog`."""
+    yield
+    for package in ("tokenloom", "tokenloom_router", "tokenloom_worker"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

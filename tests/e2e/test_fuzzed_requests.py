@@ -64,6 +64,7 @@ def anything(field):
         Field.TYPE_STRING: WORDS,
         Field.TYPE_BYTES: st.binary(max_size=12),
         Field.TYPE_DOUBLE: st.floats(),
+        Field.TYPE_ENUM: st.integers(-1, 5),
         Field.TYPE_INT32: st.sampled_from([-(2**31), -1, 0, 1, 21, 129, 300, 65536, 2**31 - 1]),
         Field.TYPE_INT64: st.sampled_from([-(2**63), -1, 0, 1, 2, 2**63 - 1]),
         Field.TYPE_UINT64: st.sampled_from([0, 1, 2**64 - 1]),
