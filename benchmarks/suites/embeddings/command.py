@@ -122,7 +122,7 @@ def _lines(row: Row) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    given, lines = _parse(), list[str]()
+    given, lines = _parse(), list[list[str]]()
     for row in (row for model in given.models for row in _rows(model, given)):
         row.save(given.results)
         lines += _lines(row)
