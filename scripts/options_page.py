@@ -1,9 +1,11 @@
 """Prints the page of options from their declarations: python scripts/options_page.py > docs/reference/options.md"""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from tokenloom.cli.asking import Opening, Settings
 from tokenloom.cli.main import commands
+from tokenloom.cli.retrieval import Asking, Texts
 from tokenloom.cli.target import Target
 from tokenloom.cli.vllm_flags import RULES
 from tokenloom.config.engine import EngineOptions
@@ -35,35 +37,57 @@ _SHARED: dict[str, tuple[type, ...]] = {
     "Server options": (ProcessOptions,),
     "Router options": (RouterOptions,),
     "Request options": (Opening, Settings),
+    "Retrieval options": (Texts, Asking),
     "Connection options": (Target,),
 }
 
 
 def _print_table(options: Iterable[Option]) -> None:
-    print("\n| option | default | meaning |\n|---|---|---|")
+    print("\n| option | meaning |\n|---|---|")
     for option in options:
         usage = option.flag if option.positional else f"{option.flag} {option.metavar}".strip().replace("|", "\\|")
-        print(f"| `{usage}` | {option.shown_default} | {option.help} |")
+        default = f" Default: {option.shown_default}." if option.shown_default else ""
+        print(f"| `{usage}` | {option.help}{default} |")
 
 
 def _print_vllm_flags() -> None:
     print("\n## vLLM's flags\n\nThose with the same name and values here are left out.\n")
-    print("| vLLM | here | remarks |\n|---|---|---|")
+    rows: dict[str, list[str]] = {}  # flags with one meaning share a row
     for flag, rule in RULES.items():
-        ours = f"`{rule.ours}`" if rule.ours else "refused" if rule.refused else "not needed"
         renamed = (f"{theirs} is {value}" for theirs, value in rule.values.items() if value)
-        print(f"| `{flag}` | {ours} | {'; '.join(filter(None, (*renamed, rule.remark)))} |")
+        remarks = "; ".join(filter(None, (*renamed, rule.remark)))
+        if rule.refused or (rule.ours and (rule.ours != flag or remarks)):
+            ours = "refused" if rule.refused else f"`{rule.ours}`"
+            rows.setdefault(f"{ours}: {remarks}" if remarks else ours, []).append(f"`{flag}`")
+    print("| vLLM | here |\n|---|---|")
+    for meaning, flags in rows.items():
+        print(f"| {', '.join(flags)} | {meaning} |")
+    needless = ", ".join(f"`{flag}`" for flag, rule in RULES.items() if not rule.ours and not rule.refused)
+    print(
+        "\n"
+        + textwrap.fill(
+            f"These are not needed, and each gets a line at start-up that says why: {needless}.",
+            120,
+            break_on_hyphens=False,
+        )
+    )
 
 
 def _print_command(name: str, command: Command) -> None:
     print(f"\n## `tokenloom {name}`\n\n{command.help}")
     shared = [title.lower() for title, groups in _SHARED.items() if groups[0] in command.groups]
-    own = [group for group in command.groups if not any(group in groups for groups in _SHARED.values())]
+    listed = [group for title, groups in _SHARED.items() if title.lower() in shared for group in groups]
+    own = [option for group in command.groups if group not in listed for option in options_of(group)]
     if shared:
         links = ", ".join(f"the [{title}](#{title.replace(' ', '-')})" for title in shared)
-        print(f"It takes {links}, and these:")
+        print(f"It takes {links}{', and these:' if own else '.'}")
+    # What a command has in common with `serve` is named here, and described there.
+    borrowed = [option for option in own if option in options_of(EngineOptions)]
     if own:
-        _print_table(option for group in own for option in options_of(group))
+        _print_table(option for option in own if option not in borrowed)
+    if borrowed:
+        names = ", ".join(f"`{option.flag}`" for option in borrowed)
+        print(f"\nIt also takes these [model options](#model-options): {names}.")
 
 
 def _print_shared(title: str, groups: Sequence[type]) -> None:

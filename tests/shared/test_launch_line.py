@@ -40,6 +40,18 @@ def changed(line):
         ("""--limit-mm-per-prompt '{"image": 2, "video": 0}'""", {"limit_images_per_request": 2}),
         ("""--speculative-config '{"model": "small", "num_speculative_tokens": 3}'""", {"speculate": "small"}),
         ("""--allowed-origins '["*"]'""", {"allowed_origins": ("*",)}),
+        (
+            "--max-num-batched-tokens 8K --kv-cache-memory-bytes 1G",
+            {"max_batch_tokens": 8192, "kv_cache_memory": 1 << 30},
+        ),
+        ("--served-model-name a b --model m", {"model": "m", "served_model_name": "a", "model_alias": ("b=a",)}),
+        ("--limit-mm-per-prompt.image 2 --limit_mm_per_prompt.video=0", {"limit_images_per_request": 2}),
+        ("""--limit-mm-per-prompt '{"image": {"count": 2, "width": 512}}'""", {"limit_images_per_request": 2}),
+        ("--speculative-config.method ngram -cc.mode=3 -O3 m", {"speculate": "ngram", "model": "m"}),
+        ("--no-enable-chunked-prefill m --no-enforce-eager -dp 1 --generation-config auto", {"model": "m"}),
+        ("--language-model-only m", {"limit_images_per_request": 0, "model": "m"}),
+        ("--log-level DEBUG --convert embed", {"log_level": "debug", "task": "embed"}),
+        ("--stream-interval 1.0 --api-key k m", {"stream_interval": 1, "api_key": "k", "model": "m"}),
         ("--port 8000", {}),
         ("--port 8000 --http-port 9000", {"port": 8000, "http_port": 9000}),
         ("--threads 1 a b", {"model": "a", "more_models": ("b",), "threads": 1}),
@@ -67,7 +79,10 @@ def test_a_flag_that_is_not_needed_gets_one_line(capsys):
         ("serve --max-num-seq 4", r"did you mean --max-num-seqs\?"),
         ("serve --tensor-paralel-size=2", r"did you mean --tensor-parallel-size\?"),
         ("chat --adress x:1", r"did you mean --address\?"),
-        ("serve --hf-overrides {}", "edit config.json"),
+        ("serve --max-num-seq 4 --dtyp half", r"--max-num-seqs\?.*--dtype\?"),
+        ("serve --hf-overrides {} -dp 2", "edit config.json.*-dp is vLLM's"),
+        ("serve --stream-interval 10", "vLLM counts tokens"),
+        ("serve m --api-key first second", "^--api-key takes one key; put several in --api-keys-file, one a line$"),
         ("serve m --lora-modules {}", "lacks 'name'"),
         ("serve --max-model-len 4x", "--max-model-len is '4x'"),
         ("serve --dtype", "expected one argument"),
@@ -101,6 +116,8 @@ def test_a_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
     found = options(f"serve m --config {file} --max-batch-size 3 --adapter z=/z --no-offline")
     assert found.items() >= (stored | given).items()
     assert found["more_models"] == ()
+    found = options(f"serve --config {file} --enable-prefix-caching --served-model-name c")
+    assert (found["prefix_cache"], found["served_model_name"], found["model_alias"]) == (True, "c", ())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.cli.vllm_flags import RULES, Flags, Rule
+from tokenloom.cli.vllm_flags import RULES, THE_DEFAULT, Flags, Rule, rule_for
 from tokenloom.config.flags import Command, Option, options_of
 from tokenloom.config.router import RouterOptions
 from tokenloom.documents import read_text
@@ -20,17 +20,20 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 class LaunchLine:
     options: Mapping[str, Option]  # the command's, by flag
     notes: list[str] = field(default_factory=list)  # a line for each flag that changes nothing
+    refusals: list[str] = field(default_factory=list)  # told together, so that a line does not fail flag by flag
 
     @classmethod
     def of(cls, command: Command) -> "LaunchLine":
         return cls({option.flag: option for group in command.groups for option in options_of(group)})
 
     def translate(self, arguments: Sequence[str]) -> list[str]:
-        flags = self._translated(self._split(arguments))
+        typed = _undotted(self._split(arguments))
+        flags = self._translated(typed)
         for file in [values[0] for flag, values in flags if flag == CONFIG and values]:
-            given = {flag.replace("--no-", "--") for flag, _ in flags}
-            stored = self._translated(self._read(file))
-            flags += [(flag, values) for flag, values in stored if flag.replace("--no-", "--") not in given]
+            given = [*typed, *flags]  # by vLLM's names and by ours
+            flags += _without(given, self._translated(_without(given, self._read(file))))
+        if self.refusals:
+            raise StartupError(". ".join(self.refusals))
         if self._asks_for_the_http_port(dict(flags)):
             self.notes.append("--port is gRPC's, and the OpenAI API has that port already; so gRPC keeps its default")
             flags = [(flag, values) for flag, values in flags if flag != "--port"]
@@ -44,11 +47,12 @@ class LaunchLine:
         """A word that is no flag's value is a model."""
         flags: Flags = []
         room = 0.0  # for values of the last flag
+        names_model = any(word.partition("=")[0] == "--model" for word in arguments)
         for word in arguments:
             if word.startswith("-") and not word[1:2].isdecimal() and len(word) > 1:
                 flag, equals, value = word.partition("=")
                 flag = spelled if self._knows(spelled := flag.replace("_", "-")) else flag
-                has_model = any(name in (MODEL, "--model") for name, _ in flags)
+                has_model = names_model or any(name == MODEL for name, _ in flags)
                 room = 0 if equals else self._most_values(flag, has_model)
                 flags.append((flag, [value] if equals else []))
             elif room:
@@ -59,11 +63,11 @@ class LaunchLine:
         return flags
 
     def _knows(self, flag: str) -> bool:
-        return flag in RULES or flag.replace("--no-", "--") in self.options
+        return bool(rule_for(flag)) or flag.replace("--no-", "--") in self.options
 
     def _most_values(self, flag: str, has_model: bool) -> float:
         """Before the model, a list takes one value, or it would swallow the model."""
-        if rule := RULES.get(flag):
+        if rule := rule_for(flag):
             is_list, is_switch = rule.takes == "several", not rule.takes
         elif option := self.options.get(flag.replace("--no-", "--")):
             is_list, is_switch = isinstance(option.default, tuple) and MODEL not in self.options, _is_switch(option)
@@ -72,15 +76,18 @@ class LaunchLine:
         return 0 if is_switch else float("inf") if is_list and (has_model or MODEL not in self.options) else 1
 
     def _translated(self, flags: Flags) -> Flags:
-        return [each for flag, values in flags for each in self._apply(flag, values, RULES.get(flag))]
+        return [each for flag, values in flags for each in self._apply(flag, values, rule_for(flag))]
 
     def _apply(self, flag: str, values: list[str], rule: Rule | None) -> Flags:
         if not rule or (rule.takes and not values):  # the parser says what is wrong
             return [(flag, values)]
-        if rule.refused:
-            raise StartupError(f"{flag} is vLLM's, and is not available: {rule.remark}")
-        if not rule.ours or (values and rule.values.get(values[0], "") is None):
-            self.notes.append(f"{' '.join((flag, *values))} is not needed: {rule.remark}")
+        changes_nothing = bool(values) and rule.values.get(values[0], "") is None
+        if rule.refused and not changes_nothing:
+            self.refusals.append(f"{flag} is vLLM's, and is not available: {rule.remark}")
+            return []
+        if changes_nothing or not rule.ours:
+            reason = THE_DEFAULT if rule.refused else rule.remark
+            self.notes.append(f"{' '.join((flag, *values))} is not needed: {reason}")
             return []
         if not rule.convert:
             return [(rule.ours, [rule.values.get(value) or value for value in values])]
@@ -123,6 +130,24 @@ class LaunchLine:
         """As in `vllm serve --port 8000`, which could not be meant for gRPC."""
         is_router = "--api-key" in self.options
         return is_router and "--http-port" not in flags and flags.get("--port") == [str(RouterOptions.http_port)]
+
+
+def _undotted(flags: Flags) -> Flags:
+    """In vLLM, `--limit-mm-per-prompt.image 2` sets one key of that flag's JSON object."""
+    plain: Flags = []
+    objects: dict[str, dict[str, str]] = {}
+    for flag, values in flags:
+        name, _, key = flag.partition(".")
+        if key and values and (name := name.replace("_", "-")) in RULES:
+            objects.setdefault(name, {})[key] = values[0]
+        else:
+            plain.append((flag, values))
+    return [*plain, *((name, [json.dumps(keys)]) for name, keys in objects.items())]
+
+
+def _without(given: Flags, flags: Flags) -> Flags:
+    names = {flag.replace("--no-", "--") for flag, _ in given}
+    return [(flag, values) for flag, values in flags if flag.replace("--no-", "--") not in names]
 
 
 def _is_switch(option: Option) -> bool:

@@ -90,8 +90,9 @@ def parse(arguments: Sequence[str]) -> tuple[Command, list[Any]]:
     command = known[given.command]
     if unknown:
         advice = "models go side by side" if given.command == "serve" else "a value with spaces needs quotes"
-        hint = LaunchLine.of(command).hint(unknown[0]) if unknown[0].startswith("-") else f" ({advice})"
-        subparsers.choices[given.command].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        words = [word + LaunchLine.of(command).hint(word) if word.startswith("-") else word for word in unknown]
+        words += [] if unknown[0].startswith("-") else [f"({advice})"]
+        subparsers.choices[given.command].error(f"unrecognized arguments: {' '.join(words)}")
     return command, [read_flags(group, given, os.environ) for group in command.groups]
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenloom.errors import StartupError
+
 Flags = list[tuple[str, list[str]]]  # each with its values
 
 
@@ -19,13 +21,40 @@ class Rule:
     refused: bool = False  # ignoring it would change the answers or the security, and the remark says what to do
 
 
+def rule_for(flag: str) -> Rule | None:
+    """Each of vLLM's switches also has a form with `--no-`."""
+    switch = RULES.get(flag.replace("--no-", "--", 1))
+    if flag in RULES or not switch or switch.takes:
+        return RULES.get(flag)
+    return Rule(takes=0, remark=THE_DEFAULT if switch.ours or switch.refused else switch.remark)
+
+
+def _count(text: str) -> str:
+    """A small letter is a power of 1,000, and a capital one of 1,024."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)):
+        return text
+    unit = (1024 if match[2].isupper() else 1000) ** ("kmg".index(match[2].lower()) + 1)
+    return str(round(float(match[1]) * unit))
+
+
+def _counted(ours: str) -> Rule:
+    return Rule(ours, convert=lambda values: [(ours, [_count(values[0])])])
+
+
 def _length(values: Sequence[str]) -> Flags:
-    if values[0] in ("-1", "auto"):
-        return []
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", values[0]):
-        unit = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[match[2]]
-        values = [str(round(float(match[1]) * unit))]
-    return [("--max-model-len", list(values))]
+    return [] if values[0] in ("-1", "auto") else [("--max-model-len", [_count(values[0])])]
+
+
+def _stream_interval(values: Sequence[str]) -> Flags:
+    if values[0].isdecimal() and int(values[0]):
+        raise ValueError(f"vLLM counts tokens, and tokenloom seconds; leave it out, or write {values[0]}.0 for seconds")
+    return [("--stream-interval", list(values))]
+
+
+def _one_key(values: Sequence[str]) -> Flags:
+    if len(values) > 1:  # a ValueError would be shown with the keys
+        raise StartupError("--api-key takes one key; put several in --api-keys-file, one a line")
+    return [("--api-key", list(values))]
 
 
 def _swap_space(values: Sequence[str]) -> Flags:
@@ -51,7 +80,9 @@ def _origins(values: Sequence[str]) -> Flags:
 def _image_limit(values: Sequence[str]) -> Flags:
     pairs = (pair.split("=") for pair in values[0].split(","))
     limits = _object(values[0]) if values[0].startswith("{") else dict(pairs)
-    return [("--limit-images-per-request", [str(limits["image"])])] if "image" in limits else []
+    limit = limits.get("image", limits.get("image.count"))
+    count = limit.get("count") if isinstance(limit, dict) else limit
+    return [] if count is None else [("--limit-images-per-request", [str(count)])]
 
 
 def _speculation(values: Sequence[str]) -> Flags:
@@ -76,15 +107,25 @@ _QUANTIZATION = Rule(
     values={"bitsandbytes": "nf4", "experts_int8": "int8", **dict.fromkeys(_IN_CHECKPOINT)},
     remark="a quantized checkpoint's format is read from its config",
 )
+THE_DEFAULT = "that is the default"
 _FOUND = "the format is found from the chat template"
+_FROM_FILES = "the format is read from the files"
+_KERNELS = "the worker chooses its kernels and CUDA graphs"
+_LOGGED = "requests are logged only with --log-format json"
+_GRAMMARS = "llguidance enforces every grammar"
+_EXPERTS = Rule(takes=0, remark="tensor parallelism gives each rank whole experts")
+_REPLICAS = Rule(refused=True, values={"1": None}, remark="start that many workers behind one router")
+_EDIT_CONFIG = Rule(refused=True, remark="edit config.json in a copy of the model's folder")
+_SPECULATION = Rule("--speculate", convert=_speculation, remark="ngram or a draft model")
 
 RULES: Mapping[str, Rule] = {
     "--model": Rule("MODEL"),
     "--served-model-name": Rule("--served-model-name", "several", convert=_names, remark="further names are aliases"),
     "--gpu-memory-utilization": Rule("--memory-fraction"),
-    "--kv-cache-memory-bytes": Rule("--kv-cache-memory"),
+    "--device-memory-utilization": Rule("--memory-fraction"),
+    "--kv-cache-memory-bytes": _counted("--kv-cache-memory"),
     "--max-num-seqs": Rule("--max-batch-size"),
-    "--max-num-batched-tokens": Rule("--max-batch-tokens"),
+    "--max-num-batched-tokens": _counted("--max-batch-tokens"),
     "--max-model-len": Rule("--max-model-len", convert=_length, remark="4k is 4,000, and 4K is 4,096"),
     "--swap-space": Rule("--swap-space", convert=_swap_space, remark="a number under 1,000 is in GiB"),
     "-tp": Rule("--tensor-parallel-size"),
@@ -95,14 +136,25 @@ RULES: Mapping[str, Rule] = {
     "-q": _QUANTIZATION,
     "--load-format": Rule(
         "--load-format",
-        values=dict.fromkeys(("safetensors", "pt", "gguf", "bitsandbytes")),
-        remark="the format is read from the files",
+        values=dict.fromkeys(("safetensors", "pt", "gguf", "bitsandbytes", "hf", "fastsafetensors", "runai_streamer")),
+        remark=_FROM_FILES,
     ),
     "--task": Rule("--task", values={"embedding": "embed", "score": "rerank"}),
+    "--convert": Rule("--task", values={"none": "auto"}),
     "--lora-modules": Rule("--adapter", "several", convert=_adapters),
     "--max-loras": Rule("--max-loaded-adapters"),
     "--limit-mm-per-prompt": Rule("--limit-images-per-request", convert=_image_limit),
-    "--speculative-config": Rule("--speculate", convert=_speculation, remark="ngram or a draft model"),
+    "--language-model-only": Rule(
+        "--limit-images-per-request", 0, convert=lambda _: [("--limit-images-per-request", ["0"])], remark="set to 0"
+    ),
+    "--speculative-config": _SPECULATION,
+    "-sc": _SPECULATION,
+    "--stream-interval": Rule(
+        "--stream-interval", convert=_stream_interval, remark="in seconds, so a count of tokens is refused"
+    ),
+    "--shutdown-timeout": Rule("--drain-timeout"),
+    "--log-level": Rule("--log-level", convert=lambda values: [("--log-level", [values[0].lower()])]),
+    "--api-key": Rule("--api-key", "several", convert=_one_key, remark="several keys go in --api-keys-file"),
     "--enforce-eager": Rule("--no-cuda-graphs", 0),
     "--no-enable-prefix-caching": Rule("--no-prefix-cache", 0),
     "--allowed-origins": Rule("--allowed-origins", "several", convert=_origins),
@@ -119,20 +171,44 @@ RULES: Mapping[str, Rule] = {
     "--tool-call-parser": Rule(remark=_FOUND),
     "--reasoning-parser": Rule(remark=_FOUND),
     "--chat-template-content-format": Rule(remark=_FOUND),
-    "--guided-decoding-backend": Rule(remark="llguidance enforces every grammar"),
+    "--guided-decoding-backend": Rule(remark=_GRAMMARS),
+    "--structured-outputs-config": Rule(remark=_GRAMMARS),
+    "--scheduling-policy": Rule(remark="a request's priority always counts"),
+    "--enable-expert-parallel": _EXPERTS,
+    "-ep": _EXPERTS,
+    **dict.fromkeys(("--attention-backend", "--moe-backend", "--compilation-config", "-cc"), Rule(remark=_KERNELS)),
+    **dict.fromkeys(("-O0", "-O1", "-O2", "-O3"), Rule(takes=0, remark=_KERNELS)),
+    "--mm-processor-cache-gb": Rule(remark="--encoder-cache-memory sizes the cache of images"),
     "--runner": Rule(remark="the task is read from the model's files, and --task overrides that"),
-    "--tokenizer-mode": Rule(remark="the tokenizer's kind is read from its files"),
+    "--tokenizer-mode": Rule(remark=_FROM_FILES),
     "--distributed-executor-backend": Rule(remark="ranks are child processes, or run under torchrun"),
     "--disable-custom-all-reduce": Rule(takes=0, remark="ranks always use torch.distributed"),
     "--seed": Rule(remark="each request has a seed of its own"),
     "--enable-prompt-tokens-details": Rule(takes=0, remark="usage always has the cached tokens"),
-    "--disable-log-requests": Rule(takes=0, remark="requests are logged only with --log-format json"),
+    "--enable-request-id-headers": Rule(takes=0, remark="every response has an x-request-id"),
+    "--enable-tokenizer-info-endpoint": Rule(takes=0, remark="/tokenizer_info is always served"),
+    "--enable-ssl-refresh": Rule(takes=0, remark="changed certificates are always read again"),
+    "--api-server-count": Rule(remark="for more than one router, start routers and workers yourself"),
+    "--enable-log-requests": Rule(takes=0, remark=_LOGGED),
+    "--disable-log-requests": Rule(takes=0, remark=_LOGGED),
+    "--disable-uvicorn-access-log": Rule(takes=0, remark=_LOGGED),
+    "--max-log-len": Rule(remark="prompts are logged only with --log-prompts"),
     "--disable-log-stats": Rule(takes=0, remark="figures go to /metrics, and never to the log"),
     "--uvicorn-log-level": Rule(remark="--log-level covers the HTTP port"),
-    "--data-parallel-size": Rule(refused=True, remark="start that many workers behind one router"),
+    "--data-parallel-size": _REPLICAS,
+    "-dp": _REPLICAS,
+    "--grpc-port": Rule(refused=True, remark="--port is gRPC's, and --http-port is HTTP's"),
     "--ssl-ca-certs": Rule(refused=True, remark="--tls-client-ca requires client certificates from those authorities"),
-    "--generation-config": Rule(refused=True, remark="the model's generation_config.json always gives the defaults"),
-    "--hf-overrides": Rule(refused=True, remark="edit config.json in a copy of the model's folder"),
-    "--rope-scaling": Rule(refused=True, remark="edit config.json in a copy of the model's folder"),
+    "--generation-config": Rule(
+        refused=True, values={"auto": None}, remark="the model's generation_config.json always gives the defaults"
+    ),
+    "--override-generation-config": Rule(
+        refused=True, remark="edit generation_config.json in a copy of the model's folder"
+    ),
+    "--default-chat-template-kwargs": Rule(refused=True, remark="send chat_template_kwargs with each request"),
+    "--hf-overrides": _EDIT_CONFIG,
+    "--rope-scaling": _EDIT_CONFIG,
+    "--cpu-offload-gb": Rule(refused=True, values={"0": None}, remark="the weights must fit; try --quantize"),
+    "--kv-offloading-size": Rule(refused=True, remark="--swap-space takes the size for each rank"),
     "--kv-transfer-config": Rule(refused=True, remark="a worker's --role splits prefill from decode"),
 }
