@@ -116,7 +116,7 @@ def _choices(option):
 
 def python_facts(module):
     for name, kind in vars(module).items():
-        if name.startswith("_") or not inspect.isclass(kind) or kind.__module__ != module.__name__:
+        if name.startswith("_") or not inspect.isclass(kind) or not kind.__module__.startswith(module.__name__):
             continue
         name = f"python {module.__name__}.{name}"
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:] if base.__module__ == module.__name__)
