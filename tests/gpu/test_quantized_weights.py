@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.inline_ptx import run_ptx
 from tests.support.kernel_kit import CODINGS, E4M3, HALF, Kit
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CODEBOOKS, Codes, Remap
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.kernels.levels import reader

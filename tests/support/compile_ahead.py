@@ -26,10 +26,11 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_worker.memory.profiler import run_largest_step
 from tokenloom_worker.ops.checks import witness as witness_module
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.lone_site import Effect
 from tokenloom_worker.ops.checks.pooling import packed_texts
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
-from tokenloom_worker.ops.checks.trials import TRIALS, Inputs
+from tokenloom_worker.ops.checks.trials import TRIALS
 from tokenloom_worker.ops.cuda.chip import Chip
 from tokenloom_worker.ops.cuda.matmuls import TILE_COUNTS, Method
 from tokenloom_worker.ops.cuda.ops import CudaOps

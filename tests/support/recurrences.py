@@ -7,9 +7,9 @@ from torch.nn import functional
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from tokenloom_worker.ops.batch import StateIndices
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
 from tokenloom_worker.ops.checks.recurrent import random_convolution, random_scan
-from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.recurrent import ConvolutionShape, ScanShape
 from tokenloom_worker.ops.state_slots import NO_SLOT
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.suites.gpu.isolation import run_parallel
 from benchmarks.suites.gpu.kernels import CODINGS, coding_of, llama_shape, open_checking
 from benchmarks.suites.gpu.run import Run
-from tokenloom_worker.ops.checks.trials import Inputs
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.cuda.device import TOLERANCES
 from tokenloom_worker.ops.device import Device
 from tokenloom_worker.ops.interface import Activation

@@ -9,8 +9,9 @@ import torch
 from tests.support.cpu_ops import REFERENCE, close, ints, open_ops
 from tests.support.instruction_sets import MATRIX_UNITS
 from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe, Sizes
-from tokenloom_worker.ops.checks.trials import Inputs, failing_ops
+from tokenloom_worker.ops.checks.trials import failing_ops
 from tokenloom_worker.ops.codes import BFLOAT16, SPLIT, Coding
 from tokenloom_worker.ops.interface import AttentionRule
 

@@ -7,8 +7,8 @@ import torch
 
 from tests.support.cpu_ops import REFERENCE, SPANS, close, ints, open_ops
 from tests.support.ggml import random_blocks
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import NVFP4, Codes, Coding, sides_near
 from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.ops.interface import Experts, ExpertWeight, Routes

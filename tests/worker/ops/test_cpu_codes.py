@@ -9,8 +9,9 @@ import torch
 
 from tests.support.cpu_ops import CODINGS, REFERENCE, SPANS, close, ints, open_ops
 from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import TRIALS, Inputs, failing_ops
+from tokenloom_worker.ops.checks.trials import TRIALS, failing_ops
 from tokenloom_worker.ops.codes import FINE, RUNS, Codes, Coding, Rounding
 from tokenloom_worker.ops.cpu.device import cpu_traits
 from tokenloom_worker.ops.interface import AttentionRule, CacheKind

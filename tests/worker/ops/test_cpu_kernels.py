@@ -9,8 +9,9 @@ import torch
 
 from tests.support.cpu_ops import REFERENCE, close, ints, open_ops
 from tokenloom_worker.ops.batch import Sequences
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import Inputs, failing_ops
+from tokenloom_worker.ops.checks.trials import failing_ops
 from tokenloom_worker.ops.interface import Activation, AttentionRule, Norm
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

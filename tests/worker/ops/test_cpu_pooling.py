@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.packed_texts import RULES, check_attention, check_pooling, indices
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import BOUNDED, Codes, Coding
 from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows
 from tokenloom_worker.ops.registry import host_ops

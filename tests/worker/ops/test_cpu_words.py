@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.support.cpu_ops import REFERENCE, close, ints, open_ops
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe, Sizes
-from tokenloom_worker.ops.checks.trials import TRIALS, Inputs, failing_ops
+from tokenloom_worker.ops.checks.trials import TRIALS, failing_ops
 
 
 @pytest.fixture

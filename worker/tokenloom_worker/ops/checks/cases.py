@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tokenloom_worker.ops.adapters import NO_ADAPTER
 from tokenloom_worker.ops.batch import SamplingBatch, Sequences, StateIndices
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.lone_site import Effect
 from tokenloom_worker.ops.checks.pooling import packed_texts
 from tokenloom_worker.ops.checks.probe import LatentSizes, Probe, Sizes
 from tokenloom_worker.ops.checks.recurrent import random_convolution, random_scan
-from tokenloom_worker.ops.checks.trials import Inputs
 from tokenloom_worker.ops.codes import CodedMatrix, Codes, Coding, Remap, Rounding
 from tokenloom_worker.ops.device import Device, Traits
 from tokenloom_worker.ops.interface import (

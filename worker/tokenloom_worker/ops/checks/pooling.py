@@ -2,24 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from torch import Tensor
 
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, PoolingMode
-
-if TYPE_CHECKING:
-    from tokenloom_worker.ops.checks.trials import Inputs
 
 _LENGTHS = (1, 9, 141, 20)
 
 
-def packed_texts(given: "Inputs", lengths: Sequence[int]) -> PackedTexts:
+def packed_texts(given: Inputs, lengths: Sequence[int]) -> PackedTexts:
     return PackedTexts(given.indices(*itertools.accumulate(lengths[:-1], initial=0)), given.indices(*lengths))
 
 
-def packed_attention(ops: Ops, given: "Inputs") -> list[Tensor]:
+def packed_attention(ops: Ops, given: Inputs) -> list[Tensor]:
     if not given.probe.pools:
         return []
     texts, longest, results = packed_texts(given, _LENGTHS), max(_LENGTHS), []
@@ -37,7 +35,7 @@ def packed_attention(ops: Ops, given: "Inputs") -> list[Tensor]:
     return results
 
 
-def pool(ops: Ops, given: "Inputs") -> list[Tensor]:
+def pool(ops: Ops, given: Inputs) -> list[Tensor]:
     if not given.probe.pools:
         return []
     rows = PooledRows(given.indices(0, 1, 3), given.indices(1, 2, 20), given.indices(0, 4, 3))

@@ -2,33 +2,30 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokenloom_worker.ops.batch import StateIndices
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.recurrent import Convolution, ConvolutionShape, Scan, ScanShape
 from tokenloom_worker.ops.state_slots import NO_SLOT
 
-if TYPE_CHECKING:
-    from tokenloom_worker.ops.checks.trials import Inputs
 
-
-def random_convolution(given: "Inputs", shape: ConvolutionShape, bias: bool = True) -> Convolution:
+def random_convolution(given: Inputs, shape: ConvolutionShape, bias: bool = True) -> Convolution:
     weight = given.floats(shape.taps, shape.channels)
     return Convolution(shape, weight, given.floats(shape.channels) if bias else None, silu=not shape.gated)
 
 
-def random_scan(given: "Inputs", shape: ScanShape) -> Scan:
+def random_scan(given: Inputs, shape: ScanShape) -> Scan:
     rates, step_bias = (given.floats(shape.heads) - 1).exp(), given.floats(shape.heads) - 1
     if shape.delta:
         return Scan(shape, rates, step_bias)
     return Scan(shape, rates, step_bias, given.floats(shape.heads), step_limit=(0.1, 1.5))
 
 
-def convolve(ops: Ops, given: "Inputs") -> list[Tensor]:
+def convolve(ops: Ops, given: Inputs) -> list[Tensor]:
     if not (shape := given.probe.convolution):
         return []
 
@@ -43,7 +40,7 @@ def convolve(ops: Ops, given: "Inputs") -> list[Tensor]:
     return [result for bias in (False, True) for result in trial(random_convolution(given, shape, bias))]
 
 
-def scan(ops: Ops, given: "Inputs") -> list[Tensor]:
+def scan(ops: Ops, given: Inputs) -> list[Tensor]:
     if not (shape := given.probe.scan):
         return []
     rule = random_scan(given, shape)
@@ -55,7 +52,7 @@ def scan(ops: Ops, given: "Inputs") -> list[Tensor]:
     return _two_steps(given, shape.state, step)
 
 
-def gate(ops: Ops, given: "Inputs") -> list[Tensor]:
+def gate(ops: Ops, given: Inputs) -> list[Tensor]:
     if not given.probe.gates:
         return []
     x, gates = given.rows(5, 70), given.rows(5, 83) * 3
@@ -64,7 +61,7 @@ def gate(ops: Ops, given: "Inputs") -> list[Tensor]:
 
 
 def _two_steps(
-    given: "Inputs", shape: tuple[int, ...], op: Callable[[int, Tensor, StateIndices], Tensor]
+    given: Inputs, shape: tuple[int, ...], op: Callable[[int, Tensor, StateIndices], Tensor]
 ) -> list[Tensor]:
     """The second goes on from a state that was written in mid-run, and from one that it overwrites."""
     states, none = torch.full((4, *shape), math.nan, device=given.place), NO_SLOT

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from tokenloom.errors import StartupError
+from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe, Sizes
-from tokenloom_worker.ops.checks.trials import Inputs, failing_ops
+from tokenloom_worker.ops.checks.trials import failing_ops
 from tokenloom_worker.ops.codes import BFLOAT16, RUNS, SPAN, SPLIT, Packing, round_up
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
 from tokenloom_worker.ops.cpu.peak import peak_memory

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from tokenloom.errors import StartupError
+from tokenloom_worker.ops.checks.inputs import LONGEST, Inputs
 from tokenloom_worker.ops.checks.probe import Probe
-from tokenloom_worker.ops.checks.trials import LONGEST, Inputs, failing_ops, ignores_batch
+from tokenloom_worker.ops.checks.trials import failing_ops, ignores_batch
 from tokenloom_worker.ops.checks.witness import Witness
 from tokenloom_worker.ops.codes import ALIGNED, CHUNK, Packing
 from tokenloom_worker.ops.cuda.chip import Chip
