@@ -61,8 +61,10 @@ def test_a_faulty_batch_is_refused_before_a_model_is_loaded(tmp_path, second, me
 
 
 def test_a_job_can_load_its_own_model(served, tiny, tmp_path):
-    (config := tmp_path / "server.yaml").write_text("device: cpu\nserved-model-name: tiny\n")
-    file = save(tmp_path / "in.jsonl", [chat("a", model="tiny")])
+    (config := tmp_path / "server.yaml").write_text(
+        "model: another\ndevice: cpu\nserved-model-name: tiny\napi-key: of-the-usual-server\nssl-certfile: its.crt\n"
+    )
+    file = save(tmp_path / "in.jsonl", [chat("a", model="tiny") | {"custom_id": 1}])
     result = run_command("generate", "--serve", tiny, "--serve-config", config, "--input", file)
     assert result.returncode == 0, result.stderr
     expected = call(served, "/v1/chat/completions", chat("a")["body"]).json["choices"]

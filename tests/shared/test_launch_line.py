@@ -124,6 +124,9 @@ def test_a_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
     ("text", "message"),
     [
         ("max-modle-len: 4", r"has max-modle-len, which is no option \(did you mean --max-model-len\?\)"),
+        ("\n", "which is empty"),
+        ("api-key:", "api-key in .* is empty"),
+        ("ssl-certfile: ''", "ssl-certfile in .* is empty"),
         ("offline: maybe", "must be true or false"),
         ("--port 80", "a line for each flag"),
         ("a: [", "is not valid YAML"),

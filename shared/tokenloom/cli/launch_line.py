@@ -100,9 +100,11 @@ class LaunchLine:
     def _read(self, file: str) -> Flags:
         import yaml
 
+        if not (text := read_text(file, CONFIG)).strip():
+            raise StartupError(f"{CONFIG} is {file!r}, which is empty")
         try:
             # Every value stays text, so that the revision 0123456 is no number, and `speculate: off` is no switch.
-            content = yaml.load(read_text(file, CONFIG), yaml.BaseLoader) or {}
+            content = yaml.load(text, yaml.BaseLoader) or {}
         except yaml.YAMLError as error:
             raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
         if not isinstance(content, dict):
@@ -114,6 +116,11 @@ class LaunchLine:
         if not self._knows(flag):
             raise StartupError(f"{file} has {key}, which is no option{self.hint(flag)}")
         items = [json.dumps(each) if isinstance(each, dict) else str(each) for each in _as_list(value)]
+        option = self.options.get(RULES[flag].ours if flag in RULES else flag)
+        if not items and option and option.protects:  # as when a template's variable was not set
+            raise StartupError(
+                f"{key} in {file} is empty; give it a value, or remove it to run without that protection"
+            )
         if self._most_values(flag, has_model=True):
             yield from [(flag, items)] if flag in RULES and items else ((flag, [item]) for item in items)
         elif (is_on := _TRUTH.get(str(value).lower())) is None:

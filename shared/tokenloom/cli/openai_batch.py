@@ -14,32 +14,32 @@ from typing import Any
 
 from tokenloom.cli.answer_file import AnswerFile, Row, foreign, stored_rows
 from tokenloom.cli.target import Target
-from tokenloom.documents import records
 from tokenloom.errors import StartupError, TokenloomError, UnavailableError, quote
 
 
 @dataclass(frozen=True)
 class BatchRequest:
     place: str
-    custom_id: str
+    custom_id: str | int
     url: str
     body: dict[str, Any]
 
 
-def is_batch(text: str, name: str) -> bool:
-    _, first = next(records(text, name), (None, None))
+def is_batch(first: object) -> bool:
     return isinstance(first, dict) and isinstance(first.get("body"), dict)
 
 
-def read_batch(text: str, name: str) -> list[BatchRequest]:
-    requests: dict[str, BatchRequest] = {}
-    for place, record in records(text, name):
+def read_batch(records: Sequence[tuple[str, object]]) -> list[BatchRequest]:
+    requests: dict[str | int, BatchRequest] = {}
+    for place, record in records:
         match record:
-            case {"custom_id": str(label), "url": str(url), "body": dict(body)} if (
+            case {"custom_id": str() | int() as label, "url": str(url), "body": dict(body)} if (
                 url.startswith("/") and url.isascii()
             ):
                 if label in requests:
-                    raise StartupError(f"{place} has the custom_id {quote(label)}, as {requests[label].place} does")
+                    raise StartupError(
+                        f"{place} has the custom_id {quote(str(label))}, as {requests[label].place} does"
+                    )
                 requests[label] = BatchRequest(
                     place, label, url, body | ({"stream": False} if "stream" in body else {})
                 )
@@ -84,7 +84,8 @@ async def run_openai_batch(
     finally:
         poster.cancel()
     if failed := [each for each in requests if _has_failed(done[each.custom_id])]:
-        raise TokenloomError(f"{len(failed)} of {len(requests)} requests failed, first {failed[0].place}")
+        reason = done[failed[0].custom_id]["response"]["body"].get("error", {}).get("message", "see its response")
+        raise TokenloomError(f"{len(failed)} of {len(requests)} requests failed, first {failed[0].place}: {reason}")
 
 
 def _has_failed(row: Row) -> bool:

@@ -9,7 +9,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from tokenloom.cli.serve import free_ports
+from tokenloom.cli.launch_line import CONFIG, LaunchLine
+from tokenloom.cli.serve import COMMAND, free_ports
 from tokenloom.cli.target import Target
 from tokenloom.client import Client
 from tokenloom.errors import StartupError, UnavailableError
@@ -20,10 +21,11 @@ from tokenloom.protocol.transport import LOOPBACK
 def private_server(model: str, config: str | None) -> Iterator[tuple[Target, int]]:
     """Gives how to reach it, and its HTTP port. Its key keeps other users of the machine out."""
     (port, http_port), key = free_ports(2), secrets.token_hex(24)
-    line = [sys.executable, "-P", "-m", "tokenloom", "serve", model, f"--port={port}", f"--http-port={http_port}"]
-    line += [f"--host={LOOPBACK}", "--drain-timeout=0", *([f"--config={config}"] if config else ())]
+    own = [model, f"--port={port}", f"--http-port={http_port}", f"--host={LOOPBACK}", "--drain-timeout=0"]
+    words, environment = _without_credentials([*own, *([f"{CONFIG}={config}"] if config else ())])
+    line = [sys.executable, "-P", "-m", "tokenloom", "serve", *words]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the server is stopped too
-    environment, target = os.environ | {"TOKENLOOM_API_KEY": key}, Target(f"{LOOPBACK}:{port}", key)
+    environment, target = environment | {"TOKENLOOM_API_KEY": key}, Target(f"{LOOPBACK}:{port}", key)
     with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment) as server:
         try:
             while not _has_model(target):
@@ -33,6 +35,23 @@ def private_server(model: str, config: str | None) -> Iterator[tuple[Target, int
             yield target, http_port
         finally:
             server.terminate()
+
+
+def _without_credentials(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The flags and variables, less the keys and TLS of the user's usual server, which would lock this job out."""
+    launch, words = LaunchLine.of(COMMAND), []
+    dropped = {option.variable for option in launch.options.values() if option.protects}
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    for word in launch.translate(arguments):
+        flag, _, value = word.partition("=")
+        option = launch.options.get(flag)
+        if flag == CONFIG or (option and option.protects):
+            continue
+        if option and option.secret:  # other users can read a command line
+            environment[option.variable] = value
+        else:
+            words.append(word)
+    return words, environment
 
 
 def _has_model(target: Target) -> bool:

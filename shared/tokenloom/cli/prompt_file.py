@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.cli.input_file import read_records
 from tokenloom.cli.openai_batch import BatchRequest, is_batch, read_batch
-from tokenloom.documents import Content, content_of, holds_json, read_text, records
+from tokenloom.documents import Content, content_of
 from tokenloom.errors import InvalidArgumentError, StartupError, quote
 from tokenloom.protocol import dialects
 from tokenloom.protocol.request import Message
@@ -64,20 +65,8 @@ class Entry:
 
 def read_prompts(file: str, encoding: str | None) -> list[Entry] | list[BatchRequest]:
     """All are checked first, so that a mistake in the last line does not cost a long run."""
-    if file.lower().endswith((".csv", ".tsv")):
-        raise StartupError(f"--input is {file!r}, a table; save the prompts as text, one a line, or as JSON Lines")
-    text = read_text(file, "--input", encoding, "--input-encoding")
-    name = "standard input" if file == "-" else file
-    if holds_json(text, file):
-        if is_batch(text, name):
-            return read_batch(text, name)
-        entries = [_entry(record, place) for place, record in records(text, name)]
-    else:
-        lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
-        entries = [Entry(f"line {number} of {name}", line) for number, line in enumerate(lines, 1) if line]
-    if not entries:
-        raise StartupError(f"--input is {file!r}, which holds no prompt")
-    return entries
+    found = read_records(file, encoding, "prompt")
+    return read_batch(found) if is_batch(found[0][1]) else [_entry(record, place) for place, record in found]
 
 
 def _entry(record: object, place: str) -> Entry:

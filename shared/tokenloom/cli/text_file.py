@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from tokenloom.documents import holds_json, read_text, records
+from tokenloom.cli.input_file import read_records
 from tokenloom.errors import StartupError, quote
 
 
@@ -15,17 +15,7 @@ class Text(NamedTuple):
 
 def read_texts(file: str, encoding: str | None, key: str) -> list[Text]:
     """All are checked first, so that a mistake in the last line does not cost a long run."""
-    if file.lower().endswith((".csv", ".tsv")):
-        raise StartupError(f"--input is {file!r}, a table; save the texts one a line, or as JSON Lines")
-    content = read_text(file, "--input", encoding, "--input-encoding")
-    name = "standard input" if file == "-" else file
-    if holds_json(content, file):
-        found = list(records(content, name))
-    else:
-        lines = (line.lstrip("\ufeff").strip() for line in content.split("\n"))
-        found = [(f"line {number} of {name}", line) for number, line in enumerate(lines, 1) if line]
-    if not found:
-        raise StartupError(f"--input is {file!r}, which holds no text")
+    found = read_records(file, encoding, "text")
     return [_text(record if isinstance(record, dict) else {key: record}, key, place) for place, record in found]
 
 
