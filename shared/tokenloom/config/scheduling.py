@@ -32,7 +32,8 @@ class SchedulerOptions:
     )
     step_stretch: float | None = option(
         None,
-        "The factor by which new prompts may slow down running streams; 0 for no limit. Unset: 2.25 on a CPU, else 0.",
+        "The factor by which new prompts may slow down running streams; 0 for no limit. "
+        "Unset: 0 on a GPU; on a CPU 2.25, and more beside over 8 streams.",
         _stretch,
         "X",
     )

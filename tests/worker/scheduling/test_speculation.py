@@ -159,6 +159,22 @@ def test_prompts_stretch_a_streams_steps_only_as_far_as_asked_on_any_machine(ste
     assert 2.3 * (step + row) < max(times[1:]) <= 2.6 * (step + row)
 
 
+@pytest.mark.parametrize(("streams", "stretch"), [(4, 2.25), (8, 2.25), (32, 6)])
+def test_by_default_prompts_get_more_of_a_step_beside_many_streams(streams, stretch):
+    scheduler = Scheduler(Limits(4096, 16, 4096, 384, 64), pace=Pace.default(on_host=True))
+    arrivals = {0: {key: request([5] * 8, 500) for key in range(streams)}, 5: {99: request([6] * 3000, 1)}}
+    times = [seconds for _, seconds in simulated_steps(scheduler, arrivals, 10, 1)]
+    assert max(times[1:]) == pytest.approx(stretch * (10 + streams), rel=0.1)
+
+
+def test_a_prompt_that_comes_while_a_long_one_is_computed_does_not_stall_its_stream():
+    pace = Pace(2.5)
+    pace.observe([Slice(9, [5], [[0]])], 10)
+    arrivals = {0: {0: request([5] * 384 * 4, 200)}, 2: {1: request([6] * 1000, 1)}}
+    steps = simulated_steps(Scheduler(Limits(4096, 16, 4096, 384, 64), pace=pace), arrivals, 10, 1)
+    assert max(seconds for streams, seconds in steps if streams) <= 2.6 * 11
+
+
 def test_a_step_time_from_shorter_contexts_does_not_starve_a_prompt():
     pace = Pace(2.5)
     pace.observe([Slice(9, [5], [[0]])], 10)

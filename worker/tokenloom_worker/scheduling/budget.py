@@ -64,6 +64,6 @@ class PrefillBudget:
         return min(self._tokens, max(self._paced, prompt.indivisible)) if self._is_paced(prompt) else self._tokens
 
     def _is_paced(self, prompt: Sequence) -> bool:
-        """Only by a stream that was already flowing when the prompt came, so a burst is computed at full speed."""
+        """Only by a stream that was already under way when the prompt came, so a burst is computed at full speed."""
         priority, arrival, _ = prompt.rank
-        return any(each.rank.priority <= priority and each.streaming_since <= arrival for each in self._streams)
+        return any(each.rank.priority <= priority and each.under_way_since <= arrival for each in self._streams)

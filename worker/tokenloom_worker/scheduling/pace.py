@@ -9,6 +9,7 @@ _LEAST_PROMPT_ROWS = 8
 # Streams' contexts grow and change, so after this many steps with drafts, or with paced prompts, comes a plain one.
 _DRAFTED_STEPS, _PROMPT_STEPS = 64, 24
 _KEPT_STEPS = 128
+_CPU_STRETCH, _CPU_STREAMS = 2.25, 8  # what suits a GPU has not been measured
 
 
 class _Mean:
@@ -27,13 +28,21 @@ class _Mean:
 class Pace:
     """A step takes what its streams need for a token each, and a price for each further row."""
 
-    def __init__(self, stretch: float = 0) -> None:
-        """Prompts may make a step `stretch` times as long; 0 for no limit."""
-        self.stretch = stretch
+    def __init__(self, stretch: float = 0, for_streams: int = sys.maxsize) -> None:
+        """Prompts may make a step `stretch` times as long; 0 for no limit.
+
+        Beside more than `for_streams` streams, their time grows in proportion. Streams end all the time on so busy a
+        worker, and with a fixed share the prompts that replace them would queue up.
+        """
+        self.stretch, self._for_streams = stretch, for_streams
         self._plain: dict[int, float] = {}  # seconds, by the number of streams
         self._prompt, self._draft = _Mean(), _Mean()
         self._timed_at: dict[int, int] = {}  # in which step
         self._steps = self._drafted_steps = self._prompt_steps = 0
+
+    @classmethod
+    def default(cls, on_host: bool) -> "Pace":
+        return cls(_CPU_STRETCH, _CPU_STREAMS) if on_host else cls()
 
     @property
     def is_known(self) -> bool:
@@ -55,7 +64,8 @@ class Pace:
             return sys.maxsize
         if not self._plain or self._prompt_steps >= _PROMPT_STEPS:
             return 0
-        return max(_LEAST_PROMPT_ROWS, int((self.stretch - 1) * self.plain(streams) / self._prompt_row(streams)))
+        seconds = (self.stretch - 1) * self.plain(streams) * max(streams / self._for_streams, 1)
+        return max(_LEAST_PROMPT_ROWS, int(seconds / self._prompt_row(streams)))
 
     def observe(self, slices: Sequence[Slice], seconds: float) -> None:
         lengths = [1 if type(piece.tokens) is InFlight else piece.length for piece in slices]

@@ -345,9 +345,11 @@ class Scheduler:
         self.cache.commit(sequence.blocks, computed)
         if sequence.virtual and sequence.adaptation:
             self.cache.pin(sequence.adaptation.version.digest, sequence.blocks, sequence.virtual)
+        if sequence.has_stepped:  # not at its first step: what came meanwhile is yet to be added
+            sequence.under_way_since = min(sequence.under_way_since, self._arrivals)
+        sequence.has_stepped = True
         if event and generated:
-            if piece.start >= sequence.prompt_length:  # not at its first token: what came meanwhile is yet to be added
-                sequence.streaming_since = min(sequence.streaming_since, self._arrivals)
+            if piece.start >= sequence.prompt_length:
                 sequence.is_streaming = sequence.is_plain and not sequence.virtual
             if event.finish_reason:
                 self._retire(sequence)

@@ -116,7 +116,8 @@ class Sequence:
         plain = Slice(0, (), (), None, None, *traits, adaptation=adaptation, prompt_length=self._answer_start)
         self._plain_fields = plain[Slice._fields.index("draw") + 1 :]
 
-        self.streaming_since: float = math.inf  # how many requests had arrived when it drew its second token
+        self.has_stepped = False
+        self.under_way_since: float = math.inf  # how many requests had arrived when its second step ended
         self.is_streaming = False  # whether it is plain, and past all that comes with an answer's first tokens
         self.allocation: Allocation | None = None  # while it runs
         self.epoch = 0  # rises with each preemption or postponed draw; results planned in an earlier epoch are void

@@ -40,8 +40,6 @@ from tokenloom_worker.startup.stage import load_stage
 
 log = logging.getLogger(__name__)
 
-_STRETCH = 2.25  # on a CPU; what suits a GPU has not been measured
-
 
 def _exit(reason: str) -> None:
     log.error("%s, so this worker exits", reason)
@@ -131,7 +129,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     grammars = Compiler(card, served.describe if served else None)
     adapters = Adapters(catalog.queue, runner.upload, partial(check_tokens, limits.max_model_len)) if catalog else None
     gate = Gate(adapters, tiles, BackgroundMasks(grammars))
-    pace = Pace(_STRETCH * device.on_host if options.step_stretch is None else options.step_stretch)
+    pace = Pace.default(device.on_host) if options.step_stretch is None else Pace(options.step_stretch)
     proposer = open_proposer(options, model, loaded, colocated)
     speculator = Speculator(proposer, pace) if proposer else None
     scheduler = Scheduler(
