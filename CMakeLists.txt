@@ -31,7 +31,6 @@ set(native worker/tokenloom_worker/ops/cpu/native)
 nanobind_add_module(_native NOMINSIZE
   ${native}/module.cpp ${native}/program.cpp ${native}/experts.cpp ${native}/latent.cpp ${native}/attention_plan.cpp
   ${native}/recurrent.cpp ${native}/pooling.cpp ${native}/scale_search.cpp ${native}/thread_pool.cpp ${native}/dispatch.cpp)
-set_source_files_properties(${native}/scale_search.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-maybe-uninitialized)  # GCC 12 errs on optional arrays
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -6,6 +6,7 @@ import gguf
 import pytest
 import torch
 
+from tests.support.instruction_sets import INSTRUCTION_SETS
 from tokenloom_worker.ops.scale_search import search_in_torch, search_scales, searched_coding
 
 
@@ -13,11 +14,13 @@ def as_stored(codes):
     return replace(codes, super_scales=codes.super_scales.half())
 
 
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("bits", [4, 5, 6])
-def test_the_kernel_gives_the_bits_of_the_definition(bits):
-    weights = torch.randn(40, 601, generator=torch.Generator().manual_seed(bits)) * torch.logspace(-9, 3, 40)[:, None]
+def test_every_kernel_gives_the_bits_of_the_definition(bits, instruction_set):
+    weights = torch.randn(41, 601, generator=torch.Generator().manual_seed(bits)) * torch.logspace(-9, 3, 41)[:, None]
     weights[3], weights[30, 40:90], weights[31, 7] = 0, 0, 1e4
-    kernel, defined = (search(weights, searched_coding(bits, None)) for search in (search_scales, search_in_torch))
+    coding = searched_coding(bits, None)
+    kernel, defined = search_scales(weights, coding, instruction_set), search_in_torch(weights, coding)
     assert torch.equal(kernel.codes, defined.codes)
     assert all(torch.equal(kernel.sides[name], values) for name, values in defined.sides.items())
     assert torch.equal(as_stored(kernel).widen(), kernel.widen())

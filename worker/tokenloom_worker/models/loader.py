@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from tokenloom_worker.parallel.peers import Peers
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.weights.checkpoint import Checkpoint, Shapes, TensorInfo, stores_matrix, tied_name
 from tokenloom_worker.weights.linear import LinearSource, LinearWeight, WeightFormat
+from tokenloom_worker.weights.threads import conversion_threads
 
 Progress = Callable[[int, int], None]  # bytes loaded, and bytes to load
 
@@ -82,19 +84,23 @@ class Loader:
         tensors: dict[str, Tensor] = {}
         done, total = 0, self.nbytes()
         # The largest first, so that what is yet to come leaves room for each one's temporary copies.
-        for name in sorted(self._parts, key=self._nbytes, reverse=True):
-            part = self._parts[name]
-            if isinstance(part, NormSource):
-                tensors |= {f"{name}/{kind}": self._convert_norm(part, kind).to(device.place) for kind in _kinds(part)}
-                continue
-            if isinstance(part, TensorSource):
-                tensors[f"{name}/values"] = self._convert_tensor(part).to(device.place)
-                continue
-            if name != "head" or not self._copies_embedding(part):
-                converted = self._format.convert(part, self._checkpoint, device.ops)
+        names = sorted(self._parts, key=self._nbytes, reverse=True)
+        with conversion_threads(device.on_host) as map_in_order:
+            for name, converted in zip(names, map_in_order(partial(self._convert, device), names), strict=True):
                 tensors |= {f"{name}/{kind}": each for kind, each in converted.items()}
-            progress(done := done + self._nbytes(name), total)
+                if isinstance(self._parts[name], LinearSource):
+                    progress(done := done + self._nbytes(name), total)
         return tensors
+
+    def _convert(self, device: Device, name: str) -> Mapping[str, Tensor]:
+        part = self._parts[name]
+        if isinstance(part, NormSource):
+            return {kind: self._convert_norm(part, kind).to(device.place) for kind in _kinds(part)}
+        if isinstance(part, TensorSource):
+            return {"values": self._convert_tensor(part).to(device.place)}
+        if name == "head" and self._copies_embedding(part):
+            return {}
+        return self._format.convert(part, self._checkpoint, device.ops)
 
     def build(self, device: Device, tensors: Mapping[str, Tensor], context: int, peers: Peers | None) -> Decoder:
         spec, shard, place = self.blueprint.spec, self.blueprint.shard, device.place

@@ -3,7 +3,6 @@
 This is the definition. The CPU kernel gives the same bits many times faster, so the order of each sum matters.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Literal
 
@@ -30,10 +29,10 @@ def searched_coding(bits: Literal[4, 5, 6], rounding: Rounding | None) -> Coding
     )
 
 
-def search_scales(weights: Tensor, coding: Coding) -> Codes:
+def search_scales(weights: Tensor, coding: Coding, instruction_set: str | None = None) -> Codes:
     """`weights` is [outputs, inputs] in float32, and `coding` a `searched_coding`.
 
-    Where a weight is not finite, neither is its super scale.
+    Where a weight is not finite, neither is its super scale. Every instruction set gives the same result.
     """
     try:
         from tokenloom_worker.ops.cpu import _native
@@ -44,10 +43,9 @@ def search_scales(weights: Tensor, coding: Coding) -> Codes:
     codes = torch.empty(padded.shape, dtype=torch.uint8)
     scales = torch.empty(outputs, coding.groups(depth), dtype=torch.int8)
     super_scales = torch.empty(outputs, -(-depth // SUPER_GROUP))
-    settings = (coding.bits, group, SUPER_GROUP, _peak_levels(coding.bits))
-    shares = (each.chunk(torch.get_num_threads()) for each in (padded, codes, scales, super_scales))
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(lambda rows, *results: _native.search_scales(rows, *settings, *results), *shares))
+    settings = (coding.bits, group, _peak_levels(coding.bits))
+    instruction_set = instruction_set or _native.instruction_sets()[0]
+    _native.search_scales(instruction_set, padded, *settings, codes, scales, super_scales)
     return Codes(coding, codes[:, :depth], scales, super_scales=super_scales)
 
 

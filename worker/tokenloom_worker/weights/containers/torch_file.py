@@ -3,6 +3,7 @@
 import contextlib
 import re
 import tempfile
+import threading
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ class TorchFile:
         self._rewritten: Any = None
         self._mapped: Any = None
         self._touched = 0  # bytes of it
+        self._lock = threading.Lock()  # weights are converted on several threads
 
     def infos(self) -> dict[str, TensorInfo]:
         try:
@@ -45,6 +47,10 @@ class TorchFile:
         }
 
     def open(self, name: str) -> contextlib.AbstractContextManager[Tensor]:
+        with self._lock:
+            return contextlib.nullcontext(self._map(name))
+
+    def _map(self, name: str) -> Tensor:
         if not self._rewritten and not zipfile.is_zipfile(self.path):
             # The format before torch 1.6 cannot be mapped, and would be read whole for each tensor.
             content, self._rewritten = self._load(), tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -54,7 +60,8 @@ class TorchFile:
         # Mapping takes as long as reading many small tensors, so those share one.
         self._touched += content[name].nbytes + (2 << 20)  # the system may map a huge page's worth around it
         self._mapped, self._touched = (content, self._touched) if self._touched < _REMAP_AFTER else (None, 0)
-        return contextlib.nullcontext(content[name].detach())
+        tensor: Tensor = content[name].detach()
+        return tensor
 
     def _load(self) -> Any:
         path = self._rewritten.name if self._rewritten else self.path

@@ -1,6 +1,8 @@
 // Chooses among the compiled instruction sets by asking the CPU.
 #include "dispatch.h"
 
+#include <stdexcept>
+
 #if defined(__linux__) && defined(__aarch64__)
 #include <sys/auxv.h>
 #elif defined(TL_HAS_amx)
@@ -70,6 +72,12 @@ std::vector<Path> runnable_paths() {
 #endif
 #endif
   return paths;
+}
+
+Path path_named(const std::string& name) {
+  for (const Path& path : runnable_paths())
+    if (path.name == name) return path;
+  throw std::invalid_argument("this CPU and build cannot run " + name);
 }
 
 }  // namespace tokenloom

@@ -17,4 +17,6 @@ struct Path {
 // The default comes first.
 std::vector<Path> runnable_paths();
 
+Path path_named(const std::string& name);
+
 }  // namespace tokenloom

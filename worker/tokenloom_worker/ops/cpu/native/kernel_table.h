@@ -309,6 +309,19 @@ struct GateArgs {
   bool sigmoid, shared;  // the first in place of the activation; the second if one gate serves the whole row
 };
 
+constexpr long kSuperGroup = 256;  // as in ops/scale_search.py
+
+struct SearchArgs {
+  const float* weights;  // [rows, depth]
+  long rows, depth, bits, group;
+  const float* peak_levels;
+  long peak_level_count;
+  float least_peak_level;
+  uint8_t* codes;
+  int8_t* scales;
+  float* super_scales;
+};
+
 struct Kernels {
   long panel_width;
   long (*plan_linear)(LinearArgs&, long rows, long threads);  // returns the number of tiles
@@ -341,6 +354,7 @@ struct Kernels {
   void (*scan)(const ScanArgs&, const StateRun&, long head, float* scratch);
   void (*gate)(const GateArgs&, long row);
   void (*packed_attention)(const PackedAttentionArgs&, const PackedTile&, float* scratch);
+  void (*search_scales)(const SearchArgs&);
 };
 
 // Those that multiply on a matrix unit. Weights of 16 bits are bfloat16 here, and have no groups.

@@ -74,9 +74,7 @@ NB_MODULE(_native, module) {
       .def("__init__",
            [](Machine* self, const std::string& name, long threads) {
              if (threads < 1) throw std::invalid_argument("a machine needs at least one thread");
-             for (const Path& path : runnable_paths())
-               if (path.name == name) return (void)new (self) Machine(path, threads);
-             throw std::invalid_argument("this CPU and build cannot run " + name);
+             new (self) Machine(path_named(name), threads);
            })
       .def("time_stages",
            [](Machine& self, bool on) {

@@ -12,6 +12,7 @@
 #include "rounded.h"
 #include "sampling.h"
 #include "scale.h"
+#include "scale_search.h"
 #include "scan.h"
 #include "words.h"
 
@@ -26,6 +27,6 @@ static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kM
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear,
                                 block_span_bytes, plan_blocks, round_blocks, block_linear, coded_embed,
                                 norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
-                                route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention};
+                                route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention, search_scales};
 
 }  // namespace tokenloom::TL_PATH
