@@ -79,7 +79,7 @@ def _programs(cache: Path) -> Path:
 
 
 def transformers_setups(subject: Subject, demands: Demands) -> list[Setup]:
-    if subject.format not in ("16-bit", "nf4"):
+    if subject.format not in ("16-bit", "nf4") or demands.arrives:
         return []
     nf4, setups = subject.format == "nf4", []
     for dtype in ("float32", "bfloat16"):
@@ -101,10 +101,11 @@ def openvino_setups(subject: Subject, demands: Demands) -> list[Setup]:
         subject.cache / f"{subject.folder.name}-openvino-{kind}",
         lambda out: run(*export, "--model", subject.folder, "--weight-format", kind, *flags, out, **_NO_TELEMETRY),
     )
+    steps = [demands.step_tokens or 256, *[2048] * (demands.in_flight > 1 and not demands.arrives)]
     choices: dict[str, dict[str, object]] = {
         f"paged {cache} cache, {step} tokens a step": {"cache": cache, "step_tokens": step}
-        for cache, step in (("u8", 256), ("f16", 256), ("u8", 2048), ("f16", 2048))
-        if step == 256 or demands.in_flight > 1
+        for step in steps
+        for cache in ("u8", "f16")
     }
     if demands.shares_prefixes:
         choices = {f"{name}, prefix caching": {**each, "prefixes": True} for name, each in choices.items()}
@@ -119,7 +120,7 @@ def openvino_setups(subject: Subject, demands: Demands) -> list[Setup]:
 
 def ctranslate2_setups(subject: Subject, demands: Demands) -> list[Setup]:
     """On a CPU it widens 16-bit floats to 32 bits, and has no 4-bit type."""
-    if (kind := {"16-bit": "float32", "int8": "int8"}.get(subject.format)) is None:
+    if (kind := {"16-bit": "float32", "int8": "int8"}.get(subject.format)) is None or demands.arrives:
         return []
     programs = _programs(subject.cache)
     convert = (programs / "ct2-transformers-converter", "--quantization=float16", "--force", "--model", subject.folder)

@@ -5,15 +5,15 @@ import http.client
 import json
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from benchmarks.engines.llama_cpp_build import KINDS, VERSION, LlamaCpp
+from benchmarks.engines.llama_cpp_build import VERSION, LlamaCpp, build_for
 from benchmarks.harness.files import run
-from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Traffic
+from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Timetable, Traffic
 from benchmarks.harness.processes import Process
 from tokenloom.cli.serve import free_ports
 
@@ -31,9 +31,8 @@ _LOOKUPS = {
 
 
 def setups(subject: Subject, demands: Demands) -> list[Setup]:
-    build = partial(LlamaCpp, subject.folder, subject.threads, subject.cache)
-    kinds = KINDS.get(subject.format, ())
-    return [setup for kind in kinds for setup in setups_of(build(), kind, subject.threads, demands)]
+    build = build_for(subject)
+    return [setup for kind in build.kinds(subject.format) for setup in setups_of(build, kind, subject.threads, demands)]
 
 
 def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> list[Setup]:
@@ -43,7 +42,8 @@ def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> lis
         flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
         setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
         if demands.rectangular:
-            found.append(setup(name, partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)))
+            bench = partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)
+            found.append(setup(name, bench, warms_itself=True))
             continue
         slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
         server = (
@@ -51,8 +51,9 @@ def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> lis
             *flags,
             *slots,
             *(() if demands.shares_prefixes else ("-cram", 0)),
+            *(("-b", demands.step_tokens) if demands.step_tokens else ()),
         )
-        name += f", server with {demands.in_flight} slot{'s' * (demands.in_flight > 1)}"
+        name += f", server with {demands.in_flight} slot{'s' * (demands.in_flight > 1)}{demands.step_note}"
         for lookup, more in {"": (), **(_LOOKUPS if demands.copies else {})}.items():
             start = partial(_serve, (*server, *more), nbytes, demands.shares_prefixes)
             found.append(setup(f"{name}, {lookup}".removesuffix(", "), start))
@@ -86,8 +87,14 @@ class _Server:
     caches: bool
 
     def run(self, traffic: Traffic) -> list[Answer]:
+        timetable, sent, running = Timetable(traffic), [], set[Future[Answer]]()
         with ThreadPoolExecutor(traffic.in_flight) as pool:
-            return list(pool.map(self._ask, traffic.prompts, traffic.lengths))
+            while not timetable.is_over:
+                for index, _ in timetable.due(len(running)):
+                    sent.append(pool.submit(self._ask, traffic.prompts[index], traffic.lengths[index]))
+                    running.add(sent[-1])
+                _, running = wait(running, timetable.seconds_to_next(), FIRST_COMPLETED)
+            return [each.result() for each in sent]
 
     def ready(self) -> bool:
         with contextlib.suppress(OSError), self._connect() as connection:

@@ -10,7 +10,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from benchmarks.harness.interface import Answer, Traffic
+from benchmarks.harness.interface import Answer, Timetable, Traffic
 
 _CACHE_GB = 1  # made at once, so that no run pays for its growth
 
@@ -42,11 +42,11 @@ class Peer:
             return [self._alone(*request) for request in requests]
         answers: list[Answer] = []
         running: list[tuple[Any, Answer]] = []
-        while running or len(answers) < len(requests):
-            while len(running) < traffic.in_flight and len(answers) < len(requests):
-                request = requests[len(answers)]
-                answers.append(Answer(time.perf_counter()))
-                running.append((self._pipeline.add_request(next(self._keys), *request), answers[-1]))
+        timetable = Timetable(traffic)
+        while running or not timetable.is_over:
+            for index, arrived in timetable.due(len(running)):
+                answers.append(Answer(arrived))
+                running.append((self._pipeline.add_request(next(self._keys), *requests[index]), answers[-1]))
             self._pipeline.step()
             for handle, answer in running:
                 while handle.can_read():

@@ -12,12 +12,14 @@ from benchmarks.engines.llama_cpp_build import LlamaCpp
 from benchmarks.harness.interface import GGUF_FORMATS, OURS, Answer, Setup, Subject, Traffic
 from benchmarks.harness.load import drive
 from benchmarks.harness.processes import Server, serve
+from tokenloom.config.model import DEFAULT_MODEL
 
 SPECULATING = f"{OURS}, ngram"
 
 
 def setup(subject: Subject, speculate: bool = False) -> Setup:
     flags = [*subject.flags, f"--speculate={'ngram' if speculate else 'off'}"]
+    flags += [f"--tokenizer={DEFAULT_MODEL}"] * subject.is_random
     model = subject.folder
     if subject.format in GGUF_FORMATS:
         model = LlamaCpp(subject.folder, subject.threads, subject.cache).weights(subject.format)

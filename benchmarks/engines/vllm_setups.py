@@ -62,12 +62,14 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
         kinds = {"W8A8" if bits == 8 else "W4A16": "bfloat16"}
     longest = json.loads((folder / "config.json").read_text()).get("max_position_embeddings", _CONTEXT)
     options = {"folder": str(folder), "prefixes": demands.shares_prefixes, "context": min(longest, _CONTEXT)}
-    start = partial(host, python, "vllm_peer", _variables(home, subject.threads), **options)
+    start = partial(
+        host, python, "vllm_peer", _variables(home, subject.threads), step_tokens=demands.step_tokens, **options
+    )
     return [
         Setup(
             "vLLM",
             f"{_VERSION} (the third-party build {_PACKAGE})",
-            name + ", prefix caching" * demands.shares_prefixes + ", prompt lookup" * bool(lookup),
+            name + demands.step_note + ", prefix caching" * demands.shares_prefixes + ", prompt lookup" * bool(lookup),
             partial(start, dtype=dtype, lookup=lookup),
         )
         for name, dtype in kinds.items()

@@ -41,7 +41,8 @@ class EnginePool:
                 except (RuntimeError, OSError) as error:
                     self._broken[setup] = error
                     raise
-                for length in (4, 40):  # some engines build other kernels for longer prompts
+                # Some engines build other kernels for longer prompts.
+                for length in () if setup.warms_itself else (4, 40):
                     runner.run(Traffic([list(range(5, 5 + length))], [2], 1))
                 entry = stack.pop_all(), runner
         self._open[setup] = entry
@@ -111,7 +112,8 @@ class Comparison:
     def run(self, ours: Sequence[Setup], peers: Sequence[Setup], repeats: int) -> dict[str, Entry]:
         workload, entries, peers = self.workload, {}, list(peers)
         for setup in (*ours, *peers):
-            self.engines.run(setup, workload.trial.scaled(1 / 4).traffic(self.source))
+            if not setup.warms_itself:
+                self.engines.run(setup, workload.trial.scaled(1 / 4).traffic(self.source))
             entries[setup] = Entry(setup.version, setup.settings, self.engines.get(setup).weight_bytes)
 
         def beaten(setup: Setup, name: str) -> bool:

@@ -12,7 +12,7 @@ from benchmarks.harness.workloads import DECODE_RATE, PROMPT_RATE, RATE, Figures
 from tokenloom_worker.models.layer import plan_layers
 from tokenloom_worker.models.layers.experts import ExpertsSpec
 from tokenloom_worker.models.shard import shard_of
-from tokenloom_worker.models.spec import ModelSpec
+from tokenloom_worker.models.spec import AttentionSpec, ModelSpec
 from tokenloom_worker.ops.checks.timing import Ceilings
 from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.parallel.split import Split
@@ -38,7 +38,7 @@ class Costs:
         head_bytes = 2 * attention.head_size * self.itemsize
         if self.kv_cache_dtype != "auto":
             head_bytes = CacheKind(torch.int8).head_bytes(attention.head_size)
-        return self.spec.layers * attention.kv_heads * head_bytes
+        return self._attending * attention.kv_heads * head_bytes
 
     def step_bytes(self, keys: int, tokens: int = 1) -> float:
         """The weights that a step of `tokens` reads, the head, and the cache of `keys` tokens."""
@@ -60,8 +60,8 @@ class Costs:
 
         `floats` is attention's arithmetic rate, where the weights have a faster one.
         """
-        spec, attention = self.spec, self.spec.attention
-        pair = 4 * spec.layers * attention.heads * attention.head_size / (floats or ceilings.arithmetic)
+        attention = self.spec.attention
+        pair = 4 * self._attending * attention.heads * attention.head_size / (floats or ceilings.arithmetic)
 
         def step(slices: Sequence[tuple[int, int]]) -> float:
             products = sum(2 * (queries * self._body + self._head) for queries, _ in slices)
@@ -84,6 +84,11 @@ class Costs:
         """The weights that the tokens use beyond those of one, if each chooses its experts evenly at random."""
         used = spec.count * (1 - (1 - spec.top_k / spec.count) ** tokens)
         return (used - spec.top_k) * self.spec.hidden_size * spec.mlp.width * (2 + spec.mlp.gated)
+
+    @cached_property
+    def _attending(self) -> int:
+        """Layers. What a recurrent one does with its state is not counted, which only raises the ceiling."""
+        return sum(isinstance(self.spec.layer(index).mixer, AttentionSpec) for index in range(self.spec.layers))
 
     @cached_property
     def _experts(self) -> list[ExpertsSpec]:

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
-from benchmarks.harness.interface import Answer, Traffic
+from benchmarks.harness.interface import Answer, Timetable, Traffic
 from tokenloom.client import AsyncClient
 
 
@@ -32,15 +32,18 @@ async def ask(
 
 async def drive(address: str, traffic: Traffic, adapters: Sequence[str] = ()) -> list[Answer]:
     """`adapters` has a name for each request, or none. No earlier call's prefixes are found in the cache."""
-    slots, salt = asyncio.Semaphore(traffic.in_flight), uuid.uuid4().hex
-
-    async def send(index: int) -> Answer:
-        if traffic.arrivals:
-            await asyncio.sleep(traffic.arrivals[index])
-        async with slots:
-            adapter = adapters[index] if adapters else ""
-            return await ask(client, traffic.prompts[index], traffic.lengths[index], salt, adapter)
-
+    salt, sent, running = uuid.uuid4().hex, [], set[asyncio.Task[Answer]]()
     async with AsyncClient(address) as client:
         await client.list_models()  # connects
-        return await asyncio.gather(*map(send, range(len(traffic.prompts))))
+        timetable = Timetable(traffic)
+        while not timetable.is_over:
+            for index, _ in timetable.due(len(running)):
+                adapter = adapters[index] if adapters else ""
+                sent.append(
+                    asyncio.create_task(ask(client, traffic.prompts[index], traffic.lengths[index], salt, adapter))
+                )
+                running.add(sent[-1])
+            if running and not timetable.is_over:
+                wait = timetable.seconds_to_next()
+                _, running = await asyncio.wait(running, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+        return await asyncio.gather(*sent)

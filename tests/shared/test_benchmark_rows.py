@@ -5,17 +5,20 @@ import importlib
 import re
 import statistics
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.__main__ import COMMANDS
-from benchmarks.harness import comparison
+from benchmarks.harness import comparison, interface
 from benchmarks.harness.comparison import Comparison, EnginePool, Trials
-from benchmarks.harness.interface import Answer, Setup
+from benchmarks.harness.interface import Answer, Setup, Timetable, Traffic
 from benchmarks.harness.results import Entry, Row, load_rows
 from benchmarks.harness.workloads import RATE, WORKLOADS, PromptSource, Shape, poisson
 from benchmarks.suites.peers import report
+from benchmarks.suites.peers.sweep import GOOD_RATE, sweep
 
 PROMPTS = PromptSource(50_000, list)
 
@@ -57,6 +60,45 @@ def test_steady_arrivals_have_their_rate_and_exponential_gaps_and_wait_for_no_an
     gaps = [later - earlier for earlier, later in zip(traffic.arrivals, traffic.arrivals[1:], strict=False)]
     assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((1 / 50, 1 / 50), rel=0.1)
     assert traffic.in_flight == 4000
+
+
+def test_a_timetable_waits_for_an_arrival_only_while_the_engine_has_work(monkeypatch):
+    now = [100]
+    monkeypatch.setattr(interface, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    timetable = Timetable(Traffic([[1]] * 4, [1] * 4, 4, arrivals=[5, 7, 8, 60]))
+    assert list(timetable.due(running=0)) == [(0, 100)]
+    assert (list(timetable.due(running=1)), timetable.seconds_to_next()) == ([], 2)
+    now[0] = 104
+    assert list(timetable.due(running=1)) == [(1, 102), (2, 103)]
+    assert list(timetable.due(running=0)) == [(3, 104)]
+    assert timetable.is_over
+
+
+class Saturating:
+    """Past its capacity in requests a second, first tokens come late."""
+
+    weight_bytes = 1
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+
+    def run(self, traffic):
+        is_late = traffic.arrivals and len(traffic.arrivals) / traffic.arrivals[-1] > self.capacity
+        first = 5 if is_late else 0.1
+        return [Answer(0, [first + 0.1 * index for index in range(length)]) for length in traffic.lengths]
+
+
+def test_the_sweep_finds_the_highest_good_rate_of_each_engines_best_settings(monkeypatch):
+    monkeypatch.setattr(comparison, "_SETTLE", 0)
+    capacities = {("a", "slow"): 0.6, ("a", "fast"): 2.4, ("a", "middling"): 1.2, ("b", "only"): 0.6, ("c", "only"): 0}
+    setups = [
+        Setup(engine, "1", settings, partial(contextlib.nullcontext, Saturating(capacity)))
+        for (engine, settings), capacity in capacities.items()
+    ]
+    entries = sweep(Shape(2000, 1, 1, 10), setups, EnginePool(), PROMPTS)  # alone, a request takes 1 s
+    found = {engine: (entry.settings, entry.median(GOOD_RATE)) for engine, entry in entries.items()}
+    assert found == {"a": ("fast", 2), "b": ("only", 0.5), "c": ("only", 0)}
+    assert [entries["a"].median(f"{name} limit") for name in ("first token", "inter-token")] == [1, 0.5]
 
 
 def test_long_context_counts_as_decoding_only_what_follows_the_last_first_token():

@@ -19,7 +19,7 @@ from benchmarks.harness.results import FOLDER, Row, load_rows
 from benchmarks.harness.workloads import PromptSource
 from benchmarks.suites.peers import report, rows
 from benchmarks.suites.peers.checks import Context
-from benchmarks.suites.peers.models import MODELS, REAL, folder_of
+from benchmarks.suites.peers.models import MODELS, RANDOM, REAL, folder_of
 from benchmarks.suites.peers.texts import real_prompts
 from tokenloom.errors import TokenloomError
 from tokenloom_worker.ops.cpu.limits import cpu_name, usable_threads
@@ -58,7 +58,7 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
     threads, measured, failures = usable_threads(), [], []
     machine = f"{threads} cores of {cpu_name()}"
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
-    trials = Trials(given.cache / "trials.json" if given.scale == 1 else None, given.retune)
+    trials = Trials(given.cache / "trials.json", given.retune)
     earlier = load_rows(given.results) if given.missing else []
     kept = {(row.model, row.format, row.workload, row.scale) for row in earlier if row.machine == machine}
     for model, format in itertools.product(given.models, given.formats):
@@ -66,7 +66,7 @@ def _measure(given: argparse.Namespace) -> tuple[list[Row], list[str]]:
             continue
         folder = folder_of(model, given.cache)
         subject, weights = (
-            Subject(REAL.get(model, str(folder)), folder, format, threads, given.cache),
+            Subject(REAL.get(model, str(folder)), folder, format, threads, given.cache, model == RANDOM),
             count_weights(folder),
         )
         vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]

@@ -8,6 +8,7 @@ from benchmarks.harness.interface import OURS
 from benchmarks.harness.results import Row
 from benchmarks.harness.workloads import RATE, WORKLOADS
 from benchmarks.suites.peers.rows import SHORT_CONTEXT
+from benchmarks.suites.peers.sweep import GOOD_RATE
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ def findings(row: Row) -> Iterator[tuple[str, str]]:
         cold, warm = of("cold first token"), of("warm first token")
         measured = f"{cold / warm:.1f}x: {duration(warm)} against {duration(cold)}"
         yield "first token with a cached prefix, against cold", measured
+    elif row.workload == "sweep":
+        first, later = duration(of("first token limit")), duration(of("inter-token limit"))
+        rates = (f"{engine} {entry.median(GOOD_RATE):.2f}" for engine, entry in row.entries.items())
+        yield f"requests a second, with 90% under {first} to the first token and {later} between", ", ".join(rates)
     elif row.workload == "stalls":
         measured = (
             f"{of('p99') / of('p50'):.1f}x: {duration(of('p99'))} against {duration(of('p50'))} "

@@ -13,7 +13,7 @@ from benchmarks.suites.peers.figures import Ratio, duration, findings, ratios
 from benchmarks.suites.peers.models import MODELS, RANDOM
 from benchmarks.suites.peers.rows import ROWS
 
-_NEED_SENSE = ("copy", "ngram-solo", "quality")  # workloads that mean nothing with random weights
+_PLAIN = ("solo", "batch", "prefill")
 FORMATS = ("16-bit", "int8", "int4", *GGUF_FORMATS)
 _OPENING = """# tokenloom beside other engines
 
@@ -24,12 +24,11 @@ and answers shortened by that factor."""
 
 
 def applies(model: str, format: str, workload: str) -> bool:
-    """The 1.7B model is there for its widths, which take K-quants. The other formats have the 1B one."""
     if format in GGUF_FORMATS:
-        return model not in (RANDOM, "360M") and workload in ("solo", "batch", "prefill")
-    if model == "1.7B":
-        return False
-    return workload == "solo" if format == "nf4" else not (model == RANDOM and workload in _NEED_SENSE)
+        return model not in (RANDOM, "360M") and workload in _PLAIN
+    if model == RANDOM:  # no peer's server runs it, since it has no tokenizer
+        return format != "nf4" and workload in (*_PLAIN, "long")
+    return workload == "solo" or format != "nf4"
 
 
 def tables(rows: Sequence[Row]) -> str:

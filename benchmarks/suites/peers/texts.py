@@ -34,7 +34,7 @@ _CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 def real_prompts(folder: Path) -> list[list[int]]:
     licence = " ".join((ROOT / "LICENSE").read_text().split())
     passage = licence[licence.index("3. Grant of Patent License") : licence.index("4. Redistribution")].strip()
-    config = json.dumps(json.loads((ROOT / "benchmarks/llama-1b/config.json").read_text()), indent=2)
+    config = json.dumps(json.loads((ROOT / "benchmarks/llama-3.1-8b/config.json").read_text()), indent=2)
     tasks = (
         f"```python\n{_CODE}```\n\nRewrite this code with the variable `total` renamed to `length`.",
         f"{passage}\n\nRepeat the text above word for word.",
