@@ -19,7 +19,7 @@ _OPENING = """# tokenloom beside other engines
 
 `scripts/benchmark --render` writes this page from the rows in the folders beside it.
 [Benchmarks](../../docs/reference/benchmarks.md) has the method and the limits. [Layer kinds](kinds/README.md) and
-[quality](../../docs/guides/calibration.md#quality) have pages of their own. A row with a scale ran with its prompts
+[quality](quality.md) have pages of their own. A row with a scale ran with its prompts
 and answers shortened by that factor."""
 
 
