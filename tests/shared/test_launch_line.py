@@ -52,6 +52,8 @@ def changed(line):
         ("--language-model-only m", {"limit_images_per_request": 0, "model": "m"}),
         ("--log-level DEBUG --convert embed", {"log_level": "debug", "task": "embed"}),
         ("--stream-interval 1.0 --api-key k m", {"stream_interval": 1, "api_key": "k", "model": "m"}),
+        ("m --cudagraph-capture-sizes 1 2 4 --enable-reasoning --max-logprobs 20", {"model": "m"}),
+        ("--config-format mistral --load-format mistral --tokenizer-mode mistral m", {"model": "m"}),
         ("--port 8000", {}),
         ("--port 8000 --http-port 9000", {"port": 8000, "http_port": 9000}),
         ("--threads 1 a b", {"model": "a", "more_models": ("b",), "threads": 1}),
@@ -93,6 +95,22 @@ def test_a_mistake_is_named(line, message):
         options(line)
 
 
+@pytest.mark.parametrize(
+    ("line", "is_told"),
+    [
+        ("serve --port 8080 --max-num-seqs 4", True),
+        ("serve --config {file}", True),
+        ("serve --port 8080 --max-batch-size 4 --dtype float32", False),
+        ("serve --port 8080 --max-num-seqs 4 --http-port 9000", False),
+        ("worker --port 8080 --max-num-seqs 4", False),
+    ],
+)
+def test_a_vllm_line_with_a_port_of_its_own_is_told_of_the_http_port(tmp_path, capsys, line, is_told):
+    (file := tmp_path / "server.yaml").write_text("port: 8080\nmax-num-seqs: 4\n")
+    assert options(line.format(file=file))["port"] == 8080
+    assert ("write --http-port 8080" in capsys.readouterr().err) == is_told
+
+
 def test_vllms_key_protects_a_server_unless_ours_is_set(monkeypatch):
     monkeypatch.setattr(os, "environ", {"VLLM_API_KEY": "theirs"})
     assert options("serve")["api_key"] == options("router --worker a:1 b:2")["api_key"] == "theirs"
@@ -118,6 +136,8 @@ def test_a_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
     assert found["more_models"] == ()
     found = options(f"serve --config {file} --enable-prefix-caching --served-model-name c")
     assert (found["prefix_cache"], found["served_model_name"], found["model_alias"]) == (True, "c", ())
+    found = options(f"serve --config {file} --served-model-name c d")
+    assert (found["model"], found["model_alias"]) == ("stored", ("d=c",))
 
 
 @pytest.mark.parametrize(

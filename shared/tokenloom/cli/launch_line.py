@@ -27,27 +27,32 @@ class LaunchLine:
         return cls({option.flag: option for group in command.groups for option in options_of(group)})
 
     def translate(self, arguments: Sequence[str]) -> list[str]:
-        typed = _undotted(self._split(arguments))
-        flags = self._translated(typed)
-        for file in [values[0] for flag, values in flags if flag == CONFIG and values]:
+        files = [self._read(values[0]) for flag, values in self._split(arguments, False) if flag == CONFIG and values]
+        names = [*(word.partition("=")[0] for word in arguments), *(flag for file in files for flag, _ in file)]
+        typed = _undotted(self._split(arguments, names_model="--model" in names))
+        flags, spelled = self._translated(typed), [*typed]
+        for file in files:
             given = [*typed, *flags]  # by vLLM's names and by ours
-            flags += _without(given, self._translated(_without(given, self._read(file))))
+            spelled += (stored := _without(given, file))
+            flags += _without(given, self._translated(stored))
         if self.refusals:
             raise StartupError(". ".join(self.refusals))
-        if self._asks_for_the_http_port(dict(flags)):
+        port = self._lone_port(dict(flags))
+        if port == str(RouterOptions.http_port):  # as in `vllm serve --port 8000`, which could not be meant for gRPC
             self.notes.append("--port is gRPC's, and the OpenAI API has that port already; so gRPC keeps its default")
             flags = [(flag, values) for flag, values in flags if flag != "--port"]
+        elif port and any(flag in RULES and flag not in self.options for flag, _ in spelled):
+            self.notes.append(f"--port is gRPC's; for the OpenAI API on {port}, as in vLLM, write --http-port {port}")
         return [word for flag, values in flags for word in _words(flag, values)]
 
     def adopt_variables(self, environment: MutableMapping[str, str]) -> None:
         if "--api-key" in self.options and (key := environment.get("VLLM_API_KEY")):
             environment.setdefault("TOKENLOOM_API_KEY", key)
 
-    def _split(self, arguments: Sequence[str]) -> Flags:
-        """A word that is no flag's value is a model."""
+    def _split(self, arguments: Sequence[str], names_model: bool) -> Flags:
+        """A word that is no flag's value is a model. `names_model` is whether --model or a file gives one."""
         flags: Flags = []
         room = 0.0  # for values of the last flag
-        names_model = any(word.partition("=")[0] == "--model" for word in arguments)
         for word in arguments:
             if word.startswith("-") and not word[1:2].isdecimal() and len(word) > 1:
                 flag, equals, value = word.partition("=")
@@ -133,10 +138,10 @@ class LaunchLine:
         nearest = difflib.get_close_matches(flag.partition("=")[0], known, 1, cutoff=0.7)
         return f" (did you mean {nearest[0]}?)" if nearest else ""
 
-    def _asks_for_the_http_port(self, flags: Mapping[str, list[str]]) -> bool:
-        """As in `vllm serve --port 8000`, which could not be meant for gRPC."""
+    def _lone_port(self, flags: Mapping[str, list[str]]) -> str:
+        """A router's `--port`, if no `--http-port` shows that the user knows of both."""
         is_router = "--api-key" in self.options
-        return is_router and "--http-port" not in flags and flags.get("--port") == [str(RouterOptions.http_port)]
+        return "".join(flags.get("--port", ())) if is_router and "--http-port" not in flags else ""
 
 
 def _undotted(flags: Flags) -> Flags:
