@@ -22,7 +22,8 @@ async def run_batch(
     """A prompt that fails gets a line with the error, and the rest go on. Without a server the run ends."""
     stored = stored_rows(output)
     if len(stored) > len(entries) or not all(
-        _asked(entry).items() <= row.items() for entry, row in zip(entries, stored, strict=False)
+        _asked(entry).items() <= row.items() and row.keys() & {"finish_reason", "error"}
+        for entry, row in zip(entries, stored, strict=False)
     ):
         raise foreign(output)
     early: dict[int, Row] = {}  # done, behind one that is not

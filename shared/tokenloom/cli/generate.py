@@ -81,6 +81,8 @@ def _generate(
         raise StartupError("generate needs a PROMPT or --input FILE, and not both; see `tokenloom generate --help`")
     if given.output and given.input is None:
         raise StartupError("--output is for the answers to --input")
+    if server.serve_config and not server.serve:
+        raise StartupError("--serve-config is for the model of --serve; name that model too")
     system, images, constraint = opening.messages(), opening.images(), shape.constraint()
 
     def request(content: Content, own: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Parses the command line, runs a subcommand, and turns expected failures into one line."""
 
 import argparse
+import io
 import os
 import sys
 import textwrap
@@ -98,6 +99,8 @@ def parse(arguments: Sequence[str]) -> tuple[Command, list[Any]]:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, whatever the locale
+        sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         command, options = parse(sys.argv[1:])
         command.run(*options)

@@ -1,11 +1,11 @@
 """Runs a file in OpenAI's batch format. Each body goes to the router's HTTP port as it is, so every field works."""
 
 import asyncio
+import hashlib
 import http.client
 import json
 import socket
 import ssl
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -23,6 +23,12 @@ class BatchRequest:
     custom_id: str | int
     url: str
     body: dict[str, Any]
+
+    @property
+    def answer_id(self) -> str:
+        """A hash of the request. Most files count their custom_ids from 1, so those do not tell two files apart."""
+        spelled = json.dumps([self.custom_id, self.url, self.body], sort_keys=True)
+        return f"batch_req_{hashlib.sha256(spelled.encode()).hexdigest()[:32]}"
 
 
 def is_batch(first: object) -> bool:
@@ -52,9 +58,7 @@ async def run_openai_batch(
     requests: Sequence[BatchRequest], output: str | None, concurrency: int, target: Target, http_port: int
 ) -> None:
     """Answers are written as they come, in any order. Those that `output` has are not asked again."""
-    done = {row.get("custom_id"): row for row in stored_rows(output)}
-    if not done.keys() <= {each.custom_id for each in requests} or not all("response" in row for row in done.values()):
-        raise foreign(output)
+    done = _stored_answers(requests, output)
     answers, loop = AnswerFile(output, len(requests), len(done)), asyncio.get_running_loop()
     poster, threads = _Poster(target, http_port), ThreadPoolExecutor(concurrency)
 
@@ -67,12 +71,7 @@ async def run_openai_batch(
     async def work_through(queue: Iterator[BatchRequest]) -> None:
         for request in queue:
             response = await ask(request)
-            row = {
-                "id": f"batch_req_{uuid.uuid4().hex}",
-                "custom_id": request.custom_id,
-                "response": response,
-                "error": None,
-            }
+            row = {"id": request.answer_id, "custom_id": request.custom_id, "response": response, "error": None}
             answers.write(row)
             done[request.custom_id], usage = row, response["body"].get("usage") or {}
             answers.count(usage.get("completion_tokens", usage.get("output_tokens", 0)), _has_failed(row))
@@ -86,6 +85,21 @@ async def run_openai_batch(
     if failed := [each for each in requests if _has_failed(done[each.custom_id])]:
         reason = done[failed[0].custom_id]["response"]["body"].get("error", {}).get("message", "see its response")
         raise TokenloomError(f"{len(failed)} of {len(requests)} requests failed, first {failed[0].place}: {reason}")
+
+
+def _stored_answers(requests: Sequence[BatchRequest], output: str | None) -> dict[str | int, Row]:
+    asked, done = {each.custom_id: each for each in requests}, {}
+    for row in stored_rows(output):
+        label = row.get("custom_id")
+        if not isinstance(label, str | int) or label not in asked or "response" not in row:
+            raise foreign(output)
+        if row.get("id") != asked[label].answer_id:
+            raise StartupError(
+                f"--output is {output!r}, whose answer to {quote(str(label))} is for another request than "
+                f"{asked[label].place}; remove that answer's line, or name a new file"
+            )
+        done[label] = row
+    return done
 
 
 def _has_failed(row: Row) -> bool:

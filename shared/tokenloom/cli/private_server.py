@@ -4,17 +4,20 @@ import contextlib
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 
+from tokenloom.cli.asking import note
 from tokenloom.cli.launch_line import CONFIG, LaunchLine
 from tokenloom.cli.serve import COMMAND, free_ports
 from tokenloom.cli.target import Target
 from tokenloom.client import Client
 from tokenloom.errors import StartupError, UnavailableError
 from tokenloom.protocol.transport import LOOPBACK
+from tokenloom.serving.lifecycle import SUPERVISOR_VARIABLE
 
 
 @contextlib.contextmanager
@@ -25,16 +28,24 @@ def private_server(model: str, config: str | None) -> Iterator[tuple[Target, int
     words, environment = _without_credentials([*own, *([f"{CONFIG}={config}"] if config else ())])
     line = [sys.executable, "-P", "-m", "tokenloom", "serve", *words]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the server is stopped too
-    environment, target = environment | {"TOKENLOOM_API_KEY": key}, Target(f"{LOOPBACK}:{port}", key)
-    with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment) as server:
+    ours, theirs = socket.socketpair()  # it carries a start-up error, and stops the server even if this job is killed
+    environment |= {"TOKENLOOM_API_KEY": key, SUPERVISOR_VARIABLE: str(theirs.fileno())}
+    target = Target(f"{LOOPBACK}:{port}", key)
+    with theirs:
+        server = subprocess.Popen(
+            line, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment, pass_fds=[theirs.fileno()]
+        )
+    with ours, ours.makefile() as said, server:
         try:
             while not _has_model(target):
                 if server.poll() is not None:
-                    raise StartupError(f"{model} could not be served")
+                    raise StartupError(said.read().strip() or f"{model} could not be served")
                 time.sleep(0.2)
             yield target, http_port
         finally:
             server.terminate()
+            if last_words := said.read().strip():  # it gave up in mid-job
+                note(last_words)
 
 
 def _without_credentials(arguments: list[str]) -> tuple[list[str], dict[str, str]]:

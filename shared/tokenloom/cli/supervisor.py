@@ -12,7 +12,14 @@ from collections.abc import Sequence
 
 from tokenloom.config.flags import options_of, secret_variables, to_arguments
 from tokenloom.errors import StartupError
-from tokenloom.serving.lifecycle import ALIVE, HEARTBEAT_SECONDS, READY, SUPERVISOR_VARIABLE, describe_exit
+from tokenloom.serving.lifecycle import (
+    ALIVE,
+    HEARTBEAT_SECONDS,
+    READY,
+    SUPERVISOR_VARIABLE,
+    describe_exit,
+    when_orphaned,
+)
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +123,7 @@ async def _supervise(router: Child, workers: Sequence[Child]) -> None:
         loop.call_later(_KILL_AFTER, stop_all, signal.SIGKILL)
 
     loop.add_signal_handler(signal.SIGINT, stop_all)
+    when_orphaned(stop_all)  # under `generate --serve`
     # The router drains first. Once it is gone, the workers have nothing left to finish.
     loop.add_signal_handler(signal.SIGTERM, router.stop, signal.SIGTERM)
 

@@ -37,6 +37,17 @@ def start_heartbeat() -> None:
         beat()
 
 
+def when_orphaned(stop: Callable[[], None]) -> None:
+    """Calls `stop` once if the supervisor dies."""
+
+    def notice(socket: int) -> None:
+        asyncio.get_running_loop().remove_reader(socket)
+        stop()
+
+    if socket := os.environ.get(SUPERVISOR_VARIABLE):
+        asyncio.get_running_loop().add_reader(int(socket), notice, int(socket))
+
+
 def report_error(error: TokenloomError) -> int:
     """Says it in one line, and returns the exit status."""
     message = " ".join(str(error).split())
@@ -58,8 +69,7 @@ class StopSignal:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._asked.set)
         loop.add_signal_handler(signal.SIGINT, self.now)
-        if socket := os.environ.get(SUPERVISOR_VARIABLE):
-            loop.add_reader(int(socket), self._orphaned, int(socket))
+        when_orphaned(self.now)
 
     @property
     def asked(self) -> bool:
@@ -77,7 +87,3 @@ class StopSignal:
         deadline = loop.time() + seconds
         while busy() and not self._urgent and loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-
-    def _orphaned(self, socket: int) -> None:
-        asyncio.get_running_loop().remove_reader(socket)
-        self.now()
