@@ -99,7 +99,7 @@ class LaunchLine:
         try:
             return rule.convert(values)
         except (ValueError, KeyError, TypeError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise StartupError(f"{flag} is {' '.join(values)!r}: {reason}") from None
 
     def _read(self, file: str) -> Flags:
