@@ -12,6 +12,7 @@ image:
 
 # `env` has options as variables, such as TOKENLOOM_MAX_QUEUE: 256. See docs/reference/options.md.
 router:
+  processes: 1 # each adds the base's requests and limit again, unless `resources` sets them
   env: {}
   resources: {}
   nodeSelector: {}

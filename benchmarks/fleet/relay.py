@@ -6,9 +6,10 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from benchmarks.fleet.light_client import LightClient
 from benchmarks.fleet.light_events import LightEvents
@@ -19,7 +20,12 @@ from benchmarks.harness.processes import Node, split_cores, until
 from tokenloom.load import random_prompts
 from tokenloom.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
+T = TypeVar("T")
+
 _TARGET_RATE, _TARGET_DELAY = 10_000, 0.02  # tokens a second, and the median in seconds
+_PATIENCE = (
+    20  # seconds. Stand-ins never wait for a router, so one that is short of CPU time falls ever further behind.
+)
 _WORKERS = 8
 _STREAMS_A_CONNECTION = 125
 _COLUMNS = (
@@ -69,6 +75,13 @@ async def _event_streams(
     return clients
 
 
+async def _in_time(work: Awaitable[T], offered: int) -> T:
+    try:
+        return await asyncio.wait_for(work, _PATIENCE)
+    except TimeoutError:
+        raise SystemExit(f"the router cannot keep up with {offered:,} tokens/s; is the machine busy?") from None
+
+
 async def _row(
     protocol: str, offered: int, streams: int, seconds: float, router_core: set[int], others: set[int]
 ) -> float:
@@ -89,7 +102,7 @@ async def _row(
             check_alive()
             return len(tally.begun) == streams
 
-        await until(begun, "the streams to begin")
+        await _in_time(until(begun, "the streams to begin"), offered)
         opening = time.monotonic() - asked
         await asyncio.sleep(2)
 
@@ -98,7 +111,8 @@ async def _row(
         await asyncio.sleep(seconds)
         elapsed, tokens, messages = time.monotonic() - start, tally.tokens, len(tally.ages)
         busy, ages = (router.cpu_seconds - cpu) / elapsed, statistics.quantiles(tally.ages, n=100)
-        newcomers = await drive(router.address, Traffic(random_prompts(9, 128, VOCAB_SIZE), [1] * 9, 1))
+        asking = drive(router.address, Traffic(random_prompts(9, 128, VOCAB_SIZE), [1] * 9, 1))
+        newcomers = await _in_time(asking, offered)
         first_token = statistics.median(answer.tokens[0] - answer.sent for answer in newcomers)
         check_alive()
         cells = (

@@ -113,7 +113,7 @@ spec:
     matchLabels:
       app.kubernetes.io/name: tokenloom-router
 ---
-# A router uses about one core at most, so more load takes more routers.
+# A router uses about one core for each of its --processes, so more load takes more routers.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

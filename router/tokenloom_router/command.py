@@ -1,5 +1,7 @@
 """`tokenloom router`. Every command imports this file, so it imports nothing heavy."""
 
+import sys
+
 from tokenloom.config.flags import Command
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
@@ -10,12 +12,13 @@ from tokenloom.serving.logs import configure_logging
 def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
     if not workers.worker:
         raise StartupError("a router needs at least one --worker ADDR")
+    if options.processes > 1 and sys.platform != "linux":
+        raise StartupError("--processes needs Linux, which spreads a port's connections; start several routers instead")
     configure_logging("router", process.log_level, process.log_format)
-    import uvloop
-
+    from tokenloom_router import event_loop
     from tokenloom_router.server import serve
 
-    uvloop.run(serve(workers, process, options))
+    event_loop.run(serve(workers, process, options))
 
 
 COMMAND = Command(

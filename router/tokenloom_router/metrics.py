@@ -4,7 +4,8 @@ import asyncio
 import statistics
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,6 +18,8 @@ from tokenloom.serving.latency import latency_histograms
 from tokenloom.worker.v1.worker_pb2 import GetMetricsRequest, GetMetricsResponse
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.keys import Tenant
+from tokenloom_router.processes.merged_metrics import merge_metrics
+from tokenloom_router.processes.peers import Peers
 
 _PREFIX = "tokenloom_router"
 _OUTCOMES = ("ok", "resource_exhausted", "unavailable", "deadline_exceeded", "internal")  # those that alerts watch
@@ -26,11 +29,15 @@ _WAITS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class RouterMetrics:
-    def __init__(self, fleet: Fleet, include_workers: bool) -> None:
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, fleet: Fleet, include_workers: bool, peers: Peers) -> None:
+        self.registry = registry = CollectorRegistry()  # of this process
         self._fleet = fleet
+        self._peers = peers
+        self._workers = _WorkerCollector(fleet) if include_workers else None
+        self._collecting = ThreadPoolExecutor(1)
         self._models: dict[str, ModelMetrics] = {}
         ProcessCollector(registry=registry)
+        registry.register(_CpuCollector(peers.number))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"{_PREFIX}_{name}", text, labels, registry=registry)
@@ -56,20 +63,30 @@ class RouterMetrics:
         self.duration = seconds("request_duration", "From arrival to the end, for requests that succeeded.", doubling)
         self.pause = seconds("failover_pause", "From noticing a worker's loss to a request's next token.", _WAITS)
         self.queue_wait = seconds("queue_wait", "In the router, for a worker with room.", _WAITS)
-        if include_workers:
-            registry.register(_WorkerCollector(fleet))
+        peers.provide("metrics", self._collect)
+        peers.provide("last answer", lambda model: self.of(model).last_answer)
 
     def watch(self, requests: Callable[[], Iterable[tuple[str, bool]]]) -> None:
         """`requests` gives the model of each that is in progress, and whether it has a token. A thread calls it."""
         self.registry.register(_FleetCollector(self._fleet, requests))
 
-    def seen_by(self, tenant: Tenant | None) -> CollectorRegistry:
-        """What a scrape with this tenant's key, or with none, may read."""
-        if tenant is None:
-            return self.registry
+    async def families(self, tenant: Tenant | None = None) -> list[Metric]:
+        """The whole router's, as far as this tenant, or anyone, may read them."""
+        processes = await self._peers.gather("metrics", tenant)
+        return await asyncio.get_running_loop().run_in_executor(self._collecting, merge_metrics, processes)
+
+    async def seen_by(self, tenant: Tenant | None) -> CollectorRegistry:
+        """What a scrape with this tenant's key, or with none, may read. Collect it on a thread."""
         visible = CollectorRegistry(support_collectors_without_names=True)  # for scrapes with ?name[]=
-        visible.register(_TenantCollector(tenant, self.registry, [self._key_requests, self._key_tokens]))
+        visible.register(_Collected(await self.families(tenant)))
+        if self._workers:
+            visible.register(self._workers)
         return visible
+
+    async def last_answer(self, model: str) -> float:
+        """In seconds since the epoch, or 0."""
+        times: list[float] = await self._peers.gather("last answer", model)
+        return max(times)
 
     def of(self, model: str) -> "ModelMetrics":
         return self._models.get(model) or self._models.setdefault(model, ModelMetrics(self, model))
@@ -83,6 +100,11 @@ class RouterMetrics:
         if usage and key:
             self._key_tokens.labels(key, "prompt").inc(usage.prompt_tokens)
             self._key_tokens.labels(key, "generation").inc(usage.completion_tokens)
+
+    async def _collect(self, tenant: Tenant | None) -> list[Metric]:
+        by_key = [self._key_requests, self._key_tokens]
+        visible = _TenantCollector(tenant, self.registry, by_key) if tenant else self.registry
+        return await asyncio.get_running_loop().run_in_executor(self._collecting, lambda: list(visible.collect()))
 
 
 class ModelMetrics:
@@ -119,6 +141,26 @@ class ModelMetrics:
         self._generated_tokens.inc(usage.completion_tokens)
         if seconds is not None:
             self._duration.observe(seconds)
+
+
+class _Collected(Collector):
+    def __init__(self, families: Sequence[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Sequence[Metric]:
+        return self._families
+
+
+class _CpuCollector(Collector):
+    """A process fills one core at most, and the sum over a router's processes would not show that one has."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(f"{_PREFIX}_cpu_seconds", "CPU time of each process.", labels=["process"])
+        family.add_metric([str(self._number)], time.process_time())
+        yield family
 
 
 class _TenantCollector(Collector):

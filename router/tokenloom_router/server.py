@@ -4,13 +4,15 @@ import asyncio
 import gc
 import logging
 import math
+import os
+import socket
+from dataclasses import replace
 
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.kserve.v2 import kserve_pb2
-from tokenloom.protocol.transport import MAX_REQUEST_BYTES, server_options
+from tokenloom.protocol.transport import MAX_REQUEST_BYTES, GrpcOptions, server_options
 from tokenloom.serving.endpoints import Endpoints
-from tokenloom.serving.health import Health
 from tokenloom.serving.lifecycle import READY, StopSignal, start_heartbeat, tell_supervisor
 from tokenloom.serving.logs import request_log
 from tokenloom.serving.ports import is_loopback, stop_listening
@@ -31,6 +33,9 @@ from tokenloom_router.frontends.retrieval.routes import RetrievalRoutes
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline.pipeline import Pipeline
+from tokenloom_router.processes.channel import Channel
+from tokenloom_router.processes.followers import Followers
+from tokenloom_router.processes.peers import PATIENCE, Consensus, Peers
 
 log = logging.getLogger(__name__)
 
@@ -42,80 +47,158 @@ _LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clien
 
 
 async def serve(workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
-    stop, keys = StopSignal(), ApiKeys(options.api_keys_file, options.api_key)
-    fleet, loopback = Fleet(workers, options, process.worker_token), is_loopback(process.host)
-    metrics, tracer = RouterMetrics(fleet, workers.worker_metrics), start_tracer("router", process.otlp_endpoint)
-    pipeline = Pipeline(fleet, keys, metrics, tracer, options)
-    if options.log_prompts:
-        request_log.setLevel(logging.INFO)
+    """Runs a router's first process, which starts the others."""
+    peers = Peers(0, options.processes)
+    server = _Server(peers, workers, process, options)
+    async with Followers(peers, server.stop.now) as followers:
+        if server.stop.asked:
+            return
+        port, http_port = await server.open()
+        await followers.set_to_work(workers, process, replace(options, port=port, http_port=http_port))
+        start_heartbeat()
+        tell_supervisor(READY)
+        await server.run()
 
+
+async def follow(
+    number: int, leader: socket.socket, workers: FleetOptions, process: ProcessOptions, options: RouterOptions
+) -> None:
+    """Runs one of the others."""
+
+    async def die_with(channel: Channel) -> None:
+        """At once, as the rest of a killed process would: the next router needs the ports."""
+        await channel.watch(PATIENCE)
+        os._exit(1)
+
+    peers = Peers(number, options.processes)
+    server = _Server(peers, workers, process, options)
+    watcher = asyncio.create_task(die_with(await peers.connect(leader)))
+    if process.log_level == "info":  # the leader tells of the same workers
+        logging.getLogger("tokenloom_router.fleet").setLevel(logging.WARNING)
+    await server.open()
+    await server.run()
+    watcher.cancel()
+
+
+class _Server:
+    def __init__(self, peers: Peers, workers: FleetOptions, process: ProcessOptions, options: RouterOptions) -> None:
+        self.stop = StopSignal()
+        self._peers, self._process, self._options = peers, process, options
+        self._ready, self._drained = Consensus(peers, "ready"), Consensus(peers, "drained")
+        peers.provide("drain", self.stop.ask)
+        peers.provide("stop", self.stop.now)
+
+        self._keys = keys = ApiKeys(options.api_keys_file, options.api_key)
+        self._fleet, self._loopback = Fleet(workers, options, process.worker_token), is_loopback(process.host)
+        self._metrics = metrics = RouterMetrics(self._fleet, workers.worker_metrics, peers)
+        self._tracer = start_tracer("router", process.otlp_endpoint)
+        self._pipeline = pipeline = Pipeline(self._fleet, keys, metrics, self._tracer, options, peers)
+        if options.log_prompts:
+            request_log.setLevel(logging.INFO)
+
+        own = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+        kserve = kserve_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+        names = [own.full_name, kserve.full_name]
+        self._endpoints = endpoints = Endpoints("router", names, process, _grpc_options(options), metrics.registry)
+        add_service(endpoints.server, own, InferenceService(pipeline))
+        add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
+
+        origins = Origins(options.allowed_origins, self._loopback)
+        apis = OpenAiRoutes(pipeline), ResponsesRoutes(pipeline), AnthropicRoutes(pipeline), RetrievalRoutes(pipeline)
+        routes = {path: route for api in apis for path, route in api.table.items()}
+        routes |= DescriptionRoutes(dict(routes)).table
+        self._app = App(routes, metrics, keys, origins, needs_tls=bool(process.tls_cert))
+        self._http = Listener(self._app, process, options)
+
+    async def open(self) -> tuple[int, int]:
+        """Returns the gRPC port and the HTTP port."""
+        for files in (self._keys.file, self._fleet.dialer.tls, self._http.tls):
+            if files:
+                self._endpoints.watch(files)
+        await self._endpoints.health.set("accepting", True)
+        joins = not self._peers.is_leader
+        self._address, url = await self._endpoints.open(self._options.port, joins), self._http.open(joins)
+        gc.freeze()
+        self._announce(
+            f"gRPC is on {self._address} (--port); the OpenAI API is at {url}/v1, beside /metrics (--http-port)"
+        )
+        return int(self._address.rpartition(":")[2]), self._http.port
+
+    async def run(self) -> None:
+        jobs = self._fleet.run(), self._follow_fleet(), self._pass_on_stop()
+        tasks, readiness = [*map(asyncio.create_task, jobs)], asyncio.create_task(self._report_readiness())
+        await self.stop.wait()
+        readiness.cancel()
+        await self._drain()
+        self._pipeline.end_all()
+        await asyncio.gather(self._endpoints.close(_LAST_WRITES), self._http.close(_LAST_WRITES))
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, asyncio.to_thread(self._tracer.close), return_exceptions=True)
+
+    async def _drain(self) -> None:
+        stop, app, ledger, endpoints = self.stop, self._app, self._pipeline.ledger, self._endpoints
+
+        def busy() -> bool:
+            """An idle process stays for the others, which need the leader, and whose metrics need them all."""
+            self._drained.vote(not (ledger.choices or app.busy))
+            return not self._drained.holds
+
+        app.ready, app.draining = False, True
+        await endpoints.health.report(ready=False)
+        await endpoints.health.set("accepting", False)
+        if ledger.choices:
+            log.info("draining %d choices", ledger.choices)
+        # Every request ends by itself: each wait for a client, a worker or a step has a timeout of its own.
+        timeout = math.inf if self._process.drain_timeout is None else self._process.drain_timeout
+        delay = self._options.drain_delay
+        if delay is None and self._loopback:
+            # The port stays open while streams finish, so that probes see "not ready" and not "dead".
+            ledger.closed = app.closed = True
+        else:
+            # Proxies learn of it late, and some only from a closed port.
+            await stop.drain(lambda: True, _DRAIN_DELAY if delay is None else delay)
+            stop_listening(self._address)
+            app.closed = True  # its port stays open, for /metrics
+            await stop.drain(lambda: True, _LAST_CALLS)
+            self._closing = asyncio.create_task(endpoints.server.stop(min(timeout, _LONGEST_GRACE) + _LAST_WRITES))
+            await asyncio.wait([self._closing], timeout=0.1)  # calls that gRPC has handed over, not yet admitted
+        await stop.drain(busy, timeout)
+        self._peers.broadcast("stop")
+
+    async def _pass_on_stop(self) -> None:
+        """A signal to any process is meant for the router."""
+        await self.stop.wait()
+        self._peers.broadcast("drain")
+        await self.stop.wait_until_urgent()
+        self._peers.broadcast("stop")
+
+    async def _follow_fleet(self) -> None:
+        fleet = self._fleet
+        while True:
+            for name in fleet.models:
+                self._metrics.of(name)  # so that its counters are scraped at zero
+            self._ready.vote(fleet.settled and any(fleet.ready()))
+            await fleet.change.wait()
+
+    async def _report_readiness(self) -> None:
+        while True:
+            change = self._ready.change
+            if self._app.ready != (ready := self._ready.holds):
+                self._app.ready = ready
+                await self._endpoints.health.report(ready=ready)
+                self._announce(f"ready on {self._address}" if ready else "not ready: there is no worker")
+            await change.wait()
+
+    def _announce(self, message: str) -> None:
+        if self._peers.is_leader:
+            log.info(message)
+
+
+def _grpc_options(options: RouterOptions) -> GrpcOptions:
     # Calls that come faster than the router can refuse them pile up inside gRPC. Past this, they wait in the client.
     streams = min(max(_STREAMS_PER_CONNECTION, 4 * options.max_queue), 2**31 - 1)
-    settings = [*server_options(MAX_REQUEST_BYTES), ("grpc.max_concurrent_streams", streams)]
+    settings = [*server_options(MAX_REQUEST_BYTES, options.processes > 1), ("grpc.max_concurrent_streams", streams)]
     if options.max_connection_age:
         settings.append(("grpc.max_connection_age_ms", round(1000 * options.max_connection_age)))
-    own = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
-    kserve = kserve_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-    endpoints = Endpoints("router", [own.full_name, kserve.full_name], process, settings, metrics.registry)
-    add_service(endpoints.server, own, InferenceService(pipeline))
-    add_service(endpoints.server, kserve, KServeService(pipeline, metrics, endpoints.health))
-    origins = Origins(options.allowed_origins, loopback)
-    apis = OpenAiRoutes(pipeline), ResponsesRoutes(pipeline), AnthropicRoutes(pipeline), RetrievalRoutes(pipeline)
-    routes = {path: route for api in apis for path, route in api.table.items()}
-    app = App({**routes, **DescriptionRoutes(routes).table}, metrics, keys, origins, needs_tls=bool(process.tls_cert))
-    http = Listener(app, process, options)
-    for files in (keys.file, fleet.dialer.tls, http.tls):
-        if files:
-            endpoints.watch(files)
-    await endpoints.health.set("accepting", True)
-    address, url = await endpoints.open(options.port), http.open()
-    gc.freeze()
-    start_heartbeat()
-    tell_supervisor(READY)
-    log.info("gRPC is on %s (--port); the OpenAI API is at %s/v1, beside /metrics (--http-port)", address, url)
-
-    links = asyncio.create_task(fleet.run())
-    readiness = asyncio.create_task(_follow_fleet(fleet, metrics, endpoints.health, app, address))
-    await stop.wait()
-
-    def busy() -> int:
-        return pipeline.admission.choices + app.busy
-
-    readiness.cancel()
-    app.ready, app.draining = False, True
-    await endpoints.health.report(ready=False)
-    await endpoints.health.set("accepting", False)
-    if pipeline.admission.choices:
-        log.info("draining %d choices", pipeline.admission.choices)
-    # Every request ends by itself: each wait for a client, a worker or a step has a timeout of its own.
-    timeout = math.inf if process.drain_timeout is None else process.drain_timeout
-    if options.drain_delay is None and loopback:
-        # The port stays open while streams finish, so that probes see "not ready" and not "dead".
-        pipeline.admission.closed = app.closed = True
-        await stop.drain(busy, timeout)
-    else:
-        # Proxies learn of it late, and some only from a closed port.
-        await stop.drain(lambda: True, _DRAIN_DELAY if options.drain_delay is None else options.drain_delay)
-        stop_listening(address)
-        app.closed = True  # its port stays open, for /metrics
-        await stop.drain(lambda: True, _LAST_CALLS)
-        closing = asyncio.create_task(endpoints.server.stop(min(timeout, _LONGEST_GRACE) + _LAST_WRITES))
-        await asyncio.wait([closing], timeout=0.1)  # calls that gRPC has handed over, and that are not yet admitted
-        await stop.drain(busy, timeout)
-    pipeline.end_all()
-    await asyncio.gather(endpoints.close(_LAST_WRITES), http.close(_LAST_WRITES))
-    links.cancel()
-    await asyncio.gather(links, asyncio.to_thread(tracer.close), return_exceptions=True)
-
-
-async def _follow_fleet(fleet: Fleet, metrics: RouterMetrics, health: Health, app: App, address: str) -> None:
-    ready = False
-    while True:
-        change = fleet.change
-        for name in fleet.models:
-            metrics.of(name)  # so that its counters are scraped at zero
-        if ready != (ready := fleet.settled and any(fleet.ready())):
-            app.ready = ready
-            await health.report(ready=ready)
-            log.info(f"ready on {address}" if ready else "not ready: there is no worker")
-        await change.wait()
+    return settings

@@ -15,8 +15,8 @@ _MINUTES = 30
 # For each series, its first value and its growth in a minute.
 _HEALTHY = {
     'up{job="tokenloom-router"}': (1, 0),
-    'process_cpu_seconds_total{job="tokenloom-router"}': (0, 40),
-    'process_cpu_seconds_total{job="tokenloom-worker"}': (0, 240),
+    'tokenloom_router_cpu_seconds_total{process="0"}': (0, 40),
+    'tokenloom_router_cpu_seconds_total{process="1"}': (0, 40),
     'tokenloom_router_workers_ready{pod="a"}': (2, 0),
     'tokenloom_router_workers_ready{pod="b"}': (2, 0),
     'tokenloom_router_model_workers_ready{model="m"}': (2, 0),
@@ -45,7 +45,7 @@ _TROUBLES = {
     "TokenloomFailoverFailed": {'tokenloom_router_failovers_failed_total{reason="poison"}': (7, 1)},
     "TokenloomWorkersKeepFailing": {'tokenloom_router_workers_lost_total{reason="closed"}': (9, 0.2)},
     "TokenloomKvCacheThrashes": {'tokenloom_worker_preemptions_total{model="m"}': (0, 200)},
-    "TokenloomRouterSaturated": {'process_cpu_seconds_total{job="tokenloom-router"}': (0, 57)},
+    "TokenloomRouterSaturated": {'tokenloom_router_cpu_seconds_total{process="1"}': (0, 57)},
     "TokenloomSlowKernels": {'tokenloom_worker_op_fallback{op="linear"}': (1, 0)},
     "TokenloomReloadFails": {'tokenloom_worker_reload_failing{file="tls"}': (1, 0)},
 }

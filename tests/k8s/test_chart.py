@@ -86,6 +86,13 @@ def test_split_roles_have_their_own_pods_sizes_and_autoscalers_behind_the_one_se
     assert all('namespace="team"' in query and 'namespace="tokenloom"' not in query for query in queries)
 
 
+def test_a_router_gets_a_core_and_memory_for_each_of_its_processes():
+    manifests = templated(router={"processes": 3, "resources": {"requests": {"memory": "2Gi"}}})
+    [container] = manifests.one("Deployment", "tokenloom-router")["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == {"requests": {"cpu": "3", "memory": "2Gi"}, "limits": {"memory": "18Gi"}}
+    assert manifests.one("ConfigMap", "tokenloom-router")["data"]["TOKENLOOM_PROCESSES"] == "3"
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

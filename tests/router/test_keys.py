@@ -127,4 +127,4 @@ def test_a_full_queue_still_takes_other_models_more_urgent_requests_and_other_ke
     assert fill(admission, held, tenant=flood, model="other") == 12
     for ticket in held:
         ticket.__exit__(None, None, None)
-    assert (admission.choices, fill(admission, [], tenant=flood)) == (0, 12)
+    assert fill(admission, [], tenant=flood) == 12

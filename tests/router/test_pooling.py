@@ -201,7 +201,7 @@ async def test_a_request_that_ends_early_leaves_no_part_on_a_worker_or_in_line(e
         await call
     await settle()
     assert second.key in [abort.key for abort in worker._outbox.abort]
-    assert (worker.own, worker.bulk, router.pipeline.queued("e"), router.pipeline.admission.choices) == ({}, 0, 0, 0)
+    assert (worker.own, worker.bulk, router.pipeline.queued("e"), router.pipeline.ledger.choices) == ({}, 0, 0, 0)
 
 
 @in_loop

@@ -218,6 +218,6 @@ def test_a_reader_that_has_stalled_gives_up_its_place_after_its_worker_is_lost()
         worker.end(Loss.CRASH)
         with pytest.raises(ResourceExhaustedError, match="did not read its answer"):
             await asyncio.wait_for(router.calls[0], 30)
-        assert router.pipeline.admission.choices == 0
+        assert router.pipeline.ledger.choices == 0
 
     asyncio.run(scenario())

@@ -16,6 +16,7 @@ from tokenloom_router.fleet.session import Session
 from tokenloom_router.keys import ApiKeys
 from tokenloom_router.metrics import RouterMetrics
 from tokenloom_router.pipeline.pipeline import Pipeline
+from tokenloom_router.processes.peers import Peers
 from tokenloom_router.text.model_text import ModelText
 
 
@@ -24,8 +25,8 @@ class Router:
         options = RouterOptions(**options)
         self.fleet, self.calls = Fleet(FleetOptions(expect_model=expect_model), options), []
         self.fleet.settled = not expect_model
-        keys = ApiKeys(options.api_keys_file)
-        self.pipeline = Pipeline(self.fleet, keys, RouterMetrics(self.fleet, False), Tracer(), options)
+        keys, peers = ApiKeys(options.api_keys_file), Peers()
+        self.pipeline = Pipeline(self.fleet, keys, RouterMetrics(self.fleet, False, peers), Tracer(), options, peers)
 
     def join(self, number, fingerprint="m", **limits):
         card, greeting = replace(CARD, fingerprint=fingerprint, **limits), pb.Update(abilities={})

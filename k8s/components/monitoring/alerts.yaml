@@ -87,12 +87,12 @@ spec:
             summary: Requests for {{ $labels.model }} keep losing their KV blocks to each other.
             description: Add workers, raise --kv-cache-memory, or lower --max-batch-size.
         - alert: TokenloomRouterSaturated
-          expr: rate(process_cpu_seconds_total{job="tokenloom-router"}[5m]) > 0.85
+          expr: rate(tokenloom_router_cpu_seconds_total[5m]) > 0.85
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $labels.pod }} uses nearly all of the one core that it can."
-            description: Its tokens come late and in bunches. Add routers.
+            summary: A process of {{ $labels.pod }} uses nearly all of the one core that it can.
+            description: Its tokens come late and in bunches. Add routers, or raise --processes.
         - alert: TokenloomSlowKernels
           expr: tokenloom_worker_op_fallback == 1
           labels: {severity: warning}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tokenloom.errors import ResourceExhaustedError, RouterShutDownError
+from tokenloom.errors import ResourceExhaustedError
 from tokenloom.sizes import format_size
 from tokenloom_router.keys import ANYONE, Tenant
 
@@ -52,8 +52,6 @@ class Admission:
 
     def __init__(self, batches: Callable[[str], int], max_queue: int, max_image_bytes: int | None = None) -> None:
         """`batches` says how many choices a model's workers can run."""
-        self.choices = 0
-        self.closed = False
         self._batches = batches
         self._max_queue = max_queue
         self._models: dict[str, _Account] = {}
@@ -64,8 +62,6 @@ class Admission:
     def admit(
         self, choices: int, image_bytes: int = 0, model: str = "", tenant: Tenant = ANYONE, priority: int = 0
     ) -> Iterator[None]:
-        if self.closed:
-            raise RouterShutDownError("this router is shutting down")
         account = self._models.get(model) or self._models.setdefault(model, _Account())
         capacity, priority = self._max_queue + self._batches(model), tenant.grant(priority)
         if not account.takes(choices, tenant, priority, capacity):
@@ -75,7 +71,6 @@ class Admission:
             raise _full(f"of images ({sizes} in progress)")
 
         def count(sign: int) -> None:
-            self.choices += sign * choices
             account.add(sign * choices, tenant, priority)
             if image_bytes:
                 self._images.add(sign * image_bytes, tenant, priority)

@@ -28,9 +28,11 @@ class ModelCatalog:
         return name if name in self._fleet.models else able[0] if len(able := self._able(task)) == 1 else ""
 
     def capacity(self, name: str) -> int:
-        """Of a name that `guess` gave."""
+        """Of a name that `guess` gave, perhaps in a process that met its workers before this one."""
         models = self._fleet.models
-        return models[name].capacity if name else sum(model.capacity for model in models.values())
+        if name:
+            return models[name].capacity if name in models else 0
+        return sum(model.capacity for model in models.values())
 
     async def find(
         self, name: str, adapter: str, doubted: Collection[Session] = (), task: Task | None = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.protocol.pooling import PoolRequest
 from tokenloom.protocol.tokens import TokenRequest
+from tokenloom_router.processes.peers import Peers
 
 MAX_CRASHES = 3
 MAX_SILENCES = 10
@@ -42,11 +43,18 @@ class Crashes:
 
 
 class Quarantine:
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
+        """A retry may come to any of the router's processes, so they all hear of each crash."""
+        self._peers = peers
         self._known: dict[bytes, tuple[float, Crashes]] = {}  # each with its end, the earliest first
+        peers.provide("crashes", self._remember)
 
     def note(self, fingerprint: str, request: TokenRequest | PoolRequest, crashes: Crashes) -> None:
-        self._known.pop(digest := _digest(fingerprint, request), None)
+        self._remember(digest := _digest(fingerprint, request), crashes)
+        self._peers.broadcast("crashes", digest, crashes)
+
+    def _remember(self, digest: bytes, crashes: Crashes) -> None:
+        self._known.pop(digest, None)
         if crashes.count and crashes.suspect:
             self._known[digest] = time.monotonic() + _SECONDS, crashes
 

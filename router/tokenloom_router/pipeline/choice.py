@@ -1,7 +1,7 @@
 """One choice of an answer, as its tokens arrive: their reasoning, text and tool calls, and what is unsent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from tokenloom.protocol.request import ChoiceDelta, Request
@@ -61,8 +61,9 @@ class Choice:
         self._markers = {
             each.token: each for each in (*self._call_markers, *(reasoning.form.markers if reasoning else ()))
         }
+        self._parsed = bool(stops or calls or reasoning)  # or else the detokenizer's text is the answer
         self._sent = 0
-        self._text: list[str] = []
+        self._text = ""
         self._logprobs: list[TokenScore] = []
 
     @property
@@ -77,11 +78,13 @@ class Choice:
         """Tokens after a stop string are dropped, so the answer is the same however far the worker got."""
         for position, token in enumerate(event.token_ids):
             self.token_ids.append(token)
-            self._logprobs += event.logprobs[position : position + 1]
+            if event.logprobs:
+                self._logprobs += event.logprobs[position : position + 1]
             if self._detokenizer and token not in self._unshown:
-                text, marker = self._detokenizer.push(token), self._markers.get(token)
-                pieces: list[str | Marker] = [text.removesuffix(marker.text), marker] if marker else [text]
-                self._answer(self._reasoning.push(pieces) if self._reasoning else pieces)
+                if self._parsed:
+                    self._parse(token, self._detokenizer.push(token))
+                else:
+                    self._text += self._detokenizer.push(token)
             if self.finish_reason:
                 break
         if event.finish_reason and not self.finish_reason:
@@ -96,11 +99,18 @@ class Choice:
                 self.finish_reason = FinishReason.TOOL_CALLS
 
     def take_news(self) -> ChoiceDelta:
-        text, calls = self._calls.take_news() if self._calls else ("".join(self._text), ())
+        text, calls = self._calls.take_news() if self._calls else (self._text, ())
         reasoning, tokens = self._reasoning.take() if self._reasoning else "", self.token_ids[self._sent :]
-        delta = ChoiceDelta(self.index, text, tokens, self._logprobs, self.finish_reason, calls, reasoning)
-        self._sent, self._text, self._logprobs = len(self.token_ids), [], []
-        return replace(delta, stop_string=self._scanner.stop) if self._scanner.matched else delta
+        scores, reason = self._logprobs, self.finish_reason
+        self._sent, self._text, self._logprobs = len(self.token_ids), "", []
+        return ChoiceDelta(
+            self.index, text, tokens, scores, reason, calls, reasoning, self._scanner.stop if reason else ""
+        )
+
+    def _parse(self, token: int, text: str) -> None:
+        marker = self._markers.get(token)
+        pieces: list[str | Marker] = [text.removesuffix(marker.text), marker] if marker else [text]
+        self._answer(self._reasoning.push(pieces) if self._reasoning else pieces)
 
     def _answer(self, pieces: Sequence[str | Marker]) -> None:
         for piece in pieces:
@@ -126,4 +136,4 @@ class Choice:
         if self._calls:
             self._calls.push(text)
         else:
-            self._text.append(text)
+            self._text += text

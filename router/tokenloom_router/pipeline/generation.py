@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tokenloom.errors import (
     InternalError,
@@ -16,9 +17,8 @@ from tokenloom.errors import (
     quote,
     refusal,
 )
-from tokenloom.protocol.request import Delta, Resume, Usage
+from tokenloom.protocol.request import ChoiceDelta, Delta, Resume, Usage
 from tokenloom.protocol.tokens import FinishReason, TokenEvent, TokenRequest, TokenScore
-from tokenloom.serving.latency import observe_tokens
 from tokenloom_router.fleet.adapters import ServedModel
 from tokenloom_router.fleet.fleet import Fleet
 from tokenloom_router.fleet.quarantine import MAX_CRASHES, MAX_SILENCES, Loss, Quarantine
@@ -26,7 +26,7 @@ from tokenloom_router.fleet.session import Session
 from tokenloom_router.metrics import ModelMetrics
 from tokenloom_router.pipeline.choice import Choice, TextOptions
 from tokenloom_router.pipeline.constraints import AnswerCheck
-from tokenloom_router.pipeline.key_limits import KeyLimits
+from tokenloom_router.pipeline.ledger import Ledger
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin, Placement
 from tokenloom_router.pipeline.reader_clock import ReaderClock
@@ -60,7 +60,14 @@ class Surroundings:
     quarantine: Quarantine
     pacer: Pacer
     max_backlog: int
-    limits: KeyLimits = field(default_factory=KeyLimits)
+    ledger: Ledger
+
+
+class Outlet(NamedTuple):
+    """A way to the client that never waits. Writing to it costs far less than waking the reader's task."""
+
+    has_room: Callable[[], bool]
+    write: Callable[[Sequence[ChoiceDelta]], None]
 
 
 class Generation:
@@ -87,12 +94,16 @@ class Generation:
         self._cached_tokens = self._backlog = 0
         self._prompt_logprobs: Sequence[TokenScore] = ()
         self._error: TokenloomError | None = None
-        self._wake = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None  # the reader's
+        self._outlet: Outlet | None = None  # while the reader waits
+        self._gathering = False  # whether the reader waits for the whole answer
+        self._grown: Callable[[], None] | None = None
         self._has_turn = False  # whether the reader may take the backlog
         self._homeless_since: float | None = None
         self._stale_since: float | None = None  # when a worker first lacked its adapter
         self._stale = False
-        self.placement = Placement(origin, around.fleet, self._wake.set)
+        self.placement = Placement(origin, around.fleet, self._wake)
         self._adopt(prepared)
 
     async def resume(self, resume: Resume) -> None:
@@ -104,44 +115,39 @@ class Generation:
             await prepared.check.see(sent)
         self.started = True
         self._unfinished = sum(not choice.finish_reason for choice in self.choices)
-        self._around.limits.spend(self._origin.tenant, self.usage.completion_tokens)
+        self._around.ledger.spend(self._origin.tenant, self.usage.completion_tokens)
         prepared.metrics.resumed.inc()
 
-    async def next_delta(self) -> Delta:
-        """All that has arrived since the last call. The delta with the usage is the last."""
-        await self._take_turn()
-        return await self._news()
-
-    async def whole(self, grown: Callable[[], None] = lambda: None) -> Delta:
-        """In place of `next_delta`: all of the answer, once it has ended. `grown` is called as tokens arrive."""
-        while True:
-            await self._take_turn()
-            grown()
-            if not self._unfinished:
-                return await self._news()
-
-    async def _take_turn(self) -> None:
+    async def next_delta(self, outlet: Outlet | None = None) -> Delta:
+        """What has arrived since the last call, and has not gone to `outlet`. The delta with the usage is the last."""
         self._reading = True
         if self._unfinished and not self._error:
             self._clock.pause()
-        if not self._has_turn:
-            self._around.pacer.done(self._give_turn)
-        while not self._has_turn:
-            if self._error and not self._backlog:
-                raise copy.copy(self._error)  # or its traceback would tie this object into a cycle
-            self._wake.clear()
-            await (self._place() if self.placement.pending and not self._backlog else self._wake.wait())
+        self._outlet = None if self.prepared.check else outlet
+        try:
+            while not self._has_turn:
+                if self._error and not self._backlog:
+                    raise copy.copy(self._error)  # or its traceback would tie this object into a cycle
+                if not self._backlog and self.placement.pending:
+                    await self._place()
+                else:
+                    self._waiter = self._loop.create_future()
+                    await self._waiter
+        finally:
+            self._outlet = None
         self._backlog, self._has_turn, self._reading = 0, False, False
         if self.placement.pending:
             self._clock.start()
-
-    async def _news(self) -> Delta:
         scores, self._prompt_logprobs = self._prompt_logprobs, ()
-        news = [choice.take_news() for choice in self.choices if choice.has_news]
-        delta = Delta(news, scores, None if self._unfinished else self.usage)
+        news = self._take_news()
         if self.prepared.check:
             await self.prepared.check.see(news)
-        return delta
+        return Delta(news, scores, None if self._unfinished else self.usage)
+
+    async def whole(self, grown: Callable[[], None] | None = None) -> Delta:
+        """In place of `next_delta`: all of the answer, once it has ended. `grown` is called as tokens arrive."""
+        self._gathering, self._grown = True, grown
+        return await self.next_delta()
 
     @property
     def seed(self) -> int:
@@ -162,25 +168,24 @@ class Generation:
         self.placement.release(error.status.lower() if error else None)
         self._error = self._error or error
         self._clock.start()
-        self._wake.set()
+        self._wake()
 
     def close(self) -> None:
         """The reader has left."""
         self.placement.release()
-        self._around.pacer.done(self._give_turn)
+        self._grown = None  # it refers back to this
 
     def on_event(self, event: TokenEvent) -> None:
         if event.error is None:
             try:
                 self._take(event)
-            except Exception:
-                log.exception("a request failed", extra={"request_id": self.request_id})
-                self.stop(InternalError("the router could not decode the answer"))
+            except Exception as error:
+                self._fail(error)
         elif event.stale and self.placement.session:
             self.placement.avoid.add(self.placement.session)
             self.placement.release("stale_adapter")
             self._stale, self._stale_since = True, self._stale_since or time.monotonic()
-            self._wake.set()
+            self._wake()
         elif event.refused:  # to a worker, every constraint is a grammar
             self.stop(
                 refusal(event.error, self.prepared.constraint if event.param == "grammar" else event.param, event.code)
@@ -212,7 +217,7 @@ class Generation:
         if not self._reading:
             self._clock.start()
         self._stale_since = None
-        self._wake.set()
+        self._wake()
 
     def _note_crashes(self) -> None:
         self._around.quarantine.note(
@@ -226,6 +231,7 @@ class Generation:
         self.prepared = prepared
         self.choices: list[Choice] = []
         self._unfinished = len(prepared.request.choices)
+        self._token_weight = 1 + (prepared.request.sampling.logprobs or 0)  # in the backlog
 
     def _make_choices(self) -> None:
         request, tokenizer, stops = self.prepared.request, self.prepared.model.text.tokenizer, self.prepared.stop
@@ -249,7 +255,7 @@ class Generation:
             model, self._remainder(), self.started, open_ended, self, self.prepared.metrics, self.prepared.previous_turn
         ):
             self._homeless_since = None
-            asyncio.get_running_loop().call_soon(self._make_choices)  # while the worker computes
+            self._loop.call_soon(self._make_choices)  # while the worker computes
             return
         lacking = bool(placement.avoid or model.lacking)
         try:
@@ -287,36 +293,21 @@ class Generation:
         return UnavailableError(f"its worker was lost, and {reason}" if placement.lost_at else reason)
 
     def _take(self, event: TokenEvent) -> None:
+        """This runs for every token, so all that is rare has a method of its own."""
         if not self.choices:
             self._make_choices()
-        now, choice = time.monotonic(), self.choices[event.choice]
-        metrics, placement = self.prepared.metrics, self.placement
-        if first := not self.started:
-            self.started, self._cached_tokens = True, event.cached_tokens or 0
-            self._prompt_logprobs = event.prompt_logprobs
-            self.first_token_seconds = now - self._origin.arrived
-            self._origin.span.event("first token")
-        elif choice.last_token_time is not None:
-            observe_tokens(metrics.inter_token, now - choice.last_token_time, len(event.token_ids))
+        now, choice, count = time.monotonic(), self.choices[event.choice], len(event.token_ids)
+        placement, first = self.placement, not self.started
+        if first or placement.lost_at or placement.source.prefilling:
+            self._note_arrival(event, now)
+        if choice.last_token_time is not None:
+            self.prepared.metrics.inter_token.observe(now - choice.last_token_time, count)
         choice.last_token_time = now
-        placement.source.release()
-        if placement.lost_at:
-            metrics.pause.observe(now - placement.lost_at)
-            placement.lost_at = None
 
-        outgrown = (
-            event.finish_reason is FinishReason.LENGTH
-            and len(choice.token_ids) + len(event.token_ids) < self.prepared.request.sampling.max_tokens
-            and placement.can_grow(self.prepared.model.card)
-        )
+        outgrown = event.finish_reason is not None and self._has_outgrown_worker(choice, event)
         choice.add(replace(event, finish_reason=None) if outgrown else event)
-        self._around.limits.spend(self._origin.tenant, len(event.token_ids))
-        if first:
-            self._give_turn()
-            asyncio.get_running_loop().call_soon(metrics.first_token.observe, now - self._origin.arrived)
-        elif not self._backlog:
-            self._around.pacer.ask(self._give_turn)
-        self._backlog += len(event.token_ids) * (1 + (self.prepared.request.sampling.logprobs or 0))
+        if self._origin.tenant.tokens_per_minute:
+            self._around.ledger.spend(self._origin.tenant, count)
         if choice.finish_reason:
             self._unfinished -= 1
             if not event.finish_reason:
@@ -325,17 +316,79 @@ class Generation:
             placement.release()
             self._seek_worker()
         if placement.crashes.latest:
-            suspect = placement.crashes.suspect
-            placement.gain(len(event.token_ids), self._unfinished)
-            if suspect and not placement.crashes.suspect:
-                self._note_crashes()
+            self._note_progress(count)
         if not self._unfinished:
             called = any(each.finish_reason is FinishReason.TOOL_CALLS for each in self.choices)
             placement.end_turn(self.prepared.request.turn if called else 0)
-            asyncio.get_running_loop().call_soon(self.stop)  # after the reader's write, if that has its turn
-        elif self._backlog > (most := self._around.max_backlog):
-            self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))
+        if self._grown:
+            self._grown()
+        if not (self._gathering and self._unfinished):
+            self._offer(count, at_once=first)
+        if first:  # after the reader's write
+            self._loop.call_soon(self.prepared.metrics.first_token.observe, now - self._origin.arrived)
 
-    def _give_turn(self) -> None:
-        self._has_turn = True
-        self._wake.set()
+    def _note_arrival(self, event: TokenEvent, now: float) -> None:
+        """Of the first token from a worker."""
+        metrics, placement = self.prepared.metrics, self.placement
+        if not self.started:
+            self.started, self._cached_tokens = True, event.cached_tokens or 0
+            self._prompt_logprobs = event.prompt_logprobs
+            self.first_token_seconds = now - self._origin.arrived
+            self._origin.span.event("first token")
+        placement.source.release()
+        if placement.lost_at:
+            metrics.pause.observe(now - placement.lost_at)
+            placement.lost_at = None
+
+    def _has_outgrown_worker(self, choice: Choice, event: TokenEvent) -> bool:
+        return (
+            event.finish_reason is FinishReason.LENGTH
+            and len(choice.token_ids) + len(event.token_ids) < self.prepared.request.sampling.max_tokens
+            and self.placement.can_grow(self.prepared.model.card)
+        )
+
+    def _note_progress(self, tokens: int) -> None:
+        suspect = self.placement.crashes.suspect
+        self.placement.gain(tokens, self._unfinished)
+        if suspect and not self.placement.crashes.suspect:
+            self._note_crashes()
+
+    def _offer(self, tokens: int, at_once: bool) -> None:
+        """Adds them to the backlog, which then waits for its turn."""
+        in_line = bool(self._backlog)
+        self._backlog += tokens * self._token_weight
+        if self._unfinished and self._backlog > (most := self._around.max_backlog):
+            self.stop(ResourceExhaustedError(f"the client fell more than {most} tokens behind its stream"))
+        if at_once:
+            self._has_turn = True
+            self._wake()
+        elif not in_line:
+            self._around.pacer.ask(self._take_turn)
+        if not self._unfinished:
+            self._loop.call_soon(self.stop)  # after the reader's write, if that has its turn
+
+    def _take_turn(self) -> None:
+        outlet = self._outlet
+        if not (outlet and self._unfinished and not self._error and self.placement.session and outlet.has_room()):
+            self._has_turn = True
+            self._wake()
+            return
+        self._backlog = 0
+        try:
+            outlet.write(self._take_news())
+        except Exception as error:
+            self._fail(error)
+
+    def _take_news(self) -> list[ChoiceDelta]:
+        return [choice.take_news() for choice in self.choices if choice.has_news]
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, TokenloomError):
+            self.stop(error.with_traceback(None))
+        else:
+            log.error("a request failed", exc_info=error, extra={"request_id": self.request_id})
+            self.stop(InternalError("the router could not decode the answer"))

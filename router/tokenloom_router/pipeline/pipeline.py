@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -28,6 +29,7 @@ from tokenloom_router.pipeline.answer_rules import answer_rules
 from tokenloom_router.pipeline.choice import TextOptions
 from tokenloom_router.pipeline.constraints import Grammars
 from tokenloom_router.pipeline.generation import Generation, Prepared, Surroundings
+from tokenloom_router.pipeline.ledger import Claim, Ledger
 from tokenloom_router.pipeline.pacer import Pacer
 from tokenloom_router.pipeline.placement import Origin
 from tokenloom_router.pipeline.pooling import Pooled, Pooling, VersionGone
@@ -35,6 +37,7 @@ from tokenloom_router.pipeline.pooling_input import Packer, check_retrieval, que
 from tokenloom_router.pipeline.reader_clock import ReaderClock
 from tokenloom_router.pipeline.record import Record
 from tokenloom_router.pipeline.token_filters import with_token_filters
+from tokenloom_router.processes.peers import Peers
 from tokenloom_router.text.chat.images import CheckedImage, check_images, place_images
 from tokenloom_router.text.chat.options import TemplateOptions
 from tokenloom_router.text.tokenizers.prompt_size import PIECE_LENGTH
@@ -46,11 +49,12 @@ _INLINE_CHARACTERS = 2048  # tokenizing a prompt this short takes about as long 
 
 class Pipeline:
     def __init__(
-        self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions
+        self, fleet: Fleet, keys: ApiKeys, metrics: RouterMetrics, tracer: Tracer, options: RouterOptions, peers: Peers
     ) -> None:
         self._catalog = ModelCatalog(fleet, options.model_alias)
-        self.admission = Admission(self._catalog.capacity, options.max_queue, options.max_queued_images)
-        self._around = Surroundings(fleet, Quarantine(), Pacer(), options.max_stream_backlog)
+        self.ledger = Ledger(Admission(self._catalog.capacity, options.max_queue, options.max_queued_images), peers)
+        self._around = Surroundings(fleet, Quarantine(peers), Pacer(), options.max_stream_backlog, self.ledger)
+        self._peers = peers
         self._keys = keys
         self._grammars = Grammars()
         self._metrics = metrics
@@ -62,6 +66,7 @@ class Pipeline:
         self._images = ThreadPoolExecutor(1)  # so that only one is ever decoded
         self._records: set[Record] = set()
         metrics.watch(lambda: [(record.model, record.started) for record in list(self._records)])
+        peers.provide("activity", self._own_activity)
 
     @contextlib.contextmanager
     def reading(self, caller: Caller) -> Iterator[None]:
@@ -84,18 +89,15 @@ class Pipeline:
             validate.check_request(request)
             resumption.check_resume(request)
             record.model = self._catalog.guess(request.model, Task.GENERATE)
-            limits, image_bytes = self._around.limits, validate.image_bytes(request.messages)
-            with (
-                limits.admit(tenant, request.n),
-                self.admission.admit(request.n, image_bytes, record.model, tenant, request.priority),
-            ):
+            image_bytes = validate.image_bytes(request.messages)
+            claim = Claim(tenant, record.model, request.n, request.n, image_bytes, request.priority)
+            async with self.ledger.admit(claim):
                 origin = Origin(
                     record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
                 )
                 prepare = partial(self._prepare, request, record)
                 prepared = await prepare(())
-                limits.check_tokens(tenant)  # again, since a burst was admitted before any of it had paid
-                limits.spend(tenant, len(prepared.request.prompt))
+                await self.ledger.pay(tenant, len(prepared.request.prompt))
                 with ReaderClock(self._options.reader_timeout) as clock:
                     record.generation = Generation(origin, prepared, prepare, self._around, clock)
                     with contextlib.closing(record.generation):
@@ -106,13 +108,11 @@ class Pipeline:
     async def pool(self, request: RetrievalRequest, caller: Caller) -> Pooled:
         """Embeds or reranks. All of an answer comes from one version of the model."""
         with self._recording(request, caller) as record:
-            tenant, limits = record.tenant, self._around.limits
+            tenant = record.tenant
             check_retrieval(request)
             record.model = self._catalog.guess(request.model, request.task)
-            with (
-                limits.admit(tenant, 1),
-                self.admission.admit(queue_places(request), 0, record.model, tenant, request.priority),
-            ):
+            claim = Claim(tenant, record.model, queue_places(request), choices=1, priority=request.priority)
+            async with self.ledger.admit(claim):
                 origin = Origin(
                     record.request_id, tenant, request.priority, record.arrived, caller.timeout, record.span
                 )
@@ -121,8 +121,7 @@ class Pipeline:
                     record.model = model.card.name
                     packer = await self._pack(request, model, tenant)
                     if not record.pooling:  # it pays once
-                        limits.check_tokens(tenant)
-                        limits.spend(tenant, packer.tokens)
+                        await self.ledger.pay(tenant, packer.tokens)
                     record.pooling = Pooling(origin, model, packer, self._around, self._metrics.of(record.model))
                     with contextlib.suppress(VersionGone):
                         return await record.pooling.run()
@@ -154,7 +153,8 @@ class Pipeline:
         prompt, messages = request.prompt, request.messages
         tenant = self._keys.tenant_of(caller.api_key)
         validate.check_tokenize(request)
-        with self.admission.admit(1, validate.image_bytes(messages), self._catalog.guess(request.model), tenant):
+        claim = Claim(tenant, self._catalog.guess(request.model), image_bytes=validate.image_bytes(messages))
+        async with self.ledger.admit(claim):
             model = await self._catalog.find(request.model, request.adapter)
             validate.check_input(prompt, messages, model.card)
             limit = validate.conversion_limit(model.card)
@@ -164,7 +164,7 @@ class Pipeline:
         self, caller: Caller, name: str, adapter: str, token_ids: Sequence[int], skip_special_tokens: bool
     ) -> str:
         tenant = self._keys.tenant_of(caller.api_key)
-        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
+        async with self.ledger.admit(Claim(tenant, self._catalog.guess(name))):
             model = await self._catalog.find(name, adapter)
             await asyncio.to_thread(validate.check_detokenize, token_ids, model.card)
             return await asyncio.to_thread(
@@ -173,7 +173,7 @@ class Pipeline:
 
     async def describe(self, caller: Caller, name: str, adapter: str) -> ServedModel:
         tenant = self._keys.tenant_of(caller.api_key)
-        with self.admission.admit(1, 0, self._catalog.guess(name), tenant):
+        async with self.ledger.admit(Claim(tenant, self._catalog.guess(name))):
             return await self._catalog.find(name, adapter)
 
     async def list_models(self, caller: Caller) -> list[tuple[Sequence[Session], list[str]]]:
@@ -186,8 +186,18 @@ class Pipeline:
         return list(zip(versions, await asyncio.gather(*map(list_adapters, versions)), strict=True))
 
     def queued(self, model: str) -> int:
-        """Choices that wait in this router for a worker with room."""
+        """Choices that wait in this process for a worker with room."""
         return self._around.fleet.models[model].line.choices
+
+    async def activity(self) -> tuple[Counter[str], Counter[str]]:
+        """Of the whole router: the queued choices by model, and the generated tokens by worker."""
+        queued, generated = zip(*await self._peers.gather("activity"), strict=True)
+        return sum(queued, Counter()), sum(generated, Counter())
+
+    def _own_activity(self) -> tuple[Counter[str], Counter[str]]:
+        fleet = self._around.fleet
+        queued = Counter({model: self.queued(model) for model in fleet.models})
+        return queued, Counter({session.address: session.generated_tokens for session in fleet.ready()})
 
     def end_all(self) -> None:
         reason = "the router shut down before this request finished"

@@ -38,6 +38,9 @@ class RouterOptions:
     http_port: int = option(
         8000, "Port for the OpenAI API, /health and /metrics; 0 takes a free one.", port_number, "PORT"
     )
+    processes: int = option(
+        1, "Router processes, which share the ports and use up to one core each.", integer(1, 64), "N"
+    )
     model_alias: tuple[str, ...] = option(
         (),
         "Other names for a model or adapter, such as 'claude-*=MODEL'. A served name wins, then the first match.",

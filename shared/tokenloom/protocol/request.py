@@ -173,7 +173,7 @@ class Usage:
     reasoning_tokens: int = 0  # the part of `completion_tokens` that is reasoning
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # this and the next are made for every token, and frozen ones take far longer to make
 class ChoiceDelta:
     index: int
     text: str
@@ -185,7 +185,7 @@ class ChoiceDelta:
     stop_string: str = ""  # the one that ended the choice, if any did
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     """What an answer has gained since the last delta. The last one has the usage."""
 

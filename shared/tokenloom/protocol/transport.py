@@ -31,10 +31,10 @@ def status_details(error: Exception) -> str:
     return str(error).encode(errors="replace")[:MAX_DETAIL_BYTES].decode(errors="ignore")
 
 
-def server_options(max_request_bytes: int) -> GrpcOptions:
+def server_options(max_request_bytes: int, shared_port: bool = False) -> GrpcOptions:
     return [
         ("grpc.max_receive_message_length", max_request_bytes),
-        ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+        ("grpc.so_reuseport", int(shared_port)),  # gRPC's default lets a second server share the port silently
         # Meshes and clients ping idle connections; by default that earns them a GOAWAY.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 500),

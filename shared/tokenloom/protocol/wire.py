@@ -25,6 +25,8 @@ from tokenloom.worker.v1 import worker_pb2
 
 T = TypeVar("T")
 
+_TOKEN_IDS = worker_pb2.Event.DESCRIPTOR.fields_by_name["token_ids"]
+
 
 def _fields_of(record: Any, source: object) -> dict[str, Any]:
     """Reads a dataclass's fields from one of its instances, or from the message with the same names."""
@@ -154,6 +156,9 @@ def encode_event(key: int, event: TokenEvent) -> worker_pb2.Event:
 
 
 def decode_event(message: worker_pb2.Event) -> TokenEvent:
+    fields = message.ListFields()  # those that are set, by number
+    if fields and fields[-1][0] is _TOKEN_IDS:  # as in the middle of an answer; reading the empty ones takes longer
+        return TokenEvent(message.key, message.choice, fields[-1][1][:])
     return TokenEvent(
         message.key,
         message.choice,

@@ -44,12 +44,12 @@ class Endpoints:
         self._failing.labels(files.name).set_function(lambda: files.failing)
         self._watchers.append(asyncio.create_task(files.follow()))
 
-    async def open(self, port: int) -> str:
-        """Returns the address. The server starts out live and not ready."""
+    async def open(self, port: int, joins: bool = False) -> str:
+        """Returns the address. The server starts out live and not ready. It `joins` a port that is shared."""
         host = self._process.host
         await self.health.report(ready=False)
-        address = listen_grpc(self.server, host, port, self._credentials())
-        if self._process.health_port:
+        address = listen_grpc(self.server, host, port, self._credentials(), joins=joins)
+        if self._process.health_port and not joins:
             # The kubelet's probes do not speak TLS.
             self._probes = grpc.aio.server(options=server_options(4096))
             self.health.add_to(self._probes)

@@ -65,9 +65,9 @@ class StopSignal:
 
     def __init__(self) -> None:
         self._asked = asyncio.Event()
-        self._urgent = False
+        self._urgent = asyncio.Event()
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._asked.set)
+        loop.add_signal_handler(signal.SIGTERM, self.ask)
         loop.add_signal_handler(signal.SIGINT, self.now)
         when_orphaned(self.now)
 
@@ -75,15 +75,21 @@ class StopSignal:
     def asked(self) -> bool:
         return self._asked.is_set()
 
+    def ask(self) -> None:
+        self._asked.set()
+
     def now(self) -> None:
-        self._urgent = True
+        self._urgent.set()
         self._asked.set()
 
     async def wait(self) -> None:
         await self._asked.wait()
 
+    async def wait_until_urgent(self) -> None:
+        await self._urgent.wait()
+
     async def drain(self, busy: Callable[[], object], seconds: float = math.inf) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
-        while busy() and not self._urgent and loop.time() < deadline:  # noqa: ASYNC110
+        while busy() and not self._urgent.is_set() and loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import os
 import socket
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -27,13 +28,18 @@ def is_loopback(host: str) -> bool:
 
 
 def listen_grpc(
-    server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None = None, flag: str = "--port"
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    tls: grpc.ServerCredentials | None = None,
+    flag: str = "--port",
+    joins: bool = False,
 ) -> str:
-    """Returns the address, with the real port if `port` is 0."""
+    """Returns the address, with the real port if `port` is 0. One that `joins` another process finds it in use."""
     try:
         # gRPC would log a long line of its own and hide the reason. It would also settle for
         # one of a name's addresses, so each is tried here first.
-        for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        for family, _, _, _, address in () if joins else socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
             try:
                 socket.create_server(address, family=family).close()
             except OSError as error:
@@ -63,10 +69,14 @@ def stop_listening(address: str) -> None:
                 found.detach()
 
 
-def listen_tcp(host: str, port: int, flag: str) -> socket.socket:
+def listen_tcp(host: str, port: int, flag: str, shared: bool = False, joins: bool = False) -> socket.socket:
+    """The kernel deals the connections to a `shared` port among the process that opens it and each that `joins`."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+        listen = partial(socket.create_server, address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+        if shared and not joins:
+            listen().close()  # or it would silently share the port of another server
+        return listen(reuse_port=shared)
     except OSError as error:
         raise _cannot_listen(host, port, flag, error) from None
 

@@ -67,8 +67,8 @@ def test_a_queue_full_of_images_refuses_more_of_them_but_takes_text():
     admission = Admission(lambda _: 0, max_queue=10, max_image_bytes=100)
     with admission.admit(1, 150), admission.admit(1), pytest.raises(ResourceExhaustedError, match="of images"):
         admission.admit(1, 1).__enter__()
-    with admission.admit(1, 60), admission.admit(1, 40):
-        assert admission.choices == 2
+    with admission.admit(1, 60), admission.admit(1, 40), pytest.raises(ResourceExhaustedError, match="of images"):
+        admission.admit(1, 1).__enter__()
 
 
 IN_ORDER = Message("user", parts=["Is", b"", "like <image>", b"", "?"])

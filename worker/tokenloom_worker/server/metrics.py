@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from tokenloom.protocol.tokens import AdapterUse
 from tokenloom.serving.gateway import lora_info
-from tokenloom.serving.latency import latency_histograms, observe_tokens
+from tokenloom.serving.latency import latency_histograms
 
 if TYPE_CHECKING:
     from tokenloom_worker.engine import Engine
@@ -26,9 +26,8 @@ class WorkerMetrics:
         ProcessCollector(registry=self.registry)
         requests = Counter(f"{_PREFIX}_requests", "Requests that ended.", ["model", "outcome"], registry=self.registry)
         self._outcomes = {outcome: requests.labels(model, outcome) for outcome in ("ok", "aborted", "error")}
-        self._first_token, self._inter_token = (
-            each.labels(model) for each in latency_histograms(_PREFIX, self.registry)
-        )
+        first_token, inter_token = latency_histograms(_PREFIX, self.registry)
+        self._first_token, self._inter_token = first_token.labels(model), inter_token.labels(model)
 
     def watch(self, engine: Engine) -> None:
         self.registry.register(_EngineCollector(engine))
@@ -43,7 +42,7 @@ class WorkerMetrics:
         if arrived is not None:
             self._first_token.observe(now - arrived)
         elif previous is not None:
-            observe_tokens(self._inter_token, now - previous, count)
+            self._inter_token.observe(now - previous, count)
 
     def finished(self, outcome: str) -> None:
         self._outcomes[outcome].inc()

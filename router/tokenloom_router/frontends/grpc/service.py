@@ -1,9 +1,9 @@
 """`tokenloom.v1.Inference`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenloom.errors import InvalidArgumentError
+from tokenloom.errors import InvalidArgumentError, TokenloomError
 from tokenloom.protocol import wire
 from tokenloom.protocol.pooling import Task
 from tokenloom.protocol.request import ChoiceDelta, ChoiceSoFar, Delta, Message, Request, Resume, Tool, ToolCall
@@ -12,8 +12,9 @@ from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1.inference_pb2_grpc import InferenceServicer
 from tokenloom_router.fleet.session import Session
 from tokenloom_router.frontends.grpc import retrieval
-from tokenloom_router.frontends.grpc.calls import caller_of, statuses, write
-from tokenloom_router.pipeline.generation import Generation
+from tokenloom_router.frontends.grpc.calls import caller_of, statuses
+from tokenloom_router.frontends.grpc.stream_writer import StreamWriter
+from tokenloom_router.pipeline.generation import Generation, Outlet
 from tokenloom_router.pipeline.pipeline import Pipeline
 
 
@@ -28,12 +29,18 @@ class InferenceService(InferenceServicer):
     # A coroutine that writes, not a generator: a cancelled generator's clean-up may run late.
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         async with statuses(context), self._pipeline.generate(_request(request), caller_of(context)) as answer:
-            first, last = True, False
-            while not last:
-                delta = await answer.next_delta()
-                response, last = _response(delta), delta.usage is not None
-                await write(context, _labelled(response, answer) if first or last else response)
-                first = False
+            writer, outlet, last = StreamWriter(context), None, False
+            try:
+                while not last:
+                    delta = await answer.next_delta(outlet)
+                    response, last = _response(delta), delta.usage is not None
+                    await writer.write(_labelled(response, answer) if last or not outlet else response)
+                    outlet = outlet or Outlet(writer.has_room, lambda news: writer.start(_with_choices(news)))
+            except TokenloomError:
+                await writer.flush()  # the status must not overtake the last tokens
+                raise
+            finally:
+                writer.close()
 
     async def Embed(self, request: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
         async with statuses(context):
@@ -62,13 +69,13 @@ class InferenceService(InferenceServicer):
     async def ListModels(self, request: pb.ListModelsRequest, context: Any) -> pb.ListModelsResponse:
         async with statuses(context):
             versions = await self._pipeline.list_models(caller_of(context))
-            queued = self._pipeline.queued
-            return pb.ListModelsResponse(
-                models=[_model(workers, adapters, queued(workers[0].card.name)) for workers, adapters in versions]
-            )
+            activity = await self._pipeline.activity()
+            return pb.ListModelsResponse(models=[_model(*version, *activity) for version in versions])
 
 
-def _model(workers: Sequence[Session], adapters: Sequence[str], queued: int) -> pb.Model:
+def _model(
+    workers: Sequence[Session], adapters: Sequence[str], queued: Mapping[str, int], generated: Mapping[str, int]
+) -> pb.Model:
     cards, text = [worker.card for worker in workers], workers[0].text
     card, rule, max_images = cards[0], cards[0].image_rule, max(each.max_images for each in cards)
     return pb.Model(
@@ -86,15 +93,15 @@ def _model(workers: Sequence[Session], adapters: Sequence[str], queued: int) -> 
         max_image_pixels=max(each.max_image_pixels for each in cards),
         max_image_tokens=rule.most_tiles * rule.tile_tokens if rule and max_images else 0,
         adapters=adapters,
-        queued=queued,
+        queued=queued[card.name],
         task=card.task,
         dimensions=card.pooling.dimensions if card.pooling and card.task is Task.EMBED else 0,
         prompts=card.pooling.prompts if card.pooling else {},
-        workers=map(_worker, workers),
+        workers=[_worker(each, generated[each.address]) for each in workers],
     )
 
 
-def _worker(worker: Session) -> pb.WorkerStatus:
+def _worker(worker: Session, generated_tokens: int) -> pb.WorkerStatus:
     return pb.WorkerStatus(
         address=worker.address,
         device=worker.card.device,
@@ -103,7 +110,7 @@ def _worker(worker: Session) -> pb.WorkerStatus:
         waiting=worker.load.waiting,
         kv_cache_usage=worker.load.kv_cache_usage,
         loaded_adapters=sorted(worker.adapters.loaded),
-        generated_tokens=worker.generated_tokens,
+        generated_tokens=generated_tokens,
     )
 
 
@@ -147,23 +154,30 @@ def _choice_so_far(choice: pb.ChoiceSoFar) -> ChoiceSoFar:
     return ChoiceSoFar(choice.index, choice.token_ids, FinishReason(reason) if reason else None)
 
 
-def _choice(delta: ChoiceDelta) -> pb.Choice:
-    choice = pb.Choice(
-        index=delta.index,
-        text=delta.text,
-        reasoning=delta.reasoning,
-        stop_string=delta.stop_string,
-        token_ids=delta.token_ids,
-        logprobs=wire.encode_scores(delta.logprobs),
-        finish_reason=wire.encode_finish_reason(delta.finish_reason),
-    )
+def _add_choice(response: pb.GenerateResponse, delta: ChoiceDelta) -> None:
+    """Setting a field takes time even if it is empty, and most are."""
+    choice = response.choices.add(text=delta.text, token_ids=delta.token_ids)
+    if delta.index:
+        choice.index = delta.index
+    if delta.reasoning:
+        choice.reasoning = delta.reasoning
+    if delta.logprobs:
+        choice.logprobs.extend(wire.encode_scores(delta.logprobs))
+    if delta.finish_reason:
+        choice.finish_reason, choice.stop_string = wire.encode_finish_reason(delta.finish_reason), delta.stop_string
     for call in delta.tool_calls:
         choice.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments, index=call.index, raw=call.raw)
-    return choice
+
+
+def _with_choices(deltas: Sequence[ChoiceDelta]) -> pb.GenerateResponse:
+    response = pb.GenerateResponse()
+    for delta in deltas:
+        _add_choice(response, delta)
+    return response
 
 
 def _response(delta: Delta) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(choices=map(_choice, delta.choices))
+    response = _with_choices(delta.choices)
     if delta.prompt_logprobs:
         response.prompt_logprobs.extend(wire.encode_scores(delta.prompt_logprobs))
     if usage := delta.usage:

@@ -107,7 +107,7 @@ class App:
         await exchange.json({"status": "ok"})
 
     async def _metrics(self, exchange: Exchange) -> None:
-        registry = self._router_metrics.seen_by(self._keys.find(exchange.caller.api_key))
+        registry = await self._router_metrics.seen_by(self._keys.find(exchange.caller.api_key))
         body, headers = await asyncio.get_running_loop().run_in_executor(
             self._scrapes, self._scrape, exchange, registry
         )

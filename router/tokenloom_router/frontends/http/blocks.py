@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,8 +11,9 @@ from tokenloom.errors import TokenloomError
 from tokenloom.protocol.request import ChoiceDelta, Request, ToolCall, Usage
 from tokenloom.protocol.tokens import FinishReason
 from tokenloom_router.frontends.grpc.calls import for_client
-from tokenloom_router.frontends.http.exchange import Exchange
+from tokenloom_router.frontends.http.exchange import Exchange, encode_named_events
 from tokenloom_router.frontends.http.json_body import Json
+from tokenloom_router.pipeline.generation import Outlet
 from tokenloom_router.pipeline.pipeline import Pipeline
 
 KEEP_ALIVE_SECONDS = 10.0  # an agent's prompt can take minutes, and its client gives up on a silent stream
@@ -95,8 +96,9 @@ class BlockReply(ABC):
 
     async def _generate(self) -> None:
         async with self.pipeline.generate(self.request, self.exchange.caller) as answer:
+            outlet = None  # until the first delta has begun the stream
             while True:
-                delta = await (answer.next_delta() if self._stream else answer.whole())
+                delta = await (answer.next_delta(outlet) if self._stream else answer.whole())
                 served = answer.prepared.model
                 self.model, self.usage = served.adapter.name if served.adapter else served.card.name, answer.usage
                 events = (event for choice in delta.choices for event in self._take(choice))
@@ -106,6 +108,13 @@ class BlockReply(ABC):
                     list(events)  # which fills the blocks
                 if delta.usage:
                     return
+                outlet = Outlet(self._has_room, self._write_at_once)
+
+    def _has_room(self) -> bool:
+        return not self._writing.locked() and self.exchange.connection.has_room()
+
+    def _write_at_once(self, news: Sequence[ChoiceDelta]) -> None:
+        self.exchange.connection.write_chunk(encode_named_events(event for each in news for event in self._take(each)))
 
     def _take(self, delta: ChoiceDelta) -> Iterator[Json]:
         """Only the last block is open, so the rest of a call goes before anything new."""

@@ -71,6 +71,14 @@ class Connection(HttpToolsProtocol):
             self._write_timer.cancel()
             self._write_timer = None
 
+    def has_room(self) -> bool:
+        return not (self.flow.write_paused or self.transport.is_closing())
+
+    def write_chunk(self, body: bytes) -> None:
+        """More of a streamed response that has begun, if there is room. Unlike ASGI's `send`, it needs no task."""
+        if body:  # an empty chunk would end the response
+            self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
     def _await_request(self) -> None:
         self._request_timer = self._request_timer or self.loop.call_later(self._patience, self._request_overdue)
 

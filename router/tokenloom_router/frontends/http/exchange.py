@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,16 @@ def http_status(error: TokenloomError) -> int:
 def openai_error(error: TokenloomError, status: int) -> Json:
     kind = _STATUSES.get(error.status, _SERVER_ERROR)[1]
     return {"error": {"message": status_details(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def encode_events(values: Iterable[object]) -> bytes:
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(value) for value in values])
+
+
+def encode_named_events(values: Iterable[Json]) -> bytes:
+    return b"".join(
+        [b"event: %b\ndata: %b\n\n" % (each["type"].encode(), msgspec.json.encode(each)) for each in values]
+    )
 
 
 @dataclass
@@ -110,13 +120,12 @@ class Exchange:
 
     async def events(self, values: Sequence[object], last: bool = False) -> None:
         """Server-sent events. The first call sends the status, so an earlier error has its own."""
-        body = b"".join([b"data: %b\n\n" % msgspec.json.encode(value) for value in values])
+        body = encode_events(values)
         await self._stream(body + b"data: [DONE]\n\n" if last else body, last)
 
-    async def named_events(self, values: Sequence[Json], last: bool = False) -> None:
+    async def named_events(self, values: Iterable[Json], last: bool = False) -> None:
         """Like `events`, but each is named by its `type`, and nothing marks the end."""
-        lines = [b"event: %b\ndata: %b\n\n" % (value["type"].encode(), msgspec.json.encode(value)) for value in values]
-        await self._stream(b"".join(lines), last)
+        await self._stream(encode_named_events(values), last)
 
     async def fail(self, error: TokenloomError, shape: ErrorShape) -> None:
         code, headers = http_status(error), []

@@ -36,7 +36,7 @@ class Listener:
     def __init__(self, app: Callable[..., Awaitable[None]], process: ProcessOptions, options: RouterOptions) -> None:
         cert, key, ca = process.tls_cert, process.tls_key, process.tls_client_ca
         self.tls = Watched("http_tls", (cert, key, ca), partial(_context, cert, key, ca)) if cert and key else None
-        self._host, self._port = process.host, options.http_port
+        self._host, self.port, self._shared = process.host, options.http_port, options.processes > 1
         self._loop = asyncio.get_running_loop()
         self._state = ServerState()
         self._arriving: set[asyncio.Task[None]] = set()
@@ -55,14 +55,15 @@ class Listener:
         )
         self._connection = partial(Connection, config, self._state, options.reader_timeout)
 
-    def open(self) -> str:
-        """Returns its URL."""
+    def open(self, joins: bool = False) -> str:
+        """Returns its URL. It `joins` the port that the router's first process has opened."""
         with contextlib.suppress(ValueError, OSError):  # each stream is a connection, and the usual limit is 1,024
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        self._socket = listen_tcp(self._host, self._port, "--http-port")
+        self._socket = listen_tcp(self._host, self.port, "--http-port", self._shared, joins)
+        self.port = self._socket.getsockname()[1]
         self._socket.setblocking(False)
         self._listen()
-        return f"{'https' if self.tls else 'http'}://{join_address(self._host, self._socket.getsockname()[1])}"
+        return f"{'https' if self.tls else 'http'}://{join_address(self._host, self.port)}"
 
     async def close(self, grace: float) -> None:
         self._loop.remove_reader(self._socket.fileno())

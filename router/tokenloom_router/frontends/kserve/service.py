@@ -1,7 +1,7 @@
 """`inference.GRPCInferenceService`."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from importlib import metadata
 from typing import Any
 
@@ -62,8 +62,8 @@ class KServeService(GRPCInferenceServiceServicer):
         async with statuses(context):
             if not request.name:
                 models = dict.fromkeys((await self._names(context)).values())
-                return pb.ModelStatisticsResponse(model_stats=[statistics(self._metrics, each) for each in models])
-            found = statistics(self._metrics, await self._find(request.name, request.version, context))
+                return pb.ModelStatisticsResponse(model_stats=await self._statistics(models))
+            [found] = await self._statistics([await self._find(request.name, request.version, context)])
             found.name = request.name  # an adapter has its model's
             return pb.ModelStatisticsResponse(model_stats=[found])
 
@@ -87,6 +87,10 @@ class KServeService(GRPCInferenceServiceServicer):
     async def ModelStreamInfer(self, request_iterator: AsyncIterator[pb.ModelInferRequest], context: Any) -> None:  # type: ignore[override]
         async with statuses(context):
             await RequestStream(self._pipeline, context).serve(request_iterator)
+
+    async def _statistics(self, models: Iterable[str]) -> list[pb.ModelStatistics]:
+        families = await self._metrics.families()
+        return [statistics(families, each, await self._metrics.last_answer(each)) for each in models]
 
     async def _names(self, context: Any) -> dict[str, str]:
         """Every name that has a ready worker that generates, with its model: the models, then their adapters."""

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.errors import InvalidArgumentError, ResourceExhaustedError
-from tokenloom.protocol.request import Delta, Request, Usage
+from tokenloom.protocol.request import ChoiceDelta, Delta, Request, Usage
 from tokenloom_router.frontends.http.exchange import Exchange
 from tokenloom_router.frontends.openai import bodies
 from tokenloom_router.frontends.openai.choices import ChatChoices, CompletionChoices, Json
-from tokenloom_router.pipeline.generation import Generation
+from tokenloom_router.frontends.openai.text_chunks import TextChunks
+from tokenloom_router.pipeline.generation import Generation, Outlet
 from tokenloom_router.pipeline.pipeline import Pipeline
 from tokenloom_router.pipeline.validate import MAX_CHOICES
 
@@ -84,11 +85,14 @@ class Reply:
         async with self._pipeline.generate(tokenized, caller) as answer:
             count = partial(self._count_entries, number, answer)
             count()
-            delta = await (answer.next_delta() if body.stream else answer.whole(count))
+            scored = answer.prepared.request.sampling.logprobs is not None
+            delta = await (answer.next_delta() if body.stream else answer.whole(count if scored else None))
             self._label(answer)
             shape = self._shape(request, answer.prepared, number * request.n)
             if isinstance(shape, ChatChoices):
                 await self._open_chat(shape, delta, answer.usage)
+            plain = body.stream and not scored and not body.stream_options.continuous_usage_stats
+            outlet = self._outlet(shape) if plain else None
             while True:
                 if delta.usage or body.stream_options.continuous_usage_stats:
                     usage = delta.usage or answer.usage
@@ -100,7 +104,14 @@ class Reply:
                     await self._take(shape.of(delta))
                 if delta.usage:
                     return
-                delta = await answer.next_delta()
+                delta = await answer.next_delta(outlet)
+
+    def _outlet(self, shape: ChatChoices | CompletionChoices) -> Outlet:
+        def events_of(delta: ChoiceDelta) -> list[Json]:
+            return self._events(shape.of(Delta([delta], (), None)))
+
+        connection, chunks = self._exchange.connection, TextChunks(events_of)
+        return Outlet(connection.has_room, lambda news: connection.write_chunk(b"".join(map(chunks.encode, news))))
 
     async def _open_chat(self, shape: ChatChoices, first: Delta, usage: Usage) -> None:
         if first.prompt_logprobs:
@@ -144,15 +155,18 @@ class Reply:
             self._head["seed"] = answer.seed
 
     async def _take(self, choices: list[Json]) -> None:
-        if not self._body.stream:
+        if self._body.stream:
+            await self._exchange.events(self._events(choices))
+        else:
             self._choices += choices
-            return
-        # An event for each choice, since many clients read only an event's first.
+
+    def _events(self, choices: list[Json]) -> list[Json]:
+        """One for each choice, since many clients read only an event's first."""
         usage = {"usage": self._total()} if self._body.stream_options.continuous_usage_stats else {}
         events = [{**self._head, "choices": [choice], **usage} for choice in choices]
         if events and self._once:
             events[0], self._once = events[0] | self._once, {}
-        await self._exchange.events(events)
+        return events
 
     def _total(self) -> Json:
         usage = self._all_usage

@@ -11,11 +11,12 @@ class StopScanner:
         self.matched = False
         self.stop = ""  # the one that matched
         self._stops, self._kept = stops, kept
+        self._openers = frozenset(stop[:1] for stop in stops)
         self._held = ""
 
     def push(self, piece: str, armed: bool = True) -> str:
         """The text that is safe to send. A match that ends in a piece which is not `armed` does not count."""
-        if not self._stops:
+        if not self._held and self._openers.isdisjoint(piece):
             return piece
         text = self._held + piece
         if armed:

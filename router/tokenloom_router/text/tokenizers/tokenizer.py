@@ -74,6 +74,6 @@ class Tokenizer(ABC):
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. Special tokens and padding ids add nothing."""
-        if token_id not in self._bytes:
-            self._bytes[token_id] = self._spell(token_id)
-        return self._bytes[token_id]
+        if (spelled := self._bytes.get(token_id)) is None:
+            spelled = self._bytes[token_id] = self._spell(token_id)
+        return spelled

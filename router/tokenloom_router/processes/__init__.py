@@ -1,0 +1,1 @@
+"""What makes several processes one router."""
