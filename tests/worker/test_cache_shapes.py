@@ -67,6 +67,6 @@ def test_no_two_layers_or_blocks_overlap_and_the_plan_counts_every_byte(device, 
 
     model, options = SimpleNamespace(shard=SimpleNamespace(layers=layers)), SimpleNamespace(block_size=16)
     rank = Rank(options, model, None, dtype, SimpleNamespace(cache=CacheKind(dtype)), device)
-    vars(rank).update(caches=specs, groups=groups)
+    vars(rank).update(caches=specs, groups=groups, drafter=None)
     assert rank.block_bytes * blocks == sum(part.nbytes for part in memory.by_block)
     assert rank.state_bytes * 3 == sum(part.nbytes for part in memory.by_slot)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tokenloom.config.flags import integer, number, option, seconds
 
+PROPOSERS = ("auto", "off", "ngram", "mtp")  # any other value of --speculate names a model
+
 
 def _stretch(text: str) -> float:
     if number(text) != 0 and not 1 < number(text) < math.inf:
@@ -50,10 +52,10 @@ class SchedulerOptions:
 class SpeculationOptions:
     speculate: str = option(
         "auto",
-        "Draft tokens ahead, which changes no answer: ngram (prompt lookup), a small draft model, off, "
-        "or auto for ngram on a CPU.",
+        "Draft tokens ahead, which changes no answer: ngram (prompt lookup), mtp (the checkpoint's MTP layer), "
+        "an EAGLE-3 head, a small draft model, or off. auto is mtp if there is such a layer, and ngram too on a CPU.",
         _not_empty,
-        "ngram|MODEL",
+        "ngram|mtp|MODEL",
         heading="batching",
     )
 

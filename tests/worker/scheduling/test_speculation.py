@@ -93,7 +93,7 @@ def test_draft_tokens_reach_every_rank(tiny):
 
 
 def test_an_unfit_draft_is_refused_at_start(tiny, tmp_path):
-    with pytest.raises(StartupError, match="--speculate is neither ngram, off nor a usable model"):
+    with pytest.raises(StartupError, match="--speculate is neither ngram, mtp, off nor a usable model"):
         engine_for(tiny, speculate=str(tmp_path))
     sentencepiece().save(str(save_tiny(tmp_path, "llama") / "tokenizer.json"))
     with pytest.raises(StartupError, match="another vocabulary"):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tokenloom.config.engine import EngineOptions
 from tokenloom.config.model import TextOptions
 from tokenloom.config.presets import Preset
+from tokenloom.config.scheduling import PROPOSERS
 from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom_worker.adapters.files import AdapterFolder
@@ -21,9 +22,11 @@ from tokenloom_worker.adapters.text import TextReader
 from tokenloom_worker.inputs.contracts import TextInput
 from tokenloom_worker.inputs.model_inputs import ModelInputs, find_inputs
 from tokenloom_worker.inputs.tower import outline_tower
+from tokenloom_worker.loading.drafter import DrafterDescription, find_drafter
 from tokenloom_worker.loading.gguf import with_gguf_types
 from tokenloom_worker.loading.pooling import PoolingFiles, find_pooling, with_pooling
 from tokenloom_worker.models.config import Config
+from tokenloom_worker.models.drafters import eagle3
 from tokenloom_worker.models.families import FAMILIES, describe, find_family
 from tokenloom_worker.models.layer import LayerPlan, plan_layers, require_divisible
 from tokenloom_worker.models.shard import Shard, shard_of
@@ -62,6 +65,7 @@ class ModelDescription:
     merge: Merge | None = None
     draft: tuple[EngineOptions, ModelDescription] | None = None
     pooling: PoolingFiles | None = None  # if it embeds or reranks
+    drafter: DrafterDescription | None = None  # also one that it does without
 
     @property
     def adapted(self) -> bool:
@@ -85,7 +89,25 @@ class ModelDescription:
 
     def on(self, split: Split) -> ModelDescription:
         require_divisible(self.spec, split)
-        return replace(self, shard=shard_of(self.spec, split, self.added_tokens or 0))
+        own = replace(self, shard=shard_of(self.spec, split, self.added_tokens or 0))
+        if split.stages > 1:
+            return own.without_drafter("with --pipeline-parallel-size, the hidden states are on other ranks")
+        return own
+
+    def without_drafter(self, obstacle: str) -> ModelDescription:
+        """Raises if the drafter was asked for."""
+        return replace(self, drafter=self.drafter.given_up(obstacle)) if self.drafter else self
+
+    def drafter_model(self) -> ModelDescription | None:
+        """The drafter that it uses, as a model of its own."""
+        if not self.drafter or self.drafter.obstacle:
+            return None
+        spec, names = self.drafter.describe(self.drafter.stored)
+        if self.shard.count > 1 and spec.drafter:  # no rank has whole tables to lend
+            spec = replace(spec, drafter=replace(spec.drafter, borrowed=()))
+        _require_plausible(spec)
+        source, config, inputs = self.drafter.source, self.drafter.config, ModelInputs(TextInput(), (), None)
+        return ModelDescription(source, config, spec, names, shard_of(spec, Split()), self.context, inputs)
 
     def modules(self) -> Modules:
         """Those that an adapter can name."""
@@ -109,6 +131,8 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     source, config, own_adapter = open_model(options)
     if not config.values:
         raise StartupError(f"model {source.name!r} has no config.json; {GGUF_HINT.format(source.name)}")
+    if eagle3.is_named_head(config):
+        raise StartupError(f"{source.name} only drafts tokens; give it as --speculate, and its own model as MODEL")
     build: TensorNames | Architecture
     if family := find_family(config):
         spec, build = describe(config, family)
@@ -138,7 +162,16 @@ def find_model(options: EngineOptions, split: Split) -> ModelDescription:
     model = ModelDescription(
         source, config, spec, build, shard_of(spec, split), context, inputs, own_adapter=own_adapter
     )
-    return replace(_tuned(model, options), draft=_find_draft(options)).on(split)
+    model = _tuned(model, options)  # a merged adapter may have resized the vocabulary
+    drafter = find_drafter(options, source, config, model.spec, build if isinstance(build, TensorNames) else None)
+    return replace(model, drafter=drafter, draft=None if drafter else _find_draft(options)).on(split)
+
+
+def options_for_draft(options: EngineOptions, model: str, draft: ModelDescription | None = None) -> EngineOptions:
+    """Those of a draft model or a drafter, from those of the served model."""
+    own = EngineOptions(model, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
+    stored = draft and own.quantize and declares_quantization(draft.config.values, draft.source)
+    return replace(own, limit_images_per_request=0, bundled_adapter="ignore", quantize=None if stored else own.quantize)
 
 
 def _context(options: EngineOptions, spec: ModelSpec, usual: int) -> int:
@@ -155,15 +188,13 @@ def _refuse_with_pooling(options: EngineOptions, split: Split, own_adapter: Adap
 
 
 def _find_draft(options: EngineOptions) -> tuple[EngineOptions, ModelDescription] | None:
-    if options.speculate in ("auto", "ngram", "off"):
+    if options.speculate in PROPOSERS:
         return None
-    own = EngineOptions(options.speculate, speculate="off", **{name: getattr(options, name) for name in _FOR_DRAFT})
     try:
-        draft = find_model(own := replace(own, limit_images_per_request=0, bundled_adapter="ignore"), Split())
-        if own.quantize and declares_quantization(draft.config.values, draft.source):
-            own = replace(own, quantize=None)
+        draft = find_model(options_for_draft(options, options.speculate), Split())
+        own = options_for_draft(options, options.speculate, draft)
     except StartupError as error:
-        raise StartupError(f"--speculate is neither ngram, off nor a usable model: {error}") from None
+        raise StartupError(f"--speculate is neither ngram, mtp, off nor a usable model: {error}") from None
     if draft.adapted or draft.pooling or draft.spec.open_prompt or not isinstance(draft.build, TensorNames):
         raise StartupError(f"--speculate {options.speculate} cannot draft; that takes a causal model of a known family")
     return own, draft

@@ -202,7 +202,11 @@ class Weights:
         ready = ready and not self.device.on_host and all(path.suffix == ".safetensors" for path in paths)
         if (folder := cache_folder(options)) is None or not paths or ready:
             return None
-        return WeightCache(folder, options.weight_cache_size or _CACHE_SIZE, self.world.split.local_ranks)
+        return WeightCache(folder, cache_limit(options), self.world.split.local_ranks)
+
+
+def cache_limit(options: EngineOptions) -> int:
+    return options.weight_cache_size or _CACHE_SIZE
 
 
 def _marks(quantization: Quantization) -> dict[str, int]:

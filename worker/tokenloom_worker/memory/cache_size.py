@@ -1,6 +1,6 @@
 """From the room that is left, to KV blocks and a context. The planner and a starting worker decide alike, here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenloom.config.kv_cache import KVCacheOptions
 from tokenloom.errors import StartupError
@@ -66,6 +66,27 @@ def size_cache(rank: Rank, needs: MemoryNeeds, free: int) -> CacheSize:
     if options.max_model_len:
         raise StartupError(f"{problem}; lower --max-model-len or {more}")
     return CacheSize(blocks, longest, states, f"{problem}, so that is the limit; {more} for more")
+
+
+def drafter_obstacle(rank: Rank, host_memory: int, free: int) -> str | None:
+    """Why a drafter that nobody asked for costs too much. `free` is what the rank may take beside the served model."""
+
+    def size(own: Rank) -> CacheSize:
+        try:
+            return size_cache(own, own.needs(host_memory), free - own.drafter_weights)
+        except StartupError:
+            return CacheSize(0, 0, 0)
+
+    kept, without = size(rank), size(replace(rank, model=replace(rank.model, drafter=None)))
+    if not kept.blocks:
+        cost = "there is no memory for it"
+    elif kept.context < without.context == rank.model.context:
+        cost = f"it would cut the context from {without.context} to {kept.context} tokens"
+    elif 2 * kept.blocks < without.blocks:
+        cost = f"it would take {1 - kept.blocks / without.blocks:.0%} of the KV cache"
+    else:
+        return None
+    return f"{cost}; see `tokenloom plan --speculate mtp`"
 
 
 def _count_states(rank: Rank, budget: int, parts: int) -> int:

@@ -42,6 +42,8 @@ def find_demand(options: EngineOptions, workers: int) -> Demand:
 
 def _of_generating(options: EngineOptions, model: ModelDescription, machine: Machine) -> Demand:
     """For its largest rank. The cache must hold a typical request, or a whole context if that was asked for."""
+    if model.drafter and model.drafter.optional:  # its worker takes that only if its share has room
+        model = replace(model, drafter=None)
     plan = plan_memory(options, model, machine)
     block, state = max(each.block_bytes for each in plan.ranks), max(each.state_bytes for each in plan.ranks)
     chunk = options.max_batch_tokens or traits_of(Claim(machine.device)).batch_tokens

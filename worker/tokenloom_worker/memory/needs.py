@@ -14,14 +14,16 @@ from tokenloom_worker.kv_cache.groups import CacheGroups, group_layers
 from tokenloom_worker.kv_cache.spec import LayerCacheSpec, StateSpec
 from tokenloom_worker.kv_cache.states import most_sequences
 from tokenloom_worker.loading.encoder import encoder_memory
-from tokenloom_worker.loading.model import ModelDescription
+from tokenloom_worker.loading.model import ModelDescription, options_for_draft
 from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
 from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.decoded_rows import EXTRA_DECODED_ROWS
 from tokenloom_worker.ops.device import Traits
+from tokenloom_worker.ops.interface import CacheKind
 from tokenloom_worker.parallel.split import Split
 from tokenloom_worker.runner.buckets import bucket_sizes, prompt_bucket_sizes
+from tokenloom_worker.runner.hidden_states import DRAFTED_STREAMS
 from tokenloom_worker.runner.swap import staging_blocks
 from tokenloom_worker.weights.dummy import DummyCheckpoint
 
@@ -33,9 +35,9 @@ _TRANSFORMERS = 145 << 20  # on a host, once it is imported
 _GRAPH_LAYER = 256 << 10  # what the driver keeps of one layer in one graph
 _EMPTY_BLOCK = 4096  # charged on a rank without attention, so that the number of blocks stays modest
 _HOST_STATES = 4096
-_DRAFT_CACHE = 1 << 30
+_DRAFT_CACHE, _DRAFTER_CACHE = 1 << 30, 256 << 20
+_DRAFTER_TOKENS = 1024  # in a step, at most
 _DRAFT_STATES = 32  # it keeps one for each token that it has drafted
-_DRAFTED = 16  # sequences at once; with more, drafting seldom pays
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,27 @@ class Rank:
     dtype: torch.dtype
     estimate: WeightEstimate
     traits: Traits
+    drafter_bytes: int | None = None  # of its drafter's weights, once the files have shown that
+
+    @cached_property
+    def drafter(self) -> "Rank | None":
+        """Its drafter's. It keeps keys in the served model's type, for which the device has set its kernels up."""
+        if self.split.rank or not (model := self.model.drafter_model()):
+            return None
+        tokens = min(self.batch_limits(self.model.context)[0], _DRAFTER_TOKENS)
+        options = replace(options_for_draft(self.options, model.source.name, model), max_batch_tokens=tokens)
+        own = _drafting_rank(options, model, self.dtype, self.traits)
+        size, cache = self.drafter_bytes or own.estimate.weight_bytes, CacheKind(self.estimate.cache.dtype)
+        own = replace(own, estimate=replace(own.estimate, weight_bytes=size, cache=cache))
+        return _with_cache(own, self.model.context, _DRAFTER_CACHE)
+
+    def with_usable_drafter(self) -> "Rank":
+        """Gives up a drafter that its config rules out, such as one in a quantized format that is not known."""
+        try:
+            _ = self.drafter
+        except StartupError as error:
+            return replace(self, model=self.model.without_drafter(str(error)))
+        return self
 
     @cached_property
     def caches(self) -> list[LayerCacheSpec]:
@@ -103,7 +126,13 @@ class Rank:
         kind, places = self.estimate.cache, self.groups.places(self.caches, self.model.shard.layers).values()
         elements = sum(tensor.elements for tensor in {place.tensor for place in places})
         heads = sum(heads for _, heads in {(place.tensor, place.heads) for place in places})
-        return self.options.block_size * (elements * kind.dtype.itemsize + heads * kind.scale_bytes) or _EMPTY_BLOCK
+        token = elements * kind.dtype.itemsize + heads * kind.scale_bytes + self._hidden_state_bytes
+        return self.options.block_size * token or _EMPTY_BLOCK
+
+    @property
+    def _hidden_state_bytes(self) -> int:
+        """That the cache keeps of each token for a drafter."""
+        return self.drafter.model.spec.hidden_size * self.dtype.itemsize if self.drafter else 0
 
     @property
     def state_bytes(self) -> int:
@@ -157,7 +186,7 @@ class Rank:
         tiers = ((host_blocks, self.block_bytes), (host_states, self.state_bytes))
         return MemoryNeeds(
             runtime=self.traits.runtime_bytes + table + _TRANSFORMERS * (on_host and imports),
-            weights=self.estimate.weight_bytes + images.weights,
+            weights=self.estimate.weight_bytes + images.weights + self.drafter_weights,
             image_cache=images.cache,
             activations=self._activations(tokens, size),
             logits=self._logits(tokens, size) if last else 0,
@@ -168,17 +197,26 @@ class Rank:
             swapping=sum((2 * staging_blocks(count, size) + count * on_host) * size for count, size in tiers if size),
             adapters=self._adapters() if model.adapted else 0,
             requests=_REQUESTS if on_host and not self.split.rank else 0,
-            draft=self._draft() if model.draft and not self.split.rank else 0,
+            draft=self._draft(),
             block_bytes=self.block_bytes,
             host_blocks=host_blocks,
             state_bytes=self.state_bytes,
             host_states=host_states,
         )
 
+    @property
+    def drafter_weights(self) -> int:
+        """Unlike a draft model's, they are loaded before the KV cache is sized."""
+        return self.drafter.estimate.weight_bytes if self.drafter else 0
+
     def _draft(self) -> int:
-        rank = draft_rank(self.model, self.dtype, self.traits)
+        rank = draft_rank(self.model, self.dtype, self.traits) if self.model.draft else self.drafter
+        if not rank or self.split.rank:
+            return 0
         own = rank.needs(0)
-        return own.loaded - self.traits.runtime_bytes + own.step + own.reserves + (rank.options.kv_cache_memory or 0)
+        held = own.loaded - self.traits.runtime_bytes - self.drafter_weights + (rank.options.kv_cache_memory or 0)
+        beside_blocks = (2 * self.options.block_size + DRAFTED_STREAMS) * self._hidden_state_bytes
+        return held + own.step + own.reserves + beside_blocks
 
     def _adapters(self) -> int:
         weights, hosts = self.estimate.weight_bytes, self.traits.on_host and not self.split.rank
@@ -196,6 +234,8 @@ class Rank:
         fused = on_host and isinstance(self.model.build, TensorNames) and not self.model.adapted
         widest = max(sum(block.activation_width(fused) for block in layer.blocks) for layer in self.model.layers)
         width = 6 * spec.hidden_size + widest + 5 * (spec.carried_width - spec.hidden_size)
+        if self.drafter and (drafter := self.drafter.model.spec.drafter):  # the taps, normed, joined, and normed again
+            width += (4 * len(drafter.taps) + 1) * drafter.tap_width
         tables = 2 * 4 * size * len(self.groups) * -(-self.model.context // self.options.block_size)
         decoded = min(tokens, size + EXTRA_DECODED_ROWS)
         splits = 0 if on_host else decoded * min(self.model.context // 256 + 1, 64) * queries * 4
@@ -220,19 +260,27 @@ class Rank:
 
 
 def draft_rank(model: ModelDescription, dtype: torch.dtype, traits: Traits) -> Rank:
-    """The draft model of `model`, with a cache for a few whole contexts."""
+    """The draft model of `model`."""
     assert model.draft
-    options, draft = model.draft
-    options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=_DRAFTED, swap_space=0)
+    return _with_cache(_drafting_rank(*model.draft, dtype, traits), model.context, _DRAFT_CACHE)
+
+
+def _drafting_rank(options: EngineOptions, draft: ModelDescription, dtype: torch.dtype, traits: Traits) -> Rank:
+    options = replace(options, dtype=str(dtype).removeprefix("torch."), max_batch_size=DRAFTED_STREAMS, swap_space=0)
     estimate = foresee(options, draft, DummyCheckpoint(declared_dtype(draft)), dtype, traits)
+    return Rank(options, draft, Split(), dtype, estimate, traits)
+
+
+def _with_cache(rank: Rank, served_context: int, most: int) -> Rank:
+    """For a few whole contexts, within `most` bytes."""
 
     def with_context(context: int) -> Rank:
-        return Rank(options, replace(draft, context=context), Split(), dtype, estimate, traits)
+        return replace(rank, model=replace(rank.model, context=context))
 
     def one_context(context: int) -> int:
-        rank = with_context(context)
-        return rank.blocks_for(context) * rank.block_bytes
+        own = with_context(context)
+        return own.blocks_for(context) * own.block_bytes
 
-    context = bisect.bisect_right(range(1, min(model.context, draft.context) + 1), _DRAFT_CACHE, key=one_context)
-    memory = min(4 * one_context(context), _DRAFT_CACHE) + _DRAFT_STATES * with_context(context).state_bytes
-    return replace(with_context(context), options=replace(options, max_model_len=context, kv_cache_memory=memory))
+    context = bisect.bisect_right(range(1, min(served_context, rank.model.context) + 1), most, key=one_context)
+    memory = min(4 * one_context(context), most) + _DRAFT_STATES * with_context(context).state_bytes
+    return replace(with_context(context), options=replace(rank.options, max_model_len=context, kv_cache_memory=memory))

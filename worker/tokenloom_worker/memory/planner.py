@@ -13,7 +13,7 @@ from tokenloom.sizes import format_size
 from tokenloom_worker.kv_cache.groups import CacheGroups
 from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.loading.weights import WeightEstimate, declared_dtype, foresee
-from tokenloom_worker.memory.cache_size import memory_fraction, size_cache
+from tokenloom_worker.memory.cache_size import drafter_obstacle, memory_fraction, size_cache
 from tokenloom_worker.memory.needs import MemoryNeeds, Rank
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.device import Claim
@@ -51,6 +51,7 @@ class MemoryPlan:
     states: int = 0
     context: int = 0
     problem: str | None = None  # why it does not fit; or if there are blocks, why the context is short
+    drafter: str | None = None  # for people: whether it uses one, if there is one
 
     @property
     def host_blocks(self) -> int:
@@ -101,7 +102,7 @@ def _rank(options: EngineOptions, model: ModelDescription, machine: Machine, spl
     own, traits, key = model.on(split), traits_of(claim), (split, dtype, options.quantize, options.kv_cache_dtype)
     if key not in known:
         known[key] = foresee(options, own, checkpoint, dtype, traits)
-    return Rank(options, own, split, dtype, known[key], traits)
+    return Rank(options, own, split, dtype, known[key], traits).with_usable_drafter()
 
 
 def _plan(
@@ -114,6 +115,9 @@ def _plan(
     if traits.on_host and options.weight_cache and isinstance(model.build, TensorNames):  # workers map one copy
         shared = (rank.estimate.weight_bytes * (machine.colocated - 1) // machine.colocated for rank in ranks)
         needs = [replace(each, weights=each.weights - size) for each, size in zip(needs, shared, strict=True)]
+    drafter, free = ranks[0].model.drafter, budget - needs[0].loaded + ranks[0].drafter_weights
+    if ranks[0].drafter and drafter and drafter.optional and (obstacle := drafter_obstacle(ranks[0], host, free)):
+        return _plan(options, model.without_drafter(obstacle), machine, splits, estimates)
     batch_size = ranks[0].batch_limits(model.context)[1]
     plan = MemoryPlan(
         dtype,
@@ -124,6 +128,7 @@ def _plan(
         batch_size,
         ranks[0].groups,
         ranks[0].recurrent_layers,
+        drafter=drafter.summary if drafter else None,
     )
 
     if (loaded := max(each.loaded for each in needs)) > budget:

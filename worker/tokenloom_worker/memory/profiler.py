@@ -114,7 +114,8 @@ def _record_path(rank: Rank, device: Device, limits: Limits) -> Path | None:
     software = (torch.__version__, Path(__file__).stat().st_mtime_ns, device.name, device.kernels, device.fallbacks)
     inputs = images and (images.settings, images.max_images, images.max_pixels)
     facts = (software, model.config.values, model.shard, rank.split.shards, rank.dtype, rank.estimate, limits, inputs)
-    return folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.peak"
+    drafter = rank.drafter and rank.drafter.model.spec.drafter
+    return folder / f"{hashlib.sha256(repr((facts, drafter)).encode()).hexdigest()[:32]}.peak"
 
 
 def _recall(path: Path | None) -> int | None:

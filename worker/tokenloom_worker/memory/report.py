@@ -32,7 +32,7 @@ _PARTS = {  # by field of `MemoryNeeds`: its letter in the picture, and its name
     "swapping": ("s", "swapping"),
     "adapters": ("d", "adapters"),
     "requests": ("q", "queued requests"),
-    "draft": ("m", "draft model"),
+    "draft": ("m", "drafting"),
     "kv_cache": ("K", "KV cache"),
     "states": ("S", "recurrent states"),
 }
@@ -98,6 +98,7 @@ def _document(
         "kv_cache_dtype": _name(plan.cache_dtype),
         "fits": plan.blocks > 0,
         "problem": plan.problem,
+        "drafter": plan.drafter,
         "budget": plan.budget,
         "ranks": [
             _parts(plan, needs) | {"peak": plan.peak(needs), "block_bytes": needs.block_bytes} for needs in plan.ranks
@@ -175,6 +176,8 @@ def _lines(
             layers = f"{plan.recurrent_layers} of {len(plan.groups.of_layer)} layers"
             yield f"{layers} are recurrent. A request's state in them takes {state}, at any length."
             yield f"The cache holds {plan.states:,} states, for running requests and as snapshots of prefixes."
+        if plan.drafter:
+            yield f"It is {plan.drafter}."
         yield f"Requests at once, in a batch of at most {plan.batch_size}:"
         yield from (f"{requests:>8,} of {length:,} tokens" for length, requests in _capacity(plan).items())
     if plan.problem:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tokenloom_worker.models.embedding import Embedding
+from tokenloom_worker.models.heads.drafter import drafter_parameters
 from tokenloom_worker.models.heads.language_model import LanguageModelHead
 from tokenloom_worker.models.heads.pooling import PoolingHead
 from tokenloom_worker.models.layer import LayerPlan, plan_layers
@@ -33,13 +34,7 @@ class Blueprint:
 
     def parameters(self) -> Parameters:
         """Those of a layer have its index and a dot before their names."""
-        parameters: Parameters = {}
-        if self.shard.layers.start == 0:
-            parameters |= Embedding(self.spec, self.shard).parameters(self.names)
-        if self.spec.pooling:
-            parameters |= PoolingHead(self.spec, self.spec.pooling).parameters(self.names, self.stores_head)
-        elif self.shard.layers.stop == self.spec.layers:
-            parameters |= LanguageModelHead(self.spec, self.shard).parameters(self.names, self.stores_head)
+        parameters = self._outside_layers()
         for layer in self.layers:
             parameters |= _in_layer(layer.index, layer.parameters(self.names.layer))
         return {name: self._as_loaded(parameter) for name, parameter in parameters.items()}
@@ -54,6 +49,18 @@ class Blueprint:
             for block in layer.blocks:
                 sites |= _in_layer(layer.index, block.extra_sites())
         return sites
+
+    def _outside_layers(self) -> Parameters:
+        if self.spec.drafter:
+            return drafter_parameters(self.spec, self.spec.drafter, self.names, self.stores_head)
+        parameters: Parameters = {}
+        if self.shard.layers.start == 0:
+            parameters |= Embedding(self.spec, self.shard).parameters(self.names)
+        if self.spec.pooling:
+            parameters |= PoolingHead(self.spec, self.spec.pooling).parameters(self.names, self.stores_head)
+        elif self.shard.layers.stop == self.spec.layers:
+            parameters |= LanguageModelHead(self.spec, self.shard).parameters(self.names, self.stores_head)
+        return parameters
 
     def _as_loaded(self, parameter: Parameter) -> Parameter:
         if isinstance(parameter, TensorSource):

@@ -52,17 +52,26 @@ class Decoder:
         caches: Mapping[int, LayerCache],
         layers: range,
         states: Mapping[int, tuple[Tensor, ...]] | None = None,
+        taps: Sequence[int] = (),
+        keep: Callable[[Sequence[Tensor], Tensor], None] | None = None,
     ) -> Tensor:
+        """For a drafter, `keep` gets every row's residual stream at `DrafterSpec.taps`, and the slot mapping."""
         ops = self.runtime.ops
         groups, rotations = batch.by_group(ops), [each.prepare(ops, batch) for each in self.rotations]
         x, layer_inputs = self._embed(batch) if batch.embeddings is None else self._split(batch.embeddings)
-        step, update = ForwardPass(batch, caches, groups, rotations, states or {}, layer_inputs), None
+        step = ForwardPass(batch, caches, groups, rotations, states or {}, layer_inputs, self.spec.layers in taps)
+        update, tapped = None, dict[int, Tensor]()
         for index in layers:
+            if keep and index in taps:
+                tapped[index] = x if update is None else ops.add(x, update)
             if batch.tail and index == self.tail_start:
                 x = ops.gather(x if update is None else ops.add(x, update), batch.tail.rows)
                 step, update = self._at_tail(step, batch.tail.rows), None
             x, update = self.layers[index].forward(x, update, step)
         x = x if update is None else ops.add(x, update)
+        if keep:
+            keep([tapped.get(index, x) for index in taps], batch.slot_mapping)
+        x = ops.gather(x, batch.logit_rows) if step.keeps_rows else x
         return x if layers.stop == self.spec.layers else self._join(x, layer_inputs)
 
     def embed(self, batch: ForwardBatch, overwrite: Callable[[Tensor, int], None] | None = None) -> Tensor:

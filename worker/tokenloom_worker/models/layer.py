@@ -161,7 +161,7 @@ class Layer:
         x, normed = self._enter(MIXER, rows, x, update)
         mixed, inputs = self._mix(rows, normed, step), step.layer_inputs
         shares_norm = model.parallel_residual and f"{FEED_FORWARD}_norm" not in self.weights.norms
-        if self.plan.index == model.layers - 1:  # the other rows have left all that is wanted of them in the cache
+        if self.plan.index == model.layers - 1 and not step.keeps_rows:  # the others have left their keys in the cache
             x, mixed = ops.gather(x, step.batch.logit_rows), ops.gather(mixed, step.batch.logit_rows)
             normed = ops.gather(normed, step.batch.logit_rows) if shares_norm else normed
             inputs = None if inputs is None else ops.gather(inputs, step.batch.logit_rows)

@@ -120,7 +120,7 @@ class Loader:
                 others[name] = grouped[name]["values"]
             elif grouped[name]:
                 matrices[name] = self._format.build(part, grouped[name], device.ops)
-        if shard.layers.stop == spec.layers and "head" not in matrices:
+        if shard.layers.stop == spec.layers and "head" not in matrices and "embedding" in matrices:
             matrices["head"] = matrices["embedding"]
 
         runtime = Runtime(device.ops, place, peers, context)

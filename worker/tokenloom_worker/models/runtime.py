@@ -31,3 +31,4 @@ class ForwardPass:
     # By layer, a float32 [slots, *shape] for each of `StateSpec.shapes`. `batch.states` says which slots to use.
     states: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)
     layer_inputs: Tensor | None = None  # [tokens, layers * width] per-layer embeddings
+    keeps_rows: bool = False  # whether the last layer must finish the rows that have no logits too

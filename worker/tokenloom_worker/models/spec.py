@@ -8,6 +8,7 @@ from typing import Literal
 
 from tokenloom.errors import InvalidArgumentError
 from tokenloom.identity import spelled
+from tokenloom_worker.models.drafter_spec import DrafterSpec
 from tokenloom_worker.models.pooling_spec import PoolingSpec
 from tokenloom_worker.ops.interface import Activation
 
@@ -163,7 +164,8 @@ class LayerSpec:
         "token_types": "token_types",
         "pooling": "pooling",
     },
-    omitted=["images"],  # it changes no text, and with images the fingerprint has all of config.json
+    # `images` changes no text, and with images the fingerprint has all of config.json. A drafter changes no answer.
+    omitted=["images", "drafter"],
 )
 @dataclass(frozen=True)
 class ModelSpec:
@@ -192,6 +194,7 @@ class ModelSpec:
     token_types: int = 0  # how many have an embedding, such as one for each text of a pair
     pooling: PoolingSpec | None = None  # in place of the language model's head, if it embeds or reranks
     images: ImageSpec = ImageSpec()
+    drafter: DrafterSpec | None = None  # if it is one, and drafts tokens for another model
 
     @property
     def carried_width(self) -> int:

@@ -12,7 +12,8 @@ class BlockCopies:
     """Bytes are in a tensor on the host with a row for each block or state. The device orders this among its steps."""
 
     def __init__(self, caches: Caches) -> None:
-        self._parts = [[*map(_as_bytes, parts)] for parts in (caches.by_block, caches.by_slot)]
+        self._parts = [[*map(_as_bytes, parts)] for parts in (caches.keys_and_values, caches.by_slot)]
+        self._hidden = caches.hidden
 
     def widths(self, is_state: bool) -> list[int]:
         """The bytes that each tensor has of a row."""
@@ -29,6 +30,8 @@ class BlockCopies:
             index, shares = torch.tensor(places, device=parts[0].device), rows.to(parts[0].device)
             for part, share in zip(parts, shares.split(self.widths(is_state), 1), strict=True):
                 part.index_copy_(0, index, share)
+            if self._hidden and not is_state:  # they do not travel, and a drafter must not read an earlier owner's
+                self._hidden.by_block.index_fill_(0, index, 0)
 
 
 def _as_bytes(part: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from tokenloom_worker.kv_cache.spec import LayerCacheSpec, SharedCache, StateSpe
 from tokenloom_worker.ops.codes import round_up
 from tokenloom_worker.ops.device import Device
 from tokenloom_worker.ops.interface import LayerCache, Ops
+from tokenloom_worker.runner.hidden_states import HiddenStates, Tap
 from tokenloom_worker.scheduling.plan import Limits
 
 _LINE = 32  # float32 values; every state tensor starts on a cache line
@@ -26,6 +27,7 @@ class Caches:
         dtype: torch.dtype,
         kv_scales: Mapping[int, Tensor],
         device: Device,
+        tap: Tap | None = None,
     ) -> None:
         """`specs` are those of all layers, and `layers` are this rank's."""
         self._ops, self._dtype, self._block_size = device.ops, dtype, limits.block_size
@@ -41,10 +43,16 @@ class Caches:
                 self.by_layer[layer] = self.by_layer[spec.layer]
         recurrent = {layer: spec for layer in layers if isinstance(spec := specs[layer], StateSpec)}
         self.states = allocate_states(device.ops, recurrent, limits.states)
+        self.hidden = HiddenStates(tap, limits, device) if tap and tap.merge else None
 
     @property
     def by_block(self) -> list[Tensor]:
         """All of the KV cache's memory, in tensors whose first index is the block."""
+        return [*self.keys_and_values, self.hidden.by_block] if self.hidden else self.keys_and_values
+
+    @property
+    def keys_and_values(self) -> list[Tensor]:
+        """Of that, what every worker of this model has, whatever it drafts with."""
         return [*(part for each in self.tensors.values() for part in each.by_block), *self._more_scales.values()]
 
     @property

@@ -30,6 +30,7 @@ from tokenloom_worker.runner.block_copies import BlockCopies
 from tokenloom_worker.runner.buckets import bucket_sizes, prompt_bucket_sizes
 from tokenloom_worker.runner.caches import Caches
 from tokenloom_worker.runner.encoder import Encoder
+from tokenloom_worker.runner.hidden_states import Tap
 from tokenloom_worker.runner.swap import Swap
 from tokenloom_worker.runner.tails import record_with_tails
 from tokenloom_worker.scheduling.plan import MAX_OUTSTANDING_PLANS, Limits, Slice
@@ -50,6 +51,7 @@ class Stage:
         inputs: ModelInputs,
         encoder: Encoder | None,
         adapters: PoolShape | None,
+        tap: Tap | None = None,
     ) -> None:
         self.adapters = AdapterPool(adapters, limits.max_batch_tokens, device) if adapters else None
         if self.adapters:
@@ -62,7 +64,7 @@ class Stage:
         self.vocabulary = adapters.tokens.stop if adapters else spec.vocab_size  # the logits in a row
         self.graphs: dict[int, Replay] = {}  # by bucket, for steps that only decode
         self.prompt_graphs: dict[int, Replay] = {}  # and for the others
-        self.memory = Caches(cache_specs(spec, shard), shard.layers, limits, cache_dtype, kv_scales, device)
+        self.memory = Caches(cache_specs(spec, shard), shard.layers, limits, cache_dtype, kv_scales, device, tap)
         self.caches, self.cache_tensors = self.memory.by_layer, list(self.memory.tensors.values())
         self.copies = BlockCopies(self.memory)
         self.swap = Swap(self.memory, limits, device) if limits.swaps else None
@@ -72,7 +74,8 @@ class Stage:
         rows = partial(torch.zeros, dtype=device.activation_dtype, device=place)
         self._indices = torch.zeros(sum(largest.columns), dtype=torch.int32, device=place)
         # With images, the first stage too is given its embeddings, so that one recording or graph serves every step.
-        self._received = rows(largest.tokens, spec.carried_width) if split.stage or inputs.images else None
+        given = split.stage or inputs.images or spec.drafter
+        self._received = rows(largest.tokens, spec.carried_width) if given else None
         # A step's Python runs on caches that the weights have just flushed, where each view costs microseconds.
         self._latest: tuple[Extent, tuple[ForwardBatch, Tensor]] | None = None
         self._runs_ahead = device.queue.depth > 1
@@ -80,11 +83,18 @@ class Stage:
         self._forward: Callable[[ForwardBatch], Tensor] = partial(
             decoder.forward, caches=self.caches, layers=shard.layers
         )
-        if self.memory.states:
+        if self.memory.states or tap:
             assert isinstance(decoder, Decoder)
-            self._forward = partial(decoder.forward, caches=self.caches, layers=shard.layers, states=self.memory.states)
+            self._forward = partial(
+                decoder.forward,
+                caches=self.caches,
+                layers=shard.layers,
+                states=self.memory.states,
+                taps=tap.layers if tap else (),
+                keep=self.memory.hidden.keep if self.memory.hidden else None,
+            )
         self._logits: Callable[[Any], Tensor] = lambda inputs: decoder.logits(*inputs)
-        if isinstance(decoder, Decoder) and decoder.tail_start and device.on_host and not device.capture:
+        if isinstance(decoder, Decoder) and decoder.tail_start and device.on_host and not (device.capture or tap):
             self._forward = record_with_tails(ops, self._forward, self._view(largest)[0])
         elif decoder.recordable:
             self._forward = ops.record(self._forward, self._view(largest)[0])

@@ -32,10 +32,9 @@ from tokenloom_worker.scheduling.gate import Adapters, Gate
 from tokenloom_worker.scheduling.pace import Pace
 from tokenloom_worker.scheduling.scheduler import Scheduler
 from tokenloom_worker.scheduling.tile_cache import TileCache, TileLayout
-from tokenloom_worker.speculation.policy import Speculator
 from tokenloom_worker.startup.adapters import find_adapters, load_own_adapter, open_catalog
 from tokenloom_worker.startup.pooling import start_pooling
-from tokenloom_worker.startup.speculation import check_draft, open_proposer
+from tokenloom_worker.startup.speculation import check_draft, open_speculator
 from tokenloom_worker.startup.stage import load_stage
 
 log = logging.getLogger(__name__)
@@ -130,8 +129,7 @@ def _start(options: EngineOptions, world: World, colocated: int, progress: Progr
     adapters = Adapters(catalog.queue, runner.upload, partial(check_tokens, limits.max_model_len)) if catalog else None
     gate = Gate(adapters, tiles, BackgroundMasks(grammars))
     pace = Pace.default(device.on_host) if options.step_stretch is None else Pace(options.step_stretch)
-    proposer = open_proposer(options, model, loaded, colocated)
-    speculator = Speculator(proposer, pace) if proposer else None
+    speculator = open_speculator(loaded, colocated, pace)
     scheduler = Scheduler(
         limits, options.prefix_cache, split.stages, model.spec.read_prompt, gate, pace, speculator, options.keep_turns
     )

@@ -18,6 +18,7 @@ from tokenloom_worker.loading.weights import WeightEstimate, Weights, choose_dty
 from tokenloom_worker.memory.needs import Rank
 from tokenloom_worker.memory.profiler import find_limits, run_largest_step
 from tokenloom_worker.models.blueprint import Blueprint
+from tokenloom_worker.models.drafters.network import DrafterNetwork
 from tokenloom_worker.models.loader import Progress
 from tokenloom_worker.models.spec import TensorNames
 from tokenloom_worker.ops.adapter_line import LINE_BYTES
@@ -29,6 +30,7 @@ from tokenloom_worker.parallel.world import World
 from tokenloom_worker.runner.adapters import PoolShape
 from tokenloom_worker.runner.stage import Stage
 from tokenloom_worker.scheduling.plan import Limits
+from tokenloom_worker.startup.drafter import agree_on_tap, load_drafter
 from tokenloom_worker.weights.cache import cache_folder
 from tokenloom_worker.weights.checkpoint import Checkpoint
 from tokenloom_worker.weights.formats.coded import CodedFormat
@@ -49,6 +51,8 @@ class Loaded:
     quantization: str
     adapters: PoolShape | None
     format: CodedFormat | None
+    rank: Rank
+    drafter: DrafterNetwork | None
 
 
 def load_stage(
@@ -82,15 +86,17 @@ def load_stage(
     weights = Weights(options, model, checkpoint, dtype, device, world, links.peers, colocated)
     fetched = weights.load(progress)
     network, checksums = fetched.network, fetched.checksums
+    rank, drafter = load_drafter(Rank(options, model, split, dtype, estimate, device), network, device, colocated)
+    tap = agree_on_tap(rank, drafter, world)
 
     pool = _pool_shape(options, model, dtype, min(world.collect(estimate.weight_bytes)))
 
     def build(limits: Limits, pool: PoolShape | None) -> Stage:
         cache = (estimate.cache.dtype, fetched.kv_scales)
-        return Stage(network, device, limits, *cache, split, links, model.inputs, encoder, pool)
+        return Stage(network, device, limits, *cache, split, links, model.inputs, encoder, pool, tap)
 
     trial = partial(build, pool=pool and replace(pool, lines=1))  # the real one is a reserve, not part of a step
-    limits = find_limits(Rank(options, model, split, dtype, estimate, device), device, world, trial)
+    limits = find_limits(rank, device, world, trial)
     device = device.check_weights()  # before the KV cache takes the memory
     reproducible = all(world.collect(device.reproducible)) and reproducible
     device = replace(device, variant="; ".join(dict.fromkeys(world.collect(device.variant))))
@@ -105,7 +111,9 @@ def load_stage(
             run_largest_step(stage)  # the graphs' memory was only estimated
     read = {name: value for each in world.collect(dict(checksums)) for name, value in each.items()}
     content = digest((sorted(read.items()), split.shards))
-    sizes = world.collect(network.nbytes + (encoder.weight_bytes if encoder else 0))
+    sizes = world.collect(
+        network.nbytes + (encoder.weight_bytes if encoder else 0) + (drafter.nbytes if drafter else 0)
+    )
     reproducible = reproducible and network.recordable
     return Loaded(
         stage,
@@ -117,6 +125,8 @@ def load_stage(
         estimate.quantization,
         pool,
         fetched.format,
+        rank,
+        drafter,
     )
 
 
@@ -142,8 +152,13 @@ def open_for(
         records=cache_folder(options),
     )
     dtype = choose_dtype(options, model, claim, checkpoint.dtype)
-    estimate = foresee(options, model, checkpoint, dtype, traits_of(claim))
-    return dtype, estimate, open_device(claim, _probe(model, dtype, estimate, options))
+    traits = traits_of(claim)
+    estimate = foresee(options, model, checkpoint, dtype, traits)
+    probe = _probe(model, dtype, estimate, options)
+    # A GPU sets attention up for each shape. A CPU takes any, and chooses its arithmetic by the served model's alone.
+    if not traits.on_host and (drafter := model.drafter_model()):
+        probe = drafter.layers[0].mixer.extend_probe(probe)
+    return dtype, estimate, open_device(claim, probe)
 
 
 def _probe(model: ModelDescription, dtype: torch.dtype, estimate: WeightEstimate, options: EngineOptions) -> Probe:

@@ -13,6 +13,8 @@ _HARMLESS = (
     # Heads beside the language model's, which its logits do not depend on; and SigLIP's pooling head.
     r"(^|\.)(v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers)\.",
     r"^vision_(tower|model)\.head\.",
+    # An EAGLE-3 head's maps between its vocabulary and the model's, which are read apart from its weights.
+    r"^(d2t|t2d)$",
     # ChatGLM's P-tuning, which is served as an adapter.
     r"(^|\.)prefix_encoder\.",
     # Scales for rounding that is optional, that of attention and its cache.
