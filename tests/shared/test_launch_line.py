@@ -39,6 +39,8 @@ def changed(line):
         ("""m --lora-modules a=/x '{"name": "b", "path": "/y"}'""", {"model": "m", "adapter": ("a=/x", "b=/y")}),
         ("""--limit-mm-per-prompt '{"image": 2, "video": 0}'""", {"limit_images_per_request": 2}),
         ("""--speculative-config '{"model": "small", "num_speculative_tokens": 3}'""", {"speculate": "small"}),
+        ("""--speculative-config '{"method": "eagle3", "model": "head"}'""", {"speculate": "head"}),
+        ("""--speculative-config '{"method": "qwen3_next_mtp"}'""", {"speculate": "mtp"}),
         ("""--allowed-origins '["*"]'""", {"allowed_origins": ("*",)}),
         (
             "--max-num-batched-tokens 8K --kv-cache-memory-bytes 1G",

@@ -87,9 +87,12 @@ def _image_limit(values: Sequence[str]) -> Flags:
 
 def _speculation(values: Sequence[str]) -> Flags:
     config = _object(values[0])
-    if (method := config.get("method", "draft_model")) not in ("ngram", "draft_model"):
-        raise ValueError(f"the method {method} is not available; --speculate takes ngram or a draft model")
-    return [("--speculate", ["ngram" if method == "ngram" else config["model"]])]
+    method = str(config.get("method", "draft_model"))
+    if method == "ngram" or method.endswith("mtp"):  # such as qwen3_next_mtp
+        return [("--speculate", ["ngram" if method == "ngram" else "mtp"])]
+    if method not in ("draft_model", "eagle3"):
+        raise ValueError(f"the method {method} is not available; ngram, mtp, eagle3 and draft_model are")
+    return [("--speculate", [config["model"]])]
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -116,7 +119,7 @@ _GRAMMARS = "llguidance enforces every grammar"
 _EXPERTS = Rule(takes=0, remark="tensor parallelism gives each rank whole experts")
 _REPLICAS = Rule(refused=True, values={"1": None}, remark="start that many workers behind one router")
 _EDIT_CONFIG = Rule(refused=True, remark="edit config.json in a copy of the model's folder")
-_SPECULATION = Rule("--speculate", convert=_speculation, remark="ngram or a draft model")
+_SPECULATION = Rule("--speculate", convert=_speculation, remark="ngram, mtp, eagle3 or a draft model")
 
 RULES: Mapping[str, Rule] = {
     "--model": Rule("MODEL"),
