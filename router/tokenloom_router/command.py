@@ -6,6 +6,7 @@ from tokenloom.config.flags import Command
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.router import FleetOptions, RouterOptions
 from tokenloom.errors import StartupError
+from tokenloom.imports import heavy_imports
 from tokenloom.serving.logs import configure_logging
 
 
@@ -15,8 +16,9 @@ def _run(workers: FleetOptions, process: ProcessOptions, options: RouterOptions)
     if options.processes > 1 and sys.platform != "linux":
         raise StartupError("--processes needs Linux, which spreads a port's connections; start several routers instead")
     configure_logging("router", process.log_level, process.log_format)
-    from tokenloom_router import event_loop
-    from tokenloom_router.server import serve
+    with heavy_imports():
+        from tokenloom_router import event_loop
+        from tokenloom_router.server import serve
 
     event_loop.run(serve(workers, process, options))
 

@@ -11,6 +11,7 @@ from tokenloom.config.flags import Command
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.worker import DoctorOptions, PlanOptions, WorkerOptions
 from tokenloom.errors import StartupError, TokenloomError
+from tokenloom.imports import heavy_imports
 from tokenloom.serving.lifecycle import report_error
 from tokenloom.serving.logs import configure_logging
 from tokenloom_worker.calibration.options import LoadingOptions, QuantizeOptions
@@ -30,12 +31,14 @@ def _work(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions)
         engine = replace(engine, threads=engine.threads or threads)
     configure_logging(f"rank {split.rank}" if split.rank else "worker", process.log_level, process.log_format)
     if split.rank:
-        from tokenloom_worker.startup.follower import run_rank
+        with heavy_imports():
+            from tokenloom_worker.startup.follower import run_rank
 
         return run_rank(engine, split, worker.colocated)
-    import uvloop
+    with heavy_imports():
+        import uvloop
 
-    from tokenloom_worker.server.process import serve
+        from tokenloom_worker.server.process import serve
 
     return uvloop.run(serve(engine, process, worker))
 
@@ -58,7 +61,8 @@ def _run(engine: EngineOptions, process: ProcessOptions, worker: WorkerOptions) 
 
 def _doctor(options: DoctorOptions) -> None:
     _require("torch", "numpy")
-    from tokenloom_worker.doctor import examine
+    with heavy_imports():
+        from tokenloom_worker.doctor import examine
 
     configure_logging("doctor", "info")
     examine(options)
@@ -66,7 +70,8 @@ def _doctor(options: DoctorOptions) -> None:
 
 def _plan(engine: EngineOptions, options: PlanOptions) -> None:
     _require("torch", "numpy", "safetensors", "huggingface_hub")
-    from tokenloom_worker.memory.report import report
+    with heavy_imports():
+        from tokenloom_worker.memory.report import report
 
     configure_logging("plan", "warning")
     report(engine, options)
@@ -74,7 +79,8 @@ def _plan(engine: EngineOptions, options: PlanOptions) -> None:
 
 def _quantize(options: QuantizeOptions, loading: object) -> None:
     _require("torch", "numpy", "safetensors", "huggingface_hub")
-    from tokenloom_worker.calibration.console import run
+    with heavy_imports():
+        from tokenloom_worker.calibration.console import run
 
     configure_logging("quantize", "info")
     run(options, EngineOptions(**vars(loading)))

@@ -5,6 +5,7 @@ from importlib import metadata
 from typing import TypeVar
 
 from tokenloom.errors import StartupError
+from tokenloom.imports import installed_entry_points
 from tokenloom_worker.inputs.contracts import ImageInput, TextInput
 from tokenloom_worker.inputs.families import BUILT_IN
 
@@ -52,6 +53,6 @@ def registry_for(family: str) -> InputRegistry:
     registry = InputRegistry()
     for name, entry in BUILT_IN:
         registry.register(name, entry)
-    for point in metadata.entry_points(group=ENTRY_POINTS, name=family):
+    for point in installed_entry_points(ENTRY_POINTS, family):
         registry.add_plug_in(point)
     return registry

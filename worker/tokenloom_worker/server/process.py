@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from tokenloom.config.engine import EngineOptions
 from tokenloom.config.process import ProcessOptions
 from tokenloom.config.worker import WorkerOptions
 from tokenloom.errors import StartupError
+from tokenloom.imports import heavy_imports
 from tokenloom.protocol.tokens import Load, TokenEvent
 from tokenloom.protocol.transport import server_options
 from tokenloom.serving.endpoints import Endpoints
@@ -152,11 +152,9 @@ def _adopt_hub_logs() -> None:
 
 def _load(options: EngineOptions, colocated: int, lost: Callable[[str], None]) -> Engine | PoolingEngine:
     log.info("loading %s", options.model)
-    gc.disable()  # imports make many objects and no garbage
-    from tokenloom_worker.startup.engine import start_any_engine
+    with heavy_imports():
+        from tokenloom_worker.startup.engine import start_any_engine
 
-    gc.freeze()
-    gc.enable()
     with loading_progress() as progress:
         engine = start_any_engine(options, colocated, progress, lost)
     settle_collector()

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import metadata
 
 from tokenloom.errors import StartupError
+from tokenloom.imports import installed_entry_points
 from tokenloom_worker.models.config import Config
 from tokenloom_worker.models.families import (
     baichuan,
@@ -124,7 +124,7 @@ def find_family(config: Config) -> Family | None:
     name = config.values.get("model_type")
     if not isinstance(name, str):
         raise config.error("model_type", "the name of an architecture")
-    for entry in metadata.entry_points(group=ENTRY_POINTS, name=name):
+    for entry in installed_entry_points(ENTRY_POINTS, name):
         try:
             family: Family = entry.load()
         except Exception as error:
