@@ -93,11 +93,12 @@ def test_adapters_come_change_and_go_while_a_server_runs(base, tmp_path):
         eventually(server.idle)
 
 
-def test_adapters_serve_together_on_two_stages_of_two_ranks(base, tmp_path):
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_adapters_serve_together_on_two_stages(base, tmp_path, shards):
     configs = {"dora": lora("all-linear", use_dora=True), "prompt": prompt_tuning(19), "prefix": prefix_tuning(19)}
     configs |= {"tables": lora(["embed_tokens", "lm_head"], modules_to_save=["norm"])}
     oracles = {name: save_adapter(tmp_path / name, base, config) for name, config in configs.items()}
-    ranks = ("--tensor-parallel-size=2", "--pipeline-parallel-size=2", "--max-batch-tokens=32")
+    ranks = (f"--tensor-parallel-size={shards}", "--pipeline-parallel-size=2", "--max-batch-tokens=32")
     with Server("serve", base, "--device=cpu", *ranks, "--adapter-dir", tmp_path, "--max-loaded-adapters=2") as server:
         server.ready()
         cases = [*oracles.items(), ("", load_oracle(base))]

@@ -1,4 +1,4 @@
-"""Architectures through the router. Three run with the other tests, and all of them under `-m slow`."""
+"""Architectures through the router. One runs with the other tests, and all of them under `-m slow`."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.support.engines import random_tokens
 from tests.support.servers import Server
 from tokenloom.errors import InvalidArgumentError
 
-QUICK = {("chatglm1", 1), ("falcon 40b", 2), ("phimoe", 2)}
+QUICK = {("chatglm1", 1)}
 CASES = [
     pytest.param(name, shards, marks=() if (name, shards) in QUICK else pytest.mark.slow)
     for name in ARCHITECTURES

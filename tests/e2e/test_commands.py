@@ -105,15 +105,16 @@ def test_serve_keeps_the_routers_variables_from_its_workers(tiny, tmp_path):
             assert client.generate("Hi", max_tokens=1).usage.completion_tokens == 1
 
 
-@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sign: sign.name)
-def test_serve_leaves_no_process_behind(tiny, sign):
+@pytest.mark.parametrize(("name", "workers"), [("SIGINT", 1), ("SIGTERM", 2), ("SIGKILL", 1)])
+def test_serve_leaves_no_process_behind(tiny, name, workers):
+    sign = signal.Signals[name]
     injected = {"TOKENLOOM_PORT": "tcp://127.0.0.1:50051"}
-    with Server("serve", tiny, "--device=cpu", "--workers=2", "--drain-timeout=1", env=injected) as server:
-        stream = server.ready(workers=2).client.stream(**ENDLESS)
+    with Server("serve", tiny, "--device=cpu", f"--workers={workers}", "--drain-timeout=1", env=injected) as server:
+        stream = server.ready(workers).client.stream(**ENDLESS)
         next(stream)
-        assert len({sample.labels["worker"] for sample in server.samples() if "worker" in sample.labels}) == 2
+        assert len({sample.labels["worker"] for sample in server.samples() if "worker" in sample.labels}) == workers
         children = server.process.children(recursive=True)
-        assert len(children) == 3
+        assert len(children) == 1 + workers
         os.killpg(server.process.pid, sign)  # as a terminal does
         assert server.process.wait(30) == (-sign if sign == signal.SIGKILL else 0)
         eventually(lambda: all(map(gone, children)), 10)

@@ -189,8 +189,10 @@ def test_in_a_change_of_version_a_begun_stream_keeps_its_weights_and_a_waiting_r
 
 
 def test_with_a_drain_delay_a_router_serves_on_while_unready_and_then_closes_its_port_but_not_its_streams():
-    with fleet(stand_in(), flags=["--drain-delay=2", "--drain-timeout=4", "--log-format=json"]) as (router, _):
-        finish, endless = begin(router, 600), router.client.stream(**ENDLESS)
+    flags = ["--drain-delay=2", "--drain-timeout=4", "--log-format=json"]
+    # The steps are few and long, so that a busy machine adds little to their three seconds.
+    with fleet(stand_in(step=0.1), flags=flags) as (router, _):
+        finish, endless = begin(router, 30), router.client.stream(**ENDLESS)
         next(endless)
         assert router.health("accepting")
         router.process.send_signal(signal.SIGTERM)
@@ -198,7 +200,7 @@ def test_with_a_drain_delay_a_router_serves_on_while_unready_and_then_closes_its
         with Client(router.address) as late:
             assert late.generate("Hi", max_tokens=1).choices
         eventually(lambda: router.health("liveness") is None)
-        assert finish() == answer("m", [20], 600)
+        assert finish() == answer("m", [20], 30)
         with pytest.raises(UnavailableError, match="shut down before this request finished"):
             list(endless)
         assert router.process.wait(20) == 0

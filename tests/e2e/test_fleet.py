@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.adapters import disturbed, lora
 from tests.support.checkpoints import save_tiny
-from tests.support.fleets import fleet, running
+from tests.support.fleets import fleet, running, stand_in
 from tests.support.instruction_sets import needs_kernels
 from tests.support.servers import ENDLESS, Server, eventually, joined
 from tests.support.vision import IMAGE_ID, ask, picture
@@ -59,9 +59,9 @@ main()
     return sys.executable, "-c", code
 
 
-def test_requests_go_to_the_least_loaded_worker_counting_other_routers_too(tiny):
+def test_requests_go_to_the_least_loaded_worker_counting_other_routers_too():
     with (
-        fleet(worker(tiny), worker(tiny)) as (router, first, second),
+        fleet(stand_in(), stand_in()) as (router, first, second),
         Server("router", "--worker", first.address) as other,
     ):
         streams = [other.ready().client.stream(**ENDLESS, n=3)]
@@ -76,7 +76,9 @@ def test_requests_go_to_the_least_loaded_worker_counting_other_routers_too(tiny)
 
 
 @needs_kernels
-@pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGTERM], ids=lambda sign: sign.name)
+@pytest.mark.parametrize(
+    "sign", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)], ids=lambda sign: sign.name
+)
 def test_a_stream_outlives_its_worker_and_is_unchanged(tiny, sign):
     with fleet(worker(tiny, "--drain-timeout=0"), worker(tiny)) as (router, first, _):
         stream = router.client.stream(**SAMPLED, prompt_logprobs=0)
@@ -97,6 +99,7 @@ def test_a_stream_outlives_its_worker_and_is_unchanged(tiny, sign):
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_streams_with_adapters_images_penalties_and_several_choices_outlive_their_worker_unchanged(idefics, tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(idefics.folder)
     targets = r".*text_model.*\.(q|v)_proj"
@@ -104,7 +107,7 @@ def test_streams_with_adapters_images_penalties_and_several_choices_outlive_thei
     talk = ask(picture(90, 40))
     common = SAMPLED | {"prompt": None, "max_tokens": 1000, "repetition_penalty": 1.1, "logit_bias": {IMAGE_ID: -100}}
     asks = [common | {"messages": talk, "adapter": adapter} for adapter in ("", "lora")]
-    flags = ("--adapter-dir", tmp_path, "--kv-cache-memory=32MiB")
+    flags = ("--adapter-dir", tmp_path, "--kv-cache-memory=32MiB", "--max-image-pixels=10000")
     workers = [worker(idefics.folder, *flags) for _ in range(2)]
     with fleet(*workers, flags=["--routing=round-robin"]) as (router, first, _):
         # In turns, so the first worker gets one of each.
@@ -130,8 +133,8 @@ def test_a_stream_never_goes_on_with_other_weights(tiny, tmp_path):
         assert router.client.generate("Hi", max_tokens=1).usage.completion_tokens == 1
 
 
-def test_with_two_models_a_request_must_name_one(tiny):
-    with fleet(worker(tiny, "--served-model-name=a"), worker(tiny, "--served-model-name=b")) as (router, _, second):
+def test_with_two_models_a_request_must_name_one():
+    with fleet(stand_in("--served-model-name=a"), stand_in("--served-model-name=b")) as (router, _, second):
         with pytest.raises(InvalidArgumentError, match="model is empty; it must be one of a, b"):
             router.client.generate("Hi")
         router.client.generate("Hi", model="b", max_tokens=1)
@@ -146,6 +149,13 @@ def test_on_sigterm_a_worker_takes_nothing_new_finishes_its_streams_and_exits(ti
         eventually(lambda: router.health() is False, 10)
         assert len(joined([*responses, *stream])[1]) == 4000
         assert only.process.wait(20) == 0
+
+
+def test_a_step_that_raises_ends_its_worker(tiny):
+    with fleet(worker(tiny, program=faulty("assert token != 7")), flags=["--worker-wait=0"]) as (router, only):
+        with pytest.raises(UnavailableError):
+            router.client.generate(prompt_token_ids=[7])
+        assert only.process.wait(20) == 1
 
 
 def test_a_stuck_worker_fails_liveness_and_tells_its_router_but_loading_and_long_prefills_are_not_stuck(tiny):
@@ -165,6 +175,7 @@ def test_a_stuck_worker_fails_liveness_and_tells_its_router_but_loading_and_long
             assert stuck.process.wait(20) == 1
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_workers_is_failed(tiny):
     workers = [worker(tiny, program=faulty("assert token != 7")) for _ in range(4)]
     with fleet(*workers) as (router, *_):

@@ -14,13 +14,15 @@ from tests.support.engines import engine_for
 from tests.support.gguf_files import load_gguf_oracle, save_llama
 from tests.support.plans import plan_for
 from tests.support.servers import Server, error_line, eventually, joined, run_command
+from tokenloom.cli.main import parse
 from tokenloom.errors import StartupError
+from tokenloom_worker.startup.engine import start_engine
 
 ANY_PORTS = ("--port=0", "--http-port=0")
 
 
 @pytest.fixture
-def hub(tiny, tmp_path):
+def hub(tiny, tmp_path, monkeypatch):
     """Holds the tiny model as some/tiny. `failing` maps the end of a path to the status to answer with."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -72,9 +74,33 @@ def hub(tiny, tmp_path):
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
+        endpoint = server.environment["HF_ENDPOINT"]  # this process has read its variables already
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", server.environment["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(params=["engine", pytest.param("command", marks=pytest.mark.slow)])
+def refusal(request, hub):
+    """Why a start with these arguments fails. A process takes seconds, so by default this one does the starting."""
+
+    def refusal(command, *arguments):
+        if request.param == "command":
+            ports = ANY_PORTS if command == "worker" else ()
+            return error_line(run_command(command, *arguments, *ports, env=hub.environment))
+        _, (options, *_) = parse([command, *arguments])
+        with pytest.raises(StartupError) as raised:
+            start_engine(options)
+        return str(raised.value)
+
+    return refusal
 
 
 def test_a_model_that_the_hub_lacks_gives_one_clear_line(hub):
@@ -91,9 +117,9 @@ def test_a_model_that_the_hub_lacks_gives_one_clear_line(hub):
     ],
     ids=["401", "403", "gated"],
 )
-def test_the_hubs_reason_for_a_refusal_is_shown(hub, failing, token, reason, complaint):
+def test_the_hubs_reason_for_a_refusal_is_shown(hub, refusal, failing, token, reason, complaint):
     hub.failing, hub.token, hub.reason = failing, token, reason
-    assert complaint.format(reason) in error_line(run_command("plan", "some/tiny", env=hub.environment))
+    assert complaint.format(reason) in refusal("plan", "some/tiny")
 
 
 def test_a_downloaded_model_starts_unchanged_while_the_hub_is_down(hub, served):
@@ -110,14 +136,12 @@ def test_a_first_download_waits_for_a_busy_hub(hub):
     assert run_command("plan", "some/tiny", "--device=cpu", env=hub.environment).returncode == 0
 
 
-def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub):
+def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub, refusal):
     hub.failing = {"generation_config.json": 403}
-    result = run_command("worker", "some/tiny", *ANY_PORTS, env=hub.environment)
-    assert "cannot download generation_config.json of some/tiny" in error_line(result)
+    assert "cannot download generation_config.json of some/tiny" in refusal("worker", "some/tiny")
 
     hub.failing = {"": 503}
-    result = run_command("worker", "some/tiny", *ANY_PORTS, env=hub.environment)
-    assert "the download of some/tiny is incomplete, and the hub is out of reach" in error_line(result)
+    assert "the download of some/tiny is incomplete, and the hub is out of reach" in refusal("worker", "some/tiny")
 
 
 def test_a_gated_model_says_so_and_takes_a_token_that_no_child_shows(hub):
@@ -151,22 +175,18 @@ def test_a_revision_and_subfolder_download_to_the_given_folder_and_then_start_of
         ("--offline", "neither a folder nor in the download cache"),
     ],
 )
-def test_a_wrong_hub_option_gives_one_clear_line(hub, flag, complaint):
-    assert complaint in error_line(run_command("worker", "some/tiny", flag, *ANY_PORTS, env=hub.environment))
+def test_a_wrong_hub_option_gives_one_clear_line(refusal, flag, complaint):
+    assert complaint in refusal("worker", "some/tiny", flag)
 
 
 @pytest.fixture
-def gguf_hub(hub, tmp_path, monkeypatch):
+def gguf_hub(hub, tmp_path):
     """The same hub with GGUF files, for engines in this process."""
     hub.folder = tmp_path / "repository"
     (hub.folder / "Q8_0").mkdir(parents=True)
     save_llama(hub.folder / "Q8_0/tiny-Q8_0.gguf", "Q8_0", 32, split_max_tensors=12)
     for name, kind in {"tiny-Q4_0": "Q4_0", "tiny-UD-Q4_0": "Q8_0", "mmproj-Q8_0": "F16"}.items():
         save_llama(hub.folder / f"{name}.gguf", kind, 32)
-    endpoint = hub.environment["HF_ENDPOINT"]
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     hub.options = {"download_dir": str(tmp_path / "hub"), "hub_token": "hf_test", "max_model_len": 16, "threads": 1}
     return hub
 

@@ -32,8 +32,8 @@ def test_ten_times_the_cache_finishes_within_the_budget_and_with_the_answers_of_
         status = Path(f"/proc/{server.child('worker').pid}/status").read_text()
         assert 0.8 * budget < int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10 <= budget
         assert server.metric("tokenloom_worker_swapped_out_tokens_total") > 0
-    with Server("serve", tmp_path, "--device=cpu", *flags) as server:
-        assert answers(served(server), requests[::4], 1) == loaded[::4]
+        unseen = [each | {"cache_salt": "idle"} for each in requests[::4]]
+        assert answers(served(server), unseen, 1) == loaded[::4]
 
 
 def test_each_stage_of_a_pipeline_swaps_its_own_layers(tiny):

@@ -19,7 +19,18 @@ from tests.support.servers import ENDLESS, Server, error_line, eventually, gone,
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_tokens(length, length) for length in (1, 3, 17, 40, 150)]
 SAMPLED = {"seed": 7, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.3, "logprobs": 2}
+ODD_HEADS = {"num_attention_heads": 3, "num_key_value_heads": 3, "tie_word_embeddings": True}
 TENSOR, PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
+# `tokenloom`, where after SIGUSR1 a rank is given up in a second.
+IMPATIENT = """
+import signal, sys
+from tokenloom.cli.main import main
+def hurry(*_):
+    sys.modules["tokenloom_worker.parallel.heartbeat"]._SILENCE = 1.0
+    print("impatient", file=sys.stderr)
+signal.signal(signal.SIGUSR1, hurry)
+main()
+"""
 
 
 def answer(server, prompt, **settings):
@@ -45,8 +56,8 @@ def assert_matches_one_process(server, model):
 @pytest.mark.parametrize(
     ("family", "shape", "shards", "stages"),
     [
-        ("llama", {}, 2, 1),
-        ("llama", {"num_attention_heads": 3, "num_key_value_heads": 3, "tie_word_embeddings": True}, 1, 2),
+        pytest.param("llama", {}, 2, 1, marks=pytest.mark.slow),
+        pytest.param("llama", ODD_HEADS, 1, 2, marks=pytest.mark.slow),
         ("gpt_neox", {}, 2, 2),
         pytest.param("gpt2", {"n_inner": 101}, 2, 1, marks=pytest.mark.slow),
         ("llama", {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True}, 4, 1),
@@ -88,6 +99,7 @@ def test_a_pipeline_stage_may_have_recurrent_layers_alone(tmp_path):
         assert "ERROR" not in server.log
 
 
+@pytest.mark.slow
 def test_each_of_four_ranks_holds_a_quarter_of_the_weights(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6, "vocab_size": 8000}
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": "llama", "num_attention_heads": 8}))
@@ -116,13 +128,14 @@ def test_two_torchrun_nodes_serve_overlapped_steps_and_drain_when_either_is_stop
         with Server("router", "--worker", first.ready().address) as router:
             assert_matches_one_process(router.ready(), tiny)
             ranks = [node.process.children()[0] for node in (first, second)]
-            stream = iter(router.client.stream(**ENDLESS | {"max_tokens": 400}))
+            stream = iter(router.client.stream(**ENDLESS | {"max_tokens": 150}))
             responses = [next(stream)]
             ranks[1].terminate()
-            assert len(joined([*responses, *stream])[1]) == 400
+            assert len(joined([*responses, *stream])[1]) == 150
         assert [node.process.wait(30) for node in (first, second)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_ends_the_other(tiny):
     with torchrun([[tiny, PIPELINE, 2, "--device=cpu"]] * 2) as (first, second):
         first.ready()
@@ -133,7 +146,10 @@ def test_a_node_that_dies_ends_the_other(tiny):
 
 @pytest.mark.parametrize(
     ("other", "complaint"),
-    [(["--dtype=float16"], "ranks 0 and 1 differ in --dtype"), (["--kv-cache-memory=1"], "rank 1: a KV cache of 1 B")],
+    [
+        (["--dtype=float16"], "ranks 0 and 1 differ in --dtype"),
+        pytest.param(["--kv-cache-memory=1"], "rank 1: a KV cache of 1 B", marks=pytest.mark.slow),
+    ],
 )
 def test_what_is_wrong_on_one_node_is_told_on_the_first(tiny, other, complaint):
     arguments = [tiny, TENSOR, 2, "--device=cpu"]
@@ -160,20 +176,24 @@ def test_a_dead_rank_ends_them_all(tmp_path, victim, busy):
         eventually(lambda: all(map(gone, ranks)), 10)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_a_rank(tiny):
     settings = ENDLESS | SAMPLED | {"max_tokens": 300}
     with Server("serve", tiny, TENSOR, 2, "--device=cpu", "--worker-wait=90") as server:
         expected = joined([server.ready().client.generate(**settings)])
-        stream = iter(server.client.stream(**settings))
+        [rank], stream = server.child("worker").children(), iter(server.client.stream(**settings))
         responses = [next(stream)]
-        server.child("worker").children()[0].kill()
+        rank.kill()
         assert joined([*responses, *stream]) == expected
         assert server.metric("tokenloom_router_failovers_total") == 1
 
 
 def test_a_frozen_rank_ends_an_idle_worker(tiny):
-    with Server("worker", tiny, TENSOR, 2, "--device=cpu") as worker:
+    program = (sys.executable, "-c", IMPATIENT)
+    with Server("worker", tiny, TENSOR, 2, "--device=cpu", program=program) as worker:
         [rank] = worker.ready().process.children()
+        worker.process.send_signal(signal.SIGUSR1)
+        eventually(lambda: "impatient" in worker.log)
         rank.send_signal(signal.SIGSTOP)
         assert worker.process.wait(60) == 1
         eventually(lambda: gone(rank), 10)

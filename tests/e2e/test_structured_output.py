@@ -121,6 +121,7 @@ def test_a_grammar_past_the_time_limit_is_stopped_and_the_next_one_compiles():
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_a_constrained_stream_outlives_its_worker(tiny):
     asked = {"regex": "([a-z]{3}[0-9]{2}世){500}", "seed": 4, "max_tokens": 5000}
     with fleet(*(Server("worker", tiny, "--threads=1") for _ in range(2))) as (router, *workers):

@@ -120,7 +120,7 @@ def test_an_adapter_kernel_that_depends_on_the_batch_is_noticed(place, monkeypat
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
-@pytest.mark.parametrize("chip", [80, 90], ids="sm_{}".format)
+@pytest.mark.parametrize("chip", [90, pytest.param(80, marks=pytest.mark.slow)], ids="sm_{}".format)
 def test_five_binaries_compile_for_the_tensor_cores_within_the_shared_memory(chip):
     kernels = kernels_of(start_compiler(chip, "adapters"))
     assert sorted(kernel["name"] for kernel in kernels) == [*["_expand"] * 4, "_shrink"]

@@ -57,8 +57,8 @@ def test_it_generates_what_transformers_and_the_cpu_do(tmp_path, on_gpu, family)
 @pytest.mark.parametrize(
     "name",
     [
-        *("opt 350m", "baichuan 13b", "chatglm1", "gpt_oss", "deepseek_v3", "vaultgemma"),
-        *slow("qwen3", "qwen", "falcon 7b", "granitemoe", "gemma4 with shared KV"),
+        *("baichuan 13b", "chatglm1", "gpt_oss", "deepseek_v3", "vaultgemma"),
+        *slow("opt 350m", "qwen3", "qwen", "falcon 7b", "granitemoe", "gemma4 with shared KV"),
     ],
 )
 def test_what_other_architectures_add_runs_here_too(tmp_path, on_gpu, unchecked, name):

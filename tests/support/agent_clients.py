@@ -5,6 +5,7 @@ The server's address is in the clients' own variables. No setting is changed but
 """
 
 import asyncio
+import gc
 import json
 import sys
 from functools import partial
@@ -177,9 +178,11 @@ def stay_on_loopback(event, arguments):
 CLIENTS = {each.__name__: each for each in (openai, openai_agents, pydantic_ai, anthropic, litellm, langchain)}
 
 if __name__ == "__main__":
+    gc.disable()  # or it would take a good part of the seconds that these libraries need to import
     sys.addaudithook(stay_on_loopback)
     outcomes = {}
     for way, answer in CLIENTS[sys.argv[1]](sys.argv[2]):
         outcomes[way] = {"cities": [*cities], "answer": answer}
         cities.clear()
     print(json.dumps(outcomes))
+    gc.freeze()

@@ -1,6 +1,7 @@
 """Drives an engine in this process."""
 
 import itertools
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -12,7 +13,8 @@ from tokenloom.protocol.tokens import Sampling, TokenRequest
 from tokenloom_worker.startup.engine import start_engine
 
 _keys = itertools.count()
-_MODEST = {"device": "cpu", "kv_cache_memory": 64 << 20, "swap_space": 0}
+# A start decodes an image at the pixel limit, which by default takes seconds.
+_MODEST = {"device": "cpu", "kv_cache_memory": 64 << 20, "swap_space": 0, "max_image_pixels": 1 << 18}
 _UNTIMED = {"speculate": "off", "step_stretch": 0}  # so that a test's steps do not depend on the clock
 
 
@@ -37,6 +39,7 @@ class Answer:
 
 
 def engine_for(model, **options):
+    options.setdefault("threads", int(os.environ.get("OMP_NUM_THREADS", 0)) or None)  # see tests/conftest.py
     return start_engine(EngineOptions(model=str(model), **_MODEST | _UNTIMED | options))
 
 

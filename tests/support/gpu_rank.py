@@ -7,10 +7,9 @@ import warnings
 import pytest
 import torch
 
-from tests.support.checkpoints import load_oracle
-from tests.support.engines import assert_matches_oracle, random_tokens
 from tests.support.simulated_gpu import mend_interpreter, simulate_gpu
 from tokenloom.config.engine import EngineOptions
+from tokenloom.imports import heavy_imports
 from tokenloom_worker.parallel.split import find_split
 from tokenloom_worker.startup.engine import start_engine
 from tokenloom_worker.startup.follower import run_rank
@@ -29,8 +28,13 @@ options = EngineOptions(
 )
 if (split := find_split(options)).rank:
     os._exit(run_rank(options, split, 1))
+with heavy_imports():  # only this rank needs transformers
+    from tests.support.checkpoints import load_oracle
+    from tests.support.engines import assert_matches_oracle, random_tokens
+
+    oracle = load_oracle(model)
 engine = start_engine(options)
 assert (engine.card.reproducible, engine.fallbacks, len(engine.runner.stage.graphs)) == (True, (), 2)
-assert_matches_oracle(engine, load_oracle(model), [random_tokens(length) for length in (2, 11)], new_tokens=3)
+assert_matches_oracle(engine, oracle, [random_tokens(length) for length in (2, 11)], new_tokens=3)
 engine.close(None)
 os._exit(0)

@@ -85,6 +85,7 @@ def _teach_bfloat16(patch):
 def _hasten(patch):
     """Most of its time goes into results that it drops, or that it works out again for every value."""
     numpy_type, tuple_type, known = interpreter._get_np_dtype, core._type_for_tuple_values, {}
+    new_block_type, new_tensor = core.block_type.__init__, core.tensor.__init__
 
     def once(key, function, *arguments):
         return known[key] if key in known else known.setdefault(key, function(*arguments))
@@ -95,6 +96,23 @@ def _hasten(patch):
             return tuple_type(values, fields)
         return once(sizes, tuple_type, values)
 
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *(shape.values if type(shape) is core.tuple else shape)
+        if key in known:
+            vars(self).update(known[key])
+        else:
+            new_block_type(self, element_ty, shape)
+            known[key] = vars(self).copy()
+
+    def tensor(self, handle, type):
+        if (key := ("tensor", type.name)) in known:
+            vars(self).update(known[key], handle=handle)
+        else:
+            new_tensor(self, handle, type)
+            known[key] = vars(self) | {"handle": None}
+
+    patch.setattr(core.block_type, "__init__", block_type)
+    patch.setattr(core.tensor, "__init__", tensor)
     # Outside debug mode, its checks for overflow are computed and never looked at.
     patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
     patch.setattr(interpreter, "_get_np_dtype", lambda kind: once(kind.scalar.name, numpy_type, kind))

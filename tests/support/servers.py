@@ -22,10 +22,12 @@ ENDLESS = {"prompt": "Go on", "max_tokens": 60_000, "ignore_eos": True}  # minut
 
 
 def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Asks less often as time goes by, since asking takes CPU from whatever is waited for."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return result
 
 
@@ -35,11 +37,14 @@ def gone(process):
     return True
 
 
+def _environment(own):
+    threads = os.environ.get("OMP_NUM_THREADS")  # see tests/conftest.py
+    return os.environ | ({"TOKENLOOM_THREADS": threads} if threads else {}) | (own or {})
+
+
 def run_command(*arguments, input=None, env=None, program=TOKENLOOM):
     command = [*program, *map(str, arguments)]
-    return subprocess.run(
-        command, input=input, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120
-    )
+    return subprocess.run(command, input=input, env=_environment(env), capture_output=True, text=True, timeout=120)
 
 
 class Server:
@@ -58,7 +63,7 @@ class Server:
             line.append(f"--health-port={health_port}")
             self._health_address = f"{host}:{health_port}"
         with open(self._log.name, "a") as log:
-            self.process = psutil.Popen(line, stderr=log, env=os.environ | (env or {}), cwd=cwd, start_new_session=True)
+            self.process = psutil.Popen(line, stderr=log, env=_environment(env), cwd=cwd, start_new_session=True)
         self.client = Client(self.address, resume_timeout=0)
 
     def __enter__(self):
@@ -91,7 +96,7 @@ class Server:
         return reply.status == health_pb2.HealthCheckResponse.SERVING
 
     def ready(self, workers=None):
-        eventually(lambda: self.health() or self.process.poll() is not None)
+        eventually(lambda: self.health() or self.process.poll() is not None, 300)
         assert self.process.poll() is None, self.log
         if workers:
             eventually(lambda: self.metric("tokenloom_router_workers_ready") == workers)

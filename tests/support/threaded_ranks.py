@@ -64,6 +64,7 @@ class ThreadPeers(Peers):
 @contextlib.contextmanager
 def two_ranks(model, **options):
     settings = {"device": "cpu", "kv_cache_memory": 16 << 20, "threads": 1, "tensor_parallel_size": 2}
+    settings["max_image_pixels"] = 1 << 18  # as in `engine_for`
     options, inboxes, steps = (
         EngineOptions(str(model), **settings | options),
         [queue.Queue(), queue.Queue()],

@@ -18,6 +18,7 @@ from tests.support.architectures import ARCHITECTURES
 from tests.support.drafting import eager
 from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.instruction_sets import needs_kernels
+from tests.support.seeds import seeds
 from tests.support.threaded_ranks import two_ranks
 from tests.support.vision import ask, image_request, picture
 from tests.worker.scheduling.test_grammars import matching
@@ -65,7 +66,7 @@ def crowd(engine):
     return eager(engine) if engine.scheduler.speculation else engine
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TOKENLOOM_TEST_COMBINATIONS", 8))))
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("TOKENLOOM_TEST_COMBINATIONS", 4)), 8))
 def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, tiny, idefics, monkeypatch):
     print(drawn := draw_combination(seed))
     images, adapter, model = drawn["family"] == "images", drawn["adapter"], tmp_path / "model"

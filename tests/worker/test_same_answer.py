@@ -43,11 +43,12 @@ def check_every_disturbance(model, dtype, block_bytes):
     assert run(engine_for(model, dtype=dtype, max_batch_tokens=13, threads=3), MINE) == [alone]
 
     # Twelve blocks, and an older request that grows to take all of them.
-    tight = engine_for(model, dtype=dtype, kv_cache_memory=12 * block_bytes, threads=1)
+    tight = engine_for(model, dtype=dtype, kv_cache_memory=12 * block_bytes, threads=2)
     assert run(tight, request(random_tokens(60, 99), 120), MINE)[1] == alone
     assert tight.scheduler.totals.preemptions > 0
 
 
+@pytest.mark.in_turns("dtype", "size")
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("float16", 2), ("bfloat16", 2)])
 def test_batch_mates_chunks_cache_hits_threads_and_preemption_change_nothing(tiny, monkeypatch, kernels, dtype, size):

@@ -140,7 +140,7 @@ def test_a_mixed_batch_gives_each_request_the_bits_that_it_gets_alone(bases, ora
     ]
     expected = [run(alone, each)[0] for each in requests]
     tight = {"max_loaded_adapters": 7, "max_batch_tokens": 50, "kv_cache_memory": 96 << 10, "max_model_len": 112}
-    crowded = engine_for(folder, adapter_dir=str(adapters), **options | tight)
+    crowded = engine_for(folder, adapter_dir=str(adapters), threads=2, **options | tight)
     assert run(crowded, *requests) == expected
     assert not any(answer.error for answer in expected)
     assert crowded.adapters.use.evictions

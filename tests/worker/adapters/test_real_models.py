@@ -26,7 +26,7 @@ CASES = {
     (GPT2, "prompt"): prompt_tuning(20),
     (GPT2, "prefix"): prefix_tuning(20),
 }
-QUICK = {(SMOL, "rslora"), (SMOL, "prefix")}
+QUICK = {(SMOL, "rslora")}
 
 
 @pytest.fixture(scope="module")

@@ -4,15 +4,13 @@ import itertools
 import shutil
 import threading
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 import transformers
 
-from tests.support import engines
 from tests.support.checkpoints import edit_json, edit_tensors
-from tests.support.engines import random_tokens, request, run
+from tests.support.engines import engine_for, random_tokens, request, run
 from tests.support.overlapping import overlap
 from tests.support.vision import IMAGE_ID, Oracle, ask, edit_preprocessor, image_request, picture, save_vision
 from tokenloom import image_files
@@ -22,8 +20,6 @@ from tokenloom_worker.inputs.cutter import HELD_IMAGES
 from tokenloom_worker.loading.encoder import EncoderMemory, encoder_memory
 from tokenloom_worker.loading.model import find_model
 from tokenloom_worker.parallel.split import Split
-
-engine_for = partial(engines.engine_for, threads=1)  # on a busy machine, torch's threads wait long for each other
 
 WIDE, TALL, SQUARE = picture(90, 40), picture(13, 47, seed=1), picture(64, 64, seed=2)  # of 7, 4 and 10 tiles
 TALK = [*ask(WIDE, TALL), {"role": "assistant", "content": "Noise."}, *ask(SQUARE, content="And this?")]

@@ -73,7 +73,7 @@ def test_a_plug_in_can_replace_the_default_for_text(tiny, install):
 def test_a_second_registration_or_a_small_dummy_stops_the_start(idefics, tiny, install, arguments, complaint):
     install("idefics3", registering("idefics3", arguments))
     with pytest.raises(StartupError, match=complaint):
-        engine_for(idefics.folder)
+        engine_for(idefics.folder, max_image_pixels=1 << 24)
     assert engine_for(tiny).card.image_rule is None
 
 

@@ -48,16 +48,18 @@ def test_it_matches_its_oracle(tmp_path, monkeypatch, name):
     assert engine.runner.stage.decoder.recordable == (name in FAMILIES)
     check(name, engine, oracle)
     assert_as_planned(engine, tmp_path)
-    check(name, engine_for(tmp_path), oracle)  # from the weight cache
+    few = {"max_batch_size": len(PROMPTS)}  # a start runs the largest step, which takes longer with more
+    check(name, engine_for(tmp_path, **few), oracle)  # from the weight cache, and not in chunks
     with two_ranks(tmp_path, **chunks) as halves:
         check(name, halves, oracle)
         assert_as_planned(halves, tmp_path, tensor_parallel_size=2)
         assert max(halves.weight_bytes) < engine.weight_bytes[0] * 0.8
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "reference")
-    check(name, engine_for(tmp_path, **chunks), oracle)
+    check(name, engine_for(tmp_path, **chunks | few), oracle)
 
     (tmp_path / "model.safetensors").unlink()
-    [answer] = run(engine_for(tmp_path, load_format="dummy"), request(prompts_for(name, PROMPTS)[1], logprobs=0))
+    dummy = engine_for(tmp_path, load_format="dummy", **chunks | few)
+    [answer] = run(dummy, request(prompts_for(name, PROMPTS)[1], logprobs=0))
     assert [math.isfinite(score.logprob) for score in answer.logprobs] == [True] * 8
 
 

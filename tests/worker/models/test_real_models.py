@@ -55,8 +55,14 @@ def prompts(model):
     return [tokenizer.encode(text).ids for text in TEXTS]
 
 
-@pytest.mark.parametrize("model", TOLERANCES)
-@pytest.mark.parametrize(("every", "tokens"), [(6, 12), pytest.param(1, 64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("model", "every", "tokens"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 6, 12),
+        ("openai-community/gpt2", 6, 12),
+        *(pytest.param(model, 1, 64, marks=pytest.mark.slow) for model in TOLERANCES),
+    ],
+)
 def test_greedy_tokens_and_logprobs_in_float32_equal_those_of_transformers(model, every, tokens):
     engine = engine_for(model, dtype="float32", **MODEST)
     assert_matches_oracle(engine, load_oracle(model), prompts(model)[::-every], tokens, TOLERANCES[model])

@@ -26,7 +26,10 @@ def test_the_start_up_check_passes(ops, dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize(("width", "depth"), [(1, 1), (7, 33), (48, 64), (333, 770), (1100, 1601)])
+@pytest.mark.parametrize(
+    ("width", "depth"),
+    [(1, 1), (7, 33), (48, 64), (333, 770), pytest.param(1100, 1601, marks=pytest.mark.in_turns("dtype"))],
+)
 def test_linear_matches_its_reference_and_gives_a_row_the_same_bits_in_any_batch(ops, path, dtype, width, depth):
     alone = open_ops(path, 1)
     x, residual = torch.randn(200, depth), torch.randn(200, width)
@@ -103,6 +106,7 @@ def test_norm_matches_its_reference(ops, width, center):
 
 
 @every_dtype
+@pytest.mark.in_turns("dtype")
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size"),
     [(9, 3, 64, 16), (2, 2, 80, 32), (8, 1, 128, 16), (2, 1, 20, 48), (100, 1, 8, 16), (1, 1, 512, 16)],

@@ -10,6 +10,7 @@ import pytest
 from tests.support.drafting import SteadyPace
 from tests.support.engines import request
 from tests.support.scheduling import STOP, Bench, expected_tokens, next_token
+from tests.support.seeds import seeds
 from tokenloom_worker.kv_cache import policies
 from tokenloom_worker.kv_cache.states import LEAST_SLOTS, most_sequences
 from tokenloom_worker.ops.state_slots import NO_SLOT
@@ -88,7 +89,7 @@ class Moody:
         pass
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(30, 60))
 def test_under_random_traffic_every_step_reads_the_right_state_and_no_slot_leaks(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(policies, "KEY_SPAN", draw.choice([1, 4]))

@@ -8,12 +8,13 @@ import pytest
 from benchmarks.suites.slots import unused_share
 from tests.support.engines import request
 from tests.support.scheduling import STOP, Bench, expected_tokens
+from tests.support.seeds import seeds
 from tokenloom.protocol.tokens import FinishReason, Load, TokenScore
 from tokenloom_worker.kv_cache import policies
 from tokenloom_worker.scheduling.plan import InFlight
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(75, 150))
 def test_under_random_traffic_no_block_leaks_or_is_shared_wrongly_and_every_request_ends(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(policies, "KEY_SPAN", draw.choice([1, 4]))

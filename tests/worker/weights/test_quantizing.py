@@ -123,7 +123,7 @@ def test_a_request_gets_the_same_answer_alone_in_a_batch_and_in_chunks(floats, m
     asked = request(random_tokens(40), seed=1, logprobs=2, prompt_logprobs=1)
     engine, others = engine_for(floats, **options), [request(random_tokens(n, n), seed=n) for n in (3, 50)]
     assert (engine.card.reproducible, engine.card.quantization) == (True, mode)
-    chunked = engine_for(floats, max_batch_tokens=7, threads=1, **options)
+    chunked = engine_for(floats, max_batch_tokens=7, threads=3, **options)
     assert run(engine, asked) == run(engine, *others, asked)[2:] == run(chunked, asked, *others)[:1]
 
 
@@ -205,7 +205,7 @@ def test_a_16_bit_model_rounds_finely_what_a_weight_only_format_would_keep_as_fl
     assert [coding.rounding for coding in estimate(floats, **options).codings] == [Rounding(torch.int16, "span")]
     fine, chunked, plain = (
         prompt_scores(engine_for(floats, **options | more))
-        for more in ({}, {"max_batch_tokens": 1, "threads": 1}, {"activation_rounding": "off"})
+        for more in ({}, {"max_batch_tokens": 1, "threads": 3}, {"activation_rounding": "off"})
     )
     assert torch.equal(fine, chunked)
     assert 0 < (fine - plain).abs().mean() < 0.02
@@ -248,7 +248,7 @@ def test_amx_stays_near_floats_and_gives_the_same_scores_in_any_chunks(
     assert {coding.rounding for coding in estimate(tmp_path, **options).codings} == roundings
     engines = [
         engine_for(tmp_path, **options | more)
-        for more in ({}, {"max_batch_tokens": 1, "threads": 1}, {"activation_rounding": "off"})
+        for more in ({}, {"max_batch_tokens": 1, "threads": 3}, {"activation_rounding": "off"})
     ]
     assert not engines[0].runner.stage.device.fallbacks
     whole, chunked, plain = map(prompt_scores, engines)

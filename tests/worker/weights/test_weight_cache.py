@@ -50,7 +50,7 @@ def test_a_second_start_reads_no_tensor_even_from_a_moved_cache(start):
     assert not start.cache.exists()
     assert [start(), start()] == [(True, expected), (False, expected)]
     start.cache = start.cache.rename(start.cache.with_name("moved"))
-    assert start(max_model_len=64, threads=1) == (False, expected)
+    assert start(max_model_len=64, threads=3) == (False, expected)
 
 
 def test_the_weights_are_the_files_own_pages_from_the_first_start_on(start):
