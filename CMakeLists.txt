@@ -34,6 +34,14 @@ nanobind_add_module(_native NOMINSIZE
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-maybe-uninitialized)  # GCC 12 errs on optional arrays
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+# Most of these files' compile time goes into the same headers, so they are compiled as one. So is nanobind's library.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${native}/program.cpp ${native}/experts.cpp ${native}/latent.cpp ${native}/recurrent.cpp
+  ${native}/pooling.cpp PROPERTIES UNITY_GROUP program)
+if(TARGET nanobind-static)  # a free-threaded Python's has another name
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
 # One source, compiled once per instruction set. Contraction is off because a product that the
 # compiler fuses in one tile shape and not in another would make answers depend on the batch.
 function(add_kernels name)
@@ -59,7 +67,11 @@ function(is_wanted macro result)
   endif()
 endfunction()
 
-add_kernels(portable)
+# A build for a CPU with AVX2 runs the portable path only on request, as tests do. -O1 gives it the same results.
+if(TOKENLOOM_THIS_CPU AND NOT TOKENLOOM_EMULATE)
+  is_wanted(__AVX2__ has_avx2)
+endif()
+add_kernels(portable $<$<BOOL:${has_avx2}>:-O1>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -DTL_NEON)
   add_kernels(neon_dot -DTL_NEON -DTL_NEON_DOT -march=armv8.2-a+dotprod)
