@@ -23,9 +23,7 @@ from tokenloom.v1.inference_pb2 import GenerateRequest, GenerateResponse
 T = TypeVar("T")
 
 _TARGET_RATE, _TARGET_DELAY = 10_000, 0.02  # tokens a second, and the median in seconds
-_PATIENCE = (
-    20  # seconds. Stand-ins never wait for a router, so one that is short of CPU time falls ever further behind.
-)
+_PATIENCE = 20  # seconds. Stand-ins never wait, so a router that is short of CPU time falls ever further behind.
 _WORKERS = 8
 _STREAMS_A_CONNECTION = 125
 _COLUMNS = (

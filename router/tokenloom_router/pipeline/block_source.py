@@ -14,7 +14,7 @@ class SourceChoice:
         """Fewer uncached tokens than `min_tokens` are not worth a transfer. Only the worker knows how many it has."""
         self._min_tokens = min_tokens
         self._previous: Session | None = None
-        self.prefilling: tuple[Session, SlotDemand] | None = None
+        self._prefill: tuple[Session, SlotDemand] | None = None
 
     def hand_over(self, session: Session, request: TokenRequest) -> int:
         """The request leaves a draining worker. Returns how many pulls that one should stay for."""
@@ -36,14 +36,14 @@ class SourceChoice:
         if not (chosen := pool.choose(wanted)):
             return None
         # At once, for the rest of a burst: the prefill worker hears of it only from the decode worker.
-        self.prefilling = chosen[0], needs.demand._replace(choices=1)
-        chosen[0].count_prefill(self.prefilling[1], 1)
+        self._prefill = chosen[0], needs.demand._replace(choices=1)
+        chosen[0].count_prefill(self._prefill[1], 1)
         return replace(self._source(chosen[0]), marks=needs.marks)
 
     def release(self) -> None:
         """The prompt is computed, or no longer wanted."""
-        if self.prefilling:
-            (session, demand), self.prefilling = self.prefilling, None
+        if self._prefill:
+            (session, demand), self._prefill = self._prefill, None
             session.count_prefill(demand, -1)
 
     def _long_choices(self, request: TokenRequest) -> int:

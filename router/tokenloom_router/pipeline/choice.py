@@ -76,10 +76,9 @@ class Choice:
 
     def add(self, event: TokenEvent) -> None:
         """Tokens after a stop string are dropped, so the answer is the same however far the worker got."""
-        for position, token in enumerate(event.token_ids):
+        before = len(self.token_ids)
+        for token in event.token_ids:
             self.token_ids.append(token)
-            if event.logprobs:
-                self._logprobs += event.logprobs[position : position + 1]
             if self._detokenizer and token not in self._unshown:
                 if self._parsed:
                     self._parse(token, self._detokenizer.push(token))
@@ -87,6 +86,8 @@ class Choice:
                     self._text += self._detokenizer.push(token)
             if self.finish_reason:
                 break
+        if event.logprobs:
+            self._logprobs += event.logprobs[: len(self.token_ids) - before]
         if event.finish_reason and not self.finish_reason:
             if self._detokenizer:
                 rest = self._detokenizer.finish()

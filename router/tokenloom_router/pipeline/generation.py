@@ -100,6 +100,8 @@ class Generation:
         self._gathering = False  # whether the reader waits for the whole answer
         self._grown: Callable[[], None] | None = None
         self._has_turn = False  # whether the reader may take the backlog
+        self._settled = False  # on its worker: it has a token from there, and no crash counts against it
+        self._metered = bool(origin.tenant.tokens_per_minute)
         self._homeless_since: float | None = None
         self._stale_since: float | None = None  # when a worker first lacked its adapter
         self._stale = False
@@ -228,7 +230,7 @@ class Generation:
         earlier = self._around.quarantine.recall(prepared.model.card.fingerprint, prepared.request)
         if earlier.count > self.placement.crashes.count:
             self.placement.crashes = earlier
-        self.prepared = prepared
+        self.prepared, self._token_gaps = prepared, prepared.metrics.inter_token
         self.choices: list[Choice] = []
         self._unfinished = len(prepared.request.choices)
         self._token_weight = 1 + (prepared.request.sampling.logprobs or 0)  # in the backlog
@@ -242,7 +244,7 @@ class Generation:
         """One attempt: it ends in line, or after a wait for something to change."""
         fleet, placement, stale = self._around.fleet, self.placement, self._stale
         since = self._homeless_since = self._stale_since or self._homeless_since or time.monotonic()
-        card, self._stale = self.prepared.model.card, False
+        card, self._stale, self._settled = self.prepared.model.card, False, False
         if not self.started and (stale or (fleet.models[card.name].pools and not fleet.pool_of(card))):
             version = self.prepared.model.adapter
             self._adopt(await self._prepare(placement.avoid))
@@ -294,32 +296,30 @@ class Generation:
 
     def _take(self, event: TokenEvent) -> None:
         """This runs for every token, so all that is rare has a method of its own."""
-        if not self.choices:
-            self._make_choices()
-        now, choice, count = time.monotonic(), self.choices[event.choice], len(event.token_ids)
-        placement, first = self.placement, not self.started
-        if first or placement.lost_at or placement.source.prefilling:
+        now, count, first = time.monotonic(), len(event.token_ids), not self.started
+        if not self._settled:
             self._note_arrival(event, now)
+        choice = self.choices[event.choice]
         if choice.last_token_time is not None:
-            self.prepared.metrics.inter_token.observe(now - choice.last_token_time, count)
+            self._token_gaps.observe(now - choice.last_token_time, count)
         choice.last_token_time = now
 
         outgrown = event.finish_reason is not None and self._has_outgrown_worker(choice, event)
         choice.add(replace(event, finish_reason=None) if outgrown else event)
-        if self._origin.tenant.tokens_per_minute:
+        if self._metered:
             self._around.ledger.spend(self._origin.tenant, count)
         if choice.finish_reason:
             self._unfinished -= 1
             if not event.finish_reason:
-                placement.end_choice(choice.index)
+                self.placement.end_choice(choice.index)
         elif outgrown:
-            placement.release()
+            self.placement.release()
             self._seek_worker()
-        if placement.crashes.latest:
+        if not self._settled:
             self._note_progress(count)
         if not self._unfinished:
             called = any(each.finish_reason is FinishReason.TOOL_CALLS for each in self.choices)
-            placement.end_turn(self.prepared.request.turn if called else 0)
+            self.placement.end_turn(self.prepared.request.turn if called else 0)
         if self._grown:
             self._grown()
         if not (self._gathering and self._unfinished):
@@ -328,7 +328,8 @@ class Generation:
             self._loop.call_soon(self.prepared.metrics.first_token.observe, now - self._origin.arrived)
 
     def _note_arrival(self, event: TokenEvent, now: float) -> None:
-        """Of the first token from a worker."""
+        """Of the first tokens from a worker."""
+        self._make_choices()
         metrics, placement = self.prepared.metrics, self.placement
         if not self.started:
             self.started, self._cached_tokens = True, event.cached_tokens or 0
@@ -348,10 +349,13 @@ class Generation:
         )
 
     def _note_progress(self, tokens: int) -> None:
-        suspect = self.placement.crashes.suspect
-        self.placement.gain(tokens, self._unfinished)
-        if suspect and not self.placement.crashes.suspect:
-            self._note_crashes()
+        placement = self.placement
+        if placement.crashes.latest:
+            suspect = placement.crashes.suspect
+            placement.gain(tokens, self._unfinished)
+            if suspect and not placement.crashes.suspect:
+                self._note_crashes()
+        self._settled = not placement.crashes.latest
 
     def _offer(self, tokens: int, at_once: bool) -> None:
         """Adds them to the backlog, which then waits for its turn."""
@@ -375,7 +379,8 @@ class Generation:
             return
         self._backlog = 0
         try:
-            outlet.write(self._take_news())
+            choices = self.choices  # a lone choice has news, or it would have no turn
+            outlet.write((choices[0].take_news(),) if len(choices) == 1 else self._take_news())
         except Exception as error:
             self._fail(error)
 

@@ -8,7 +8,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_TURNS = 32  # about two milliseconds of writing
+_AT_ONCE = 128  # while nobody waits. A write is cheapest right behind its token, whose stream is in the CPU's cache.
+_FROM_THE_LINE = 8  # few, since reading a worker's next step takes several passes, and must not fall behind
 
 Turn = Callable[[], None]
 
@@ -17,21 +18,22 @@ class Pacer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[Turn] = deque()
-        self._taken = 0  # turns in this pass
+        self._room = _AT_ONCE  # in this pass. With less, the next pass is scheduled.
 
     def ask(self, turn: Turn) -> None:
         """Calls `turn`, at once if this pass has room."""
-        if self._taken == _TURNS:
+        if not self._room:
             self._waiting.append(turn)
             return
-        if not self._taken:
+        if self._room == _AT_ONCE:
             self._loop.call_soon(self._next_pass)
-        self._taken += 1
+        self._room -= 1
         turn()
 
     def _next_pass(self) -> None:
-        self._taken = min(len(self._waiting), _TURNS)
-        if self._taken:
-            self._loop.call_soon(self._next_pass)
-        for _ in range(self._taken):
+        if not self._waiting:
+            self._room = _AT_ONCE
+            return
+        self._loop.call_soon(self._next_pass)
+        for _ in range(min(len(self._waiting), _FROM_THE_LINE)):
             self._waiting.popleft()()
