@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -12,7 +14,6 @@ from tokenloom.protocol.request import Caller, ChoiceDelta, Request
 from tokenloom.protocol.tokens import FinishReason
 from tokenloom.serving.latency import latency_histograms
 from tokenloom.worker.v1 import worker_pb2 as pb
-from tokenloom_router import event_loop
 from tokenloom_router.frontends.grpc.stream_writer import StreamWriter
 from tokenloom_router.frontends.openai.text_chunks import TextChunks
 from tokenloom_router.pipeline.generation import Outlet
@@ -95,17 +96,30 @@ async def test_a_grpc_write_that_fails_ends_the_call_as_cancelled():
         await writer.write("b")
 
 
-def test_the_event_loop_knows_the_reader_of_this_version_of_grpc(monkeypatch):
-    calls, skip = [], event_loop._skip_wake_ups
-    monkeypatch.setattr(event_loop, "_skip_wake_ups", lambda *arguments: calls.append(skip(*arguments)))
+# In a process of its own, since gRPC has one poller for all the loops that it has seen.
+BUSY_THEN_IDLE = """
+import asyncio, os, threading, grpc
+from tokenloom_router import event_loop
+event_loop._MANY = 1
 
-    async def serve():
-        server = grpc.aio.server()
-        await server.start()
+def batching():
+    return any(os.sched_getscheduler(each.native_id) == os.SCHED_BATCH for each in threading.enumerate())
+
+async def main():
+    poller_stays = grpc.aio.server()
+    while not batching():
+        await (server := grpc.aio.server()).start()
         await server.stop(None)
+    while batching():
+        await asyncio.sleep(0.01)
 
-    event_loop.run(serve())
-    assert calls
+event_loop.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
+def test_the_event_loop_finds_grpcs_poller_and_holds_it_back_only_while_completions_are_many():
+    subprocess.run([sys.executable, "-c", BUSY_THEN_IDLE], check=True, timeout=120)
 
 
 @pytest.mark.parametrize("with_ids", [False, True])

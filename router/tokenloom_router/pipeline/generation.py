@@ -367,7 +367,7 @@ class Generation:
             self._has_turn = True
             self._wake()
         elif not in_line:
-            self._around.pacer.ask(self._take_turn)
+            self._around.pacer.ask(self._take_turn, not (self._outlet and self._unfinished))
         if not self._unfinished:
             self._loop.call_soon(self.stop)  # after the reader's write, if that has its turn
 

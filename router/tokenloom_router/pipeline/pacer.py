@@ -20,14 +20,14 @@ class Pacer:
         self._waiting: deque[Turn] = deque()
         self._room = _AT_ONCE  # in this pass. With less, the next pass is scheduled.
 
-    def ask(self, turn: Turn) -> None:
-        """Calls `turn`, at once if this pass has room."""
+    def ask(self, turn: Turn, wakes_task: bool = False) -> None:
+        """Calls `turn`, at once if this pass has room. One that wakes a task, as at an answer's end, takes far more."""
         if not self._room:
             self._waiting.append(turn)
             return
         if self._room == _AT_ONCE:
             self._loop.call_soon(self._next_pass)
-        self._room -= 1
+        self._room = max(self._room - _AT_ONCE // _FROM_THE_LINE, 0) if wakes_task else self._room - 1
         turn()
 
     def _next_pass(self) -> None:
