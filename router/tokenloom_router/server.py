@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 _STREAMS_PER_CONNECTION = 16_384
 _DRAIN_DELAY = 5.0  # seconds, beyond loopback, where a proxy or a Service may be in front
 _LONGEST_GRACE = 1e6  # seconds, since gRPC wants a number
+# Ten times Python's. With a full queue, a full collection stops the router for over 100 ms, and finds next to nothing.
+_COLLECTIONS_PER_FULL_ONE = 100
 _LAST_CALLS = 0.25  # seconds for calls on the last connections to come in
 _LAST_WRITES = 1.0  # seconds for the errors of cut streams to reach their clients
 
@@ -119,6 +121,7 @@ class _Server:
         joins = not self._peers.is_leader
         self._address, url = await self._endpoints.open(self._options.port, joins), self._http.open(joins)
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         self._announce(
             f"gRPC is on {self._address} (--port); the OpenAI API is at {url}/v1, beside /metrics (--http-port)"
         )

@@ -1,9 +1,11 @@
 """The short ways from a worker's token to a client's socket."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import grpc
 import pytest
@@ -40,6 +42,27 @@ async def test_tokens_keep_their_order_between_an_outlet_and_the_reader_that_tak
         await settle()
     await reader
     assert got == [("reader", 11), ("outlet", 12), ("reader", 13), ("outlet", 14), ("last", 15)]
+
+
+@pytest.mark.parametrize("finish", [FinishReason.LENGTH, None], ids=["finished", "abandoned"])
+@in_loop
+async def test_a_request_that_has_ended_is_freed_without_the_garbage_collector(finish, request):
+    router = Router()
+    worker = router.join(0)
+
+    async def read():
+        async with router.pipeline.generate(Request(prompt_token_ids=[20], max_tokens=2), Caller()) as answer:
+            await answer.next_delta()
+            return weakref.ref(answer)
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    reader = asyncio.create_task(read())
+    await settle()
+    worker.read(pb.Update(events=[pb.Event(key=0, token_ids=[11, 12] if finish else [11], finish_reason=finish)]))
+    answer = await reader
+    await settle()
+    assert answer() is None
 
 
 @in_loop

@@ -174,7 +174,7 @@ class Generation:
 
     def close(self) -> None:
         """The reader has left."""
-        self.placement.release()
+        self.placement.close()
         self._grown = None  # it refers back to this
 
     def on_event(self, event: TokenEvent) -> None:

@@ -147,6 +147,7 @@ class Pipeline:
         finally:
             self._records.remove(record)
             record.close(outcome, self._metrics, self._options.log_prompts)
+            record.generation = None  # it refers back to the record
 
     async def tokenize(self, request: Request, caller: Caller, add_special_tokens: bool = True) -> list[int]:
         """The prompt that `generate` would use. Only the fields that shape it are read."""

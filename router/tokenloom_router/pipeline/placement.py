@@ -201,6 +201,11 @@ class Placement:
             self._leave_line()
         self.session = self._leave_line = None
 
+    def close(self) -> None:
+        """The request has ended."""
+        self.release()
+        self._on_unsuited = lambda: None  # it refers to the request, which could then be freed only by the collector
+
     def lose(self, loss: Loss, started: bool) -> None:
         self.release(None if loss is Loss.ORDERLY else "worker_lost")
         self._lost, self.lost_at, self._gained = True, self.lost_at or time.monotonic(), 0

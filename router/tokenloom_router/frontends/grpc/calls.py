@@ -71,9 +71,21 @@ def for_client(error: Exception) -> TokenloomError:
 async def statuses(context: Any) -> AsyncIterator[None]:
     try:
         yield
-    except Exception as raised:
-        error = for_client(raised)
+    except Exception as error:
+        await _abort(context, for_client(error))
+
+
+async def _abort(context: Any, error: TokenloomError) -> None:
+    try:
         await context.abort(grpc.StatusCode[error.status], status_details(error), _trailers(error))
+    except grpc.aio.AbortError as abort:
+        asyncio.get_running_loop().call_soon(_forget_frames, abort)
+        raise
+
+
+def _forget_frames(abort: Exception) -> None:
+    """The call keeps this error, whose frames keep the call. That cycle would hold the request until a collection."""
+    abort.__traceback__ = abort.__context__ = None
 
 
 def _trailers(error: TokenloomError) -> tuple[tuple[str, str], ...]:
