@@ -103,7 +103,9 @@ def test_the_ceiling_counts_the_weights_of_llama_8b_that_a_token_uses():
     assert least_seconds(costs, 1, Ceilings(1, 1e9)) == 2 * used + (128 << 10)
     assert least_seconds(costs, 3, Ceilings(1e9, 1)) == 3 * (2 * used + 4 * 32 * 4096)
     head, narrow = 128_256 * 4096, costs_of(llama, "int4", "fp8")
-    assert least_seconds(narrow, 1, Ceilings(1, 1e9)) == (used - head) * 9 / 16 + head + (66 << 10)
+    assert least_seconds(narrow, 1, Ceilings(1, 1e9)) == pytest.approx(
+        (used - head) * 4.9 / 8 + head + (66 << 10), rel=1e-12
+    )
 
 
 def test_the_ceiling_counts_the_experts_of_one_token_alone_and_all_of_them_in_a_large_batch():

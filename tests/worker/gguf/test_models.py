@@ -145,6 +145,7 @@ def test_every_familys_tensors_find_their_places(tmp_path):
     for folder in folders:
         with (folder / "model.gguf").open("ab") as file:
             file.truncate(32 << 20)
-        [ours], [original] = (plan_for(model, dtype="float32").ranks for model in (folder / "model.gguf", folder))
+        options = {"dtype": "float32", "speculate": "off"}  # only the original would draft with an MTP layer
+        [ours], [original] = (plan_for(model, **options).ranks for model in (folder / "model.gguf", folder))
         sizes = [(each.weights, each.block_bytes, each.state_bytes) for each in (ours, original)]
         assert sizes[0] == sizes[1], folder.name
