@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +30,7 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
     files, version, found = build_for(subject), os.environ.get("IK_LLAMA_VERSION", "of an unknown version"), []
     for kind, repacks, flash in itertools.product(files.kinds(subject.format), (True, False), ("on", "off")):
         model = ("-m", files.weights(kind), "-t", subject.threads, "-tb", subject.threads)
-        command = (program, *model, "-fa", flash, *["-rtr"] * repacks)
+        command = (os.path.abspath(program), *model, "-fa", flash, *["-rtr"] * repacks)
         name = f"{kind}{', repacked' * repacks}, flash attention {flash}"
         bench = partial(_Bench, command, files.nbytes(kind))
         found.append(Setup("ik_llama.cpp", version, name, bench, warms_itself=True))
@@ -49,8 +50,9 @@ class _Bench(contextlib.AbstractContextManager["_Bench"]):
         requests, prompt, length = len(traffic.prompts), len(traffic.prompts[0]), traffic.lengths[0]
         turns, together = (requests, 1) if length == 1 else (1, requests)
         shape = ("-npp", ",".join([str(prompt)] * turns), "-ntg", length - 1, "-npl", together)
-        command = (*self.command, *shape, "-c", together * (prompt + length + 16), "--log-disable")
-        log = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace").stderr
+        command = (*self.command, *shape, "-c", together * (prompt + length + 16))
+        with tempfile.TemporaryDirectory() as folder:  # for its log file
+            log = subprocess.run([*map(str, command)], cwd=folder, capture_output=True).stderr.decode(errors="replace")
         if len(results := [line.split("|") for line in _RESULT.findall(log)]) != turns:
             raise RuntimeError(f"its llama-batched-bench gave no result: {log[-1000:]}")
         first, last = (sum(float(each[column]) for each in results) for column in (_PROMPT_SECONDS, _ALL_SECONDS))
