@@ -3,20 +3,17 @@
 It is in no package index, so it runs only where `IK_LLAMA_BENCH` names a `llama-batched-bench` of the user's own.
 """
 
-import contextlib
 import itertools
 import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
+from benchmarks.engines.batched_bench import BatchedBench
 from benchmarks.engines.llama_cpp_build import build_for
-from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Traffic
+from benchmarks.harness.interface import Demands, Setup, Subject
 
 _RESULT = re.compile(r"^\| *\d.*", re.MULTILINE)
 _PROMPT_SECONDS, _ALL_SECONDS = 5, 9  # columns of a result
@@ -32,28 +29,19 @@ def setups(subject: Subject, demands: Demands) -> list[Setup]:
         model = ("-m", files.weights(kind), "-t", subject.threads, "-tb", subject.threads)
         command = (os.path.abspath(program), *model, "-fa", flash, *["-rtr"] * repacks)
         name = f"{kind}{', repacked' * repacks}, flash attention {flash}"
-        bench = partial(_Bench, command, files.nbytes(kind))
+        bench = partial(BatchedBench, partial(_measure, command), files.nbytes(kind))
         found.append(Setup("ik_llama.cpp", version, name, bench, warms_itself=True))
     return found
 
 
-@dataclass
-class _Bench(contextlib.AbstractContextManager["_Bench"]):
-    command: Sequence[object]
-    weight_bytes: float
-
-    def __exit__(self, *_: object) -> None:
-        """Each run is a process of its own."""
-
-    def run(self, traffic: Traffic) -> list[Answer]:
-        """Prompts alone go one at a time, which is faster, since its sequences share one cache."""
-        requests, prompt, length = len(traffic.prompts), len(traffic.prompts[0]), traffic.lengths[0]
-        turns, together = (requests, 1) if length == 1 else (1, requests)
-        shape = ("-npp", ",".join([str(prompt)] * turns), "-ntg", length - 1, "-npl", together)
-        command = (*self.command, *shape, "-c", together * (prompt + length + 16))
-        with tempfile.TemporaryDirectory() as folder:  # for its log file
-            log = subprocess.run([*map(str, command)], cwd=folder, capture_output=True).stderr.decode(errors="replace")
-        if len(results := [line.split("|") for line in _RESULT.findall(log)]) != turns:
-            raise RuntimeError(f"its llama-batched-bench gave no result: {log[-1000:]}")
-        first, last = (sum(float(each[column]) for each in results) for column in (_PROMPT_SECONDS, _ALL_SECONDS))
-        return [Answer(0, np.linspace(first, last, length).tolist()) for _ in range(requests)]
+def _measure(command: Sequence[object], requests: int, prompt: int, length: int) -> tuple[float, float]:
+    """Prompts alone go one at a time, which is faster, since its sequences share one cache."""
+    turns, together = (requests, 1) if length == 1 else (1, requests)
+    shape = ("-npp", ",".join([str(prompt)] * turns), "-ntg", length - 1, "-npl", together)
+    command = (*command, *shape, "-c", together * (prompt + length + 16))
+    with tempfile.TemporaryDirectory() as folder:  # for its log file
+        log = subprocess.run([*map(str, command)], cwd=folder, capture_output=True).stderr.decode(errors="replace")
+    if len(results := [line.split("|") for line in _RESULT.findall(log)]) != turns:
+        raise RuntimeError(f"its llama-batched-bench gave no result: {log[-1000:]}")
+    first, last = (sum(float(each[column]) for each in results) for column in (_PROMPT_SECONDS, _ALL_SECONDS))
+    return first, last

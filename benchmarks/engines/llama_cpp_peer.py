@@ -9,8 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
+from benchmarks.engines.batched_bench import BatchedBench
 from benchmarks.engines.llama_cpp_build import VERSION, LlamaCpp, build_for
 from benchmarks.harness.files import run
 from benchmarks.harness.interface import Answer, Demands, Setup, Subject, Timetable, Traffic
@@ -42,7 +41,7 @@ def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> lis
         flags, name = (*model, "-fa", flash), f"{kind}, flash attention {flash}"
         setup = partial(Setup, "llama.cpp", f"of llama-cpp-python {VERSION}")
         if demands.rectangular:
-            bench = partial(_Bench, (build.program("llama-batched-bench"), *flags), nbytes)
+            bench = partial(BatchedBench, partial(_measure, (build.program("llama-batched-bench"), *flags)), nbytes)
             found.append(setup(name, bench, warms_itself=True))
             continue
         slots = ("-np", demands.in_flight, "-c", demands.in_flight * (demands.context + 64), "--no-kv-unified")
@@ -60,24 +59,14 @@ def setups_of(build: LlamaCpp, kind: str, threads: int, demands: Demands) -> lis
     return found
 
 
-@dataclass
-class _Bench(contextlib.AbstractContextManager["_Bench"]):
-    command: Sequence[object]
-    weight_bytes: float
-
-    def __exit__(self, *_: object) -> None:
-        """Each run is a process of its own."""
-
-    def run(self, traffic: Traffic) -> list[Answer]:
-        """It warms up and draws its own prompts, and times them and the decoding as two wholes."""
-        requests, prompt, length = len(traffic.prompts), len(traffic.prompts[0]), traffic.lengths[0]
-        shape = ("-npp", prompt, "-ntg", length - 1, "-npl", requests)  # the prompt's own pass yields the first token
-        output = run(*self.command, *shape, "-c", requests * (prompt + length + 16), "--output-format", "jsonl")
-        if not output.strip():
-            raise RuntimeError("llama-batched-bench skipped the workload")
-        # With no decoding the tool prints a speed of `nan`, which is not JSON.
-        times = json.loads(output.replace("-nan", "NaN").replace("nan", "NaN"))
-        return [Answer(0, np.linspace(times["t_pp"], times["t"], length).tolist()) for _ in range(requests)]
+def _measure(command: Sequence[object], requests: int, prompt: int, length: int) -> tuple[float, float]:
+    shape = ("-npp", prompt, "-ntg", length - 1, "-npl", requests)  # the prompt's own pass yields the first token
+    output = run(*command, *shape, "-c", requests * (prompt + length + 16), "--output-format", "jsonl")
+    if not output.strip():
+        raise RuntimeError("llama-batched-bench skipped the workload")
+    # With no decoding the tool prints a speed of `nan`, which is not JSON.
+    times = json.loads(output.replace("-nan", "NaN").replace("nan", "NaN"))
+    return times["t_pp"], times["t"]
 
 
 @dataclass
