@@ -12,12 +12,13 @@ from tokenloom_worker.ops.batch import Sequences
 from tokenloom_worker.ops.checks.inputs import Inputs
 from tokenloom_worker.ops.checks.probe import Probe, Sizes
 from tokenloom_worker.ops.checks.trials import failing_ops
-from tokenloom_worker.ops.codes import BFLOAT16, SPLIT, Coding
+from tokenloom_worker.ops.codes import BFLOAT16, SPLIT, Coding, Rounding
 from tokenloom_worker.ops.interface import AttentionRule
 
 pytestmark = pytest.mark.parametrize("path", MATRIX_UNITS)
 
 EXACT = [Coding(8, rounding=SPLIT), Coding(8, zeros=True, rounding=BFLOAT16), Coding(8, "e4m3", rounding=BFLOAT16)]
+EXACT += [Coding(8, rounding=Rounding()), Coding(8, rounding=Rounding(steps="static"))]
 ROUNDED = [
     Coding(4, group=32, scale_dtype=torch.float16, rounding=BFLOAT16),
     Coding(4, group=128, scale_dtype=torch.bfloat16, zeros=True, rounding=BFLOAT16),
@@ -94,7 +95,7 @@ def test_an_overflow_shows_in_its_own_row_alone(ops, value):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "depth", "rounds"), [(torch.float16, 64, True), (torch.bfloat16, 70, True), (torch.bfloat16, 64, False)]
+    ("dtype", "depth", "rounds"), [(torch.float32, 64, True), (torch.bfloat16, 70, True), (torch.bfloat16, 64, False)]
 )
 def test_other_types_and_ragged_depths_stay_floats_and_so_does_all_if_asked(path, dtype, depth, rounds):
     ops, x, weight = open_ops(path, 1, rounds), torch.randn(3, depth), torch.randn(5, depth).to(dtype)
@@ -134,6 +135,35 @@ def test_attention_matches_its_reference_and_gives_a_token_the_same_bits_in_any_
     spoiled = ops.attention(queries, cache, everything, rule)
     assert torch.equal(spoiled[:66], whole[:66])
     assert not spoiled[66].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size", "window"), [(6, 2, 64, 16, None), (2, 2, 96, 48, 70)]
+)
+def test_attention_takes_an_8_bit_cache(ops, path, dtype, static, heads, kv_heads, size, block_size, window):
+    length, rule = 300, AttentionRule(size**-0.5, window)
+    steps = (torch.rand(2, kv_heads, size) + 1) / 30 if static else None
+    cache = ops.allocate_cache((20, kv_heads, block_size, size), dtype, steps)
+    for stored in cache.by_block:  # unused slots must never reach a result
+        stored.view(torch.uint8).fill_(255)
+    blocks, positions = torch.randperm(20).int(), torch.arange(length, dtype=torch.int32)
+    slots = blocks[positions // block_size] * block_size + positions % block_size
+    qkv = torch.randn(length, (heads + 2 * kv_heads) * size)
+    qkv[-1, -1] = math.inf  # the last token's value, which no other token may see
+    queries = ops.rotary(qkv, positions, slots, None, cache)
+
+    everything, earlier = (Sequences(ints(count), ints(count), ints(0), blocks) for count in (length, length - 1))
+    whole = ops.attention(queries, cache, everything, rule)[:-1]
+    expected = REFERENCE.attention(queries[:-1], cache, earlier, rule)
+    errors = (whole - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 2e-2
+    assert errors.mean() > 1e-4  # so it ran in bfloat16
+    ends = [1, 2, 31, 33, 64, 65, 255, 256, 257, length - 1]
+    counts = [end - start for start, end in itertools.pairwise([0, *ends])]
+    chunks = Sequences(ints(*counts), ints(*ends), ints(*[0] * len(counts)), blocks)
+    assert torch.equal(open_ops(path, 19, rounds=True).attention(queries[:-1], cache, chunks, rule), whole)
 
 
 def test_a_machine_without_the_unit_refuses_its_rounding(path):

@@ -1,4 +1,4 @@
-"""Each instruction set on bfloat16 weights that it holds as 16-bit integers."""
+"""Each instruction set on bfloat16 and float16 weights that it holds as 16-bit integers."""
 
 import math
 
@@ -22,10 +22,11 @@ def product(ops, x, weight):
     return ops.linear(x, matrix).double()
 
 
-def test_the_start_up_check_passes(ops, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_start_up_check_passes(ops, monkeypatch, dtype):
     for name in TRIALS.keys() - {"embed", "linear"}:
         monkeypatch.delitem(TRIALS, name)
-    probe = Probe(torch.bfloat16, 6, 2, 80, 20, 512, Sizes(depth=832))
+    probe = Probe(dtype, 6, 2, 80, 20, 512, Sizes(depth=832))
     assert failing_ops(ops, REFERENCE, Inputs(probe, torch.device("cpu"), torch.float32), 1e-3) == []
 
 
@@ -38,7 +39,7 @@ def test_a_matmul_matches_floats_and_gives_a_row_the_same_bits_in_any_batch(ops,
     matrix, activation, alone = ops.pack(weight, bias, gated), ("none", "silu")[gated], open_ops(path, 1)
     whole = ops.linear(x, matrix, activation, residual)
     close(whole, REFERENCE.linear(x, REFERENCE.pack(weight, bias, gated), activation, residual), 2e-3)
-    for rows in (0, 1, 2, 3, 4, 5, 12, 13):
+    for rows in (0, 1, 2, 3, 4, 5, 12, 13, 16, 17, 18, 19):
         part = slice(90, 90 + rows)
         for runner in (ops, alone):
             assert torch.equal(runner.linear(x[part], matrix, activation, residual[part]), whole[part])
@@ -50,6 +51,13 @@ def test_it_loses_far_less_than_bfloat16_activations_would_also_among_outliers(o
     weight = (torch.randn(64, 1024) * (spread / 2 * torch.randn(1024)).exp()).bfloat16().double()
     exact, coarse = x.double() @ weight.T, x.bfloat16().double() @ weight.T
     assert (product(ops, x, weight) - exact).norm() < (coarse - exact).norm() / 4
+
+
+def test_float16_weights_lose_about_what_float16_activations_would(ops):
+    x, weight = torch.randn(20, 1024), torch.randn(64, 1024).half()
+    matrix, exact, coarse = ops.pack(weight), x.double() @ weight.double().T, x.half().double() @ weight.double().T
+    assert matrix.data.dtype == torch.int16
+    assert (ops.linear(x, matrix) - exact).norm() < 1.5 * (coarse - exact).norm()
 
 
 def test_a_lookup_gives_all_but_the_smallest_weights_exactly(ops):
@@ -65,7 +73,7 @@ def test_inputs_in_line_with_the_weights_overflow_no_sum(ops, count):
     """Every mantissa, since a scale is a power of two."""
     weight = torch.zeros(256, 1024)
     weight[:, :count] = torch.cat([torch.arange(128.0, 256), -torch.arange(128.0, 256)])[:, None]
-    x = weight[[0, 127, 255]]
+    x = weight[[0, 127, 255] * 6]  # enough rows for Winograd's sums of an input and a level
     close(product(ops, x, weight), x.double() @ weight.double().T, 3e-4)
 
 
@@ -83,6 +91,6 @@ def test_an_overflow_shows_in_its_own_row_or_column_alone(ops, value):
     assert torch.equal(product(ops, x, weight).isfinite(), finite)
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 64), (torch.float32, 64), (torch.bfloat16, 70)])
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 64), (torch.float16, 70), (torch.bfloat16, 70)])
 def test_other_types_and_ragged_depths_stay_floats(ops, dtype, depth):
     assert ops.pack(torch.ones(3, depth, dtype=dtype)).data.dtype == dtype

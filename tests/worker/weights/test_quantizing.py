@@ -218,7 +218,7 @@ def test_an_int8_cache_holds_1_8_times_the_tokens(tmp_path):
     assert narrow >= 1.8 * plain
 
 
-@pytest.mark.parametrize("mode", [None, "int8", "int4"])
+@pytest.mark.parametrize("mode", [None, "int8", "int4", "w8a8"])
 @pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs x86")
 def test_workers_with_and_without_vnni_or_amx_have_one_fingerprint(floats, monkeypatch, mode):
     fingerprints = set()
@@ -235,6 +235,9 @@ def test_workers_with_and_without_vnni_or_amx_have_one_fingerprint(floats, monke
         ({}, set()),
         ({"quantize": "int8"}, {SPLIT}),
         ({"quantize": "fp8"}, {BFLOAT16}),
+        ({"quantize": "w8a8"}, {Rounding(), SPLIT}),
+        ({"kv_cache_dtype": "int8"}, set()),
+        ({"dtype": "float16"}, set()),
         ({"quantize": "int4"}, {SPANS, SPLIT}),
         ({"quantize": "int4", "activation_rounding": "amx"}, {BFLOAT16, SPLIT}),
     ],
@@ -244,7 +247,7 @@ def test_amx_stays_near_floats_and_gives_the_same_scores_in_any_chunks(
 ):
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
     save_floats(tmp_path, head_dim=32)
-    options = options | {"dtype": "bfloat16", "prefix_cache": False}
+    options = {"dtype": "bfloat16", "prefix_cache": False} | options
     assert {coding.rounding for coding in estimate(tmp_path, **options).codings} == roundings
     engines = [
         engine_for(tmp_path, **options | more)
@@ -253,7 +256,8 @@ def test_amx_stays_near_floats_and_gives_the_same_scores_in_any_chunks(
     assert not engines[0].runner.stage.device.fallbacks
     whole, chunked, plain = map(prompt_scores, engines)
     assert torch.equal(whole, chunked)
-    assert 0 < (whole - plain).abs().mean() < (0.15 if SPANS in roundings else 0.05)
+    in_8_bits = SPANS in roundings or "kv_cache_dtype" in options  # where a small change can move a value by a level
+    assert 0 < (whole - plain).abs().mean() < (0.15 if in_8_bits else 0.05)
 
 
 @pytest.mark.parametrize("kernels", MATRIX_UNITS)

@@ -171,12 +171,15 @@ def test_entries_of_format_1_still_open(start, monkeypatch, kernels):
 
 
 @pytest.mark.parametrize("kernels", [each for each in INSTRUCTION_SETS if "avx" in str(each)])
-def test_bfloat16_entries_of_format_1_still_open(start, monkeypatch, kernels):
-    """As above, with weights that are held as integers."""
+def test_bfloat16_entries_of_format_1_are_rebuilt_once(start, monkeypatch, kernels):
+    """Their integers have 16 bits, which would overflow in today's kernels."""
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
     monkeypatch.setattr("tokenloom_worker.weights.cache.source_state", lambda _: "unchanged")
     monkeypatch.setattr("tokenloom_worker.weights.cache._location", lambda path: path.name.encode())
     shutil.copytree(STORED / "words", start.cache)
+    engine_for(STORED / "wide-model", weight_cache_dir=str(start.cache), dtype="bfloat16")
+    assert start.reads
+    start.reads.clear()
     engine = engine_for(STORED / "wide-model", weight_cache_dir=str(start.cache), dtype="bfloat16")
     assert start.reads == []
     assert_matches_oracle(engine, load_oracle(STORED / "wide-model"), [[3, 1, 4, 1, 5]], new_tokens=3, tolerance=0.05)

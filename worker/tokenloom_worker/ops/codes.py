@@ -21,7 +21,7 @@ ALIGNED = 16  # elements; cuBLAS and Triton both run slower code on rows that st
 SPAN, RUN = 32, 256  # inputs that are rounded together, unless a whole row is
 # Of what activations, keys and values are rounded to. In int16, a span's sum of products must fit 32 bits.
 LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.int16: 8191.0}
-LONGEST_RUN, LARGEST_SPLIT = 32767.0, 127.0 * 256
+LONGEST_RUN, LARGEST_IN_RUN, LARGEST_SPLIT = 32767.0, 16383.0, 127.0 * 256
 
 _FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 CODEBOOKS = {
@@ -48,8 +48,9 @@ SIDES = ("scales", "zeros", "mins", "super_scales", "super_mins")
 class Rounding:
     """Activations are rounded before they meet the weight, each row by itself.
 
-    A dynamic step is the largest magnitude over `LARGEST`, or a run's length as a vector over `LONGEST_RUN`. A value
-    is multiplied by the step's inverse, clamped to that range, and rounded to the nearest, ties to even.
+    A dynamic step is the largest magnitude over `LARGEST`, or the least that keeps a run within `LARGEST_IN_RUN` and,
+    as a vector, within `LONGEST_RUN`. A value is multiplied by the step's inverse, clamped to that range, and rounded
+    to the nearest, ties to even.
     """
 
     # int8 for integer levels; float8_e4m3fn for e4m3; int16 for all but e4m3; bfloat16 for all

@@ -4,7 +4,7 @@ import torch
 
 from tokenloom.config.weights import QuantizationOptions
 from tokenloom.errors import StartupError
-from tokenloom_worker.ops.codes import SPAN, Rounding
+from tokenloom_worker.ops.codes import SPAN, SPLIT, Rounding
 from tokenloom_worker.ops.device import Traits
 from tokenloom_worker.weights.formats.bitsandbytes import Bitsandbytes
 from tokenloom_worker.weights.formats.compressed_tensors import CompressedTensors
@@ -46,7 +46,7 @@ def choose_rounding(
         return own
     # A few channels of a norm's output dwarf the rest. Unless calibration has smoothed them, they need finer scales.
     if wanted == "auto" and module.source.role == "block_input":
-        return Rounding(steps="span")
+        return SPLIT if traits.has_amx else Rounding(steps="span")
     llm_int8 = own.outliers is not None or isinstance(scheme, Bitsandbytes)
     return outlier_rounding(threshold) if llm_int8 and threshold is not None else own
 

@@ -62,7 +62,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
 
         machine = _native.Machine(kernels, threads)
         whole_spans = all(each.heads * each.head_size % SPAN == 0 for each in probe.by_head_shape())
-        rounds = probe.dtype == torch.bfloat16 and not claim.floats and whole_spans
+        rounds = probe.dtype.itemsize == 2 and not claim.floats and whole_spans
         rounds = rounds and torch.int16 in cpu_traits(kernels).fast_roundings
         sizes = Sizes(depth=round_up(Sizes.depth, SPAN)) if rounds else Sizes()
         coarse = (rounds and machine.has_unit) or any(coding.rounding == BFLOAT16 for coding in probe.codings)
@@ -72,7 +72,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         fallbacks = unless_passed(claim.records, (kernels, threads, rounds, inputs.probe), check)
         ops = tuned = CpuOps(machine, fallbacks, rounds)
         if not PANEL_OPS & {*fallbacks}:
-            layout = f"panels of {machine.panel_width}{' words' * tuned.holds_words}"
+            layout = f"panels of {machine.panel_width}{' 15-bit words' * tuned.holds_words(probe.dtype)}"
     log.info("computing on %d CPU threads with the %s kernels", threads, kernels)
     free = partial(free_memory, colocated, sharers=claim.colocated)
     return Device(

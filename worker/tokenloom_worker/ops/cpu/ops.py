@@ -46,12 +46,12 @@ _MASKED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), n
 class CpuOps:
     """The ops named in `fallbacks` run as their reference ops, in a recording too.
 
-    With `rounds`, activations are rounded to 16 bits where they meet bfloat16: on a matrix unit to bfloat16, in
-    attention too, and otherwise to integers, with the weights held as native/kernels/words.h says.
+    With `rounds`, activations are rounded to 16 bits where they meet 16-bit weights. A matrix unit takes bfloat16, in
+    attention too. Otherwise they become integers, and the weights are held as native/kernels/words.h says.
     """
 
     def __init__(self, machine: _native.Machine, fallbacks: Collection[str] = (), rounds: bool = False) -> None:
-        self.machine, self._rounds, self.holds_words = machine, rounds, rounds and not machine.has_unit
+        self.machine, self._rounds = machine, rounds
         self._reference = ReferenceOps(torch.device("cpu"), torch.float32)
         self._fallbacks = set(fallbacks)
         if self._fallbacks & PANEL_OPS:
@@ -59,17 +59,20 @@ class CpuOps:
         self._arena, self._cache_arena = Arena(), Arena()  # apart, so that a trial's cache is given back
         self._tape: Tape = Eager(machine)
 
+    def holds_words(self, dtype: torch.dtype) -> bool:
+        return self._rounds and (dtype == torch.float16 or (dtype == torch.bfloat16 and not self.machine.has_unit))
+
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         if "linear" in self._fallbacks:
             return self._reference.pack(weight, bias, gated)
         matrix = pack_panels(weight, bias, gated, self.machine.panel_width, self._arena)
-        if not self.holds_words or weight.dtype != torch.bfloat16 or matrix.depth % SPAN:
+        if not self.holds_words(weight.dtype) or matrix.depth % SPAN:
             return matrix
-        data, scales = matrix.data.view(torch.int16), torch.empty(len(matrix.data), 1, self.machine.panel_width)
+        scales = torch.empty(len(matrix.data), 1, self.machine.panel_width)
         program = _native.Program(self.machine)
-        program.make_words(data, scales)
+        program.make_words(matrix.data, scales)
         program.run()
-        return replace(matrix, data=data, scales=scales)
+        return replace(matrix, data=matrix.data.view(torch.int16), scales=scales)
 
     def pack_codes(self, codes: Codes, bias: Tensor | None = None, gated: bool = False) -> CodedMatrix:
         if "linear" in self._fallbacks:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from tokenloom_worker.ops.codes import (
     LARGEST,
     LARGEST_HALF,
+    LARGEST_IN_RUN,
     LARGEST_PAIR,
     LARGEST_SPLIT,
     LONGEST_RUN,
@@ -68,8 +69,9 @@ def round_inputs(x: Tensor, rounding: Rounding, step: Tensor | None) -> Tensor:
     size = {"span": SPAN, "run": RUN, "bounded": SPAN}.get(rounding.steps)
     runs = torch.unflatten(functional.pad(x, (0, -x.shape[1] % size)), 1, (-1, size)) if size else x
     if rounding.steps == "run" or rounding == SPLIT:
-        order, largest = (2, LONGEST_RUN) if size else (torch.inf, LARGEST_SPLIT)
-        steps = (torch.linalg.vector_norm(runs.double(), order, -1, keepdim=True) / largest).float()
+        steps = runs.abs().amax(-1, keepdim=True) / (LARGEST_IN_RUN if size else LARGEST_SPLIT)
+        if size:
+            steps = steps.maximum((runs.double().norm(dim=-1, keepdim=True) / LONGEST_RUN).float())
         narrowed = (runs * torch.where(steps > 1e-37, 1 / steps, 0)).round()
     elif rounding.steps == "bounded":
         pairs = torch.unflatten(runs.abs(), -1, (-1, 2, 2)).sum(-1)

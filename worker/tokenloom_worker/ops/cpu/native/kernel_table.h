@@ -88,7 +88,7 @@ struct RoundedSpan {
   Value values[kInputSpan];
   float step;
   int32_t opening;  // of the dot products of the run that starts here: what the codes' middle takes from them
-  int32_t total;    // of the span's values
+  int32_t total;    // of the span's values; with a step for each run, of the products of the run's pairs (winograd.h)
 };
 
 // The same for a block format, whose groups are one strip or two. A group's first strip has its three numbers.
@@ -327,7 +327,7 @@ struct Kernels {
   long (*plan_linear)(LinearArgs&, long rows, long threads);  // returns the number of tiles
   void (*linear)(const LinearArgs&, long tile, float* scratch);
   void (*embed)(const EmbedArgs&, long row);
-  void (*make_words)(void* panel, long depth, float* scales);
+  void (*make_words)(void* panel, DType, long depth, float* scales);
   void (*coded_linear)(const CodedArgs&, long tile, float* scratch);
   void (*round_row)(const CodedArgs&, long row);
   void (*rounded_linear)(const CodedArgs&, long tile, float* scratch);

@@ -17,7 +17,12 @@ constexpr long kReplacedWeights = 1 << 17;  // in one tile, so that they stay in
 constexpr long kDeepestSplit = (1 << 17) - 1;  // so that a sum of products of bytes fits 32 bits
 constexpr long kSettings = 6;  // temperature, top_k, top_p, min_p, repetition_penalty, uniform
 
-bool for_unit(const Rounding& rounding) { return rounding.steps == Steps::split || rounding.steps == Steps::bf16; }
+bool needs_unit(const Rounding& rounding) { return rounding.steps == Steps::split || rounding.steps == Steps::bf16; }
+
+bool suits_unit(const CodedArgs& a) {
+  const bool bytes_by_row = a.rounding.steps == Steps::row || a.rounding.steps == Steps::fixed;
+  return needs_unit(a.rounding) || (bytes_by_row && !a.rounding.outliers && a.weight.depth <= kDeepestSplit);
+}
 
 DType dtype_of(const Array& array) {
   const auto dtype = array.dtype();
@@ -88,7 +93,7 @@ CodedArgs Program::coded(const CodedWeight& w, long depth) {
   require(has_shape(w.codes, {panels, panel_bytes}) && has_shape(scales, {panels, groups, lanes}) &&
               (!w.zeros || has_shape(*w.zeros, {panels, groups, lanes})),
           "the weight is not packed for this depth and instruction set");
-  require(machine_->unit || !for_unit(rounding), "this rounding needs a matrix unit");
+  require(machine_->unit || !needs_unit(rounding), "this rounding needs a matrix unit");
   require(rounding.steps != Steps::split || (depth <= kDeepestSplit && !rounding.outliers), "16 bits with a step for a row need fewer inputs, and no outliers");
   if (rounding.steps == Steps::bf16) {
     require(w.group % kInputSpan == 0, "rounding needs groups of whole spans");
@@ -153,7 +158,7 @@ LinearArgs Program::weight_args(PackedMatrix weight, const std::optional<Dense<f
 }
 
 Program::MatmulKernels Program::matmul_kernels(const CodedArgs& a) const {
-  if (for_unit(a.rounding)) return {machine_->unit->plan_linear, machine_->unit->round_row, machine_->unit->rounded_linear};
+  if (machine_->unit && suits_unit(a)) return {machine_->unit->plan_linear, machine_->unit->round_row, machine_->unit->rounded_linear};
   if (a.rounding.steps != Steps::none && a.coding.blocks.span_bytes) return {kernels_->plan_blocks, kernels_->round_blocks, kernels_->block_linear};
   if (a.rounding.steps != Steps::none) return {kernels_->plan_linear, kernels_->round_row, kernels_->rounded_linear};
   if (a.coding.bits) return {kernels_->plan_linear, nullptr, kernels_->coded_linear};
@@ -291,12 +296,13 @@ void Program::linear(Count rows, Matrix x, Array panels, std::optional<Dense<flo
   add_matmul(rows, x, uncoded(panels, x.shape(1), on_unit), bias, activation, gated, residual, out, 0);
 }
 
-void Program::make_words(Dense<int16_t, 2> panels, Dense<float, 3> scales) {
+void Program::make_words(Array panels, Dense<float, 3> scales) {
+  require(panels.ndim() == 2 && panels.itemsize() == 2, "the panels must be bfloat16 or float16");
   const long count = panels.shape(0), lanes = kernels_->panel_width, depth = panels.shape(1) / lanes;
-  require((long)panels.shape(1) == depth * lanes && depth % kInputSpan == 0 && has_shape(scales, {count, 1, lanes}),
+  require(has_shape(panels, {count, depth * lanes}) && depth % kInputSpan == 0 && has_shape(scales, {count, 1, lanes}),
           "the panels must be whole spans deep, and each output needs a scale");
-  auto run = [=, kernel = kernels_->make_words, panels = hold(panels), scales = hold(scales)](long panel, float*) {
-    kernel(panels + panel * depth * lanes, depth, scales + panel * lanes);
+  auto run = [=, kernel = kernels_->make_words, dtype = dtype_of(panels), panels = (int16_t*)hold(panels), scales = hold(scales)](long panel, float*) {
+    kernel(panels + panel * depth * lanes, dtype, depth, scales + panel * lanes);
   };
   stages_.push_back({"make words", [=] { return count; }, run});
 }
@@ -359,7 +365,7 @@ void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matr
                            (float)scale, (float)cap, in_range(window.value_or(INT32_MAX), 1, INT32_MAX, "the window"),
                            slopes ? hold(*slopes) : nullptr, &machine_->workspace.start, sinks ? hold(*sinks) : nullptr};
   auto cut = std::make_shared<AttentionPlan>();
-  on_unit = on_unit && machine_->unit && !cache.key_size && cache.dtype == DType::bf16 && cache.head_size % UnitKernels::kStepInputs == 0;
+  on_unit = on_unit && machine_->unit && !cache.key_size && cache.dtype != DType::f32 && cache.dtype != DType::f16 && cache.head_size % UnitKernels::kStepInputs == 0;
   const long tile_rows = on_unit ? UnitKernels::kAttentionRows : cache.key_size ? kLatentRows : kMaxAttentionRows;
 
   auto plan = [=, most = (long)query_counts.size(), listed = (long)block_ids.size(), blocks = (long)arrays.keys.shape(0),

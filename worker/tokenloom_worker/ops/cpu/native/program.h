@@ -113,7 +113,7 @@ class Program {
             long size, Matrix out);
   void linear(Count rows, Matrix x, Array panels, std::optional<Dense<float>> bias, Activation activation, bool gated,
               std::optional<Matrix> residual, bool on_unit, Matrix out);
-  void make_words(Dense<int16_t, 2> panels, Dense<float, 3> scales);
+  void make_words(Array panels, Dense<float, 3> scales);
   void coded_embed(Count rows, Indices ids, CodedWeight table, long entries, std::optional<Matrix> residual, Matrix out);
   void coded_linear(Count rows, Matrix x, CodedWeight weight, std::optional<Dense<float>> bias, Activation activation,
                     bool gated, std::optional<Matrix> residual, Matrix out);

@@ -1,8 +1,8 @@
 // Matrix multiplication on the matrix unit, with the weights of linear.h or coded.h.
 //
 // Layout. The rounded activations are [halves of a block, steps, rows, 64 bytes], so that a half is one stream. As
-// bfloat16, a block is 32 rows. As integers it is 16, with their high bytes in one half and their low bytes in the other;
-// each row's `Split` follows the last block.
+// bfloat16 or bytes, a block is 32 rows. As 16-bit integers it is 16, with their high bytes in one half and their low bytes
+// in the other. With integers, each row's `Totals` follow the last block.
 //
 // Order. Each output is one sum over the steps, first to last, and a scale for the whole output comes after it.
 #pragma once
@@ -45,50 +45,55 @@ struct Narrowed : Form<kFullRows, kStepInputs> {
     for (long k = 0; k < depth; k += kInputs, to += stride) store_narrowed(to, inputs_at(x, k, depth), inputs_at(x, k + kLanes, depth));
   }
   static TL_INLINE void settle(const CodedArgs& a, long panel, long, long rows, float* sums) {
-    if (a.coding.groups != 1) return;
-    Vec scales[2];
-    both_scales(a.coding, panel, 0, scales);
-    for (long r = 0; r < rows; r++, sums += kPanel) store(sums, load(sums) * scales[0]), store(sums + kLanes, load(sums + kLanes) * scales[1]);
+    if (a.coding.groups == 1) scale_sums(a.coding, panel, rows, sums);
   }
 };
 
-// 16-bit integers with a step for the whole row, as 256 * high + low. They meet 8-bit codes as those are stored.
-struct TwoBytes : Form<kHalfRows, 2 * kStepInputs> {
+// Integers with a step for the whole row: one byte, or two as 256 * high + low. They meet 8-bit codes as those are stored.
+template <long Count>
+struct InBytes : Form<kFullRows / Count, 2 * kStepInputs> {
   static constexpr Operands kOperands = Operands::bytes;
-  static constexpr float kLargest = 127 * 256;
-  struct Split { float step; int32_t high, low; };  // what the codes' middle adds to each half's sums
+  static constexpr float kLargest = Count == 2 ? 127 * 256 : 127;
+  struct Totals { float step; uint32_t high, low; };  // what the codes' middle adds to each byte's sums
 
-  static TL_INLINE Split& split(const CodedArgs& a, long row) { return ((Split*)at(a, 0, round_up(a.rows, kRows)).data)[row]; }
+  static TL_INLINE Totals& totals(const CodedArgs& a, long row) { return ((Totals*)InBytes::at(a, 0, round_up(a.rows, kHalfRows)).data)[row]; }
   static void round(const CodedArgs& a, long row) {
     const float* x = a.x.data + row * a.x.stride;
-    const long depth = a.weight.depth, stride = step_bytes(a);
+    const long depth = a.weight.depth, stride = InBytes::step_bytes(a);
     Ints best = {}, highs = {}, lows = {};  // as in rounded.h
     for (long k = 0; k < depth; k += kLanes) best = larger((Ints)magnitude(load_up_to(x + k, depth - k)), best);
     const int32_t bits = max_of(best);
-    const float step = read<float>(&bits) / kLargest + read<float>(&bits) * 0, inverse = inverse_of(step);
-    Strided to = at(a, 0, row);
-    for (long k = 0; k < depth; k += kInputs, to.data += stride) {
-      TL_UNROLL for (long i = 0; i < kInputs; i += kLanes) {
-        const Ints value = (Ints)((Bits)(inputs_at(x, k + i, depth) * inverse + kToInteger) << 16) >> 16, high = (value + 128) >> 8;
-        store_bytes(to.data + i, high), store_bytes(to.data + to.half + i, value);
-        highs += high, lows += value - high * 256;
+    const float peak = read<float>(&bits), step = (a.rounding.steps == Steps::fixed ? a.rounding.step : peak / kLargest) + peak * 0;
+    const float inverse = inverse_of(step);
+    Strided to = InBytes::at(a, 0, row);
+    for (long k = 0; k < depth; k += InBytes::kInputs, to.data += stride) {
+      TL_UNROLL for (long i = 0; i < InBytes::kInputs; i += kLanes) {
+        const Vec scaled = inputs_at(x, k + i, depth) * inverse;
+        const Ints value = (Ints)((Bits)((Count == 1 ? clamp(scaled, kLargest) : scaled) + kToInteger) << 16) >> 16;
+        const Ints high = Count == 2 ? (value + 128) >> 8 : value;
+        store_bytes(to.data + i, high), highs += high;
+        if (Count == 2) store_bytes(to.data + to.half + i, value), lows += value - high * 256;
       }
     }
-    split(a, row) = {step, (int32_t)(128u * sum_of(highs)), (int32_t)(128u * sum_of(lows))};
+    totals(a, row) = {step, 128u * sum_of(highs), 128u * sum_of(lows)};
   }
   static TL_INLINE void settle(const CodedArgs& a, long panel, long row, long rows, float* sums) {
     Vec scales[2];
     both_scales(a.coding, panel, 0, scales);
-    for (const Split *own = &split(a, row), *end = own + rows; own != end; own++, sums += kPanel) {
+    for (const Totals *own = &totals(a, row), *end = own + rows; own != end; own++, sums += kPanel) {
       TL_UNROLL for (long v = 0; v < 2; v++) {
         auto half = [&](long first, uint32_t middle) { return floats((Ints)(read<Bits>(sums + first * kPanel + v * kLanes) - middle)); };
-        store(sums + v * kLanes, madd(half(0, own->high), splat(256), half(kHalfRows, own->low)) * own->step * scales[v]);
+        const Vec sum = Count == 2 ? madd(half(0, own->high), splat(256), half(kHalfRows, own->low)) : half(0, own->high);
+        store(sums + v * kLanes, sum * own->step * scales[v]);
       }
     }
   }
 };
 
-void unit_round_row(const CodedArgs& a, long row) { (a.rounding.steps == Steps::split ? TwoBytes::round : Narrowed::round)(a, row); }
+void unit_round_row(const CodedArgs& a, long row) {
+  const Steps steps = a.rounding.steps;
+  (steps == Steps::bf16 ? Narrowed::round : steps == Steps::split ? InBytes<2>::round : InBytes<1>::round)(a, row);
+}
 
 // Walks over weights that are needed later, in several places at once, since a core reads several streams faster than one.
 struct Ahead {
@@ -180,7 +185,8 @@ __attribute__((noinline)) void multiply_on_unit(const CodedArgs& a, const Tile& 
 void unit_linear(const CodedArgs& a, long index, float* scratch) {
   const Tile tile(a, index);
   if (a.coding.bits == 16) return multiply_on_unit<Narrowed>(a, tile, scratch);
-  if (a.rounding.steps == Steps::split) return multiply_on_unit<TwoBytes>(a, tile, scratch);
+  if (a.rounding.steps == Steps::split) return multiply_on_unit<InBytes<2>>(a, tile, scratch);
+  if (a.rounding.steps != Steps::bf16) return multiply_on_unit<InBytes<1>>(a, tile, scratch);
   if (a.coding.blocks.span_bytes) return multiply_on_unit<Narrowed, widen_block_step>(a, tile, scratch);
   with_coding(a.coding, [&](auto width, auto kind) {
     if (a.coding.groups > 1) multiply_on_unit<Narrowed, widen_step<width.value, kind.value, true>>(a, tile, scratch);

@@ -104,9 +104,10 @@ struct GroupDots {
   TL_INLINE void add_to(float* sums, const Record* x, const Factors* factors) const {
     TL_UNROLL for (long r = 0; r < R; r++) {
       if (R > kFewBlockRows) asm volatile("" : "+r"(factors), "+r"(x), "+r"(sums));
+      const Vec step = splat(x[r].step);
       TL_UNROLL for (long v = 0; v < 2; v++) {
         float* at = sums + r * kPanel + v * kLanes;
-        const Vec sum = madd(floats(Dot::settle(of[r][v])), splat(x[r].step) * factors->scale[v], load(at));
+        const Vec sum = madd(floats(Dot::settle(of[r][v])), step * factors->scale[v], load(at));
         store(at, Mins ? madd(splat(x[r].negated_total), factors->min[v], sum) : sum);
       }
     }
@@ -166,7 +167,7 @@ __attribute__((noinline)) void multiply_unpacked(const CodedArgs& a, BlockRun jo
     GroupDots<R, Dot> dots(x);
     do {
       TL_UNROLL for (long quad = 0; quad < 4; quad++, job.bytes += 2, job.ahead += job.ahead_step) {
-        __builtin_prefetch(job.ahead, 0, 2);
+        if (quad * kLanes % 16 == 0) __builtin_prefetch(job.ahead, 0, 2);  // about once for a line of codes
         dots.add(x, quad, job.bytes);
       }
       x += kTileRows;

@@ -28,7 +28,6 @@ TL_INLINE Halved<T> sum_halves(Lanes lanes) {
 
 // Infinity and NaN give a step of NaN.
 TL_INLINE float bounded_step(const float* span) {
-  typedef uint64_t Twos __attribute__((vector_size(sizeof(Vec))));
   Vec sums = {}, pairs = {};
   TL_UNROLL for (long v = 0; v < kInputVectors; v++) {
     const Vec sizes = magnitude(load(span + v * kLanes));

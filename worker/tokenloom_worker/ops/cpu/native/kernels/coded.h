@@ -42,6 +42,13 @@ TL_INLINE void both_scales(const Coding& c, long panel, long group, Vec (&scales
   });
 }
 
+// For a weight with one scale an output.
+TL_INLINE void scale_sums(const Coding& c, long panel, long rows, float* sums) {
+  Vec scales[2];
+  both_scales(c, panel, 0, scales);
+  for (long r = 0; r < rows; r++, sums += kPanel) store(sums, load(sums) * scales[0]), store(sums + kLanes, load(sums + kLanes) * scales[1]);
+}
+
 TL_INLINE Ints zeros_at(const Coding& c, long panel, long group, long vector) {
   if (!c.zeros) return Ints{} + (1 << (c.bits - 1));
   const uint8_t* at = c.zeros + (panel * c.groups + group) * kPanel + vector * kLanes;

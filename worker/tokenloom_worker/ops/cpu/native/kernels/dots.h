@@ -12,6 +12,7 @@
 namespace tokenloom {
 namespace {
 
+typedef uint64_t Twos __attribute__((vector_size(kLanes * 4)));  // of lanes
 typedef int16_t Halves __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t UnsignedHalves __attribute__((vector_size(kLanes * 4)));
 

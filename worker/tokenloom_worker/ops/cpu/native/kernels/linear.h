@@ -107,19 +107,28 @@ void finish_panel(const LinearArgs& a, long panel, long first_row, long rows, fl
   const long vectors = a.gated ? 1 : 2;  // of outputs
   for (long v = 0; a.bias && v < 2; v++)
     each(v, [bias = load(a.bias + panel * kPanel + v * kLanes)](Vec sum, float*) { return sum + bias; });
-  for (long v = 0; a.activation != Activation::none && v < vectors; v++)
-    each(v, [activation = a.activation](Vec sum, float*) { return activate(activation, sum); });
-  if (a.gated) each(0, [activation = a.activation](Vec gate, float* at) { return gate * gated_operand(activation, load(at + kLanes)); });
+  if (a.gated && a.activation == Activation::silu) {  // the usual case, with its constants in registers
+    each(0, [](Vec gate, float* at) { return activate(Activation::silu, gate) * load(at + kLanes); });
+  } else {
+    for (long v = 0; a.activation != Activation::none && v < vectors; v++)
+      each(v, [activation = a.activation](Vec sum, float*) { return activate(activation, sum); });
+    if (a.gated) each(0, [activation = a.activation](Vec gate, float* at) { return gate * gated_operand(activation, load(at + kLanes)); });
+  }
 
   const long column = panel * vectors * kLanes, width = lesser(vectors * kLanes, a.width - column);
   const Rows residual = a.residual, out = a.out;
-  for (long row = first_row; row < first_row + rows; row++, sums += kPanel) {
-    for (long i = 0; i < width; i += kLanes) {
-      Vec value = load(sums + i);
-      if (residual.data) value += load_up_to(residual.data + row * residual.stride + column + i, width - i);
-      store_up_to(out.data + row * out.stride + column + i, value, width - i);
+  auto write = [&](long count) __attribute__((always_inline)) {
+    for (long row = first_row; row < first_row + rows; row++, sums += kPanel) {
+      for (long i = 0; i < count; i += kLanes) {
+        Vec value = load(sums + i);
+        if (residual.data) value += load_up_to(residual.data + row * residual.stride + column + i, count - i);
+        store_up_to(out.data + row * out.stride + column + i, value, count - i);
+      }
     }
-  }
+  };
+  if (width == kPanel) write(kPanel);
+  else if (width == kLanes) write(kLanes);
+  else write(width);
 }
 
 // Rows of the output are far apart and often in another core's cache. This hides the wait behind a register tile.

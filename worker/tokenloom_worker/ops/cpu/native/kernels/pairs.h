@@ -13,7 +13,8 @@ namespace {
 
 constexpr float kCodebookUnit = 0x1p-13f;
 constexpr float kLargestFine = 8191;  // so that a span's sum of products fits 32 bits
-constexpr float kLargestWord = 32767;
+constexpr float kLargestWord = 16383;  // so that an input plus a level fits 16 bits; see winograd.h
+constexpr float kLongestRun = 32767;   // of inputs, as a vector
 
 // The levels of four inputs, by pair and by vector.
 struct Pairs { Ints of[2][2]; };

@@ -25,7 +25,8 @@ TL_INLINE long run_spans(const CodedArgs& a) { return by_span(a) ? 1 : a.roundin
 
 template <class Record>
 TL_INLINE Record* rounded(const CodedArgs& a, long span, long row) {
-  return (Record*)*a.workspace + (row / kTileRows * ceil_div(a.weight.depth, kInputSpan) + span) * kTileRows + row % kTileRows;
+  const size_t spans = (size_t)(a.weight.depth + kInputSpan - 1) / kInputSpan, own = row;
+  return (Record*)*a.workspace + (own / kTileRows * spans + span) * kTileRows + own % kTileRows;
 }
 
 TL_INLINE int32_t* outliers(const CodedArgs& a, long row) {
@@ -92,7 +93,7 @@ void round_row_for(const CodedArgs& a, long row) {
   *listed = -1;
 }
 
-// A run's step is its length as a vector over kLargestWord, which bounds every sum of products with it.
+// A run's step is the least that keeps it within kLargestWord and kLongestRun. The second bounds every sum of products with it.
 void round_runs(const CodedArgs& a, long row) {
   const long depth = a.weight.depth, middle = a.coding.bits == 8 ? 128 : 0;
   float copy[kInputRun];
@@ -103,20 +104,22 @@ void round_runs(const CodedArgs& a, long row) {
     auto each = [&](auto visit) __attribute__((always_inline)) {
       for (long i = 0; i < padded; i += kInputSpan) TL_UNROLL for (long v = 0; v < kInputVectors; v++) visit(load(x + i + v * kLanes), i / kInputSpan, v);
     };
-    Ints best = {}, total = {}, values[kInputVectors];
+    Ints best = {}, total = {}, pair_products = {}, values[kInputVectors];
     each([&](Vec value, long, long) { best = larger((Ints)magnitude(value), best); });
     const int32_t bits = max_of(best);
     const float peak = read<float>(&bits), share = inverse_of(peak);  // of the peak, so that no square overflows
     Vec squares[kInputVectors] = {};
     each([&](Vec value, long, long v) { squares[v] = madd(value * share, value * share, squares[v]); });
     TL_UNROLL for (long v = 1; v < kInputVectors; v++) squares[0] += squares[v];
-    const float step = peak * (sqrtf(sum_of(squares[0])) / kLargestWord) + peak * 0, inverse = inverse_of(step);
+    const float by_length = sqrtf(sum_of(squares[0])) / kLongestRun;
+    const float step = peak * (by_length > 1 / kLargestWord ? by_length : 1 / kLargestWord) + peak * 0, inverse = inverse_of(step);
     PairSpan* records = rounded<PairSpan>(a, first / kInputSpan, row);
     each([&](Vec value, long span, long v) __attribute__((always_inline)) {
       total += values[v] = (Ints)((Bits)(value * inverse + kToInteger) << 16) >> 16;
+      pair_products = (Ints)((Bits)pair_products + (Bits)small_product(values[v], (Ints)((Twos)values[v] >> 32)));
       if (v == kInputVectors - 1) store_inputs(records[span * kTileRows].values, values);
     });
-    records->step = step, records->opening = -middle * sum_of(total);
+    records->step = step, records->opening = -middle * sum_of(total), records->total = sum_of(pair_products);
   }
 }
 
@@ -265,18 +268,19 @@ __attribute__((noinline)) void multiply_decoding(const CodedArgs& a, Run job, De
   }
 }
 
-void finish_rounded(const CodedArgs& a, long panel, const Tile& tile, float* sums) {
-  for (long v = 0; a.coding.groups == 1 && v < 2; v++) {
-    const Vec scale = scales_at(a.coding, panel, 0, v);
-    for (long r = 0, row = tile.first_row; r < tile.rows; r++, row++) {
-      Vec sum = load(sums + r * kPanel + v * kLanes);
-      for (long i = 0, k; a.rounding.outliers && (k = outliers(a, row)[i]) >= 0; i++) {
-        const Bits words = read<Bits>(codes_at(a, panel, k - k % 4) + v * sizeof(Bits));
-        sum = madd(floats((Ints)(words >> (k % 4 * 8) & 255) - 128), splat(a.x.data[row * a.x.stride + k]), sum);
-      }
-      store(sums + r * kPanel + v * kLanes, sum * scale);
+void add_outliers(const CodedArgs& a, long panel, long row, float* sums) {
+  for (const int32_t* k = outliers(a, row); *k >= 0; k++) {
+    TL_UNROLL for (long v = 0; v < 2; v++) {
+      const Bits words = read<Bits>(codes_at(a, panel, *k - *k % 4) + v * sizeof(Bits));
+      const Vec levels = floats((Ints)(words >> (*k % 4 * 8) & 255) - 128);
+      store(sums + v * kLanes, madd(levels, splat(a.x.data[row * a.x.stride + *k]), load(sums + v * kLanes)));
     }
   }
+}
+
+void finish_rounded(const CodedArgs& a, long panel, const Tile& tile, float* sums) {
+  for (long r = 0; a.rounding.outliers && r < tile.rows; r++) add_outliers(a, panel, tile.first_row + r, sums + r * kPanel);
+  if (a.coding.groups == 1) scale_sums(a.coding, panel, tile.rows, sums);
   finish_panel(a, panel, tile.first_row, tile.rows, sums);
 }
 

@@ -154,7 +154,7 @@ TL_INLINE T fold(Lanes value, Combine combine) {
   const Quad pairs = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
   return combine(pairs, Quad{pairs[1], pairs[1], pairs[1], pairs[1]})[0];
 }
-TL_INLINE int32_t sum_of(Ints value) { return fold<int32_t>(value, [](auto a, auto b) { return a + b; }); }
+TL_INLINE int32_t sum_of(Ints value) { return fold<uint32_t>(value, [](auto a, auto b) { return a + b; }); }
 TL_INLINE int32_t max_of(Ints value) { return fold<int32_t>(value, [](auto a, auto b) { return a > b ? a : b; }); }
 TL_INLINE float sum_of(Vec value) { return fold<float>(value, [](auto a, auto b) { return a + b; }); }
 TL_INLINE float max_of(Vec value) { return fold<float>(value, [](auto a, auto b) { return a > b ? a : b; }); }

@@ -15,16 +15,25 @@
 #include "scale_search.h"
 #include "scan.h"
 #include "words.h"
+#if defined(TL_AVX2)
+#include "winograd.h"
+#endif
 
 namespace tokenloom::TL_PATH {
 
 void coded_embed(const CodedArgs& a, long id, long row) { (a.coding.bits == 16 ? embed_words : embed_codes)(a, id, row); }
 
+#if defined(TL_AVX2)
+constexpr auto integer_linear = winograd_linear;
+#else
+constexpr auto integer_linear = rounded_linear;
+#endif
+
 static_assert(kTileRows <= kMaxTileRows && kTilePanels * kBlockRows * kPanel + kRunSpans * kInputSpan * kPanel / 2 <= kScratchFloats);
 static_assert(kBlockDepth % kWidenedDepth == 0 && (kTilePanels * kBlockRows + kWidenedDepth) * kPanel <= kScratchFloats);
 static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kMaxHeadSize <= kScratchFloats);
 
-extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, rounded_linear,
+extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, integer_linear,
                                 block_span_bytes, plan_blocks, round_blocks, block_linear, coded_embed,
                                 norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
                                 route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention, search_scales};

@@ -1,11 +1,11 @@
-// Bfloat16 weights as 16-bit integers, which x86 multiplies up to twice as fast as floats.
+// Bfloat16 and float16 weights as 16-bit integers, which x86 multiplies up to twice as fast as floats.
 //
 // Layout. A panel of linear.h, whose depth is whole spans, becomes one of 16-bit codes in place: [depth / 4, 2, 2, kLanes]
 // words, with the levels of inputs 0 and 2 and then those of 1 and 3, as in pairs.h. Scales are [panels, kPanel].
 //
-// An output's scale is the least power of two that keeps its levels in 16 bits and each run of them no longer, as a
+// An output's scale is the least power of two that keeps its levels within kLargestWord and each run of them no longer, as a
 // vector, than kLongestLevels. Rounded inputs have a length of at most 2^15 + 8, so no run's sum of products leaves 32
-// bits. A bfloat16 has 8 significant bits, so a level of 128 or more is exact, and that is all but a few in a hundred.
+// bits. A bfloat16 has 8 significant bits, so a level of 128 or more is exact. A float16 needs 1,024.
 #pragma once
 
 #include "pairs.h"
@@ -15,7 +15,8 @@ namespace {
 
 constexpr float kLongestLevels = 65500;
 
-Vec word_scales(const BF16* panel, long depth, long v) {
+template <class T>
+Vec word_scales(const T* panel, long depth, long v) {
   Ints best = {};  // as in rounded.h
   for (long k = 0; k < depth; k++) best = larger((Ints)magnitude(weights_at(panel, k / 2, k % 2, v)), best);
   const Vec peak = (Vec)best, inverse = inverse_of(peak);
@@ -33,16 +34,26 @@ Vec word_scales(const BF16* panel, long depth, long v) {
   return (Vec)(((Bits)least + 0x7fffff) & 0x7f800000) + peak * 0.f;
 }
 
-void make_words(void* panel, long depth, float* scales) {
+template <class T>
+void words_of(T* panel, long depth, float* scales) {
+  Vec inverses[2];
   for (long v = 0; v < 2; v++) {
-    const Vec scale = word_scales((const BF16*)panel, depth, v), inverse = inverse_of(scale);
-    store(scales + v * kLanes, scale);
-    for (long pair = 0; pair < depth / 2; pair += 2) {
-      auto level = [&](long i) { return (Bits)(weights_at((const BF16*)panel, pair + i / 2, i % 2, v) * inverse + kToInteger); };
-      const Bits words[2] = {(level(0) & 0xffff) | level(2) << 16, (level(1) & 0xffff) | level(3) << 16};
-      for (long part = 0; part < 2; part++) memcpy((Bits*)panel + 2 * (pair + part) + v, &words[part], sizeof(Bits));
-    }
+    const Vec scale = word_scales(panel, depth, v);
+    store(scales + v * kLanes, scale), inverses[v] = inverse_of(scale);
   }
+  for (long pair = 0; pair < depth / 2; pair += 2) {
+    Pairs words;
+    TL_UNROLL for (long v = 0; v < 2; v++) {
+      auto level = [&](long i) { return (Bits)(weights_at(panel, pair + i / 2, i % 2, v) * inverses[v] + kToInteger); };
+      TL_UNROLL for (long part = 0; part < 2; part++) words.of[part][v] = (Ints)((level(part) & 0xffff) | level(part + 2) << 16);
+    }
+    memcpy(panel + 2 * pair * kPanel, &words, sizeof words);
+  }
+}
+
+void make_words(void* panel, DType dtype, long depth, float* scales) {
+  if (dtype == DType::bf16) words_of((BF16*)panel, depth, scales);
+  else words_of((F16*)panel, depth, scales);
 }
 
 void embed_words(const CodedArgs& a, long id, long row) {
