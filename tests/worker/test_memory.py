@@ -8,6 +8,7 @@ import torch
 
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, random_tokens, request, run
+from tests.support.instruction_sets import needs_kernels
 from tests.support.plans import assert_as_planned, plan_for
 from tests.support.servers import error_line, run_command
 from tests.support.simulated_gpu import report_memory, simulate_gpu
@@ -126,6 +127,20 @@ def test_on_a_cpu_the_default_cache_is_modest_and_a_fraction_is_filled(tiny, mon
 
 def test_the_cache_is_resident_only_once_it_is_used(tiny):
     assert peak_memory(lambda: run(engine_for(tiny, kv_cache_memory=2 * GIB), request([5, 6]))) < 200 * MIB
+
+
+@needs_kernels
+def test_measuring_a_step_leaves_out_repeated_matmuls_and_serving_does_not(tmp_path):
+    stage = engine_for(save_tiny(tmp_path, "llama", num_hidden_layers=30)).runner.stage
+
+    def matmuls(run_step):
+        stage.device.ops.machine.time_stages(True)
+        run_step(lambda: profiler.run_largest_step(stage))
+        return [name for name, *_ in stage.device.ops.machine.time_stages(False) if name.startswith("matmul")]
+
+    measured, served = matmuls(stage.device.peak_memory), matmuls(lambda step: step())
+    assert set(measured) == set(served)
+    assert len(measured) < 30 < 30 * 4 < len(served)
 
 
 def test_memory_that_the_estimate_missed_is_measured_once_and_remembered(tmp_path, monkeypatch):

@@ -118,7 +118,7 @@ class Device(Traits):
     fallbacks: Collection[str]  # tuned ops that failed their check, and run as their reference ops
     free_memory: FreeMemory
     host_memory: Callable[[], int]  # what this process may still take there
-    peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds at most while a function runs
+    peak_memory: Callable[[Callable[[], None]], int]  # how much more it holds while a throwaway step runs
     idle: Callable[[], None] = lambda: None  # says that no step follows at once, so its threads need not spin
     answers_differ: bool = False  # as in the scheduler's `Limits`
     variant: str = ""  # what decides the bits of its results, beside `kernels`

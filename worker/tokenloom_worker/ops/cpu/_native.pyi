@@ -78,6 +78,9 @@ class RowCount:
 class Machine:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def idle(self) -> None: ...
+    def skip_repeats(self, on: bool, /) -> None:
+        """While on, a program's matmuls of one shape and output run only once, which spoils its results."""
+
     def time_stages(self, on: bool, /) -> list[tuple[str, float, float, float]]:
         """Name, seconds, bytes and operations of each stage since the last call, if that turned timing on."""
 

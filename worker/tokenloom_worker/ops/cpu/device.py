@@ -13,7 +13,7 @@ from tokenloom_worker.ops.checks.probe import Probe, Sizes
 from tokenloom_worker.ops.checks.trials import failing_ops
 from tokenloom_worker.ops.codes import BFLOAT16, RUNS, SPAN, SPLIT, Packing, round_up
 from tokenloom_worker.ops.cpu.limits import cpu_name, free_memory, usable_threads
-from tokenloom_worker.ops.cpu.peak import peak_memory
+from tokenloom_worker.ops.cpu.peak import peak_memory, peak_without_repeats
 from tokenloom_worker.ops.device import Claim, Device, Traits
 from tokenloom_worker.ops.interface import Ops
 from tokenloom_worker.ops.reference.ops import ReferenceOps
@@ -89,7 +89,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         fallbacks=fallbacks,
         free_memory=free,
         host_memory=free,
-        peak_memory=peak_memory,
+        peak_memory=peak_memory if kernels == _REFERENCE else partial(peak_without_repeats, machine.skip_repeats),
         idle=lambda: machine.idle() if kernels != _REFERENCE else None,
     )
 

@@ -29,3 +29,12 @@ def peak_memory(work: Callable[[], None]) -> int:
     peak = max(peak, resident_memory())
     gc.collect()
     return peak - before
+
+
+def peak_without_repeats(skip_repeats: Callable[[bool], None], work: Callable[[], None]) -> int:
+    """Layers take turns in the same buffers, so the kernels may skip most matmuls. That spoils `work`'s results."""
+    skip_repeats(True)
+    try:
+        return peak_memory(work)
+    finally:
+        skip_repeats(False)

@@ -82,6 +82,7 @@ NB_MODULE(_native, module) {
              for (const auto& [name, seconds, cost] : self.pool.time_stages(on)) rows.emplace_back(name, seconds, cost.bytes, cost.operations);
              return rows;
            })
+      .def("skip_repeats", [](Machine& self, bool on) { self.pool.skip_repeats(on); })
       .def("idle", [](Machine& self) { self.pool.idle(); })
       .def_prop_ro("has_unit", [](const Machine& self) { return self.unit != nullptr; })
       .def_prop_ro("panel_width", [](const Machine& self) { return self.kernels.panel_width; });

@@ -253,7 +253,7 @@ void Program::add_matmul(Count rows, const Matrix& x, CodedArgs weight, const st
                      },
                      [a, kernel = kernels.multiply](long tile, float* scratch) { kernel(*a, tile, scratch); },
                      [=] { return Cost{(double)bytes + other_bytes, 2.0 * a->rows * depth * outputs}; },
-                     {{(const char*)a->weight.data, (size_t)bytes}, &a->streams}});
+                     {{(const char*)a->weight.data, (size_t)bytes}, &a->streams}, a->out.data});
 }
 
 void Program::embed(Count rows, Indices ids, Array panels, long entries, std::optional<Matrix> residual, Matrix out) {

@@ -52,13 +52,22 @@ std::vector<Timing> ThreadPool::time_stages(bool on) {
   return std::exchange(timings_, {});
 }
 
+void ThreadPool::skip_repeats(bool on) {
+  std::lock_guard lock(one_run_);
+  skips_repeats_ = on;
+}
+
 void ThreadPool::run(const std::vector<Stage>& stages, long scratch_floats) {
   std::lock_guard lock(one_run_);
   auto start = Clock::now();
   long total = 0, most = 0;
   planned_.clear();
+  auto is_repeat = [&](const Stage& stage) {
+    return stage.output && std::ranges::any_of(planned_, [&](const Planned& it) { return it.stage->output == stage.output && it.stage->name == stage.name; });
+  };
   for (const Stage& stage : stages)
-    if (const long tiles = stage.plan()) planned_.push_back({&stage, tiles, total += tiles, {}}), most = std::max(most, tiles);
+    if (const long tiles = stage.plan(); tiles && !(skips_repeats_ && is_repeat(stage)))
+      planned_.push_back({&stage, tiles, total += tiles, {}}), most = std::max(most, tiles);
   if (most > (long)kCountMask || planned_.size() >> (64 - 2 * kCountBits)) throw std::length_error("too many tiles or stages for one run");
   for (long s = (long)planned_.size() - 2; s >= 0; s--)
     planned_[s].next_weights = planned_[s + 1].stage->weights.bytes.empty() ? planned_[s + 1].next_weights : planned_[s + 1].stage->weights;

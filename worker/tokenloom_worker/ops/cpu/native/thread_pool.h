@@ -33,6 +33,7 @@ struct Stage {
   std::function<void(long tile, float* scratch)> run;
   std::function<Cost()> cost = {};  // of the planned run
   StageWeights weights = {};
+  const void* output = nullptr;  // where a slow stage writes, if its name says how much; see `skip_repeats`
 };
 
 struct Timing {
@@ -51,6 +52,9 @@ class ThreadPool {
   void run(const std::vector<Stage>& stages, long scratch_floats);
   // Returns the stages that were timed since the last call, and says whether to time the next ones.
   std::vector<Timing> time_stages(bool on);
+  // While this is on, a run leaves out each stage that has the name and the output of an earlier one. It then touches the
+  // same memory in a fraction of the time, and its results mean nothing.
+  void skip_repeats(bool on);
   // No run follows at once, so the helpers should leave their cores to whoever passes the result on.
   void idle() { idle_.store(true, std::memory_order_relaxed); }
 
@@ -86,6 +90,7 @@ class ThreadPool {
   std::atomic<bool> idle_ = false;
 
   alignas(128) bool timed_ = false;
+  bool skips_repeats_ = false;
   std::vector<Clock::time_point> ends_;
   std::vector<Timing> timings_;
 };
