@@ -16,7 +16,7 @@ from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
 from tokenloom_worker.models.families import describe
 from tokenloom_worker.models.spec import Projection
 from tokenloom_worker.weights.cache import Converted, WeightCache
-from tokenloom_worker.weights.cache_file import MappedTensors
+from tokenloom_worker.weights.cache_file import HUGE_PAGE, MappedTensors, write_tensors
 from tokenloom_worker.weights.stored import StoredCheckpoint
 
 STORED = Path(__file__).parents[2] / "stored/weight-cache-1"
@@ -224,3 +224,10 @@ def test_the_kernels_are_checked_until_they_pass_and_again_for_another_dtype(sta
         start(**options)
         left.append(len(verdicts))
     assert left == [3, 2, 2, 1, 0]
+
+
+def test_tensors_that_cross_huge_pages_come_back_whole(tmp_path):
+    tensors = {str(size): torch.randint(256, (size,), dtype=torch.uint8) for size in (5, HUGE_PAGE, 7, 5 << 20)}
+    with (tmp_path / "entry").open("wb", HUGE_PAGE) as file:
+        write_tensors(file, tensors, {})
+    torch.testing.assert_close(MappedTensors(tmp_path / "entry").tensors, tensors)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tokenloom.config.weights import WeightCacheOptions
 from tokenloom.sizes import format_size
-from tokenloom_worker.weights.cache_file import MappedTensors, UnusableError, write_tensors
+from tokenloom_worker.weights.cache_file import HUGE_PAGE, MappedTensors, UnusableError, write_tensors
 from tokenloom_worker.weights.source import file_identity
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class WeightCache:
                 if size > shutil.disk_usage(self.folder).free // 2:
                     raise OSError("they would take over half of the free space")
                 try:
-                    with partial.open("wb") as file:
+                    with partial.open("wb", HUGE_PAGE) as file:
                         write_tensors(file, converted.tensors, {"state": state, "checksums": converted.checksums})
                     partial.replace(path)  # with no fsync: checksums find what a power cut leaves
                 finally:

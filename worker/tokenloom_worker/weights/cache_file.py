@@ -4,9 +4,12 @@ Version 1: 16 bytes of magic; the version, and the length and CRC-32 of the head
 header, in JSON; then each tensor's bytes, starting on a page. The header lists each tensor's dtype, shape, offset from
 the first page after the header, and CRC-32.
 
-A change to this, to a kernel's packed layout or to the loader's names needs a new version that still opens the old.
+A change to this or to the loader's names needs a new version that still opens the old. A new packed layout needs a new
+`Device.layout`, so that its entries are rebuilt.
 """
 
+import contextlib
+import itertools
 import json
 import math
 import mmap
@@ -26,6 +29,8 @@ VERSION = 1
 _MAGIC = b"tokenloom-cache\n"
 _START = struct.Struct("<16sIII")
 _PAGE = 4096
+# Huge pages spare a step most of its TLB misses. Linux keeps a file in them if it is written or read in such pieces.
+HUGE_PAGE = 2 << 20
 
 
 class UnusableError(Exception):
@@ -33,7 +38,10 @@ class UnusableError(Exception):
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    """The header is written last, so that a device's tensor crosses to the host once. Until then it is blank."""
+    """The header is written last, so that a device's tensor crosses to the host once. Until then it is blank.
+
+    `file` should have a buffer of `HUGE_PAGE`.
+    """
     listed, offset = {}, 0
     for name, tensor in tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -45,7 +53,9 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[
     for name, tensor in tensors.items():
         listed[name]["crc"] = checksum(host := tensor.cpu())
         file.write(bytes(-file.tell() % _PAGE))
-        file.write(host.reshape(-1).view(torch.uint8).numpy().data)
+        data = host.reshape(-1).view(torch.uint8).numpy().data
+        cuts = (0, *range(-file.tell() % HUGE_PAGE, len(data), HUGE_PAGE), len(data))
+        file.writelines(data[start:end] for start, end in itertools.pairwise(cuts))
     header = json.dumps(content).encode().ljust(room)
     file.seek(0)
     file.write(_START.pack(_MAGIC, VERSION, room, zlib.crc32(header)) + header)
@@ -62,6 +72,8 @@ class MappedTensors:
             if magic != _MAGIC or length > path.stat().st_size or zlib.crc32(header := file.read(length)) != crc:
                 raise UnusableError("is damaged")
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants memory that it could write to
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
         content = json.loads(header)
         self.notes: dict[str, Any] = content["notes"]
         self.tensors: dict[str, Tensor] = {}
