@@ -41,7 +41,7 @@ def _variables(home: Path, threads: int) -> dict[str, str]:
         "KMP_BLOCKTIME": "5",
         "KMP_TPAUSE": "0",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # more processes would take cores from the model
-        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_KVCACHE_SPACE": "4",  # GiB; a full context of the 1.7B model takes 3 in float32
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
