@@ -21,6 +21,10 @@ _BEATEN = 1.2  # nor is one repeated whose best is this far behind another peer'
 _SETTLE = 0.2  # seconds for the last engine's threads to stop spinning
 
 
+def _short_request(length: int) -> Traffic:
+    return Traffic([list(range(5, 5 + length))], [2], 1)
+
+
 class EnginePool:
     """Keeps engines loaded from one run to the next, as far as memory allows."""
 
@@ -43,7 +47,7 @@ class EnginePool:
                     raise
                 # Some engines build other kernels for longer prompts.
                 for length in () if setup.warms_itself else (4, 40):
-                    runner.run(Traffic([list(range(5, 5 + length))], [2], 1))
+                    runner.run(_short_request(length))
                 entry = stack.pop_all(), runner
         self._open[setup] = entry
         return entry[1]
@@ -124,6 +128,8 @@ class Comparison:
             traffic = workload.full.traffic(self.source)
             for setup in (*ours, *peers):
                 try:
+                    if not setup.warms_itself:  # the system may have dropped its weights during the others' turns
+                        self.engines.get(setup).run(_short_request(4))
                     figures = workload.read(workload.full, traffic, self.engines.run(setup, traffic))
                 except (RuntimeError, OSError) as error:
                     if setup in ours:
