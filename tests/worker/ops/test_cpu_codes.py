@@ -58,8 +58,9 @@ def test_a_lookup_gives_the_exact_weights(ops, coding):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("zero", [None, 0, 255])
-def test_the_largest_codes_and_inputs_overflow_no_sum(ops, bits, zero):
-    top, x = 2**bits - 1, torch.tensor([[127.0] * 4096, [-127.0] * 4096] * 8)
+@pytest.mark.parametrize("copies", [1, 8])  # few rows and many take different kernels
+def test_the_largest_codes_and_inputs_overflow_no_sum(ops, bits, zero, copies):
+    top, x = 2**bits - 1, torch.tensor([[127.0] * 4096, [-127.0] * 4096] * copies)
     zeros = None if zero is None else torch.full((2, 1), zero, dtype=torch.uint8)
     for rounding in [SPANS, FINE, RUNS, Rounding()] if bits == 8 and zero is None else [SPANS, FINE]:
         coding, stored = Coding(bits, zeros=zero is not None, rounding=rounding), torch.tensor([[0], [top]]).byte()

@@ -69,11 +69,12 @@ def test_a_lookup_gives_all_but_the_smallest_weights_exactly(ops):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5, 255, 256, 1024])
-def test_inputs_in_line_with_the_weights_overflow_no_sum(ops, count):
+@pytest.mark.parametrize("copies", [1, 6])  # few rows and many take different kernels
+def test_inputs_in_line_with_the_weights_overflow_no_sum(ops, count, copies):
     """Every mantissa, since a scale is a power of two."""
     weight = torch.zeros(256, 1024)
     weight[:, :count] = torch.cat([torch.arange(128.0, 256), -torch.arange(128.0, 256)])[:, None]
-    x = weight[[0, 127, 255] * 6]  # enough rows for Winograd's sums of an input and a level
+    x = weight[[0, 127, 255] * copies]
     close(product(ops, x, weight), x.double() @ weight.double().T, 3e-4)
 
 
