@@ -129,7 +129,7 @@ class Comparison:
             for setup in (*ours, *peers):
                 try:
                     if not setup.warms_itself:  # the system may have dropped its weights during the others' turns
-                        self.engines.get(setup).run(_short_request(4))
+                        self.engines.run(setup, _short_request(4))
                     figures = workload.read(workload.full, traffic, self.engines.run(setup, traffic))
                 except (RuntimeError, OSError) as error:
                     if setup in ours:
