@@ -31,6 +31,14 @@ TL_INLINE Bits look_up(const uint8_t* table, Bits codes) {
 #endif
 }
 
+// Left to choose, GCC reads a vector from memory again for each use.
+TL_INLINE Bits in_register(Bits words) {
+#if defined(TL_AVX2)
+  asm("" : "+x"(words));
+#endif
+  return words;
+}
+
 struct E8M0 { uint8_t exponent; };
 struct Nibbles { uint8_t both; };  // a scale, and above it a min
 
@@ -83,22 +91,28 @@ struct Format {
 
   // Vector `Index` of a strip's 8, from bit `Done` of its codes up.
   template <long Index, long Done = 0>
-  static TL_INLINE Bits codes(const char* strip) {
+  static TL_INLINE Bits codes(const Bits (&strip)[Width]) {
     constexpr long kSpare = 8 - Width, kAt = (Index - Width) * Width + Done;
     constexpr long kVector = Index < Width ? Index : kAt / kSpare, kLow = Index < Width ? 0 : Width + kAt % kSpare;
     constexpr long kCount = Width - Done < 8 - kLow ? Width - Done : 8 - kLow;
-    const Bits piece = read<Bits>(strip + kVector * sizeof(Bits)) >> (kLow - Done) & (((1u << kCount) - 1) << Done) * 0x01010101u;
+    const Bits piece = strip[kVector] >> (kLow - Done) & (((1u << kCount) - 1) << Done) * 0x01010101u;
     if constexpr (Done + kCount == Width) return piece;
     else return piece | codes<Index, Done + kCount>(strip);
   }
 
   // Calls use(quad, bytes of both vectors) for a strip's four words of inputs, in order.
-  template <long Quad = 0, class Use>
-  static TL_INLINE void each_quad(const char* strip, const uint8_t* table, Use use) {
+  template <class Use>
+  static TL_INLINE void each_quad(const char* stored, const uint8_t* table, Use use) {
+    Bits strip[Width];
+    TL_UNROLL for (long i = 0; i < Width; i++) strip[i] = in_register(read<Bits>(stored + i * sizeof(Bits)));
+    quads_from<0>(strip, table, use);
+  }
+  template <long Quad, class Use>
+  static TL_INLINE void quads_from(const Bits (&strip)[Width], const uint8_t* table, Use use) {
     Bits bytes[2] = {codes<2 * Quad>(strip), codes<2 * Quad + 1>(strip)};
     if (kTable) bytes[0] = look_up(table, bytes[0]), bytes[1] = look_up(table, bytes[1]);
     use(Quad, bytes);
-    if constexpr (Quad < 3) each_quad<Quad + 1>(strip, table, use);
+    if constexpr (Quad < 3) quads_from<Quad + 1>(strip, table, use);
   }
 
   // A min is counted from code `middle`, which is 0 unless the codes have over 4 bits.

@@ -54,10 +54,7 @@ void round_blocks_for(const CodedArgs& a, long row) {
     return span < depth / kInputSpan ? x + span * kInputSpan : cleaned_span(x + span * kInputSpan, depth % kInputSpan, 0, copy);
   };
   for (long span = 0; span < spans; span++) {  // as in rounded.h
-    const float* own = inputs(span);
-    Ints best = {};
-    TL_UNROLL for (long v = 0; v < kInputVectors; v++) best = larger((Ints)magnitude(load(own + v * kLanes)), best);
-    const int32_t bits = max_of(best);
+    const int32_t bits = max_of(span_peaks(inputs(span)));
     records[2 * span * kTileRows].step = read<float>(&bits) / largest(I8{}) + read<float>(&bits) * 0;
   }
   for (long span = 0; span < spans; span++, records += 2 * kTileRows) {
@@ -132,6 +129,7 @@ __attribute__((noinline)) void stream_blocks(const CodedArgs& a, const Tile& til
     for (long left = lesser(b.super_spans, spans - super * b.super_spans); left--; first += Stored::kSpanBytes, x += 2 * kTileRows) {
       _Pragma("GCC unroll 1") for (long p = 0; p < streams; p++) {
         const char* span = first + p * stride;
+        asm volatile("" : "+r"(x));  // or GCC makes a pointer to each word of inputs, and spills them
         TL_UNROLL for (long line = 0; line < Stored::kSpanBytes; line += 64) __builtin_prefetch(span + ahead + line, 0, 2);
         TL_UNROLL for (long group = 0; group < Stored::kGroups; group++) {
           const auto* own = x + group * kTileRows;

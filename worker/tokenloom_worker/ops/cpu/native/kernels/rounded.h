@@ -14,14 +14,14 @@
 namespace tokenloom {
 namespace {
 
-constexpr long kRunSpans = 96;
+constexpr long kRunSpans = 96, kSpansInRun = kInputRun / kInputSpan;
 constexpr long kKeptBytes = 24 << 10;  // of decoded weights; they stay in L1 while the inputs pass by
 constexpr long kLongPanel = 16 << 10;  // bytes
 
 typedef RoundedSpan<int16_t> PairSpan;
 
 TL_INLINE bool by_span(const CodedArgs& a) { return a.rounding.steps == Steps::span || a.rounding.steps == Steps::fine; }
-TL_INLINE long run_spans(const CodedArgs& a) { return by_span(a) ? 1 : a.rounding.steps == Steps::run ? kInputRun / kInputSpan : kRunSpans; }
+TL_INLINE long run_spans(const CodedArgs& a) { return by_span(a) ? 1 : a.rounding.steps == Steps::run ? kSpansInRun : kRunSpans; }
 
 template <class Record>
 TL_INLINE Record* rounded(const CodedArgs& a, long span, long row) {
@@ -42,6 +42,13 @@ __attribute__((noinline)) const float* cleaned_span(const float* x, long count, 
   return copy;
 }
 
+// A span's largest magnitudes, by lane. As integers they keep their order, with infinity and NaN on top.
+TL_INLINE Ints span_peaks(const float* x) {
+  Ints best = (Ints)magnitude(load(x));
+  TL_UNROLL for (long v = 1; v < kInputVectors; v++) best = larger((Ints)magnitude(load(x + v * kLanes)), best);
+  return best;
+}
+
 template <class Dot>
 void round_row_for(const CodedArgs& a, long row) {
   const Rounding rounding = a.rounding;
@@ -55,13 +62,10 @@ void round_row_for(const CodedArgs& a, long row) {
   auto inputs = [&](long span) __attribute__((always_inline)) {
     return span < plain ? x + span * kInputSpan : cleaned_span(x + span * kInputSpan, depth - span * kInputSpan, rounding.outliers, copy);
   };
-  // As integers, magnitudes keep their order, with infinity and NaN on top. Both give a step of NaN.
+  // Infinity and NaN both give a step of NaN.
   auto step_of = [&](long begin, long end) __attribute__((always_inline)) {
     Ints best = {};
-    for (long span = begin; span < end; span++) {
-      const float* own = inputs(span);
-      TL_UNROLL for (long v = 0; v < kInputVectors; v++) best = larger((Ints)magnitude(load(own + v * kLanes)), best);
-    }
+    for (long span = begin; span < end; span++) best = larger(span_peaks(inputs(span)), best);
     const int32_t bits = max_of(best);
     return read<float>(&bits) / limit + read<float>(&bits) * 0;
   };
@@ -94,32 +98,50 @@ void round_row_for(const CodedArgs& a, long row) {
 }
 
 // A run's step is the least that keeps it within kLargestWord and kLongestRun. The second bounds every sum of products with it.
+// Each pass takes all runs, so that one need not wait for the divisions of the one before.
 void round_runs(const CodedArgs& a, long row) {
-  const long depth = a.weight.depth, middle = a.coding.bits == 8 ? 128 : 0;
-  float copy[kInputRun];
-  for (long first = 0; first < depth; first += kInputRun) {
-    const long count = lesser(kInputRun, depth - first), padded = round_up(count, kInputSpan);
-    const float* x = a.x.data + row * a.x.stride + first;
-    if (count < padded) x = (const float*)memcpy(memset(copy, 0, sizeof copy), x, count * sizeof(float));
-    auto each = [&](auto visit) __attribute__((always_inline)) {
-      for (long i = 0; i < padded; i += kInputSpan) TL_UNROLL for (long v = 0; v < kInputVectors; v++) visit(load(x + i + v * kLanes), i / kInputSpan, v);
-    };
-    Ints best = {}, total = {}, pair_products = {}, values[kInputVectors];
-    each([&](Vec value, long, long) { best = larger((Ints)magnitude(value), best); });
+  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan), middle = a.coding.bits == 8 ? 128 : 0;
+  const float* x = a.x.data + row * a.x.stride;
+  PairSpan* records = rounded<PairSpan>(a, 0, row);
+  float copy[kInputSpan];
+  const float* last = depth % kInputSpan ? cleaned_span(x + (spans - 1) * kInputSpan, depth % kInputSpan, 0, copy) : x + depth - kInputSpan;
+  auto each_span = [&](long first, auto visit) __attribute__((always_inline)) {
+    for (long span = first; span < lesser(first + kSpansInRun, spans); span++) visit(span + 1 < spans ? x + span * kInputSpan : last, records[span * kTileRows]);
+  };
+
+  for (long first = 0; first < spans; first += kSpansInRun) {
+    Ints best = {};
+    each_span(first, [&](const float* own, PairSpan&) __attribute__((always_inline)) { best = larger(span_peaks(own), best); });
     const int32_t bits = max_of(best);
-    const float peak = read<float>(&bits), share = inverse_of(peak);  // of the peak, so that no square overflows
+    records[first * kTileRows].step = read<float>(&bits);
+  }
+  for (long first = 0; first < spans; first += kSpansInRun) {
+    const float peak = records[first * kTileRows].step, share = inverse_of(peak);  // of the peak, so that no square overflows
     Vec squares[kInputVectors] = {};
-    each([&](Vec value, long, long v) { squares[v] = madd(value * share, value * share, squares[v]); });
+    each_span(first, [&](const float* own, PairSpan&) __attribute__((always_inline)) {
+      TL_UNROLL for (long v = 0; v < kInputVectors; v++) squares[v] = madd(load(own + v * kLanes) * share, load(own + v * kLanes) * share, squares[v]);
+    });
     TL_UNROLL for (long v = 1; v < kInputVectors; v++) squares[0] += squares[v];
     const float by_length = sqrtf(sum_of(squares[0])) / kLongestRun;
-    const float step = peak * (by_length > 1 / kLargestWord ? by_length : 1 / kLargestWord) + peak * 0, inverse = inverse_of(step);
-    PairSpan* records = rounded<PairSpan>(a, first / kInputSpan, row);
-    each([&](Vec value, long span, long v) __attribute__((always_inline)) {
-      total += values[v] = (Ints)((Bits)(value * inverse + kToInteger) << 16) >> 16;
-      pair_products = (Ints)((Bits)pair_products + (Bits)small_product(values[v], (Ints)((Twos)values[v] >> 32)));
-      if (v == kInputVectors - 1) store_inputs(records[span * kTileRows].values, values);
+    records[first * kTileRows].step = peak * (by_length > 1 / kLargestWord ? by_length : 1 / kLargestWord) + peak * 0;
+  }
+  for (long first = 0; first < spans; first += kSpansInRun) {
+    PairSpan& opener = records[first * kTileRows];
+    const float inverse = inverse_of(opener.step);
+    Ints total = {};
+    Bits pair_products = {};
+    each_span(first, [&](const float* own, PairSpan& record) __attribute__((always_inline)) {
+      Ints values[kInputVectors];
+      TL_UNROLL for (long v = 0; v < kInputVectors; v++) total += values[v] = (Ints)((Bits)(load(own + v * kLanes) * inverse + kToInteger) << 16) >> 16;
+      store_inputs(record.values, values);
+#if defined(TL_AVX2)  // for winograd.h
+      TL_UNROLL for (long i = 0; i < kInputSpan; i += 2 * kLanes) {
+        const Twos quads = read<Twos>(record.values + i);
+        pair_products += (Bits)_mm256_madd_epi16((Wide)quads, (Wide)(quads >> 32));
+      }
+#endif
     });
-    records->step = step, records->opening = -middle * sum_of(total), records->total = sum_of(pair_products);
+    opener.opening = -middle * sum_of(total), opener.total = sum_of((Ints)pair_products);
   }
 }
 

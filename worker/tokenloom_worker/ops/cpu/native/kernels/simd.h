@@ -130,6 +130,14 @@ TL_INLINE void store_up_to(float* to, Vec value, long count) {
   if (count > 0) memcpy(to, lanes, count * sizeof(float));
 }
 
+// Calls visit(first, count) for each vector of `width` elements. Only a ragged last one has a count that is no constant.
+template <class Visit>
+TL_INLINE void for_vectors(long width, Visit visit) {
+  long first = 0;
+  for (; first + kLanes <= width; first += kLanes) visit(first, kLanes);
+  if (first < width) visit(first, width - first);
+}
+
 TL_INLINE Ints lane_numbers() {
   Ints numbers = {};
   TL_UNROLL for (int i = 0; i < kLanes; i++) numbers[i] = i;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr long kWinogradRows = 4;        // in a register tile
 constexpr long kLeastWinogradRows = 16;  // fewer do not repay the pass over the levels
-constexpr long kSpansInRun = kInputRun / kInputSpan, kQuadsInSpan = kInputSpan / 4;
+constexpr long kQuadsInSpan = kInputSpan / 4;
 constexpr long kPieceRuns = 2;  // they stay in L1 while the inputs pass by
 
 // Some runs of a panel.
