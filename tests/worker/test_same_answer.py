@@ -8,7 +8,7 @@ import torch
 
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import engine_for, random_tokens, request, run
-from tests.support.instruction_sets import INSTRUCTION_SETS, needs_kernels
+from tests.support.instruction_sets import INSTRUCTION_SETS, RUNNABLE, needs_kernels
 from tokenloom.config.model import DEFAULT_MODEL
 from tokenloom_worker.adapters.folding import Folding
 from tokenloom_worker.adapters.modules import Shape
@@ -29,7 +29,7 @@ def others(count, max_tokens=30):
     ]
 
 
-def check_every_disturbance(model, dtype, block_bytes):
+def check_every_disturbance(model, dtype):
     engine = engine_for(model, dtype=dtype)
     [alone] = run(engine, MINE)
     assert len(set(alone.tokens)) > 5
@@ -43,22 +43,29 @@ def check_every_disturbance(model, dtype, block_bytes):
     assert run(engine_for(model, dtype=dtype, max_batch_tokens=13, threads=3), MINE) == [alone]
 
     # Twelve blocks, and an older request that grows to take all of them.
+    block_bytes = sum(each[0].nbytes for each in engine.runner.stage.memory.by_block)
     tight = engine_for(model, dtype=dtype, kv_cache_memory=12 * block_bytes, threads=2)
     assert run(tight, request(random_tokens(60, 99), 120), MINE)[1] == alone
     assert tight.scheduler.totals.preemptions > 0
 
 
-@pytest.mark.in_turns("dtype", "size")
+@pytest.mark.in_turns("dtype")
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("float16", 2), ("bfloat16", 2)])
-def test_batch_mates_chunks_cache_hits_threads_and_preemption_change_nothing(tiny, monkeypatch, kernels, dtype, size):
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_batch_mates_chunks_cache_hits_threads_and_preemption_change_nothing(tiny, monkeypatch, kernels, dtype):
     monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", kernels)
-    check_every_disturbance(tiny, dtype, block_bytes=2 * 2 * 2 * 16 * 16 * size)
+    check_every_disturbance(tiny, dtype)
+
+
+@pytest.mark.skipif("avx2" not in RUNNABLE, reason="only the AVX2 kernels have it")
+def test_nor_do_they_with_an_int16_cache(tiny, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CPU_KERNELS", "avx2")
+    check_every_disturbance(tiny, "bfloat16")
 
 
 @pytest.mark.slow
 def test_nor_do_they_on_real_weights():
-    check_every_disturbance(DEFAULT_MODEL, "bfloat16", block_bytes=2 * 30 * 3 * 64 * 16 * 2)
+    check_every_disturbance(DEFAULT_MODEL, "bfloat16")
 
 
 def test_settings_follow_their_request_as_others_join_and_leave(tiny):

@@ -36,7 +36,9 @@ def examine(options: DoctorOptions) -> None:
     print(_ROW.format("op", "size", "check", "time (us)", "GB/s", "GFLOP/s", "reference (us)"))
     problems = _report(device, Cases(device, shape, probe))
     reproducible = device.check_weights().reproducible  # on the cases' own
-    for kind in NARROW_CACHES:  # a device is opened, and checked, for one kind of cache
+    usual = traits_of(claim).cache_type(dtype, [shape.head_size])
+    other_kinds = NARROW_CACHES if usual == dtype else (CacheKind(usual), *NARROW_CACHES)
+    for kind in other_kinds:  # a device is opened, and checked, for one kind of cache
         probe = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0, experts=0)
         device = open_device(claim, probe)
         problems += _report(device, Cases(device, shape, probe).attention())

@@ -19,7 +19,7 @@ def _magnitude(text: str) -> float:
 class QuantizationOptions:
     kv_cache_dtype: str = option(
         "auto",
-        "Type of the KV cache: int8, fp8, or auto for that of --dtype.",
+        "Type of the KV cache: int8, fp8, or auto for that of --dtype (on AVX2, int16 for bfloat16).",
         one_of("auto", "int8", "fp8"),
         "TYPE",
         heading="quantization",

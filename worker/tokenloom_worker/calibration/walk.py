@@ -39,7 +39,8 @@ class Opened:
         options, split = replace(options, weight_cache=False, cuda_graphs=False), Split()
         checkpoint, world = open_checkpoint(options, model), World(split, lambda _: None, lambda: None)
         dtype, estimate, device = open_for(options, model, checkpoint, split, 1)
-        return Opened(Weights(options, model, checkpoint, dtype, device, world, None, 1), estimate.cache.dtype)
+        cache_dtype = dtype if options.kv_cache_dtype == "auto" else estimate.cache.dtype  # observers read floats
+        return Opened(Weights(options, model, checkpoint, dtype, device, world, None, 1), cache_dtype)
 
     def load(self, layers: range) -> Fetched:
         model = self.weights.model

@@ -14,9 +14,11 @@ from tokenloom.errors import StartupError
 from tokenloom.identity import spell
 from tokenloom.sizes import format_size
 from tokenloom_worker.adapters.merging import MergedCheckpoint
+from tokenloom_worker.kv_cache.spec import CacheSpec
 from tokenloom_worker.loading.gguf import open_gguf
 from tokenloom_worker.loading.model import ModelDescription
 from tokenloom_worker.models.kv_scales import read_kv_scales
+from tokenloom_worker.models.layer import cache_specs
 from tokenloom_worker.models.loader import Loader, Progress
 from tokenloom_worker.models.network import Network
 from tokenloom_worker.models.spec import TensorNames
@@ -78,12 +80,21 @@ def foresee(
     if options.activation_rounding == "amx" and not traits.has_amx:
         raise StartupError("--activation-rounding is amx, but this device has no AMX, or these kernels do not use it")
     quantization = _quantization(options, model, checkpoint, traits)
-    cache = CacheKind(quantization.cache_dtype or dtype, static=quantization.kv_scales is not None)
+    cache_dtype = quantization.cache_dtype or _cache_type(options, model, dtype, traits)
+    cache = CacheKind(cache_dtype, static=quantization.kv_scales is not None)
     if not isinstance(model.build, TensorNames):
         module = _outline(model.build, model, quantization, dtype)
         return WeightEstimate(module.nbytes(), cache, module.codings(), quantization.name, module.copied_bytes())
     loader, _ = _loader(model, model.build, quantization, dtype)
     return WeightEstimate(loader.nbytes(), cache, loader.codings(), quantization.name)
+
+
+def _cache_type(options: EngineOptions, model: ModelDescription, dtype: torch.dtype, traits: Traits) -> torch.dtype:
+    """For `--kv-cache-dtype auto`."""
+    caches = [each for each in cache_specs(model.spec, model.shard) if isinstance(each, CacheSpec)]
+    if options.activation_rounding == "off" or model.pooling or any(each.latent for each in caches):
+        return dtype
+    return traits.cache_type(dtype, (each.head_size for each in caches))
 
 
 def _quantization(

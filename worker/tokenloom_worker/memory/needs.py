@@ -93,7 +93,8 @@ class Rank:
         tokens = min(self.batch_limits(self.model.context)[0], _DRAFTER_TOKENS)
         options = replace(options_for_draft(self.options, model.source.name, model), max_batch_tokens=tokens)
         own = _drafting_rank(options, model, self.dtype, self.traits)
-        size, cache = self.drafter_bytes or own.estimate.weight_bytes, CacheKind(self.estimate.cache.dtype)
+        size, served = self.drafter_bytes or own.estimate.weight_bytes, self.estimate.cache.dtype
+        cache = own.estimate.cache if served == torch.int16 else CacheKind(served)  # int16 does not suit every head
         own = replace(own, estimate=replace(own.estimate, weight_bytes=size, cache=cache))
         return _with_cache(own, self.model.context, _DRAFTER_CACHE)
 

@@ -22,6 +22,8 @@ SPAN, RUN = 32, 256  # inputs that are rounded together, unless a whole row is
 # Of what activations, keys and values are rounded to. In int16, a span's sum of products must fit 32 bits.
 LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.int16: 8191.0}
 LONGEST_RUN, LARGEST_IN_RUN, LARGEST_SPLIT = 32767.0, 16383.0, 127.0 * 256
+# In an int16 cache: a key's length as a vector, a value's largest magnitude, and the least step of a value.
+LONGEST_KEY, LARGEST_VALUE, LEAST_VALUE_STEP = 32000.0, 4095.0, 2.0**-60
 
 _FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 CODEBOOKS = {

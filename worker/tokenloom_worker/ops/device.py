@@ -1,6 +1,6 @@
 """A device as the rest of the worker sees it: its ops, its queue of work, its memory, and what suits it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -82,6 +82,12 @@ class Traits:
     logit_rows: int  # at a time, so that scoring a long prompt never holds a [tokens, vocabulary] tensor
     # A rounding to 16 bits, if 8-bit weights take that as fast as one to 8: `SPLIT` where there is a matrix unit.
     for_bytes: Rounding | None = field(default=None, kw_only=True)
+    attends_in_words: bool = field(default=False, kw_only=True)  # whether it is faster over an int16 cache
+
+    def cache_type(self, dtype: torch.dtype, head_sizes: Iterable[int]) -> torch.dtype:
+        """What suits a model of this type. int16 is finer than bfloat16, but no finer than float16."""
+        words = self.attends_in_words and dtype == torch.bfloat16 and all(size % 16 == 0 for size in head_sizes)
+        return torch.int16 if words else dtype
 
     def rounding_for(self, bits: int) -> Rounding | None:
         """What suits `int8` and `int4`. A GPU's integer matmul is faster only with one step for a whole row."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
-from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.codes import LARGEST, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, PoolingMode
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 
@@ -121,7 +121,10 @@ class AttentionRule:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """The strides are the device's choice. 8-bit keys and values count in steps, rounded as `Rounding` says."""
+    """The strides are the device's choice.
+
+    Keys and values that are not 16- or 32-bit floats count in steps, rounded as `narrow` or `narrow_words` does.
+    """
 
     keys: Tensor  # [blocks, KV heads, block size, head size]
     values: Tensor
@@ -138,7 +141,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class CacheKind:
-    dtype: torch.dtype  # that of the weights, int8 or float8_e4m3fn
+    dtype: torch.dtype  # that of the weights, int16, int8 or float8_e4m3fn
     static: bool = False  # whether an 8-bit one has static steps
 
     def head_bytes(self, head_size: int) -> int:
@@ -148,7 +151,7 @@ class CacheKind:
     @property
     def scale_bytes(self) -> int:
         """Of one token's `LayerCache.token_scales`, for one head."""
-        return 8 if self.dtype.itemsize == 1 and not self.static else 0
+        return 8 if self.dtype in LARGEST and not self.static else 0
 
 
 class Ops(Protocol):

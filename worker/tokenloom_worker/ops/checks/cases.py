@@ -227,7 +227,7 @@ class Cases:
 
         nbytes = count * keys * shape.kv_heads * kind.head_bytes(shape.head_size)
         pairs = count * queries * (2 * keys - queries + 1) // 2
-        stored = {torch.int8: "int8 ", torch.float8_e4m3fn: "fp8 "}.get(kind.dtype, "")
+        stored = {torch.int16: "int16 ", torch.int8: "int8 ", torch.float8_e4m3fn: "fp8 "}.get(kind.dtype, "")
         size = f"{count} x {queries} queries on {keys} {'static ' * kind.static}{stored}keys"
         return Case("attention", size, nbytes, 4 * pairs * width, prepare)
 

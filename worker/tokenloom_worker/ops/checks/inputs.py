@@ -17,7 +17,7 @@ from tokenloom_worker.ops.interface import (
     Ops,
     Routes,
 )
-from tokenloom_worker.ops.reference.codes import narrow, round_inputs
+from tokenloom_worker.ops.reference.codes import narrow, narrow_words, round_inputs
 
 LONGEST = 380  # keys in a trial: enough that a GPU splits them, and uses each of its buffers twice
 
@@ -75,7 +75,9 @@ class Inputs:
         cache = ops.allocate_cache((len(repeated), *shape[1:]), kind.dtype, static, probe.cached_latent)
         for part, stored in enumerate([cache.keys, cache.values]):
             values = self.normal(*shape[:3], stored.shape[3])
-            if kind.dtype in LARGEST:
+            if kind.dtype == torch.int16:
+                values, steps = narrow_words(values, bool(part))
+            elif kind.dtype in LARGEST:
                 values, steps = narrow(values, kind.dtype, None if static is None else static[part, :, None])
             if cache.token_scales is not None:
                 cache.token_scales[:, :, part].copy_(steps[..., 0].to(self.place)[repeated])

@@ -65,7 +65,8 @@ def compare(got: Tensor, wanted: Tensor, tolerance: float) -> None:
         raise ValueError(f"its shape is {list(got.shape)}, not {list(wanted.shape)}")
     if wanted.dtype in LARGEST:  # a few values may round the other way, to the next code
         differing = got.float() != wanted.float()
-        gaps = (got.view(torch.int8).int() - wanted.view(torch.int8).int())[differing].abs()
+        codes = torch.int8 if wanted.itemsize == 1 else torch.int16
+        gaps = (got.view(codes).int() - wanted.view(codes).int())[differing].abs()
         if len(gaps) > 2 + wanted.numel() // 16 or bool((gaps > 1).any()):
             raise ValueError(f"{len(gaps)} of {wanted.numel()} codes differ, by up to {int(gaps.max())}")
         return

@@ -43,6 +43,7 @@ def cpu_traits(kernels: str | None = None) -> Traits:
         batch_size=64,
         logit_rows=64,
         for_bytes=SPLIT if unit else RUNS if x86 and "vnni" not in kernels else None,
+        attends_in_words=kernels == "avx2",
     )
 
 
@@ -65,8 +66,7 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         rounds = probe.dtype.itemsize == 2 and not claim.floats and whole_spans
         rounds = rounds and torch.int16 in cpu_traits(kernels).fast_roundings
         sizes = Sizes(depth=round_up(Sizes.depth, SPAN)) if rounds else Sizes()
-        coarse = (rounds and machine.has_unit) or any(coding.rounding == BFLOAT16 for coding in probe.codings)
-        tolerance = 1e-2 if coarse else 1e-3 if rounds else 1e-4
+        tolerance = _tolerance(probe, rounds, machine.has_unit)
         inputs = Inputs(replace(probe, sizes=sizes), place, torch.float32)
         check = partial(failing_ops, CpuOps(machine, rounds=rounds), ops, inputs, tolerance)
         fallbacks = unless_passed(claim.records, (kernels, threads, rounds, inputs.probe), check)
@@ -92,6 +92,14 @@ def open_cpu(claim: Claim, probe: Probe) -> Device:
         peak_memory=peak_memory if kernels == _REFERENCE else partial(peak_without_repeats, machine.skip_repeats),
         idle=lambda: machine.idle() if kernels != _REFERENCE else None,
     )
+
+
+def _tolerance(probe: Probe, rounds: bool, has_unit: bool) -> float:
+    """How far a right kernel may be from its reference op, by the coarsest rounding that any of them does."""
+    on_unit = rounds and has_unit and (probe.dtype == torch.bfloat16 or probe.cache.dtype.itemsize == 1)
+    if on_unit or any(coding.rounding == BFLOAT16 for coding in probe.codings):
+        return 1e-2
+    return 2e-3 if probe.cache.dtype == torch.int16 else 1e-3 if rounds else 1e-4
 
 
 def _choose_kernels() -> str:

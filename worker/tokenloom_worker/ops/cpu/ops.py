@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
-from tokenloom_worker.ops.codes import BFLOAT16, FINE, SPAN, SPLIT, CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.codes import BFLOAT16, FINE, LARGEST, SPAN, SPLIT, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.cpu import _native
 from tokenloom_worker.ops.cpu.arena import Arena
 from tokenloom_worker.ops.cpu.packing import pack_coded_panels, pack_panels
@@ -91,7 +91,7 @@ class CpuOps:
     ) -> LayerCache:
         blocks, heads, block_size, head_size = shape
         keys = self._cache_arena.zeros((blocks, heads, head_size, block_size), dtype)
-        dynamic = dtype.itemsize == 1 and static_scales is None
+        dynamic = dtype in LARGEST and static_scales is None
         steps = self._cache_arena.zeros((blocks, heads, 2, block_size), torch.float32) if dynamic else None
         static_scales = None if static_scales is None else static_scales.contiguous()
         values = keys.mT[..., :latent] if latent else self._cache_arena.zeros(shape, dtype)

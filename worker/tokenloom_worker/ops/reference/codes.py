@@ -16,6 +16,9 @@ from tokenloom_worker.ops.codes import (
     LARGEST_IN_RUN,
     LARGEST_PAIR,
     LARGEST_SPLIT,
+    LARGEST_VALUE,
+    LEAST_VALUE_STEP,
+    LONGEST_KEY,
     LONGEST_RUN,
     PLANES,
     RUN,
@@ -57,6 +60,16 @@ def narrow(x: Tensor, dtype: torch.dtype, steps: Tensor | None = None) -> tuple[
         steps = x.abs().amax(-1, keepdim=True) / largest
     scaled = (x * torch.where(steps > 1e-37, 1 / steps, 0)).clamp(-largest, largest)
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), steps
+
+
+def narrow_words(x: Tensor, values: bool) -> tuple[Tensor, Tensor]:
+    """Float32 keys or values as an int16 cache holds them, and a step for each run of the last dimension."""
+    if values:
+        least = (x.abs().amax(-1, keepdim=True) / LARGEST_VALUE).clamp(min=LEAST_VALUE_STEP)
+        steps = least.double().log2().ceil().exp2().float()
+    else:
+        steps = x.norm(dim=-1, keepdim=True) / LONGEST_KEY
+    return (x * torch.where(steps > 1e-37, 1 / steps, 0)).round().to(torch.int16), steps + steps * 0
 
 
 def round_inputs(x: Tensor, rounding: Rounding, step: Tensor | None) -> Tensor:

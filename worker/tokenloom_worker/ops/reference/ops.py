@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tokenloom_worker.ops.adapters import Site
 from tokenloom_worker.ops.batch import SamplingBatch, Scores, Sequences, StateIndices
-from tokenloom_worker.ops.codes import CodedMatrix, Codes, Remap
+from tokenloom_worker.ops.codes import LARGEST, CodedMatrix, Codes, Remap
 from tokenloom_worker.ops.interface import (
     SWIGLU_LIMIT,
     SWIGLU_SLOPE,
@@ -34,7 +34,7 @@ from tokenloom_worker.ops.pooling import PackedRule, PackedTexts, PooledRows, Po
 from tokenloom_worker.ops.recurrent import Convolution, Scan
 from tokenloom_worker.ops.reference import pooling, recurrent
 from tokenloom_worker.ops.reference.adapters import adapt
-from tokenloom_worker.ops.reference.codes import narrow, pack_rows, round_inputs, widen_rows
+from tokenloom_worker.ops.reference.codes import narrow, narrow_words, pack_rows, round_inputs, widen_rows
 from tokenloom_worker.ops.reference.experts import group_experts, mix_experts, route
 from tokenloom_worker.ops.reference.latent import latent_rotary, linear_heads
 from tokenloom_worker.ops.reference.sampling import sample_row
@@ -88,7 +88,7 @@ class ReferenceOps:
         values = keys[..., :latent] if latent else torch.empty_like(keys)
         if static_scales is not None:
             return LayerCache(keys, values, static_scales=static_scales.to(self._place).contiguous(), latent=latent)
-        steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype.itemsize == 1 else None
+        steps = torch.empty((*shape[:2], 2, shape[2]), device=self._place) if dtype in LARGEST else None
         return LayerCache(keys, values, steps, latent=latent)
 
     def allocate_words(self, count: int) -> Tensor:
@@ -180,12 +180,13 @@ class ReferenceOps:
             return rotated.flatten(1)
         blocks, offsets = slots // block_size, slots % block_size
         for part, (stored, new) in enumerate([(cache.keys, rotated[:, -kv_heads:]), (cache.values, values)]):
-            if stored.itemsize > 1:
+            if stored.dtype not in LARGEST:
                 stored[blocks, :, offsets] = new.to(stored.dtype)
                 continue
             static = None if cache.static_scales is None else cache.static_scales[part]
-            new, steps = narrow(new.float(), stored.dtype, static)
-            stored.view(torch.uint8)[blocks, :, offsets] = new.view(torch.uint8)
+            words = stored.dtype == torch.int16
+            new, steps = narrow_words(new.float(), bool(part)) if words else narrow(new.float(), stored.dtype, static)
+            _indexable(stored)[blocks, :, offsets] = _indexable(new)
             if cache.token_scales is not None:
                 cache.token_scales[:, :, part][blocks, :, offsets] = steps[..., 0]
         return rotated[:, :-kv_heads].flatten(1)
@@ -294,12 +295,16 @@ def _gated_operand(up: Tensor, activation: Activation) -> Tensor:
     return up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1 if activation == "clamped_swiglu" else up
 
 
+def _indexable(levels: Tensor) -> Tensor:
+    return levels.view(torch.uint8) if levels.dtype == torch.float8_e4m3fn else levels
+
+
 def _read(cache: LayerCache, part: int, blocks: Tensor) -> Tensor:
     """The keys of these blocks, or for part 1 the values."""
     stored = cache.values if part else cache.keys
-    if stored.itemsize > 1:
+    if stored.dtype not in LARGEST:
         return stored[blocks]
-    levels = stored.view(torch.uint8)[blocks].view(stored.dtype).float()
+    levels = _indexable(stored)[blocks].view(stored.dtype).float()
     if cache.static_scales is not None:
         return levels * cache.static_scales[part, :, None]
     assert cache.token_scales is not None

@@ -8,7 +8,7 @@
 
 namespace tokenloom {
 
-enum class DType { f32, f16, bf16, i8, f8, e8m0, nibbles };  // the last two are only for the scales of block formats
+enum class DType { f32, f16, bf16, i16, i8, f8, e8m0, nibbles };  // the last two are only for the scales of block formats
 enum class Levels { integer, codebook, e4m3 };
 // Fine is by span, to 14 bits, and run is to 16. A matrix unit takes split, by row to 16 bits, and bf16. For bounded see bounded.h.
 enum class Steps { none, span, row, fixed, fine, run, split, bf16, bounded };
@@ -16,7 +16,7 @@ enum class PoolingMode { cls, max, mean, mean_sqrt_len_tokens, weightedmean, las
 enum class Activation { none, silu, gelu, gelu_tanh, relu, clamped_swiglu };
 
 constexpr long kKeyGroup = 16;          // a KV block holds a multiple of this many tokens
-constexpr long kKeySpan = 64, kKeySegment = 256;  // see attention.h
+constexpr long kKeySpan = 64, kKeySegment = 256;  // see attention_tile.h
 constexpr long kInputSpan = 32, kInputRun = 256;  // activations that are rounded together
 constexpr long kInputStrip = kInputSpan / 2;
 constexpr long kMaxTileRows = 12;       // in a register tile
@@ -137,7 +137,7 @@ struct Cache {
   void *keys, *values;
   DType dtype;
   long heads, head_size, block_size;
-  // An 8-bit cache has one of these: [blocks, heads, 2, block_size], or [2, heads, head_size].
+  // An 8-bit cache has one of these, and an int16 one the first: [blocks, heads, 2, block_size], or [2, heads, head_size].
   float *token_steps, *static_steps;
   long key_size = 0;  // if set, it is a latent cache: keys are this long, and their first `head_size` elements are the values
 };
@@ -339,6 +339,7 @@ struct Kernels {
   void (*norm)(const NormArgs&, long row);
   void (*rotary)(const RotaryArgs&, long row);
   void (*attention)(const AttentionArgs&, const AttentionTile&, const AttentionTile& following, float* scratch);
+  void (*word_attention)(const AttentionArgs&, const AttentionTile&, const AttentionTile& following, float* scratch);  // may be null
   void (*merge_attention)(const AttentionArgs&, const AttentionTile&, float* scratch);
   int32_t (*sample)(const SampleArgs&, float* scratch);  // needs 3 * vocabulary + kScratchFloats
   void (*score)(const ScoreArgs&);

@@ -193,10 +193,13 @@ Cache Program::cache_of(const CacheArrays& arrays) {
               keys.dtype() == values.dtype(),
           "keys and values must be contiguous, with matching shapes and types");
   require(heads > 0 && block_size > 0 && block_size % kKeyGroup == 0, "the block size must be a multiple of 16");
-  const DType dtype = keys.dtype() == nb::dtype<int8_t>() ? DType::i8 : keys.dtype() == nb::dtype<uint8_t>() ? DType::f8 : dtype_of(keys);
-  require(!!token_steps + !!static_steps == (keys.itemsize() == 1) && (!token_steps || has_shape(*token_steps, {blocks, heads, 2, block_size})) &&
+  const bool words = keys.dtype() == nb::dtype<int16_t>();
+  require(!words || (kernels_->word_attention && token_steps && !latent && size % kKeyGroup == 0),
+          "an int16 cache needs the AVX2 kernels, steps for each token, values of its own, and a head size that is a multiple of 16");
+  const DType dtype = words ? DType::i16 : keys.dtype() == nb::dtype<int8_t>() ? DType::i8 : keys.dtype() == nb::dtype<uint8_t>() ? DType::f8 : dtype_of(keys);
+  require(!!token_steps + !!static_steps == (words || keys.itemsize() == 1) && (!token_steps || has_shape(*token_steps, {blocks, heads, 2, block_size})) &&
               (!static_steps || has_shape(*static_steps, {2, heads, size})),
-          "an 8-bit cache, and no other, has steps for each token or for each channel");
+          "an 8-bit or int16 cache, and no other, has steps for each token or for each channel");
   in_range(size, 1, kMaxHeadSize, "the head size");
   return {hold(keys), hold(values), dtype, heads, latent ? (long)values.shape(3) : size, block_size,
           token_steps ? hold(*token_steps) : nullptr, static_steps ? hold(*static_steps) : nullptr, latent ? size : 0};
@@ -398,7 +401,11 @@ void Program::attention(Count sequences, std::optional<Dense<float>> sinks, Matr
     }
     return total;
   };
-  auto run = [=, kernel = on_unit ? machine_->unit->attention : cache.key_size ? kernels_->latent_attention : kernels_->attention](long tile, float* scratch) {
+  const auto kernel = on_unit                     ? machine_->unit->attention
+                      : cache.key_size            ? kernels_->latent_attention
+                      : cache.dtype == DType::i16 ? kernels_->word_attention
+                                                  : kernels_->attention;
+  auto run = [=](long tile, float* scratch) {
     kernel(a, cut->tiles[tile], cut->tiles[std::min<long>(tile + 1, cut->tiles.size() - 1)], scratch);
   };
   stages_.push_back({"attention", plan, run, cost});

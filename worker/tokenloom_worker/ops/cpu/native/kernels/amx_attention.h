@@ -1,4 +1,4 @@
-// Attention on the matrix unit, over a bfloat16 or 8-bit cache whose heads are whole steps. Tiles and parts are those of attention.h.
+// Attention on the matrix unit, over a bfloat16 or 8-bit cache whose heads are whole steps. Tiles and parts are those of attention_tile.h.
 //
 // Layout. A segment's keys, and its values, are copied into the pairs that the unit wants. 8-bit ones become bfloat16 on
 // the way, which is exact, and their steps go where they do in attention.h.
@@ -9,7 +9,7 @@
 #pragma once
 
 #include "amx.h"
-#include "attention.h"
+#include "attention_tile.h"
 
 namespace tokenloom {
 namespace {

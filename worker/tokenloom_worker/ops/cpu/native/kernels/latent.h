@@ -1,5 +1,5 @@
 // Latent attention: all heads read one key for each token, which is its latent and then its rotary key. The latent is
-// the value too. Tiles, spans, segments and parts are those of attention.h, and so is the order of summation.
+// the value too. Tiles, spans, segments and parts are those of attention_tile.h. The order of summation is that of attention.h.
 //
 // Layout. Keys are stored transposed, as ever, and there are no values beside them. So a few channels of a span at a
 // time are transposed into L1, where all the rows of a tile take them as values.

@@ -4,7 +4,7 @@
 // `rotary_size` elements of a head, element i pairs with element i + rotary_size / 2.
 #pragma once
 
-#include "bytes.h"
+#include "cache_words.h"
 
 namespace tokenloom {
 namespace {
@@ -25,23 +25,24 @@ TL_INLINE void rotate_head(const float* x, float* out, const float* angles, long
 template <class T>
 TL_INLINE void put(const Cache& cache, const float* x, T* to, long stride, long block, long offset, long head, long part) {
   const long size = cache.head_size;
+  auto token_step = [&]() -> float& { return cache.token_steps[((block * cache.heads + head) * 2 + part) * cache.block_size + offset]; };
   if constexpr (sizeof(T) == 1) {
     const float* steps = cache.static_steps ? cache.static_steps + (part * cache.heads + head) * size : nullptr;
     float scaled[kMaxHeadSize], step = 0;
     if (!steps) {
       Peak peak;
       for (long i = 0; i < size; i += kLanes) peak.add(load_up_to(x + i, size - i));
-      cache.token_steps[((block * cache.heads + head) * 2 + part) * cache.block_size + offset] = step = peak.value() / largest(T{});
+      token_step() = step = peak.value() / largest(T{});
     }
     for (long i = 0; i < size; i += kLanes)
       store(scaled + i, clamp(load_up_to(x + i, size - i) * inverse_of(steps ? load_up_to(steps + i, size - i) : splat(step)), largest(T{})));
     for (long i = 0; i < size; i++) narrow(scaled[i], to + i * stride);
-  } else if (stride == 1) {  // in loops of this form the compiler takes a vector at a time
-    for (long i = 0; i < size; i++) narrow(x[i], to + i);
   } else {
-    T narrowed[kMaxHeadSize];
-    for (long i = 0; i < size; i++) narrow(x[i], narrowed + i);
-    for (long i = 0; i < size; i++) to[i * stride] = narrowed[i];
+    constexpr bool kWords = __is_same(T, int16_t);
+    const float inverse = kWords ? inverse_of(token_step() = part ? value_step(x, size) : key_step(x, size)) : 1;
+    T apart[kMaxHeadSize], *narrowed = stride == 1 ? to : apart;  // side by side, the compiler takes a vector at a time
+    for (long i = 0; i < size; i++) narrow(kWords ? x[i] * inverse : x[i], narrowed + i);
+    for (long i = 0; stride > 1 && i < size; i++) to[i * stride] = apart[i];
   }
 }
 
@@ -56,7 +57,7 @@ void rotary(const RotaryArgs& a, long row) {
   if (!a.slots) return;
 
   const long block = a.slots[row] / block_size, offset = a.slots[row] % block_size;
-  with_cache_type(cache.dtype, [&](auto type) {
+  auto write = [&](auto type) {
     for (long head = 0; head < cache.heads; head++) {
       const long page = (block * cache.heads + head) * size * block_size;
       auto* key_column = (decltype(type)*)cache.keys + page + offset;
@@ -66,7 +67,9 @@ void rotary(const RotaryArgs& a, long row) {
       put(cache, rotated, key_column, block_size, block, offset, head, 0);
       put(cache, values + head * size, value_row, 1, block, offset, head, 1);
     }
-  });
+  };
+  if (cache.dtype == DType::i16) write(int16_t{});
+  else with_cache_type(cache.dtype, write);
 }
 
 }  // namespace

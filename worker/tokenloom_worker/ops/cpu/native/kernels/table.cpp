@@ -17,6 +17,7 @@
 #include "words.h"
 #if defined(TL_AVX2)
 #include "winograd.h"
+#include "word_attention.h"
 #endif
 
 namespace tokenloom::TL_PATH {
@@ -25,8 +26,11 @@ void coded_embed(const CodedArgs& a, long id, long row) { (a.coding.bits == 16 ?
 
 #if defined(TL_AVX2)
 constexpr auto integer_linear = winograd_linear;
+constexpr auto integer_attention = word_attention;
+static_assert(kMaxAttentionRows * (3 * part_floats(kMaxHeadSize) + kMaxHeadSize / 2) + kSpan * kMaxHeadSize <= kScratchFloats);
 #else
 constexpr auto integer_linear = rounded_linear;
+constexpr auto integer_attention = nullptr;
 #endif
 
 static_assert(kTileRows <= kMaxTileRows && kTilePanels * kBlockRows * kPanel + kRunSpans * kInputSpan * kPanel / 2 <= kScratchFloats);
@@ -35,7 +39,7 @@ static_assert(3 * kMaxAttentionRows * part_floats(kMaxHeadSize) + 2 * kSpan * kM
 
 extern const Kernels kernels = {kPanel, plan_linear, linear, embed, make_words, coded_linear, round_row, integer_linear,
                                 block_span_bytes, plan_blocks, round_blocks, block_linear, coded_embed,
-                                norm, rotary, attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
+                                norm, rotary, attention, integer_attention, merge_attention, sample, score, adapt, activate_row, scale, route, combine,
                                 route_in_groups, latent_rotary, latent_attention, convolve, scan, gate, packed_attention, search_scales};
 
 }  // namespace tokenloom::TL_PATH
