@@ -89,7 +89,10 @@ def seconds(answers: Sequence[Answer]) -> float:
 
 
 def _output(shape: Shape, traffic: Traffic, answers: Sequence[Answer]) -> Figures:
-    return {RATE: sum(traffic.lengths) / seconds(answers)}
+    """It counts the idle time between arrivals, which a `Timetable` skips."""
+    planned = traffic.arrivals[-1] - traffic.arrivals[0] if traffic.arrivals else 0
+    skipped = max(planned - abs(answers[-1].sent - answers[0].sent), 0)
+    return {RATE: sum(traffic.lengths) / (seconds(answers) + skipped)}
 
 
 def _prefill(shape: Shape, traffic: Traffic, answers: Sequence[Answer]) -> Figures:

@@ -74,6 +74,12 @@ def test_a_timetable_waits_for_an_arrival_only_while_the_engine_has_work(monkeyp
     assert timetable.is_over
 
 
+def test_a_rate_counts_the_idle_time_that_a_timetable_skipped():
+    traffic, mixed = Traffic([[1]] * 2, [2] * 2, 2, arrivals=[5, 13]), WORKLOADS["mixed"]
+    answers = [Answer(100, [101, 102]), Answer(102, [103, 104])]  # the second was sent 6 s early
+    assert mixed.read(mixed.full, traffic, answers)["tokens/s"] == 4 / 10
+
+
 class Saturating:
     """Past its capacity in requests a second, first tokens come late."""
 
