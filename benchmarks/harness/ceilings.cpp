@@ -1,4 +1,4 @@
-// Prints what this CPU can do at best: bytes read a second, then operations a second for attention, and for 16-, 8- and 4-bit weights.
+// Prints what this CPU can do at best: bytes read a second, then operations a second for 16-, 8- and 4-bit weights.
 // Usage: ceilings THREADS BYTES. Built with -march=native. A multiply-add counts as two operations.
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -143,11 +143,10 @@ int main(int count, char** arguments) {
 #elif defined(__ARM_FEATURE_DOTPROD)
   eights = integers([](Bits sum, Bits a, Bits b) { return (Bits)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b); });
 #endif
-  double attention = floats;
 #if defined(FOUR)
-  halves = std::max(halves, attention = std::max(floats, unit_arithmetic(threads, 32, FOUR(_tile_dpbf16ps))));
+  halves = std::max(halves, unit_arithmetic(threads, 32, FOUR(_tile_dpbf16ps)));
   eights = std::max(eights, unit_arithmetic(threads, 64, FOUR(_tile_dpbsud)));
 #endif
   halves = std::max({halves, words, floats}), eights = std::max(eights, halves), fours = std::max(fours, eights);
-  printf("%g %g %g %g %g\n", read, attention, halves, eights, fours);
+  printf("%g %g %g %g\n", read, halves, eights, fours);
 }

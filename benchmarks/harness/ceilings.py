@@ -28,9 +28,7 @@ def measure_ceilings(subject: Subject, traffic: Traffic) -> Figures:
     name = hashlib.sha256(_SOURCE.read_bytes() + cpu_name().encode()).hexdigest()[:12]
     program = made(subject.cache / f"ceilings-{name}", lambda out: run(*build, _SOURCE, "-o", out))
     costs = costs_of(subject)
-    bandwidth, attention, halves, eights, fours = map(
-        float, run(program, subject.threads, int(costs.step_bytes(0))).split()
-    )
+    bandwidth, halves, eights, fours = map(float, run(program, subject.threads, int(costs.step_bytes(0))).split())
     arithmetic = {"int8": eights, "Q8_0": eights, "int4": fours, "Q4_K_M": fours}.get(subject.format, halves)
-    rates = costs.best_rates(traffic, Ceilings(bandwidth, arithmetic), attention)
+    rates = costs.best_rates(traffic, Ceilings(bandwidth, arithmetic), halves)
     return {"bandwidth": bandwidth, "arithmetic": arithmetic, **rates}

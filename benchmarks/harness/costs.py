@@ -46,22 +46,22 @@ class Costs:
         weights = self._body + sum(self._further_experts(spec, tokens) for spec in self._experts)
         return (weights * body_bits + self._head * head_bits) / 8 + keys * self.token_bytes
 
-    def best_rates(self, traffic: Traffic, ceilings: Ceilings, floats: float | None = None) -> Figures:
+    def best_rates(self, traffic: Traffic, ceilings: Ceilings, attending: float | None = None) -> Figures:
         """The ceiling of each figure."""
-        (prompts, decoding), answered = self.least_phases(traffic, ceilings, floats), sum(traffic.lengths)
+        (prompts, decoding), answered = self.least_phases(traffic, ceilings, attending), sum(traffic.lengths)
         return {
             RATE: answered / (prompts + decoding),
             PROMPT_RATE: sum(map(len, traffic.prompts)) / prompts,
             DECODE_RATE: (answered - len(traffic.lengths)) / decoding if decoding else 0,
         }
 
-    def least_phases(self, traffic: Traffic, ceilings: Ceilings, floats: float | None = None) -> tuple[float, float]:
+    def least_phases(self, traffic: Traffic, ceilings: Ceilings, attending: float | None = None) -> tuple[float, float]:
         """Seconds for the prompts, and for decoding. A step takes its operations or its bytes, whichever is slower.
 
-        `floats` is attention's arithmetic rate, where the weights have a faster one.
+        `attending` is attention's arithmetic rate, where the weights have a faster one.
         """
         attention = self.spec.attention
-        pair = 4 * self._attending * attention.heads * attention.head_size / (floats or ceilings.arithmetic)
+        pair = 4 * self._attending * attention.heads * attention.head_size / (attending or ceilings.arithmetic)
 
         def step(slices: Sequence[tuple[int, int]]) -> float:
             products = sum(2 * (queries * self._body + self._head) for queries, _ in slices)
