@@ -39,9 +39,10 @@ def examine(options: DoctorOptions) -> None:
     usual = traits_of(claim).cache_type(dtype, [shape.head_size])
     other_kinds = NARROW_CACHES if usual == dtype else (CacheKind(usual), *NARROW_CACHES)
     for kind in other_kinds:  # a device is opened, and checked, for one kind of cache
-        probe = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0, experts=0)
-        device = open_device(claim, probe)
-        problems += _report(device, Cases(device, shape, probe).attention())
+        latent = None if kind.dtype == torch.int16 else probe.latent  # a latent cache is never int16
+        own = replace(probe, narrow_cache=kind, codings=(), max_lora_rank=0, experts=0, latent=latent)
+        device = open_device(claim, own)
+        problems += _report(device, Cases(device, shape, own).attention())
         reproducible &= device.reproducible
     print(
         f"\nThe same request {'always gets the same answer' if reproducible else 'may get another answer under load'}."
