@@ -165,7 +165,13 @@ template <class T, class AddSpan>
 TL_INLINE void walk_spans(const AttentionArgs& a, const AttentionTile& tile, const AttentionTile& following, Attending& state, bool dealt, AddSpan add_span) {
   const long size = state.size, stride = state.stride, rows = state.rows;
   float* shared = tile.parts < 0 ? nullptr : (float*)*a.workspace + tile.parts;
-  auto span_at = [&](const AttentionTile& of, long first) { return locate_span<T>(a.cache, of, first, lesser(kSpan, of.end_key - first)); };
+  // A latent cache has only keys, so the two halves of a group stand for its keys and its values.
+  const bool latent = a.cache.key_size;
+  Cache stored_as = a.cache;
+  if (latent) stored_as.head_size = a.cache.key_size;
+  const long fetched_bytes = kKeyGroup * stored_as.head_size * sizeof(T) / (latent ? 2 : 1);
+  const long keys_from_values = latent ? fetched_bytes : (intptr_t)a.cache.keys - (intptr_t)a.cache.values;
+  auto span_at = [&](const AttentionTile& of, long first) { return locate_span<T>(stored_as, of, first, lesser(kSpan, of.end_key - first)); };
   const Span<T> after = span_at(following, following.first_key);
   Span<T> next = span_at(tile, tile.first_key);
   clear_parts(state.merged, rows, stride);
@@ -175,7 +181,7 @@ TL_INLINE void walk_spans(const AttentionArgs& a, const AttentionTile& tile, con
     for (const long end = lesser(round_up(first + 1, kKeySegment), tile.end_key); first < end; first += kSpan) {
       const Span<T> stored = next;
       next = first + kSpan < tile.end_key ? span_at(tile, first + kSpan) : after;
-      Fetcher fetcher = {{}, (long)((intptr_t)a.cache.keys - (intptr_t)a.cache.values), 0, kKeyGroup * size * (long)sizeof(T)};
+      Fetcher fetcher = {{}, keys_from_values, 0, fetched_bytes};
       // A short span leaves little time to fetch the next tile's first, so that begins a span earlier.
       for (long group = 0, own = ceil_div(next.count, kKeyGroup); group < kSpanGroups; group++)
         fetcher.values[group] = (const char*)(group < own ? next.values[group] : after.values[group - own]);

@@ -140,7 +140,6 @@ void latent_tile(const AttentionArgs& a, const AttentionTile& tile, const Attent
   const long size = a.cache.key_size, query_stride = part_floats(size);
   float *values = scratch, *weights = values + kSpan * kValueColumns, *queries = weights + rows * kSpan, rescale[kLatentRows];
   state.parts = queries + rows * query_stride, state.merged = state.parts + rows * stride;
-  float* shared = tile.parts < 0 ? nullptr : (float*)*a.workspace + tile.parts;
 
   for (long row = 0; row < rows; row++) {
     const long token = row / tile.heads, head = tile.first_head + row % tile.heads;
@@ -151,35 +150,14 @@ void latent_tile(const AttentionArgs& a, const AttentionTile& tile, const Attent
     state.key_counts[row] = greater(state.own_counts[row], tile.open_count);
   }
 
-  Cache whole = a.cache;
-  whole.head_size = size;
-  auto span_at = [&](const AttentionTile& of, long first) { return locate_span<T>(whole, of, first, lesser(kSpan, of.end_key - first)); };
-  Span<T> next = span_at(tile, tile.first_key);
-  clear_parts(state.merged, rows, stride);
-  for (long first = tile.first_key; first < tile.end_key;) {
-    memset(state.parts, 0, rows * stride * sizeof(float));
-    for (long row = 0; row < rows; row++) state.peaks[row] = kNoPeak, state.totals[row] = Vec{};
-    for (const long end = lesser(round_up(first + 1, kKeySegment), tile.end_key); first < end; first += kSpan) {
-      const Span<T> span = next;
-      next = first + kSpan < tile.end_key ? span_at(tile, first + kSpan) : span_at(following, following.first_key);
-      const long half = kKeyGroup * size * sizeof(T) / 2;  // a group's two halves stand for its keys and its values
-      Fetcher fetcher = {{}, half, 0, half};
-      for (long group = 0; group < kSpanGroups; group++) fetcher.values[group] = (const char*)next.values[group];
-      weigh_latents(a, state, queries, query_stride, first, span, fetcher, weights, rescale);
-      for (long column = 0; column < latent; column += kValueColumns) {
-        const long count = lesser(kValueColumns, latent - column);
-        transpose_channels(span, column, count, values);
-        add_latents(state, first, weights, rescale, values, column, round_up(count, kLanes), fetcher);
-      }
+  walk_spans<T>(a, tile, following, state, false, [&](long first_key, const Span<T>& span, Fetcher& next) {
+    weigh_latents(a, state, queries, query_stride, first_key, span, next, weights, rescale);
+    for (long column = 0; column < latent; column += kValueColumns) {
+      const long count = lesser(kValueColumns, latent - column);
+      transpose_channels(span, column, count, values);
+      add_latents(state, first_key, weights, rescale, values, column, round_up(count, kLanes), next);
     }
-    for (long row = 0; row < rows; row++) {
-      float* end = state.parts + (row + 1) * stride;
-      end[kPeakAt] = state.peaks[row], end[kTotalAt] = sum_of(state.totals[row]);
-    }
-    if (shared) memcpy(shared, state.parts, rows * stride * sizeof(float)), shared += rows * stride;
-    else merge_parts(state.merged, state.parts, rows, stride);
-  }
-  if (!shared) write_results(a, tile, state.merged);
+  });
 }
 
 void latent_attention(const AttentionArgs& a, const AttentionTile& tile, const AttentionTile& following, float* scratch) {
