@@ -46,13 +46,9 @@ TL_INLINE int32_t open_group(Ints inputs, int middle, int32_t& total) {
 template <class Dot>
 void round_blocks_for(const CodedArgs& a, long row) {
   const Coding& c = a.coding;
-  const float* x = a.x.data + row * a.x.stride;
-  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan);
+  const long spans = ceil_div(a.weight.depth, kInputSpan);
   auto* records = rounded_strips<Dot>(a, 0, row);
-  float copy[kInputSpan];
-  auto inputs = [&](long span) __attribute__((always_inline)) {
-    return span < depth / kInputSpan ? x + span * kInputSpan : cleaned_span(x + span * kInputSpan, depth % kInputSpan, 0, copy);
-  };
+  const PaddedRow inputs(a, row);
   for (long span = 0; span < spans; span++) {  // as in rounded.h
     const int32_t bits = max_of(span_peaks(inputs(span)));
     records[2 * span * kTileRows].step = read<float>(&bits) / largest(I8{}) + read<float>(&bits) * 0;

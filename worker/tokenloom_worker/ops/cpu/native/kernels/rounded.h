@@ -42,6 +42,18 @@ __attribute__((noinline)) const float* cleaned_span(const float* x, long count, 
   return copy;
 }
 
+// A row of inputs as whole spans, with zeros past its end.
+struct PaddedRow {
+  const float* x;
+  long whole_spans;
+  float last[kInputSpan];
+
+  TL_INLINE PaddedRow(const CodedArgs& a, long row) : x(a.x.data + row * a.x.stride), whole_spans(a.weight.depth / kInputSpan) {
+    if (const long rest = a.weight.depth % kInputSpan) cleaned_span(x + whole_spans * kInputSpan, rest, 0, last);
+  }
+  TL_INLINE const float* operator()(long span) const { return span < whole_spans ? x + span * kInputSpan : last; }
+};
+
 // A span's largest magnitudes, by lane. As integers they keep their order, with infinity and NaN on top.
 TL_INLINE Ints span_peaks(const float* x) {
   Ints best = (Ints)magnitude(load(x));
@@ -100,13 +112,11 @@ void round_row_for(const CodedArgs& a, long row) {
 // A run's step is the least that keeps it within kLargestWord and kLongestRun. The second bounds every sum of products with it.
 // Each pass takes all runs, so that one need not wait for the divisions of the one before.
 void round_runs(const CodedArgs& a, long row) {
-  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan), middle = a.coding.bits == 8 ? 128 : 0;
-  const float* x = a.x.data + row * a.x.stride;
+  const long spans = ceil_div(a.weight.depth, kInputSpan), middle = a.coding.bits == 8 ? 128 : 0;
   PairSpan* records = rounded<PairSpan>(a, 0, row);
-  float copy[kInputSpan];
-  const float* last = depth % kInputSpan ? cleaned_span(x + (spans - 1) * kInputSpan, depth % kInputSpan, 0, copy) : x + depth - kInputSpan;
+  const PaddedRow inputs(a, row);
   auto each_span = [&](long first, auto visit) __attribute__((always_inline)) {
-    for (long span = first; span < lesser(first + kSpansInRun, spans); span++) visit(span + 1 < spans ? x + span * kInputSpan : last, records[span * kTileRows]);
+    for (long span = first; span < lesser(first + kSpansInRun, spans); span++) visit(inputs(span), records[span * kTileRows]);
   };
 
   for (long first = 0; first < spans; first += kSpansInRun) {
@@ -146,12 +156,9 @@ void round_runs(const CodedArgs& a, long row) {
 }
 
 void round_bounded(const CodedArgs& a, long row) {
-  const float* x = a.x.data + row * a.x.stride;
-  const long depth = a.weight.depth, spans = ceil_div(depth, kInputSpan);
+  const long spans = ceil_div(a.weight.depth, kInputSpan);
   auto* records = rounded<RoundedSpan<int8_t>>(a, 0, row);
-  float copy[kInputSpan];
-  const float* last = depth % kInputSpan ? cleaned_span(x + (spans - 1) * kInputSpan, depth % kInputSpan, 0, copy) : x + depth - kInputSpan;
-  auto inputs = [&](long span) { return span + 1 < spans ? x + span * kInputSpan : last; };
+  const PaddedRow inputs(a, row);
   for (long span = 0; span < spans; span++) records[span * kTileRows].step = bounded_step(inputs(span));
   for (long span = 0; span < spans; span++) {
     auto& record = records[span * kTileRows];
