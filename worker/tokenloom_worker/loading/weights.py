@@ -91,8 +91,10 @@ def foresee(
 
 def _cache_type(options: EngineOptions, model: ModelDescription, dtype: torch.dtype, traits: Traits) -> torch.dtype:
     """For `--kv-cache-dtype auto`."""
+    if not traits.attends_in_words or options.activation_rounding == "off" or model.pooling:
+        return dtype
     caches = [each for each in cache_specs(model.spec, model.shard) if isinstance(each, CacheSpec)]
-    if options.activation_rounding == "off" or model.pooling or any(each.latent for each in caches):
+    if any(each.latent for each in caches):
         return dtype
     return traits.cache_type(dtype, (each.head_size for each in caches))
 
